@@ -1,0 +1,8 @@
+"""Experience as columns of arrays: batches, returns and replay."""
+
+from rlpipe.data.batch import Batch
+from rlpipe.data.buffer import BufferMiddleware, ReplayBuffer
+
+DequeBuffer = ReplayBuffer
+
+__all__ = ["Batch", "BufferMiddleware", "DequeBuffer", "ReplayBuffer"]

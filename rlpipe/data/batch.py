@@ -1,0 +1,120 @@
+"""Named arrays that share their leading dimensions."""
+
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+
+class Batch:
+    """Arrays or tensors by name, perhaps nested, with the same leading dimensions.
+
+    A name selects a field: `batch.reward` or `batch["reward"]`. Any other index selects from every field:
+    `batch[-1]`, `batch[:, 0]`, `batch[batch.terminated]`. `len(batch)` is the first dimension.
+    """
+
+    __slots__ = ("_fields",)
+    _fields: dict[str, Any]
+
+    def __init__(self, fields: "Mapping[str, Any] | Batch | None" = None, /, **more: Any) -> None:
+        merged = more if fields is None else {**fields, **more}
+        nested = {name: Batch(value) if isinstance(value, dict) else value for name, value in merged.items()}
+        object.__setattr__(self, "_fields", nested)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            return self._fields[index]
+        return self.map(lambda array: array[index])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"A Batch is assigned to by field: write batch.reward[{name!r}] = ...")
+        self._fields[name] = Batch(value) if isinstance(value, dict) else value
+
+    def __delitem__(self, name: str) -> None:
+        del self._fields[name]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self._fields[name]
+        except KeyError:
+            raise AttributeError(f"This Batch has no field {name!r}; it has {', '.join(self._fields)}") from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (self._fields,)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._fields
+
+    def __len__(self) -> int:
+        return len(next(iter(self._fields.values()), ()))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "A Batch is columns, not a list of transitions: work on a whole field, as in "
+            "`batch.reward *= 0.1`, or loop over batch.keys()"
+        )
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={getattr(leaf, 'dtype', '')}{list(np.shape(leaf))}" for name, leaf in leaves(self))
+        return f"Batch({', '.join(fields)})"
+
+    def keys(self) -> KeysView[str]:
+        return self._fields.keys()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._fields.items()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._fields.get(name, default)
+
+    def select(self, *names: str) -> "Batch":
+        """A batch of those of the named fields that this one has. The arrays are shared."""
+        return Batch({name: self._fields[name] for name in names if name in self._fields})
+
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        """A batch with `function` applied to every array."""
+        return Batch(
+            {
+                name: value.map(function) if isinstance(value, Batch) else function(value)
+                for name, value in self._fields.items()
+            }
+        )
+
+    def flatten(self) -> "Batch":
+        """Merge the first two dimensions: `[steps, envs, ...]` becomes `[steps * envs, ...]`."""
+        return self.map(lambda array: array.reshape(array.shape[0] * array.shape[1], *array.shape[2:]))
+
+    @staticmethod
+    def stack(batches: Sequence["Batch"]) -> "Batch":
+        """Join batches along a new first dimension."""
+        joined: Batch = tree_map(lambda *arrays: np.array(arrays), *batches)
+        return joined
+
+    @staticmethod
+    def concatenate(batches: Sequence["Batch"], axis: int = 0) -> "Batch":
+        """Join batches along an existing dimension: 0 for steps, 1 for envs."""
+        joined: Batch = tree_map(lambda *arrays: np.concatenate(arrays, axis), *batches)
+        return joined
+
+
+def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Apply `function` to matching arrays of values that are each an array or a `Batch`."""
+    if not isinstance(first, Batch):
+        return function(first, *others)
+    for other in others:
+        if other.keys() != first.keys():
+            raise ValueError(f"These batches have different fields: {list(first.keys())} and {list(other.keys())}")
+    return Batch({name: tree_map(function, value, *[other[name] for other in others]) for name, value in first.items()})
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each array of an array or a `Batch`, with its dotted path."""
+    if isinstance(tree, Batch):
+        for name, value in tree.items():
+            yield from leaves(value, f"{path}.{name}" if path else name)
+    else:
+        yield path, tree

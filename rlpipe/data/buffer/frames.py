@@ -1,0 +1,114 @@
+"""Storage for one observation array that keeps each observation, and each frame of a stack, once."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = NDArray[np.int64]
+
+
+class FramePool:
+    """The `obs` and `next_obs` of every row of a ring, as indices into a pool of frames.
+
+    An observation of three or more dimensions is taken as frames along its first axis; any other is one frame.
+    Frames are shared only after comparing them, so what is read back is always what was written,
+    whether or not the env really stacks frames.
+    """
+
+    def __init__(self, capacity: int, example: NDArray[Any]) -> None:
+        self._capacity = capacity
+        self._shape = example.shape
+        self._depth = example.shape[0] if example.ndim >= 3 else 1
+        self._frame_shape = example.shape[1:] if example.ndim >= 3 else example.shape
+        self._index = np.zeros((2, capacity, self._depth), np.int32)  # of obs, then of next_obs
+        self._frames = np.zeros((capacity, *self._frame_shape), example.dtype)
+        self._last_user = np.zeros(capacity, np.int64)  # a frame is free once this row is evicted
+        self._used = 0  # frames from here on were never handed out
+        self._free = np.zeros(0, np.int32)
+
+    @property
+    def nbytes(self) -> int:
+        return self._frames.nbytes + self._index.nbytes + self._last_user.nbytes
+
+    def obs(self, slots: Rows) -> NDArray[Any]:
+        return self._read(self._index[0, slots])
+
+    def next_obs(self, slots: Rows) -> NDArray[Any]:
+        return self._read(self._index[1, slots])
+
+    def write(self, rows: Rows, previous: Rows, obs: NDArray[Any], next_obs: NDArray[Any]) -> NDArray[np.bool_]:
+        """Store one step of several streams, and return where `obs` is the `next_obs` of row `previous`.
+
+        `previous` is -1 where a stream has no earlier row that stays in the ring.
+        """
+        count, slots = len(rows), rows % self._capacity
+        obs, next_obs = (array.reshape(count, self._depth, *self._frame_shape) for array in (obs, next_obs))
+        if rows[-1] >= self._capacity:
+            self._evict(rows[rows >= self._capacity] - self._capacity)
+
+        index = self._index[1, previous % self._capacity]
+        follows = (previous >= 0) & _same(self._frames[index], obs)
+        if not follows.all():
+            index[~follows] = self._store(obs[~follows])
+
+        next_index = np.empty_like(index)
+        next_index[:, -1:] = self._store(next_obs[:, -1:])
+        if self._depth > 1:
+            next_index[:, :-1] = index[:, 1:]
+            unshifted = ~_same(obs[:, 1:], next_obs[:, :-1])
+            next_index[unshifted, :-1] = self._store(next_obs[unshifted, :-1])
+
+        self._index[0, slots], self._index[1, slots] = index, next_index
+        self._last_user[index] = self._last_user[next_index] = rows[:, None]
+        return follows
+
+    def state_dict(self) -> dict[str, Any]:
+        used = self._used
+        return {
+            "frames": self._frames[:used],
+            "last_user": self._last_user[:used],
+            "index": self._index,
+            "free": self._free,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._frames, self._last_user = state["frames"], state["last_user"]
+        self._index, self._free = state["index"], state["free"]
+        self._used = len(self._frames)
+        self._grow(self._capacity)
+
+    def _read(self, index: NDArray[np.int32]) -> NDArray[Any]:
+        return self._frames.take(index, axis=0).reshape(len(index), *self._shape)
+
+    def _evict(self, rows: Rows) -> None:
+        index = self._index[:, rows % self._capacity]
+        self._free = np.concatenate([self._free, np.unique(index[self._last_user[index] == rows[:, None]])])
+
+    def _store(self, frames: NDArray[Any]) -> NDArray[np.int32]:
+        """Copy `[rows, frames, ...]` into free places, and return those."""
+        count = frames.shape[0] * frames.shape[1]
+        index, self._free = self._free[:count], self._free[count:]
+        if len(index) < count:
+            start, self._used = self._used, self._used + count - len(index)
+            if self._used > len(self._frames):
+                self._grow(self._used + self._used // 64)
+            index = np.concatenate([index, np.arange(start, self._used, dtype=np.int32)])
+        places = index.reshape(frames.shape[:2])
+        self._frames[places] = frames
+        return places
+
+    def _grow(self, size: int) -> None:
+        """Episode starts need frames beyond one a row. Resizing in place avoids a second copy of a large pool."""
+        if size > len(self._frames):
+            self._frames, self._last_user = (np.require(a, requirements="O") for a in (self._frames, self._last_user))
+            try:
+                self._frames.resize((size, *self._frame_shape))
+            except ValueError:  # someone holds a view, which must stay valid
+                self._frames = np.resize(self._frames, (size, *self._frame_shape))
+            self._last_user = np.resize(self._last_user, size)
+
+
+def _same(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:
+    same: NDArray[np.bool_] = (a == b).reshape(len(a), -1).all(axis=1)
+    return same

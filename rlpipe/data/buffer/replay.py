@@ -1,0 +1,145 @@
+"""The replay buffer: pushing, sampling, views and their middleware."""
+
+import copy
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlpipe.data.batch import Batch
+from rlpipe.data.buffer.frames import Rows
+from rlpipe.data.buffer.storage import Storage
+from rlpipe.utils.errors import UsageError
+
+
+class BufferMiddleware(Protocol):
+    """Changes what one view of a buffer offers. Subclass it and override the hooks that you need.
+
+    Rows are numbered from 0 in the order of their arrival. Keep per-row state in an array indexed by
+    `rows % buffer.size`, and return it from `state_dict` so that it survives a resume.
+    """
+
+    def pushed(self, rows: Rows) -> None:
+        """These rows have just arrived, through any view."""
+        return None
+
+    def window(self, start: int, stop: int) -> tuple[int, int]:
+        """Of the rows held, `start <= row < stop`, the range that may be drawn."""
+        return start, stop
+
+    def allows(self, rows: Rows) -> NDArray[np.bool_]:
+        """Which of these candidates may be drawn."""
+        return np.ones(len(rows), bool)
+
+    def sampled(self, batch: Batch) -> None:
+        """This batch is about to be returned, and may be changed. `batch.row` has its row numbers."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        return None
+
+
+class ReplayBuffer:
+    """The newest `size` transitions. Pushing and sampling cost the same however many are held."""
+
+    def __init__(self, size: int, seed: int = 0) -> None:
+        if not (isinstance(size, int | float | np.integer) and size >= 1 and size % 1 == 0):
+            raise UsageError(f"A replay buffer's size must be a whole number of at least 1, not {size!r}")
+        self.size = int(size)
+        self.storage = Storage(self.size)
+        self._middleware: list[BufferMiddleware] = []
+        self._rng = np.random.default_rng(seed)
+
+    def __len__(self) -> int:
+        """The number of rows held, whether or not this view offers them."""
+        return self.storage.stop - self.storage.start
+
+    def count(self) -> int:
+        """The number of rows that this view offers now."""
+        return len(self._allowed(np.arange(*self._window(self.storage.start, self.storage.stop))))
+
+    @property
+    def reach(self) -> int:
+        """The most rows that this view can offer once the buffer is full."""
+        return len(range(*self._window(self.storage.stop, self.storage.stop + self.size)))
+
+    def view(self) -> Self:
+        """A buffer over the same rows, with no middleware yet."""
+        view = copy.copy(self)
+        view._middleware = []
+        return view
+
+    def use(self, middleware: BufferMiddleware) -> Self:
+        """Add middleware to this view alone."""
+        hooks = [name for name in vars(BufferMiddleware) if not name.startswith("_")]
+        if missing := [name for name in hooks if not hasattr(middleware, name)]:
+            raise UsageError(f"{middleware!r} lacks {', '.join(missing)}; subclass rlpipe.data.BufferMiddleware")
+        self._middleware.append(middleware)
+        self.storage.listeners.append(middleware.pushed)
+        if len(self):
+            middleware.pushed(np.arange(self.storage.start, self.storage.stop))
+        return self
+
+    def push(self, batch: Batch) -> None:
+        """Copy in a time-major batch, `[steps, envs, ...]`, with all of its fields."""
+        self.storage.push(batch)
+
+    def sample(
+        self, size: int, *, nstep: int = 1, gamma: float = 1.0, rng: np.random.Generator | None = None
+    ) -> Batch | None:
+        """Draw `size` different rows, or return None if this view offers too few.
+
+        With `nstep > 1`, `reward` is the discounted sum over up to `nstep` steps of the episode, `next_obs` and
+        the flags are those of the last of these steps, and `discount` is `gamma ** steps`.
+        """
+        rows = self.draw(size, rng)
+        return None if rows is None else self.take(rows, nstep=nstep, gamma=gamma)
+
+    def draw(self, size: int, rng: np.random.Generator | None = None) -> Rows | None:
+        """The first half of `sample`: choose rows, without using them up."""
+        start, stop = self._window(self.storage.start, self.storage.stop)
+        candidates = size
+        while size <= stop - start:
+            rows = self._allowed(start + (rng or self._rng).choice(stop - start, candidates, replace=False))
+            if len(rows) >= size:
+                return rows[:size]
+            if candidates == stop - start:
+                break
+            candidates = min(4 * candidates, stop - start)
+        return None
+
+    def take(self, rows: Rows, *, nstep: int = 1, gamma: float = 1.0) -> Batch:
+        """The second half of `sample`: read rows, and tell the middleware."""
+        batch = self.storage.read(rows, nstep, gamma)
+        for middleware in self._middleware:
+            middleware.sampled(batch)
+        return batch
+
+    @property
+    def shared(self) -> dict[str, Any]:
+        return {"storage": self.storage}
+
+    def state_dict(self) -> dict[str, Any]:
+        """This view's own state. The rows are the state of `storage`."""
+        return {"rng": self._rng.bit_generator.state, "middleware": [each.state_dict() for each in self._middleware]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rng.bit_generator.state = state["rng"]
+        for middleware, saved in zip(self._middleware, state["middleware"], strict=True):
+            middleware.load_state_dict(saved)
+
+    def _window(self, start: int, stop: int) -> tuple[int, int]:
+        """Each middleware sees all the rows held, so their order does not matter."""
+        low, high = start, stop
+        for middleware in self._middleware:
+            first, last = middleware.window(start, stop)
+            low, high = max(low, first), min(high, last)
+        return low, high
+
+    def _allowed(self, rows: Rows) -> Rows:
+        for middleware in self._middleware:
+            rows = rows[middleware.allows(rows)]
+        return rows

@@ -1,0 +1,143 @@
+"""The ring of rows behind a replay buffer and all its views."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlpipe.data.batch import Batch, leaves, tree_map
+from rlpipe.data.buffer.frames import FramePool, Rows
+from rlpipe.data.returns import n_step_return
+from rlpipe.utils.errors import UsageError
+
+REQUIRED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "stream")
+
+
+class Storage:
+    """Transitions in arrays, allocated at the first push.
+
+    Rows are numbered in the order of their arrival, and row `r` lives in slot `r % capacity`.
+    Each row links to the next step of its episode, whichever push brings that.
+    """
+
+    writer = "data_pusher, or gae_estimator with the buffer"  # for the scheduler's message when nothing fills it
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.stop = 0
+        """The number that the next row will get."""
+        self.listeners: list[Callable[[Rows], None]] = []
+        self._columns = Batch()
+        self._pools: Any = None  # a FramePool, or a Batch of them for nested observations
+        self._layout: dict[str, tuple[int, ...]] = {}
+        self._successor = np.zeros(capacity, np.int64)  # 0 for none: row 0 follows no row
+        self._open_episodes: dict[int, int] = {}  # stream -> its newest row
+
+    def __str__(self) -> str:
+        return "the replay buffer"
+
+    @property
+    def start(self) -> int:
+        """The number of the oldest row held."""
+        return max(0, self.stop - self.capacity)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [self._successor, *(leaf for _, leaf in leaves(Batch(self._columns, obs=self._pools)))]
+        return sum(array.nbytes for array in arrays if array is not None)
+
+    def push(self, batch: Batch) -> None:
+        self._check(batch)
+        if self._pools is None:
+            self._allocate(batch[0, 0])
+        first, (steps, envs) = self.stop, batch.reward.shape
+        for t in range(steps):
+            for env in range(0, envs, self.capacity):
+                self._push_step(batch[t, env : env + self.capacity])
+        for listener in self.listeners:
+            listener(np.arange(max(first, self.start), self.stop))
+
+    def read(self, rows: Rows, nstep: int = 1, gamma: float = 1.0) -> Batch:
+        slots = last = rows % self.capacity
+        batch = self._columns.map(lambda column: column.take(slots, axis=0))
+        if nstep > 1:
+            window, valid = np.tile(slots, (nstep, 1)), np.ones((nstep, len(rows)), bool)
+            for k in range(1, nstep):
+                successor = self._successor[last]
+                valid[k] = successor > 0
+                window[k] = last = np.where(valid[k], successor % self.capacity, last)
+            batch.reward, batch.discount = n_step_return(self._columns.reward[window], valid, gamma)
+            for name, column in self._columns.items():
+                if name in ("terminated", "truncated") or name.startswith("next_"):
+                    batch[name] = column[last]
+        batch.obs = tree_map(lambda pool: pool.obs(slots), self._pools)
+        batch.next_obs = tree_map(lambda pool: pool.next_obs(last), self._pools)
+        batch.row = rows
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._pools is None:
+            return {}
+        held = min(self.stop, self.capacity)
+        return {
+            "capacity": self.capacity,
+            "stop": self.stop,
+            "example": self.read(np.array([self.start])),
+            "columns": self._columns[:held],
+            "pools": {path: pool.state_dict() for path, pool in leaves(self._pools)},
+            "successor": self._successor[:held],
+            "open_episodes": list(self._open_episodes.items()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state:
+            return
+        if state["capacity"] != self.capacity:
+            raise UsageError(f"The saved replay buffer has size {state['capacity']}, not {self.capacity}; restore that")
+        example = state["example"][0]
+        del example["row"]
+        self._allocate(example)
+        self.stop, held = state["stop"], len(state["successor"])
+        tree_map(np.copyto, self._columns[:held], state["columns"])
+        for path, pool in leaves(self._pools):
+            pool.load_state_dict(state["pools"][path])
+        self._successor[:held] = state["successor"]
+        self._open_episodes = dict(state["open_episodes"])
+
+    def _check(self, batch: Batch) -> None:
+        if missing := [name for name in REQUIRED if name not in batch]:
+            raise UsageError(f"A batch for replay needs the fields {', '.join(REQUIRED)}; this lacks {missing}")
+        layout, leading = {}, np.shape(batch.stream)
+        for path, leaf in leaves(batch):
+            if not isinstance(leaf, np.ndarray) or len(leading) != 2 or leaf.shape[:2] != leading:
+                raise UsageError(f"Replay takes NumPy arrays of [steps, envs, ...], but {path} is not one in {batch}")
+            layout[path] = leaf.shape[2:]
+        if self._layout and layout != self._layout:
+            changed = sorted({path for path, _ in set(layout.items()) ^ set(self._layout.items())})
+            raise UsageError(f"Every push must have the fields and shapes of the first, but these differ: {changed}")
+
+    def _allocate(self, example: Batch) -> None:
+        self._layout = {path: leaf.shape for path, leaf in leaves(example)}
+        self._pools = tree_map(lambda leaf: FramePool(self.capacity, leaf), example.obs)
+        plain = Batch({name: value for name, value in example.items() if name not in ("obs", "next_obs")})
+        plain.reward = np.float32(0)  # whole-number rewards in the first push must not round the later ones
+        self._columns = plain.map(lambda leaf: np.zeros((self.capacity, *leaf.shape), leaf.dtype))
+
+    def _push_step(self, step: Batch) -> None:
+        rows = np.arange(self.stop, self.stop + len(step))
+        slots = rows % self.capacity
+        self.stop += len(rows)
+        streams = step.stream.tolist()
+        previous = np.array([self._open_episodes.pop(stream, -1) for stream in streams])
+        previous[previous < self.start] = -1
+
+        matches = tree_map(lambda pool, *pair: pool.write(rows, previous, *pair), self._pools, step.obs, step.next_obs)
+        follows = np.logical_and.reduce([match for _, match in leaves(matches)])
+        self._successor[slots] = 0
+        self._successor[previous[follows] % self.capacity] = rows[follows]
+        tree_map(lambda column, new: column.__setitem__(slots, new), self._columns, step.select(*self._columns.keys()))
+
+        ended = (step.terminated | step.truncated).tolist()
+        for stream, row, done in zip(streams, rows.tolist(), ended, strict=True):
+            if not done:
+                self._open_episodes[stream] = row

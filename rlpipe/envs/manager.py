@@ -1,0 +1,73 @@
+"""The interface of all env managers, and their one reset convention."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlpipe.envs.codec import Array
+from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.player import Episode
+from rlpipe.utils.errors import RunError
+
+
+class Step(NamedTuple):
+    """One step of every env. Each is a real transition, and the arrays are the caller's to keep."""
+
+    next_obs: Any
+    """What the action led to: at an episode's end, its true final observation."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    obs: Any
+    """What to act on now: `next_obs`, or the first observation of a new episode."""
+    episodes: dict[int, Episode]
+    """The episodes that have just finished, by env index."""
+
+
+class EnvManager(ABC):
+    """Steps several envs together, resetting each as soon as its episode ends.
+
+    Observations come out, and actions go in, in the network's form; the space codec is applied here.
+    No env is made before the first use.
+    """
+
+    num_envs: int
+
+    @property
+    @abstractmethod
+    def description(self) -> EnvDescription: ...
+
+    def reset(self, seeds: Sequence[int]) -> Any:
+        """Start a new episode in every env, each from its seed, and return the observations."""
+        return self._encode(self._reset(seeds))
+
+    def step(self, actions: Array) -> Step:
+        next_obs, reward, terminated, truncated, obs, episodes = self._step(self.description.actions.decode(actions))
+        self._check_finite(reward, "a reward")
+        encoded = self._encode(next_obs)
+        return Step(encoded, reward, terminated, truncated, encoded if obs is next_obs else self._encode(obs), episodes)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close the envs. A later use makes new ones."""
+
+    @abstractmethod
+    def _reset(self, seeds: Sequence[int]) -> Array: ...
+
+    @abstractmethod
+    def _step(self, actions: Array) -> Step:
+        """Like `step`, with the envs' own actions and observations."""
+
+    def _encode(self, observations: Array) -> Any:
+        self._check_finite(observations, "an observation")
+        return self.description.observations.encode(observations)
+
+    def _check_finite(self, values: Array, what: str) -> None:
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            index = int(np.argwhere(~np.isfinite(values))[0, 0])
+            raise RunError(
+                f"Env {index} of {self.description.name} returned {what} that is NaN or infinite: {values[index]}. "
+                "Mend the env, or wrap it to replace such values."
+            )

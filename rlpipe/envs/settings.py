@@ -1,0 +1,30 @@
+"""The `env` section of the config."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from rlpipe.utils.settings import Number, PositiveCount, Settings
+
+
+class ManagerSettings(Settings):
+    type: Literal["base"] = "base"
+    """Where envs run: `base` is in this process."""
+
+
+class EnvSettings(Settings):
+    env_id: str | None = None
+    """A Gymnasium id, or `module:Id` for an env that `module` registers."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for `gymnasium.make`."""
+    collector_env_num: PositiveCount = 8
+    """Envs that collect experience."""
+    evaluator_env_num: PositiveCount = 5
+    """Envs that play evaluation episodes."""
+    n_evaluator_episode: PositiveCount = 10
+    """Episodes in one evaluation."""
+    max_evaluator_steps: PositiveCount = 100_000
+    """An evaluation episode that lasts this long is cut, with a warning."""
+    stop_value: Number | None = None
+    """The run ends when an evaluation's mean return reaches this."""
+    manager: ManagerSettings = Field(default_factory=ManagerSettings)
