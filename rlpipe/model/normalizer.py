@@ -1,0 +1,51 @@
+"""Running statistics, kept in buffers so that they travel with a model's weights."""
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.utils.distributed import sum_over_ranks
+
+
+def moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and variance along the first dimension, of the values of all ranks together."""
+    values = values.double()
+    totals = sum_over_ranks(torch.stack([values.new_full(values.shape[1:], len(values)), values.sum(0)]))
+    count, mean = totals[0], totals[1] / totals[0]
+    return count, mean, sum_over_ranks((values - mean).square().sum(0)) / count
+
+
+def standardize(values: Tensor) -> Tensor:
+    """Shift and scale a vector to mean 0 and deviation 1, over all ranks."""
+    _, mean, variance = moments(values)
+    return ((values - mean) / (variance.sqrt() + 1e-8)).float()
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of everything seen so far (Chan et al., 1979)."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        for name, start in (("count", 0.0), ("mean", 0.0), ("var", 1.0)):
+            self.register_buffer(name, torch.full(shape, start, dtype=torch.float64))
+
+    def update(self, values: Tensor) -> None:
+        count, mean, var = moments(values.reshape(-1, *self.mean.shape))
+        share, shift = count / (self.count + count), mean - self.mean
+        self.var.lerp_(var, share).add_(share * (1 - share) * shift.square())
+        self.mean.add_(share * shift)
+        self.count.add_(count)
+
+
+class ObservationNormalizer(RunningMoments):
+    """Standardises observations. Make it the first layer of a model, and the policy keeps it up to date.
+
+    The statistics move after each iteration's updates and never while acting, so a rollout is learned from
+    under the statistics that it was collected with.
+    """
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return ((obs - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10).float()

@@ -1,0 +1,209 @@
+"""What every algorithm shares, so that its own file holds only its settings and its maths."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpipe.data.batch import Batch
+from rlpipe.envs.description import EnvDescription
+from rlpipe.model.base import BundledModel
+from rlpipe.model.normalizer import ObservationNormalizer
+from rlpipe.policy.settings import PolicySettings
+from rlpipe.policy.tensors import network_input, to_tensors
+from rlpipe.policy.update import Metrics, UpdateStep
+from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=PolicySettings)
+
+_ALGORITHMS: dict[str, type["Policy[Any]"]] = {}
+
+
+def algorithm(name: object) -> type["Policy[Any]"]:
+    """The policy class that `policy.type` names."""
+    key = str(name).lower()
+    if key not in _ALGORITHMS:
+        found = "policy.type is missing" if name is None else f"There is no algorithm {name!r}"
+        raise UsageError(f"{found}; choose from {', '.join(sorted(_ALGORITHMS))}, or import the module that defines it")
+    return _ALGORITHMS[key]
+
+
+class Policy(ABC, Generic[S]):
+    """An algorithm: how it acts, and how it learns.
+
+    `cfg` is the config's `policy` section. `model` is any `nn.Module` that follows the algorithm's protocol;
+    left out, the bundled one is built from `cfg.model`.
+    """
+
+    names: ClassVar[tuple[str, ...]]
+    """What `policy.type` may call it. Declaring them registers the class."""
+    Settings: ClassVar[type[PolicySettings]]
+    Model: ClassVar[type[BundledModel[Any]]]
+    on_policy: ClassVar[bool] = False
+    """Whether it learns from each fresh rollout, rather than from replay."""
+    action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
+    explores_with: ClassVar[tuple[str, ...]] = ()
+    """The entries of `ctx.collect_kwargs` that `explore` needs."""
+    views: ClassVar[tuple[str, ...]] = ()
+    """The names of the buffer views that it learns from, if it takes several."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _ALGORITHMS.update(dict.fromkeys(vars(cls).get("names", ()), cls))
+
+    def __init__(self, cfg: Mapping[str, Any] | None = None, model: nn.Module | None = None) -> None:
+        settings: Any = self.Settings.parse(cfg, "policy")
+        self.settings: S = settings
+        if settings.type is not None and settings.type.lower() not in self.names:
+            raise UsageError(f"The config is for {settings.type}, but this is {type(self).__name__}; change either")
+        if model is not None and not isinstance(model, nn.Module):
+            raise UsageError(f"model must be an instance of torch.nn.Module, not {model!r}")
+        if settings.cuda and not torch.cuda.is_available():
+            log.info("policy.cuda is set, but there is no GPU: learning on the CPU")
+        self.device = torch.device("cuda" if settings.cuda and torch.cuda.is_available() else "cpu")
+        self.model = (self.Model(**settings.model.model_dump()) if model is None else model).to(self.device)
+        self.remaining = 1.0
+        """The share of the step budget that is left, for schedules."""
+        self._normalizers = [m for m in self.model.modules() if isinstance(m, ObservationNormalizer)]
+        self.build()
+
+    # What an algorithm defines.
+
+    @abstractmethod
+    def build(self) -> None:
+        """Make the update steps and target networks. Attributes with a `state_dict` are saved in snapshots."""
+
+    @abstractmethod
+    def explore(self, inputs: Batch, rng: np.random.Generator, **collect_kwargs: Any) -> dict[str, Tensor]:
+        """The `action` to try for `inputs.obs`, and whatever else to record with it."""
+
+    @abstractmethod
+    def greedy(self, inputs: Batch) -> Tensor:
+        """The best known action for `inputs.obs`."""
+
+    @abstractmethod
+    def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
+        """Learn from `ctx.train_data`, as tensors, and yield the metrics of each gradient update."""
+
+    @abstractmethod
+    def output_problem(self, obs: Tensor, env: EnvDescription) -> str | None:
+        """What is wrong with the model's output for `obs`, if it does not follow the protocol or suit `env`."""
+
+    # What middleware use.
+
+    @property
+    def collect_mode(self) -> "Actor":
+        return Actor(self, explores=True)
+
+    @property
+    def eval_mode(self) -> "Actor":
+        return Actor(self, explores=False)
+
+    @property
+    def learn_mode(self) -> Self:
+        return self
+
+    @property
+    def has_schedule(self) -> bool:
+        return any(key.endswith("_schedule") and value != "constant" for key, value in self.settings.learn)
+
+    def forward(self, obs: Any) -> Any:
+        """The model's output for observations as they are stored."""
+        return self.model(network_input(obs))
+
+    def set_training(self, training: bool) -> None:
+        if self.model.training != training:
+            self.model.train(training)
+
+    def train_on(self, data: Batch, rng: np.random.Generator, remaining: float = 1.0) -> list[Metrics]:
+        """Run `learn` on arrays, with the share `remaining` of the step budget left."""
+        self.remaining = remaining
+        if self.settings.learn.lr_schedule == "linear":
+            for update in self._update_steps():
+                update.lr_scale = remaining
+        self.set_training(True)
+        return list(self.learn(to_tensors(data, self.device), rng))
+
+    def observe(self, trajectories: Batch) -> None:
+        """Count fresh experience into the model's running statistics."""
+        for normalizer in self._normalizers:
+            normalizer.update(network_input(to_tensors(trajectories.select("obs").flatten().obs, self.device)))
+
+    def is_finite(self) -> bool:
+        return all(update.is_finite() for update in self._update_steps())
+
+    @classmethod
+    def check_action_space(cls, env: EnvDescription) -> None:
+        if env.actions.kind not in cls.action_kinds:
+            able = sorted({each.names[0] for each in _ALGORITHMS.values() if env.actions.kind in each.action_kinds})
+            raise UsageError(
+                f"{cls.names[0]} needs {' or '.join(cls.action_kinds)} actions, but {env.name} takes "
+                f"{env.action_space}; use one of {', '.join(able)}"
+            )
+
+    def check_env(self, env: EnvDescription) -> None:
+        """Refuse an env that this algorithm or this model cannot act in."""
+        self.check_action_space(env)
+        if isinstance(self.model, BundledModel):
+            self.model.settings.check_env(env)
+        self.set_training(False)
+        try:
+            with torch.no_grad():
+                problem = self.output_problem(torch.zeros(2, *env.observations.shape, device=self.device), env)
+        except Exception as error:
+            problem = f"it raised {error!r}"
+        if problem:
+            raise UsageError(
+                f"The model {type(self.model).__name__} does not suit {env.name}: "
+                f"given observations of shape {[2, *env.observations.shape]}, {problem}"
+            )
+
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of all that acting needs."""
+        state = self.model.state_dict()
+        return {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in state.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in vars(self).items() if hasattr(part, "state_dict")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, saved in state.items():
+            getattr(self, name).load_state_dict(saved)
+
+    def _update_steps(self) -> list[UpdateStep]:
+        return [part for part in vars(self).values() if isinstance(part, UpdateStep)]
+
+
+class Actor:
+    """The acting half of a policy: arrays in, arrays out, with the model in eval mode."""
+
+    def __init__(self, policy: Policy[Any], explores: bool) -> None:
+        self.policy, self.explores = policy, explores
+
+    def __call__(self, inputs: Batch, rng: np.random.Generator | None = None, **collect_kwargs: Any) -> dict[str, Any]:
+        """The `action` for each row of `inputs.obs`, and what else the policy records."""
+        policy = self.policy
+        policy.set_training(False)
+        with torch.inference_mode():
+            inputs = to_tensors(inputs, policy.device)
+            if self.explores:
+                outputs = policy.explore(inputs, rng or np.random.default_rng(), **collect_kwargs)
+            else:
+                outputs = {"action": policy.greedy(inputs)}
+            return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
+
+
+def policy_of(half: object) -> Policy[Any]:
+    """The policy behind `policy.collect_mode`, `policy.eval_mode` or `policy.learn_mode`."""
+    policy = half.policy if isinstance(half, Actor) else half
+    if not isinstance(policy, Policy):
+        raise UsageError(
+            f"Expected a policy or its collect_mode, eval_mode or learn_mode, but got {type(half).__name__}"
+        )
+    return policy

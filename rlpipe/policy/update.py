@@ -1,0 +1,94 @@
+"""The one place where a loss becomes a change of weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.data.batch import Batch
+from rlpipe.policy.settings import LearnSettings
+from rlpipe.utils.distributed import get_world_size, sum_over_ranks
+from rlpipe.utils.errors import UsageError
+
+Metrics = dict[str, Tensor]
+Loss = Callable[[Batch], tuple[Tensor, Metrics]]
+
+_BETA1, _BETA2 = 0.9, 0.999
+
+
+class UpdateStep:
+    """Backward, gradient averaging across ranks, clipping and Adam, for the parameters of one module.
+
+    The parameters become views of one flat tensor, and so do their gradients. Each stage is then a handful
+    of operations whatever the number of layers, and with small networks that count is what takes the time.
+    """
+
+    def __init__(self, module: nn.Module, settings: LearnSettings) -> None:
+        self._settings = settings
+        self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        if not self._parameters or any(p.dtype != torch.float32 for p in self._parameters.values()):
+            raise UsageError(f"{type(module).__name__} needs trainable parameters, all of them float32")
+        self._inputs = tuple(self._parameters.values())
+        size = sum(p.numel() for p in self._inputs)
+        self._weights, self._grad, self._mean, self._square = (self._inputs[0].new_zeros(size) for _ in range(4))
+        self._steps = 0
+        self.lr_scale = 1.0
+        """What a schedule has left of the learning rate."""
+        for parameter, weight in zip(self._inputs, self._views(self._weights).values(), strict=True):
+            parameter.data = weight.copy_(parameter.data)
+        self._grad_views = tuple(self._views(self._grad).values())
+
+    def __call__(self, loss: Loss, batch: Batch) -> Metrics:
+        """Take one step down `loss(batch)`, and return its metrics."""
+        self._grad.zero_()
+        for parameter, grad in zip(self._inputs, self._grad_views, strict=True):
+            if parameter.grad is not grad:  # at first, and after anyone's zero_grad()
+                parameter.grad = grad
+        value, metrics = loss(batch)
+        value.backward(inputs=self._inputs)
+        if (ranks := get_world_size()) > 1:
+            sum_over_ranks(self._grad).div_(ranks)
+        norm = self._clip()
+        self._adam()
+        return {**{name: metric.detach() for name, metric in metrics.items()}, "grad_norm": norm}
+
+    def is_finite(self) -> bool:
+        return bool(self._weights.sum().isfinite())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "mean": self._views(self._mean), "square": self._views(self._square)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps = state["steps"]
+        for moment, flat in (("mean", self._mean), ("square", self._square)):
+            for name, view in self._views(flat).items():
+                view.copy_(state[moment][name])
+
+    def _views(self, flat: Tensor) -> dict[str, Tensor]:
+        """Each parameter's part of `flat`, in that parameter's memory layout."""
+        views, offset = {}, 0
+        for name, parameter in self._parameters.items():
+            views[name] = flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride(), offset)
+            offset += parameter.numel()
+        return views
+
+    def _clip(self) -> Tensor:
+        norm, limit = self._grad.dot(self._grad).sqrt(), self._settings.grad_clip_value
+        if self._settings.grad_clip_type == "clip_norm":
+            self._grad.mul_((limit / (norm + 1e-6)).clamp_(max=1))
+        elif self._settings.grad_clip_type == "clip_value":
+            self._grad.clamp_(-limit, limit)
+        return norm
+
+    def _adam(self) -> None:
+        """As `torch.optim.Adam`, whose bookkeeping costs more than a small network's whole step."""
+        settings, grad = self._settings, self._grad
+        self._steps += 1
+        if settings.weight_decay:
+            grad.add_(self._weights, alpha=settings.weight_decay)
+        self._mean.lerp_(grad, 1 - _BETA1)
+        self._square.mul_(_BETA2).addcmul_(grad, grad, value=1 - _BETA2)
+        correction = (1 - _BETA2**self._steps) ** 0.5
+        step_size = settings.learning_rate * self.lr_scale * correction / (1 - _BETA1**self._steps)
+        self._weights.addcdiv_(self._mean, self._square.sqrt().add_(settings.adam_eps * correction), value=-step_size)
