@@ -1,0 +1,14 @@
+max_env_step: 100_000
+env: {env_id: CartPole-v1, collector_env_num: 8, stop_value: 475}
+policy:
+  type: ppo
+  recompute_adv: false
+  model:
+    encoder_hidden_size_list: [64, 64]
+    activation: tanh
+    share_encoder: false
+    actor_head_layer_num: 0
+    critic_head_layer_num: 0
+  learn: {epoch_per_collect: 10, batch_size: 256, learning_rate: 1.0e-3, lr_schedule: linear}
+  collect: {n_sample: 256, discount_factor: 0.98, gae_lambda: 0.8}
+  eval: {evaluator: {eval_freq: 80}}

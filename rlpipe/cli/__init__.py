@@ -1,0 +1,42 @@
+"""The `rlpipe` command. Each subcommand imports the library only when it runs, so that `--help` is instant."""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Sequence
+
+from rlpipe import __version__
+from rlpipe.cli import config, evaluate, train
+from rlpipe.utils.errors import RunError, UsageError
+
+__all__ = ["main"]
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rlpipe", description="Reinforcement learning as a list of middleware.")
+    parser.add_argument("--version", action="version", version=f"rlpipe {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in {"train": train, "eval": evaluate, "config": config}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(command=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    args = build_parser().parse_args(argv)
+    try:
+        args.command(args)
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except RunError as error:
+        if error.__cause__:
+            traceback.print_exception(error.__cause__)
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        return 130
+    return 0

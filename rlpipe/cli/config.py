@@ -1,0 +1,25 @@
+"""List the presets, or print a config with all its defaults."""
+
+import argparse
+import json
+
+from rlpipe.cli.options import add_config_arguments, config_from
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON rather than YAML")
+
+
+def run(args: argparse.Namespace) -> None:
+    from rlpipe.config.compile import compile_config
+    from rlpipe.config.dump import as_data, as_yaml
+    from rlpipe.config.loading import presets
+    from rlpipe.policy.base import algorithm
+
+    if not (args.config or args.algo or args.env or args.set):
+        print(json.dumps(list(presets())) if args.json else "\n".join(presets()))
+        return
+    cfg = compile_config(config_from(args))
+    algorithm(cfg.policy.type).Model.Settings.parse(cfg.policy.model).refuse_unknown_keys()
+    print(json.dumps(as_data(cfg), indent=2) if args.json else as_yaml(cfg).rstrip())

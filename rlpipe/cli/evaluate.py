@@ -1,0 +1,29 @@
+"""Score a run's weights on fresh episodes."""
+
+import argparse
+import json
+
+from rlpipe.cli.options import whole_number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("--episodes", type=whole_number(1), default=10, metavar="N", help="how many (default: 10)")
+    parser.add_argument("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
+    parser.add_argument("--env", metavar="ID", help="another env with the same spaces")
+    parser.add_argument("--seed", type=whole_number(0), default=0, metavar="N", help="of the episodes (default: 0)")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from rlpipe.run.evaluation import evaluate_run
+
+    result = evaluate_run(args.run, args.episodes, args.checkpoint, args.env, args.seed)
+    if args.json:
+        print(json.dumps(result))
+    else:
+        returns = result["returns"]
+        print(
+            f"Mean return {result['mean_return']:.1f} over {len(returns)} episodes "
+            f"(deviation {result['std_return']:.1f}, least {min(returns):.1f}, most {max(returns):.1f})"
+        )

@@ -1,0 +1,44 @@
+"""Arguments that several commands take."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+
+def whole_number(least: int) -> Callable[[str], int]:
+    """An argument type that reads 1000000, 1_000_000 and 1e6 alike."""
+
+    def parse(text: str) -> int:
+        try:
+            number = int(text) if text.isdigit() else float(text)
+            if number >= least and number % 1 == 0:
+                return int(number)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+
+    return parse
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a preset, or a .yaml, .json, .toml or .py file")
+    parser.add_argument("--algo", help="the algorithm (policy.type)")
+    parser.add_argument("--env", metavar="ID", help="a Gymnasium id, or module:Id for your own env (env.env_id)")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; may be repeated"
+    )
+
+
+def config_from(args: argparse.Namespace) -> Any:
+    """The config that the arguments of `add_config_arguments` describe."""
+    from rlpipe.config.loading import load_config, parse_assignment
+    from rlpipe.utils.errors import UsageError
+
+    if args.config is None and not (args.algo and args.env):
+        raise UsageError("Give a CONFIG (`rlpipe config` lists the presets), or both --algo and --env")
+    overrides = {key: value for key, value in (("policy.type", args.algo), ("env.env_id", args.env)) if value}
+    overrides.update(map(parse_assignment, args.set))
+    if args.config is not None:
+        return load_config(args.config, overrides)
+    env_name = args.env.replace("/", ":").rpartition(":")[2]
+    return load_config({"exp_name": f"{env_name}_{args.algo}".lower()}, overrides)

@@ -1,0 +1,25 @@
+"""Train a preset or a config file."""
+
+import argparse
+
+from rlpipe.cli.options import add_config_arguments, config_from, whole_number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--seed", type=whole_number(0), metavar="N", help="the root of every random stream")
+    parser.add_argument("--steps", type=whole_number(1), metavar="N", help="the budget of env steps")
+    parser.add_argument("--out", metavar="DIR", help="the run folder, absent or empty (default: a new one in runs/)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from rlpipe.recipes import train
+
+    result = train(config_from(args), seed=args.seed, steps=args.steps, out=args.out)
+    summary = result.summary
+    best = summary["best_eval_return"]
+    print(
+        f"{summary['status'].capitalize()} after {summary['env_step']:,} env steps in {summary['wall_seconds']:.1f} s"
+        + ("" if best is None else f"; best evaluation return {best:.1f}")
+    )
+    print(result.path)

@@ -1,0 +1,32 @@
+"""Writing a config out."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import yaml
+
+
+def as_data(value: Any) -> Any:
+    """`value` in the types that YAML and JSON have. A user's own object becomes its text."""
+    if isinstance(value, Mapping):
+        return {str(key): as_data(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [as_data(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
+
+
+def as_yaml(config: Mapping[str, Any]) -> str:
+    return yaml.dump(as_data(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a list on one line."""
+
+
+_Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True))

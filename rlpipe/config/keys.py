@@ -1,0 +1,76 @@
+"""Telling a mistyped key from one that the user means."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlpipe.config import ding
+from rlpipe.utils.settings import Settings
+
+
+@dataclass
+class Findings:
+    errors: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    """Unknown keys under `env` or `policy`."""
+
+
+def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
+    """Judge each key of `config` that `schema` lacks. Those that would reach a model's constructor are removed."""
+    findings = Findings()
+    known = list(schema_keys(schema))
+    for path, section, siblings in list(_unknown_keys(config, schema)):
+        prefix, _, key = path.rpartition(".")
+        allowed = ding.ONLY_VALUES.get(path)
+        if allowed and section[key] not in allowed:
+            findings.errors.append(f"{path} is {section[key]!r}, but this algorithm supports only {allowed[0]!r}")
+        elif allowed or path in ding.IGNORED:
+            if prefix == "policy.model":
+                del section[key]
+        elif near := _nearest(key, siblings):
+            findings.errors.append(f"{path} is not a setting; did you mean {path.removesuffix(key)}{near}?")
+        elif homes := [each for each in known if each.rpartition(".")[2] == key]:
+            findings.errors.append(f"{path} is in the wrong section; move it to {' or '.join(homes)}")
+        elif prefix and prefix.partition(".")[0] not in ("env", "policy"):
+            findings.errors.append(f"{path} is not a setting; {prefix} has {', '.join(siblings)}")
+        elif prefix and prefix != "policy.model":  # the model's keys are for whichever model is built from them
+            findings.unused.append(path)
+    return findings
+
+
+def schema_keys(schema: type[Settings], prefix: str = "") -> Iterator[str]:
+    """The dotted path of every section and setting."""
+    for name in schema.model_fields:
+        yield prefix + name
+        if section := _section(schema, name):
+            yield from schema_keys(section, f"{prefix}{name}.")
+
+
+def _section(schema: type[Settings], name: str) -> type[Settings] | None:
+    kind = schema.model_fields[name].annotation
+    return kind if isinstance(kind, type) and issubclass(kind, Settings) else None
+
+
+def _unknown_keys(
+    values: dict[str, Any], schema: type[Settings], prefix: str = ""
+) -> Iterator[tuple[str, dict[str, Any], list[str]]]:
+    for key, value in values.items():
+        if key not in schema.model_fields:
+            yield prefix + key, values, list(schema.model_fields)
+        elif (section := _section(schema, key)) and isinstance(value, dict):
+            yield from _unknown_keys(value, section, f"{prefix}{key}.")
+
+
+def _nearest(key: str, siblings: list[str]) -> str | None:
+    best = min(siblings, key=lambda sibling: _edits(key.lower(), sibling))
+    return best if _edits(key.lower(), best) <= 2 else None
+
+
+def _edits(a: str, b: str) -> int:
+    """Levenshtein distance."""
+    row = list(range(len(b) + 1))
+    for i, letter in enumerate(a, 1):
+        above, row = row, [i]
+        for j, other in enumerate(b):
+            row.append(min(above[j + 1] + 1, row[j] + 1, above[j] + (letter != other)))
+    return row[-1]

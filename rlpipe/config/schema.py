@@ -1,0 +1,40 @@
+"""The top level of a config. The `env` and `policy` sections have their schemas beside their code."""
+
+from functools import cache
+from typing import Any
+
+from pydantic import Field, create_model
+
+from rlpipe.envs.settings import EnvSettings
+from rlpipe.policy.base import Policy
+from rlpipe.utils.settings import Count, PositiveCount, Settings
+
+
+class CheckpointSettings(Settings):
+    train_freq: Count = 1000
+    """Gradient updates between saved weights. 0 saves only `best` and `last`."""
+    keep: PositiveCount = 3
+    """How many of these periodic files stay."""
+
+
+class MetricsSettings(Settings):
+    every_steps: PositiveCount = 1000
+    """Env steps between rows of training metrics."""
+
+
+class RunSettings(Settings):
+    exp_name: str = Field(default="run", min_length=1)
+    """The run folder of a script; the start of its name under `runs/` for `rlpipe train`."""
+    seed: Count = 0
+    """The root of every random stream."""
+    max_env_step: PositiveCount | None = None
+    """The run's budget of env steps."""
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    metrics: MetricsSettings = Field(default_factory=MetricsSettings)
+    env: EnvSettings = Field(default_factory=EnvSettings)
+
+
+@cache
+def schema_for(algorithm: type[Policy[Any]]) -> type[RunSettings]:
+    """The schema of a whole config for one algorithm."""
+    return create_model("Config", __base__=RunSettings, policy=(algorithm.Settings, ...))

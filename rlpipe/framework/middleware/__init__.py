@@ -1,0 +1,29 @@
+"""The bundled middleware, and the decorator that declares your own."""
+
+from rlpipe.framework.middleware.advantage import gae_estimator
+from rlpipe.framework.middleware.checkpoint import CkptSaver
+from rlpipe.framework.middleware.collector import EpisodeCollector, StepCollector
+from rlpipe.framework.middleware.evaluator import interaction_evaluator
+from rlpipe.framework.middleware.exploration import eps_greedy_handler
+from rlpipe.framework.middleware.learner import OffPolicyLearner, multistep_trainer, trainer
+from rlpipe.framework.middleware.logger import online_logger
+from rlpipe.framework.middleware.replay import data_pusher, offpolicy_data_fetcher
+from rlpipe.framework.middleware.termination import termination_checker
+from rlpipe.framework.scheduler import middleware
+
+__all__ = [
+    "CkptSaver",
+    "EpisodeCollector",
+    "OffPolicyLearner",
+    "StepCollector",
+    "data_pusher",
+    "eps_greedy_handler",
+    "gae_estimator",
+    "interaction_evaluator",
+    "middleware",
+    "multistep_trainer",
+    "offpolicy_data_fetcher",
+    "online_logger",
+    "termination_checker",
+    "trainer",
+]

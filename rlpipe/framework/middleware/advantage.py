@@ -1,0 +1,36 @@
+"""Advantage estimation."""
+
+from typing import Any
+
+from rlpipe.data.buffer import ReplayBuffer
+from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.middleware.base import Bundled, Config
+from rlpipe.framework.middleware.replay import as_buffer
+from rlpipe.policy.actor_critic import ActorCriticPolicy
+from rlpipe.policy.base import Actor, policy_of
+from rlpipe.utils.errors import UsageError
+
+
+class gae_estimator(Bundled):
+    """Adds `advantage` and `value_target` to the trajectories.
+
+    They then become `ctx.train_data`, or are pushed to `buffer_` if one is given.
+    """
+
+    reads = ("trajectories",)
+
+    def __init__(self, cfg: Config, policy: Actor, buffer_: ReplayBuffer | None = None) -> None:
+        super().__init__(cfg)
+        found = policy_of(policy)
+        if not isinstance(found, ActorCriticPolicy):
+            raise UsageError(f"gae_estimator needs state values, which {found.names[0]} lacks; use data_pusher")
+        self.policy: ActorCriticPolicy[Any] = found
+        self._buffer = None if buffer_ is None else as_buffer(buffer_)
+        self.writes = ("train_data",) if self._buffer is None else (self._buffer.storage,)
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        ctx.trajectories = self.policy.estimate(self.trajectories(ctx))
+        if self._buffer is None:
+            ctx.train_data = ctx.trajectories
+        else:
+            self._buffer.push(ctx.trajectories)

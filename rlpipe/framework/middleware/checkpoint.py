@@ -1,0 +1,80 @@
+"""Saving weights."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, overload
+
+from rlpipe.framework.context import Evaluation, OnlineRLContext
+from rlpipe.framework.middleware.base import Bundled, Config
+from rlpipe.framework.runtime import Task, current_task
+from rlpipe.policy.base import Policy, policy_of
+from rlpipe.run.folder import Run
+from rlpipe.run.weights import describe, save_weights
+from rlpipe.utils.pacing import Every
+
+SaveDir = str | os.PathLike[str] | None
+
+
+class CkptSaver(Bundled):
+    """Writes weights to `save_dir/ckpt`: `best` after an evaluation that equals or beats all earlier ones,
+    `iteration_N` every `train_freq` updates, and `last` with each of those and at the end.
+
+    A `save_dir` that is left out, or equals the config's `exp_name`, means the run folder.
+    """
+
+    @overload
+    def __init__(self, policy: Policy[Any], save_dir: SaveDir = None, train_freq: int | None = None) -> None: ...
+    @overload
+    def __init__(self, cfg: Config, policy: Policy[Any], /, train_freq: int | None = None) -> None: ...
+    def __init__(self, policy: Any, save_dir: Any = None, train_freq: int | None = None) -> None:
+        cfg = None
+        if isinstance(policy, Mapping):
+            cfg, policy, save_dir = policy, save_dir, None
+        super().__init__(cfg)
+        self.policy = policy_of(policy)
+        self._save_dir: SaveDir = save_dir
+        self._train_freq = train_freq
+        self._due = Every(train_freq)
+        self._keep = 1
+        self._best: Evaluation | None = None
+
+    def on_start(self, task: Task) -> None:
+        settings = task.supervisor.settings.checkpoint
+        self._due.period = settings.train_freq if self._train_freq is None else self._train_freq
+        self._keep = settings.keep
+
+    def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
+        yield  # so that it sees this iteration's evaluation, wherever the evaluator stands
+        result = ctx.eval_output
+        if result and (self._best is None or result.mean_return >= self._best.mean_return):
+            self._best = result
+            self._save("best", result.weights, result, eval_return=result.mean_return)
+        if self._due(ctx.train_iter):
+            self._save(f"iteration_{ctx.train_iter}", self.policy.weights(), ctx)
+            self.on_finish(ctx)
+            self._prune()
+
+    def on_finish(self, ctx: OnlineRLContext) -> None:
+        self._save("last", self.policy.weights(), ctx)
+
+    def _folder(self) -> Path | None:
+        supervisor = current_task().supervisor
+        if not supervisor.writes_files:
+            return None
+        exp_name = Path(supervisor.settings.exp_name)
+        save_dir = exp_name if self._save_dir is None else Path(self._save_dir)
+        return (supervisor.run if supervisor.run and save_dir == exp_name else Run(save_dir)).checkpoint_dir
+
+    def _save(self, name: str, weights: dict[str, Any], counters: Any, **more: float) -> None:
+        if folder := self._folder():
+            header = describe(self.policy, current_task().supervisor.env)
+            header |= {"env_step": counters.env_step, "train_iter": counters.train_iter, **more}
+            save_weights(folder / f"{name}.safetensors", weights, header)
+
+    def _prune(self) -> None:
+        if folder := self._folder():
+            numbered = {path: path.stem.removeprefix("iteration_") for path in folder.glob("iteration_*.safetensors")}
+            ours = sorted((int(n), path) for path, n in numbered.items() if n.isdigit() and int(n) <= self._due.last)
+            for _, path in ours[: -self._keep]:
+                path.unlink()

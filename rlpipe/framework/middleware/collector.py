@@ -1,0 +1,115 @@
+"""Acting in envs and recording what happens."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rlpipe.data.batch import Batch
+from rlpipe.envs.manager import EnvManager
+from rlpipe.envs.player import Episode
+from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.middleware.base import Config, Random
+from rlpipe.framework.runtime import Task
+from rlpipe.framework.scheduler import Role
+from rlpipe.policy.base import Actor, policy_of
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.seeding import integer_seeds
+
+
+def as_manager(envs: object) -> EnvManager:
+    if not isinstance(envs, EnvManager):
+        raise UsageError(f"Expected an env manager, such as SerialEnvManager([make_env] * 8), but got {envs!r}")
+    return envs
+
+
+class _Collector(Random, ABC):
+    role = Role.COLLECTOR
+    writes = ("trajectories", "finished_episodes", "env_step", "env_episode")
+    purpose = "explore"
+
+    def __init__(self, cfg: Config, policy: Actor, env: EnvManager, random_collect_size: int | None = None) -> None:
+        super().__init__(cfg)
+        self.policy, self.envs = policy_of(policy), as_manager(env)
+        self._actor = policy if isinstance(policy, Actor) else self.policy.collect_mode
+        self._needs = self.policy.explores_with if self._actor.explores else ()
+        self.reads = ("collect_kwargs",) if self._needs else ()
+        if random_collect_size and "random_collect_size" not in self.policy.Settings.model_fields:
+            raise UsageError(f"{self.policy.names[0]} learns only from its own actions; remove random_collect_size")
+        default = getattr(self.policy.settings, "random_collect_size", 0)
+        self.random_collect_size: int = default if random_collect_size is None else random_collect_size
+        self._obs: Any = None
+
+    def on_start(self, task: Task) -> None:
+        self.policy.check_env(self.envs.description)
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        if missing := [name for name in self._needs if name not in ctx.collect_kwargs]:
+            raise UsageError(f"ctx.collect_kwargs lacks {missing[0]!r}; add eps_greedy_handler before the collector")
+        if self._obs is None:
+            self._obs = self.envs.reset(integer_seeds(self.seeds("collect"), self.envs.num_envs))
+        ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
+        ctx.env_step += ctx.trajectories.reward.size
+        ctx.env_episode += len(ctx.finished_episodes)
+
+    def close(self) -> None:
+        self._obs = None
+        self.envs.close()
+
+    @abstractmethod
+    def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]: ...
+
+    @cached_property
+    def _streams(self) -> Any:
+        """An id for each env. At 63 random bits, no two in a job are alike."""
+        return (self.seeds("streams").generate_state(self.envs.num_envs, np.uint64) >> 1).astype(np.int64)
+
+    def _step(self, ctx: OnlineRLContext) -> tuple[Batch, dict[int, Episode]]:
+        """One transition of every env."""
+        inputs = Batch(obs=self._obs)
+        if ctx.env_step < self.random_collect_size:
+            outputs = {"action": self.envs.description.actions.sample(self.envs.num_envs, self.rng)}
+        else:
+            outputs = self._actor(inputs, self.rng, **ctx.collect_kwargs)
+        step = self.envs.step(outputs["action"])
+        self._obs = step.obs
+        outcome = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
+        return Batch(inputs, **outputs, **outcome, next_obs=step.next_obs, stream=self._streams), step.episodes
+
+
+class StepCollector(_Collector):
+    """Collects `policy.collect.n_sample` transitions into `ctx.trajectories`, as `[steps, envs, ...]`."""
+
+    def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
+        count = -(-self.cfg.policy.collect.n_sample // self.envs.num_envs)
+        steps, episodes = zip(*(self._step(ctx) for _ in range(count)), strict=True)
+        return Batch.stack(steps), [episode for ended in episodes for episode in ended.values()]
+
+
+class EpisodeCollector(_Collector):
+    """Collects `policy.collect.n_episode` whole episodes into `ctx.trajectories`, end to end as `[steps, 1, ...]`.
+
+    Episodes that are under way, or finished beyond that number, are kept for the next call. So nothing is lost,
+    and long episodes are as likely to be delivered as short ones.
+    """
+
+    def __init__(self, cfg: Config, policy: Actor, env: EnvManager, random_collect_size: int | None = None) -> None:
+        super().__init__(cfg, policy, env, random_collect_size)
+        self._recent: list[Batch] = []  # steps of all envs, back to the start of the oldest running episode
+        self._ages = np.zeros(self.envs.num_envs, np.int64)
+        self._whole: list[tuple[Batch, Episode | None]] = []
+
+    def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
+        count = self.cfg.policy.collect.n_episode
+        while len(self._whole) < count:
+            step, episodes = self._step(ctx)
+            self._recent.append(step)
+            self._ages += 1
+            for env in np.flatnonzero(step.terminated | step.truncated).tolist():
+                steps = Batch.stack([each[env : env + 1] for each in self._recent[-self._ages[env] :]])
+                self._whole.append((steps, episodes.get(env)))
+                self._ages[env] = 0
+            del self._recent[: len(self._recent) - self._ages.max()]
+        delivered, self._whole = self._whole[:count], self._whole[count:]
+        return Batch.concatenate([steps for steps, _ in delivered]), [episode for _, episode in delivered if episode]

@@ -1,0 +1,144 @@
+"""Gradient updates."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from rlpipe.data.batch import Batch, leaves
+from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.middleware.base import Config, Random
+from rlpipe.framework.middleware.replay import Buffers, offpolicy_data_fetcher
+from rlpipe.framework.runtime import Task
+from rlpipe.policy.actor_critic import ActorCriticPolicy
+from rlpipe.policy.base import Policy, policy_of
+from rlpipe.policy.update import Metrics
+from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.pacing import Every
+
+log = logging.getLogger(__name__)
+
+
+class trainer(Random):
+    """Has the policy learn from `ctx.train_data`, unless that is None. `log_freq` logs every so many updates."""
+
+    reads: tuple[object, ...] = ("train_data",)
+    writes = ("train_iter", "train_output")
+    purpose = "learn"
+
+    def __init__(self, cfg: Config | None, policy: Policy[Any], log_freq: int | None = None) -> None:
+        super().__init__(cfg)
+        self.policy = policy_of(policy)
+        self._log_due = Every(log_freq)
+        self._budget: int | None = cfg.get("max_env_step") if cfg else None
+
+    def on_start(self, task: Task) -> None:
+        self._budget = task.supervisor.max_env_step
+        if self._budget is None and self.policy.has_schedule:
+            raise UsageError("A linear schedule needs a step budget; set max_env_step, or make the schedule constant")
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        self._conclude(ctx, self._learn(ctx))
+
+    def _learn(self, ctx: OnlineRLContext) -> list[Metrics]:
+        if ctx.train_data is None:
+            return []
+        self._check_data(ctx.train_data)
+        # Schedules go by the step at which this data began, so the last updates still move.
+        began = ctx.env_step - (ctx.trajectories.reward.size if isinstance(ctx.trajectories, Batch) else 0)
+        return self.policy.train_on(ctx.train_data, self.rng, max(0, 1 - began / (self._budget or math.inf)))
+
+    def _check_data(self, data: Batch) -> None:
+        name, views = self.policy.names[0], self.policy.views
+        if not isinstance(data, Batch):
+            raise UsageError(f"ctx.train_data must be a Batch, not {type(data).__name__}")
+        if not all(isinstance(data.get(view), Batch) for view in views):
+            raise UsageError(f"{name} learns from a dict of buffer views named {' and '.join(views)}; pass one")
+        if isinstance(self.policy, ActorCriticPolicy) and "advantage" not in (data[views[0]] if views else data):
+            raise UsageError(f"{name} needs advantages, which its data lacks; add gae_estimator before the learner")
+
+    def _conclude(self, ctx: OnlineRLContext, updates: list[Metrics]) -> None:
+        if updates:
+            ctx.train_output = _means(updates)
+            self._check_finite(ctx, ctx.train_output, len(updates))
+            ctx.train_iter += len(updates)
+            if self._log_due(ctx.train_iter):
+                log.info("update %d  %s", ctx.train_iter, format_metrics(ctx.train_output))
+        if isinstance(ctx.trajectories, Batch):
+            self.policy.observe(ctx.trajectories)
+
+    def _check_finite(self, ctx: OnlineRLContext, means: dict[str, float], count: int) -> None:
+        broken = [name for name, mean in means.items() if not math.isfinite(mean)]
+        if not broken and self.policy.is_finite():
+            return
+        data = Batch(trajectories=ctx.trajectories or Batch(), train_data=ctx.train_data or Batch())
+        sources = [f"ctx.{path}" for path, leaf in leaves(data) if not torch.as_tensor(leaf).isfinite().all()]
+        cause = (
+            f"{sources[0]} already held such a value; look at the middleware that writes it"
+            if sources
+            else "Its data was finite; try a lower policy.learn.learning_rate, or smaller rewards and observations"
+        )
+        raise RunError(
+            f"{self.policy.names[0]}'s {', '.join(broken) or 'weights'} became NaN or infinite in updates "
+            f"{ctx.train_iter + 1} to {ctx.train_iter + count}, at env step {ctx.env_step}. {cause}. "
+            "The saved weights are from before this."
+        )
+
+
+class multistep_trainer(trainer):
+    """Has an on-policy algorithm make its epochs of minibatch updates over the rollout in `ctx.train_data`.
+
+    It takes `(policy.learn_mode, log_freq=...)`, or the config first as `trainer` does.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if "cfg" not in kwargs and not (args and isinstance(args[0], Mapping)):
+            args = (None, *args)
+        super().__init__(*args, **kwargs)
+
+
+class OffPolicyLearner(trainer):
+    """Samples and learns, `policy.learn.update_per_collect` times. `buffer_` is a buffer or a dict of views."""
+
+    def __init__(self, cfg: Config, policy: Policy[Any], buffer_: Buffers, log_freq: int | None = None) -> None:
+        super().__init__(cfg, policy, log_freq)
+        name, views = self.policy.names[0], self.policy.views
+        if self.policy.on_policy:
+            raise UsageError(f"{name} does not learn from replay; use gae_estimator and multistep_trainer")
+        self._fetch = offpolicy_data_fetcher(cfg, buffer_)
+        if set(self._fetch.views) != set(views):
+            needed = f"a dict of buffer views named {' and '.join(views)}" if views else "one buffer"
+            raise UsageError(f"{name} learns from {needed}; pass that to OffPolicyLearner")
+
+    @property
+    def reads(self) -> tuple[object, ...]:  # type: ignore[override]
+        return self._fetch.reads
+
+    def on_start(self, task: Task) -> None:
+        super().on_start(task)
+        self._fetch.on_start(task)
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        updates: list[Metrics] = []
+        for _ in range(self.policy.settings.learn.update_per_collect):
+            self._fetch(ctx)
+            if ctx.train_data is None:
+                break
+            updates += self._learn(ctx)
+        self._conclude(ctx, updates)
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
+def _means(updates: list[Metrics]) -> dict[str, float]:
+    """The mean of each metric, in one transfer from the device."""
+    values = iter(torch.stack([value for metrics in updates for value in metrics.values()]).tolist())
+    series: dict[str, list[float]] = {}
+    for metrics in updates:
+        for name in metrics:
+            series.setdefault(name, []).append(next(values))
+    return {name: sum(each) / len(each) for name, each in series.items()}

@@ -1,0 +1,59 @@
+"""Turning the context of each iteration into metric rows."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from rlpipe.framework.context import OnlineRLContext
+from rlpipe.run.folder import Run
+from rlpipe.run.metrics import Means, MetricsWriter
+from rlpipe.utils.pacing import Every
+
+
+class Recorder:
+    """Writes a row for each evaluation, and a row of means every so many env steps."""
+
+    def __init__(self, run: Run, every_steps: int) -> None:
+        self._run = run
+        self._due = Every(every_steps)
+        self._means = Means()
+        self.best_eval_return: float | None = None
+        self.latest: dict[str, float] = {}
+        """The newest value of each metric."""
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with closing(MetricsWriter(self._run)) as self._writer:
+            yield
+
+    def record(self, ctx: OnlineRLContext, seconds: float) -> None:
+        if ctx.eval_value is not None:
+            self._record_evaluation(ctx, float(ctx.eval_value), seconds)
+        for episode in ctx.finished_episodes:
+            self._means.add("episode_return", episode.score)
+            self._means.add("episode_length", episode.length)
+        for metrics in (ctx.train_output, ctx.collect_kwargs):
+            for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
+                if type(value) is float or isinstance(value, Real) or getattr(value, "ndim", None) == 0:
+                    self._means.add(name, float(value))
+        if self._due(ctx.env_step):
+            self.flush(ctx, seconds)
+
+    def flush(self, ctx: Any, seconds: float) -> None:
+        if means := self._means.take():
+            self._write(ctx, means, seconds)
+
+    def _record_evaluation(self, ctx: OnlineRLContext, mean_return: float, seconds: float) -> None:
+        row = {"eval_return": mean_return}
+        if result := ctx.eval_output:
+            row |= {"eval_return_std": float(np.std(result.returns)), "eval_length": float(np.mean(result.lengths))}
+        self._write(result or ctx, row, seconds)
+        if self.best_eval_return is None or mean_return > self.best_eval_return:
+            self.best_eval_return = mean_return
+
+    def _write(self, counters: Any, values: dict[str, float], seconds: float) -> None:
+        self.latest |= values
+        self._writer.write(counters.env_step, counters.train_iter, {**values, "wall_seconds": round(seconds, 3)})

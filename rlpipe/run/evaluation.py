@@ -1,0 +1,88 @@
+"""Scoring a policy."""
+
+import logging
+import os
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from rlpipe.config.loading import load_config
+from rlpipe.data.batch import Batch
+from rlpipe.envs.factory import make_manager
+from rlpipe.envs.manager import EnvManager
+from rlpipe.envs.player import Episode
+from rlpipe.envs.settings import EnvSettings
+from rlpipe.policy.base import Actor
+from rlpipe.run.folder import Run
+from rlpipe.run.trained import load_policy
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.seeding import integer_seeds, seed_sequence
+
+log = logging.getLogger(__name__)
+
+
+def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequence, max_steps: int) -> list[Episode]:
+    """Play `count` episodes. Each env has a fixed share: taking the first to finish would favour short ones."""
+    owed = np.bincount(np.arange(count) % envs.num_envs, minlength=envs.num_envs)
+    scores, lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
+    episodes = []
+    obs = envs.reset(integer_seeds(seeds, envs.num_envs))
+    while owed.any():
+        step = envs.step(actor(Batch(obs=obs))["action"])
+        obs = step.obs
+        scores += step.reward
+        lengths += 1
+        for index, episode in step.episodes.items():
+            scores[index] = lengths[index] = 0
+            if owed[index]:
+                owed[index] -= 1
+                episodes.append(episode)
+        for index in np.flatnonzero((lengths >= max_steps) & (owed > 0)).tolist():
+            log.warning(
+                "An evaluation episode was cut after %d steps; give the env a time limit, "
+                "or raise env.max_evaluator_steps",
+                max_steps,
+            )
+            episodes.append(Episode(float(scores[index]), max_steps))
+            owed[index] = 0
+    return episodes
+
+
+def evaluate_run(
+    path: str | os.PathLike[str],
+    episodes: int = 10,
+    checkpoint: str | None = None,
+    env_id: str | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Score a run's weights on fresh episodes of its env, or of `env_id`."""
+    run = Run.open(path)
+    trained = load_policy(run, checkpoint=checkpoint)
+    env_cfg = dict(load_config(run.config_path).get("env", {})) if run.config_path.is_file() else {}
+    if env_id not in (None, trained.env.env_id):
+        env_cfg.pop("kwargs", None)
+    env_cfg["env_id"] = env_id or env_cfg.get("env_id") or trained.env.env_id
+    if env_cfg["env_id"] is None:
+        raise UsageError(f"{run.path} was trained on an env that has no Gymnasium id; name one with --env")
+    settings = EnvSettings.parse(env_cfg, "env")
+    with closing(make_manager(env_cfg, min(episodes, settings.evaluator_env_num))) as envs:
+        _check_same_spaces(trained.env, envs)
+        seeds = seed_sequence(seed, "final evaluation")
+        played = play(trained.policy.eval_mode, envs, episodes, seeds, settings.max_evaluator_steps)
+    returns = [episode.score for episode in played]
+    return {
+        "mean_return": float(np.mean(returns)),
+        "std_return": float(np.std(returns)),
+        "returns": returns,
+        "lengths": [episode.length for episode in played],
+    }
+
+
+def _check_same_spaces(trained: Any, envs: EnvManager) -> None:
+    given = envs.description
+    if trained.observations.shape != given.observations.shape or trained.action_space != given.action_space:
+        raise UsageError(
+            f"The policy takes {trained.observation_space} and acts in {trained.action_space}, but {given.name} has "
+            f"{given.observation_space} and {given.action_space}; choose an env with the same spaces"
+        )

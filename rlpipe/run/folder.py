@@ -1,0 +1,87 @@
+"""Where a run keeps its files."""
+
+import itertools
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.files import write_atomically
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder."""
+
+    path: Path
+
+    @classmethod
+    def create(cls, name: str | os.PathLike[str], config_yaml: str) -> "Run":
+        """Claim the folder `name`, or `name_2`, `name_3`, ... if it holds anything."""
+        base = Path(name).expanduser().resolve()
+        for number in itertools.count(1):
+            run = cls(base if number == 1 else base.with_name(f"{base.name}_{number}"))
+            if not is_vacant(run.path):
+                continue
+            try:
+                run.path.mkdir(parents=True, exist_ok=True)
+                with run.config_path.open("x", encoding="utf-8") as file:  # of two runs that race, one wins
+                    file.write(config_yaml)
+            except FileExistsError as error:
+                if not run.config_path.exists():
+                    raise UsageError(f"Cannot create the run folder {run.path}: {error.filename} is a file") from None
+            except OSError as error:
+                raise UsageError(f"Cannot create the run folder {run.path}: {error.strerror}; choose another") from None
+            else:
+                break
+        return run
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Run":
+        run = cls(Path(path).expanduser().resolve())
+        if not run.config_path.is_file() and not run.checkpoint_dir.is_dir():
+            raise UsageError(f"{path} is not a run folder; give the folder that holds config.yaml and ckpt/")
+        return run
+
+    @property
+    def config_path(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics_path(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        return self.path / "ckpt"
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """How the run ended: the content of `summary.json`."""
+        summary: dict[str, Any] = json.loads((self.path / "summary.json").read_text(encoding="utf-8"))
+        return summary
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of `metrics.jsonl`, less a last line that is still being written."""
+        return [json.loads(line) for line in self.metrics_path.read_text(encoding="utf-8").split("\n")[:-1]]
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomically(self.path / "summary.json", json.dumps(summary, indent=2).encode(), b"\n")
+
+    def weights_path(self, checkpoint: str | None = None) -> Path:
+        """The file of the named checkpoint. By default that is `best` where there is one, else `last`."""
+        saved = sorted(path.stem for path in self.checkpoint_dir.glob("*.safetensors"))
+        for name in [checkpoint] if checkpoint else ["best", "last"]:
+            if name in saved:
+                return self.checkpoint_dir / f"{name}.safetensors"
+        if saved:
+            raise UsageError(f"{self.path} has no checkpoint {checkpoint or 'last'!r}; it has {', '.join(saved)}")
+        raise UsageError(f"{self.path} holds no weights: it ended before saving any, or its pipeline has no CkptSaver")
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether `path` is absent or an empty folder."""
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
