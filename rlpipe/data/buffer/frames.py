@@ -25,7 +25,7 @@ class FramePool:
         self._frames = np.zeros((capacity, *self._frame_shape), example.dtype)
         self._last_user = np.zeros(capacity, np.int64)  # a frame is free once this row is evicted
         self._used = 0  # frames from here on were never handed out
-        self._free = np.zeros(0, np.int32)
+        self._free: list[int] = []
 
     @property
     def nbytes(self) -> int:
@@ -69,12 +69,13 @@ class FramePool:
             "frames": self._frames[:used],
             "last_user": self._last_user[:used],
             "index": self._index,
-            "free": self._free,
+            "free": np.array(self._free, np.int32),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._frames, self._last_user = state["frames"], state["last_user"]
-        self._index, self._free = state["index"], state["free"]
+        # Copy, since the state may be views of a pool that is still in use.
+        self._frames, self._last_user = state["frames"].copy(), state["last_user"].copy()
+        self._index[:], self._free = state["index"], state["free"].tolist()
         self._used = len(self._frames)
         self._grow(self._capacity)
 
@@ -83,12 +84,14 @@ class FramePool:
 
     def _evict(self, rows: Rows) -> None:
         index = self._index[:, rows % self._capacity]
-        self._free = np.concatenate([self._free, np.unique(index[self._last_user[index] == rows[:, None]])])
+        self._free += np.unique(index[self._last_user[index] == rows[:, None]]).tolist()
 
     def _store(self, frames: NDArray[Any]) -> NDArray[np.int32]:
         """Copy `[rows, frames, ...]` into free places, and return those."""
         count = frames.shape[0] * frames.shape[1]
-        index, self._free = self._free[:count], self._free[count:]
+        kept = max(0, len(self._free) - count)
+        index = np.array(self._free[kept:], np.int32)
+        del self._free[kept:]
         if len(index) < count:
             start, self._used = self._used, self._used + count - len(index)
             if self._used > len(self._frames):
@@ -101,7 +104,6 @@ class FramePool:
     def _grow(self, size: int) -> None:
         """Episode starts need frames beyond one a row. Resizing in place avoids a second copy of a large pool."""
         if size > len(self._frames):
-            self._frames, self._last_user = (np.require(a, requirements="O") for a in (self._frames, self._last_user))
             try:
                 self._frames.resize((size, *self._frame_shape))
             except ValueError:  # someone holds a view, which must stay valid

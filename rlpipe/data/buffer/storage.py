@@ -48,6 +48,8 @@ class Storage:
 
     def push(self, batch: Batch) -> None:
         self._check(batch)
+        if not batch.stream.size:
+            return
         if self._pools is None:
             self._allocate(batch[0, 0])
         first, (steps, envs) = self.stop, batch.reward.shape
