@@ -57,7 +57,8 @@ class PPOPolicy(ActorCriticPolicy[PPOSettings]):
         self.update = UpdateStep(self.model, self.settings.learn)
         self.returns = RunningMoments().to(self.device)
         # The critic's unit is a buffer of the model, so that it goes wherever the weights go.
-        self.model.register_buffer("value_scale", torch.ones((), device=self.device))
+        if not hasattr(self.model, "value_scale"):
+            self.model.register_buffer("value_scale", torch.ones((), device=self.device))
 
     @property
     def value_scale(self) -> Tensor:

@@ -35,16 +35,13 @@ class UpdateStep:
         self._steps = 0
         self.lr_scale = 1.0
         """What a schedule has left of the learning rate."""
-        for parameter, weight in zip(self._inputs, self._views(self._weights).values(), strict=True):
-            parameter.data = weight.copy_(parameter.data)
-        self._grad_views = tuple(self._views(self._grad).values())
+        self._weight_views, self._grad_views = (tuple(self._views(x).values()) for x in (self._weights, self._grad))
+        self._adopt()
 
     def __call__(self, loss: Loss, batch: Batch) -> Metrics:
         """Take one step down `loss(batch)`, and return its metrics."""
         self._grad.zero_()
-        for parameter, grad in zip(self._inputs, self._grad_views, strict=True):
-            if parameter.grad is not grad:  # at first, and after anyone's zero_grad()
-                parameter.grad = grad
+        self._adopt()
         value, metrics = loss(batch)
         value.backward(inputs=self._inputs)
         if (ranks := get_world_size()) > 1:
@@ -64,6 +61,14 @@ class UpdateStep:
         for moment, flat in (("mean", self._mean), ("square", self._square)):
             for name, view in self._views(flat).items():
                 view.copy_(state[moment][name])
+
+    def _adopt(self) -> None:
+        """Make the parameters and gradients our views: at first, and after `zero_grad()`, `to()` or another owner."""
+        for parameter, weight, grad in zip(self._inputs, self._weight_views, self._grad_views, strict=True):
+            if parameter.data_ptr() != weight.data_ptr():
+                parameter.data = weight.copy_(parameter.data)
+            if parameter.grad is None or parameter.grad.data_ptr() != grad.data_ptr():
+                parameter.grad = grad.detach()  # an alias, since Module.to() redirects the tensor that it finds here
 
     def _views(self, flat: Tensor) -> dict[str, Tensor]:
         """Each parameter's part of `flat`, in that parameter's memory layout."""

@@ -1,0 +1,39 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from rlpipe import UsageError
+from rlpipe.model import DQN, PPG, VAC
+
+
+@pytest.fixture
+def obs():
+    torch.manual_seed(0)
+    return torch.randn(5, 4)
+
+
+def test_a_dueling_head_centres_advantages_on_the_state_value(obs):
+    model = DQN(4, 3)
+    features, q = model.encoder(obs), model(obs)
+    assert_close(q.mean(-1, keepdim=True), model.value_head(features))
+    assert_close(q.diff(), model.action_head(features).diff())
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_value_loss_reaches_the_actors_encoder_only_if_that_is_shared(obs, shared):
+    model = VAC(4, 3, share_encoder=shared)
+    model(obs)[1].sum().backward()
+    assert all((parameter.grad is not None) == shared for parameter in model.encoder.parameters())
+
+
+def test_the_first_policy_is_nearly_uniform_or_as_wide_as_asked(obs):
+    assert_close(PPG(4, 4).actor(obs)[0].params.exp(), torch.full((5, 4), 0.25), atol=0.02, rtol=0)
+    assert VAC(4, 2, action_space="continuous", log_std_init=-1)(obs)[0].log_std.tolist() == [[-1, -1]] * 5
+
+
+@pytest.mark.parametrize("model", [DQN, VAC, PPG])
+def test_missing_shapes_and_unknown_options_are_explained(model):
+    with pytest.raises(UsageError, match="obs_shape and action_shape"):
+        model()
+    with pytest.raises(UsageError, match=r"no setting policy\.model\.depth"):
+        model(4, 2, depth=3)

@@ -1,0 +1,171 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch.testing import assert_close
+
+from rlpipe.data import Batch
+from rlpipe.framework.middleware import gae_estimator, multistep_trainer
+from rlpipe.model import VAC
+from rlpipe.policy import PPGOffPolicy, PPOPolicy
+from rlpipe.policy.actor_critic import clipped_policy_loss
+from tests.policy.helpers import Phasic, ValueIsObs, config, record_updates, rng, run, tensors
+from tests.toys import Counter
+
+COLLECT = {"n_sample": 6, "discount_factor": 0.5, "gae_lambda": 1}
+
+
+def estimated(env=Counter, algorithm="ppo", collect=COLLECT, **options):
+    cfg = config(algorithm, collect=collect, **options)
+    policy = PPOPolicy(cfg.policy, ValueIsObs()) if algorithm == "ppo" else PPGOffPolicy(cfg.policy, Phasic())
+    return policy, run(cfg, policy, [env], gae_estimator(cfg, policy.collect_mode))[0].train_data
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "ppg"])
+@pytest.mark.parametrize(
+    ("terminates", "ignore_done", "expected"),
+    [(False, False, [2.125, 1.25, 0.5]), (True, False, [1.75, 0.5, -1]), (True, True, [2.125, 1.25, 0.5])],
+)
+def test_advantages_bootstrap_unless_the_episode_terminated(algorithm, terminates, ignore_done, expected):
+    _, data = estimated(lambda: Counter(3, terminates), algorithm, learn={"ignore_done": ignore_done})
+    assert data.advantage[:, 0].tolist() == expected * 2
+    assert (data.value_target - data.advantage)[:, 0].tolist() == [0, 1, 2] * 2
+
+
+def test_the_end_of_a_rollout_bootstraps():
+    _, data = estimated(lambda: Counter(10, True), collect={**COLLECT, "n_sample": 2, "gae_lambda": 0.5})
+    assert data.advantage[:, 0].tolist() == [1.75, 1]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_merged_batches_have_the_advantages_of_each_alone(axis):
+    (policy, first), (_, second) = estimated(lambda: Counter(4)), estimated(lambda: Counter(5, True))
+    second.stream = second.stream + 1
+    merged = policy.estimate(Batch.concatenate([first, second], axis))
+    assert merged.advantage.tolist() == np.concatenate([first.advantage, second.advantage], axis).tolist()
+
+
+def test_a_long_rollout_is_valued_row_for_row():
+    obs = np.arange(2500, dtype=np.float32)[:, None]
+    assert PPOPolicy({}, ValueIsObs()).values(Batch(obs=obs)).tolist() == list(range(2500))
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "expected", "gradient"),
+    [(1.5, 2, -2.4, 0), (0.5, 2, -1, -1), (1.5, -2, 3, 3), (0.5, -2, 1.6, 0), (1.1, 2, -2.2, -2.2)],
+)
+def test_the_clipped_objective_is_the_pessimistic_one(ratio, advantage, expected, gradient):
+    log_prob = torch.tensor([math.log(ratio) - 1], requires_grad=True)
+    loss, metrics = clipped_policy_loss(log_prob, torch.tensor([-1.0]), torch.tensor([advantage]), 0.2)
+    assert loss.item() == pytest.approx(expected)
+    assert torch.autograd.grad(loss, log_prob)[0].item() == pytest.approx(gradient)
+    assert metrics["approx_kl"].item() == pytest.approx(ratio - 1 - math.log(ratio), abs=1e-6)
+    assert metrics["clip_fraction"] == (ratio != 1.1)
+
+
+def test_the_loss_adds_the_value_error_and_subtracts_the_entropy():
+    policy = PPOPolicy({"learn": {"value_weight": 0.25, "entropy_weight": 0.1}}, ValueIsObs())
+    batch = tensors(obs=[[1.0]], action=[0], log_prob=[math.log(0.25)], advantage=[1.0], value_target=[5.0], clip=0.2)
+    assert policy.loss(batch)[0].item() == pytest.approx(-1.2 + 0.25 * 8 - 0.1 * math.log(2))
+
+
+def test_each_epoch_sees_each_row_once_in_a_new_order_with_advantages_normalised_per_rollout():
+    learn = {"batch_size": 64, "epoch_per_collect": 2}
+    policy, data = estimated(lambda: Counter(100), collect={"n_sample": 65}, learn=learn, recompute_adv=False)
+    calls = record_updates(policy, "loss")
+    updates = policy.train_on(data, rng())
+    assert [len(batch) for _, batch in calls] == [64, 1, 64, 1]
+    assert all(value.isfinite().all() for each in [*updates, policy.weights()] for value in each.values())
+    obs, advantage = (torch.cat([batch[name] for _, batch in calls]).view(2, 65) for name in ("obs", "advantage"))
+    assert obs.sort().values.tolist() == [list(range(65))] * 2
+    assert obs[0].tolist() != obs[1].tolist()
+    expected = torch.tensor((data.advantage - data.advantage.mean()) / data.advantage.std())[:, 0]
+    assert_close(advantage, expected[obs.long()])
+
+
+@pytest.mark.parametrize(("recompute", "expected"), [(False, [2.125, 1.25, 0.5]), (True, [1.75, 1.5, 1])])
+def test_recomputed_advantages_come_from_the_present_critic(recompute, expected):
+    learn = {"epoch_per_collect": 2, "adv_norm": False, "value_norm": False}
+    policy, data = estimated(learn=learn, recompute_adv=recompute)
+    batches = []
+
+    def update(loss, batch):
+        del batch["clip"]
+        batches.append(batch[batch.obs[:, 0].argsort()][::2])
+        policy.model.slope.data.zero_()
+        return {"approx_kl": torch.zeros(())}
+
+    policy.update = update
+    policy.train_on(data, rng())
+    assert [batch.advantage.tolist() for batch in batches] == [[2.125, 1.25, 0.5], expected]
+    assert batches[1].value_target.tolist() == (expected if recompute else [2.125, 2.25, 2.5])
+
+
+@pytest.mark.parametrize(("value_norm", "scale"), [(True, 4), (False, 1)])
+def test_the_critic_learns_in_units_of_the_deviation_and_reports_in_units_of_reward(value_norm, scale):
+    policy, data = estimated(learn={"epoch_per_collect": 1, "value_norm": value_norm, "learning_rate": 1e-12})
+    data.value_target[:, 0] = [4, 12] * 3
+    calls = record_updates(policy, "loss")
+    policy.train_on(data, rng())
+    assert calls[0][1].value_target.unique().tolist() == [4 / scale, 12 / scale]
+    for each in (policy, PPOPolicy({}, policy.model)):
+        assert each.values(Batch(obs=np.array([[2.0]]))).tolist() == [2 * scale]
+
+
+@pytest.mark.parametrize(("target_kl", "updates"), [(None, 15), (100, 15), (1e-9, 3)])
+def test_a_kl_above_the_limit_skips_the_remaining_epochs(target_kl, updates):
+    learn = {"batch_size": 2, "epoch_per_collect": 5, "learning_rate": 0.1, "target_kl": target_kl}
+    policy, data = estimated(learn=learn)
+    assert len(policy.train_on(data, rng())) == updates
+
+
+@pytest.mark.parametrize(
+    ("lr", "clip", "step", "width"), [("linear", "constant", 0.025, 0.2), ("constant", "linear", 0.1, 0.05)]
+)
+def test_linear_schedules_follow_the_budget_that_is_left(lr, clip, step, width):
+    learn = {"epoch_per_collect": 1, "learning_rate": 0.1, "lr_schedule": lr, "clip_schedule": clip}
+    policy, data = estimated(learn=learn)
+    calls = record_updates(policy, "loss")
+    policy.train_on(data, rng(), remaining=0.25)
+    assert policy.model.slope.item() == pytest.approx(1 + step, abs=1e-4)  # Adam's first step is the learning rate
+    assert calls[0][1].clip.item() == pytest.approx(width)
+
+
+def test_the_env_sees_legal_actions_and_the_log_probability_is_that_of_the_stored_one():
+    seen = []
+
+    class Bounded(Counter):
+        action_space = spaces.Box(np.float32([-1, 0]), np.float32([1, 5]))
+
+        def step(self, action):
+            seen.append(action)
+            return super().step(action)
+
+    torch.manual_seed(0)
+    cfg = config("ppo", collect={"n_sample": 100})
+    policy = PPOPolicy(cfg.policy, VAC(1, 2, action_space="continuous"))
+    rows = run(cfg, policy, [Bounded])[0].trajectories.flatten()
+    assert all(map(Bounded.action_space.contains, seen))
+    assert abs(rows.action).max() > 1
+    np.testing.assert_allclose(seen, rows.action.clip(-1, 1) * [1, 2.5] + [0, 2.5], atol=1e-6)
+    normal = torch.distributions.Normal(policy.model(torch.tensor(rows.obs))[0].mean, 1)
+    assert_close(torch.tensor(rows.log_prob), normal.log_prob(torch.tensor(rows.action)).sum(-1))
+
+
+def test_observation_statistics_move_only_after_an_update_and_travel_with_the_weights():
+    torch.manual_seed(0)
+    model = {"obs_shape": 1, "action_shape": 2, "normalize_obs": True}
+    cfg = config("ppo", model=model, collect={"n_sample": 11}, learn={"epoch_per_collect": 1, "learning_rate": 0.01})
+    policy = PPOPolicy(cfg.policy)
+    later = gae_estimator(cfg, policy.collect_mode), multistep_trainer(policy.learn_mode)
+    contexts = run(cfg, policy, [lambda: Counter(100)], *later, iterations=3)
+    assert [ctx.train_output["approx_kl"] for ctx in contexts] == pytest.approx([0, 0, 0], abs=1e-7)
+
+    inputs, reloaded = Batch(obs=np.arange(50.0)[:, None]), PPOPolicy(cfg.policy)
+    reloaded.model.load_state_dict(policy.weights())
+    for mode in ("eval_mode", "collect_mode"):
+        assert_close(getattr(reloaded, mode)(inputs, rng()), getattr(policy, mode)(inputs, rng()), rtol=0, atol=0)
+    normalizer = policy.model.encoder[0]
+    assert [normalizer.count.item(), normalizer.mean.item(), normalizer.var.item()] == pytest.approx([33, 16, 272 / 3])
