@@ -10,7 +10,7 @@ from easydict import EasyDict
 from rlpipe.config import ding
 from rlpipe.config.keys import review_keys
 from rlpipe.config.loading import plain_copy
-from rlpipe.config.schema import schema_for
+from rlpipe.config.schema import RunSettings, schema_for
 from rlpipe.envs.factory import make_env
 from rlpipe.policy.base import Policy, algorithm
 from rlpipe.utils.errors import UsageError
@@ -56,6 +56,11 @@ def compile_config(
 
     _complete_model(settings, policy)
     return EasyDict(settings.model_dump())
+
+
+def is_compiled(cfg: object) -> bool:
+    """Whether `cfg` looks like what `compile_config` returns, rather than a raw config or one of its sections."""
+    return isinstance(cfg, EasyDict) and cfg.keys() >= {"policy", *RunSettings.model_fields}
 
 
 def _complete_model(settings: Any, policy: type[Policy[Any]]) -> None:

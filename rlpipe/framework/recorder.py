@@ -33,6 +33,7 @@ class Recorder:
         if ctx.eval_value is not None:
             self._record_evaluation(ctx, float(ctx.eval_value), seconds)
         for episode in ctx.finished_episodes:
+            self.latest.setdefault("episode_return", episode.score)  # something to show before the first row
             self._means.add("episode_return", episode.score)
             self._means.add("episode_length", episode.length)
         for metrics in (ctx.train_output, ctx.collect_kwargs):

@@ -156,10 +156,10 @@ class Task:
         """The stages whose role this node has."""
         return [s for s in (self._stages if stages is None else stages) if s.role is None or self.has_role(s.role)]
 
-    def declared(self, attribute: str) -> list[Any]:
-        """The values, other than None, that the middleware of any role have for `attribute`."""
+    def declared(self, attribute: str, kind: type = object) -> list[Any]:
+        """What the middleware of any role have for `attribute`. `kind` leaves out a user's own use of that name."""
         values = (getattr(stage.middleware, attribute, None) for stage in self._stages)
-        return [value for value in values if value is not None]
+        return [value for value in values if value is not None and isinstance(value, kind)]
 
     def seeds(self, purpose: str, seed: int | None = None) -> np.random.SeedSequence:
         """A random stream that no other caller, rank or node gets. `seed` defaults to the config's."""

@@ -28,17 +28,20 @@ def middleware(
     *,
     role: Role | str | None = None,
     reads: Iterable[object] = (),
-    writes: Iterable[object] = (),
+    writes: Iterable[object] | None = None,
     state_dict: Callable[[], Any] | None = None,
     load_state_dict: Callable[[Any], None] | None = None,
     close: Callable[[], None] | None = None,
     name: str | None = None,
 ) -> Callable[[M], M]:
-    """Declare on a function what a class would declare as attributes and methods."""
+    """Declare on a function what a class would declare as attributes and methods.
+
+    Without `writes`, the function may write anything.
+    """
     if (state_dict is None) != (load_state_dict is None):
         raise UsageError("A middleware with state needs both state_dict and load_state_dict")
-    declared = {"role": role, "reads": _names(reads), "writes": _names(writes), "name": name}
-    declared |= {"state_dict": state_dict, "load_state_dict": load_state_dict, "close": close}  # type: ignore[dict-item]
+    declared: dict[str, object] = {"role": role, "reads": _names(reads), "name": name, "close": close}
+    declared |= {"writes": writes and _names(writes), "state_dict": state_dict, "load_state_dict": load_state_dict}
 
     def declare(function: M) -> M:
         vars(function).update({key: value for key, value in declared.items() if value is not None})

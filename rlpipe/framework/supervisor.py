@@ -7,9 +7,11 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from rlpipe.config.compile import is_compiled
 from rlpipe.config.dump import as_data, as_yaml
 from rlpipe.config.schema import RunSettings
 from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.manager import EnvManager
 from rlpipe.framework.context import Context, OnlineRLContext
 from rlpipe.framework.display import Progress, log_to_stderr, time_table
 from rlpipe.framework.recorder import Recorder
@@ -44,7 +46,7 @@ class Supervisor:
 
     @property
     def cfg(self) -> Any:
-        return next(iter(self._task.declared("cfg")), None)
+        return next(filter(is_compiled, self._task.declared("cfg")), None)
 
     @property
     def settings(self) -> RunSettings:
@@ -54,7 +56,7 @@ class Supervisor:
     @cached_property
     def env(self) -> EnvDescription | None:
         """The env of the task's first collector or evaluator."""
-        return next((envs.description for envs in self._task.declared("envs")), None)
+        return next((envs.description for envs in self._task.declared("envs", EnvManager)), None)
 
     @property
     def writes_files(self) -> bool:
@@ -79,9 +81,9 @@ class Supervisor:
                 self._open_run(stack)
             try:
                 yield
-                for stage in task.active():
-                    if hasattr(stage.middleware, "on_finish"):
-                        stage.middleware.on_finish(task.ctx)
+                for each in {id(stage.middleware): stage.middleware for stage in task.active()}.values():
+                    if hasattr(each, "on_finish"):
+                        each.on_finish(task.ctx)
             except BaseException as error:
                 self._conclude("stopped" if isinstance(error, KeyboardInterrupt) else "failed", error)
                 raise
@@ -98,7 +100,7 @@ class Supervisor:
         task.finish = on_any_rank(task.finish)
 
     def _start_middleware(self) -> None:
-        budgets = [self.settings.max_env_step, *self._task.declared("max_env_step")]
+        budgets = [self.settings.max_env_step, *self._task.declared("env_step_budget")]
         self.max_env_step = min((budget for budget in budgets if budget is not None), default=None)
         for stage in self._task.active():
             if hasattr(stage.middleware, "on_start") and id(stage.middleware) not in self._started:

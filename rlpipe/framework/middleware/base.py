@@ -1,11 +1,11 @@
 """What the bundled middleware have in common."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from rlpipe.config.compile import is_compiled
 from rlpipe.data.batch import Batch
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.runtime import current_task
@@ -24,7 +24,7 @@ class Bundled:
     writes: tuple[object, ...] = ()
 
     def __init__(self, cfg: Config | None) -> None:
-        if cfg is not None and not (isinstance(cfg, Mapping) and hasattr(cfg, "policy") and "seed" in cfg):
+        if cfg is not None and not is_compiled(cfg):
             raise UsageError(f"{type(self).__name__} takes the config that compile_config returns, not {cfg!r:.80}")
         self.cfg: Config = cfg
 

@@ -14,10 +14,10 @@ class termination_checker(Bundled):
         for name, limit in (("max_env_step", max_env_step), ("max_train_iter", max_train_iter)):
             if limit is not None and not (isinstance(limit, int | float) and 1 <= limit < float("inf")):
                 raise UsageError(f"{name} must be a number of at least 1, or None for no limit, not {limit!r}")
-        self.max_env_step = None if max_env_step is None else int(max_env_step)
+        self.env_step_budget = None if max_env_step is None else int(max_env_step)
         self._max_train_iter = max_train_iter
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        for counter, limit in ((ctx.env_step, self.max_env_step), (ctx.train_iter, self._max_train_iter)):
+        for counter, limit in ((ctx.env_step, self.env_step_budget), (ctx.train_iter, self._max_train_iter)):
             if limit is not None and counter >= limit:
                 current_task().finish = True
