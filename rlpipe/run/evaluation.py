@@ -25,27 +25,31 @@ log = logging.getLogger(__name__)
 def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequence, max_steps: int) -> list[Episode]:
     """Play `count` episodes. Each env has a fixed share: taking the first to finish would favour short ones."""
     owed = np.bincount(np.arange(count) % envs.num_envs, minlength=envs.num_envs)
-    scores, lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
     episodes = []
-    obs = envs.reset(integer_seeds(seeds, envs.num_envs))
+    playing = np.zeros(envs.num_envs, bool)
     while owed.any():
+        if not playing.any():  # at the start, and when only envs whose episode was cut still owe any
+            obs, seeds = envs.reset(integer_seeds(seeds, envs.num_envs)), seeds.spawn(1)[0]
+            scores, lengths, playing = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int), owed > 0
         step = envs.step(actor(Batch(obs=obs))["action"])
         obs = step.obs
         scores += step.reward
         lengths += 1
         for index, episode in step.episodes.items():
             scores[index] = lengths[index] = 0
-            if owed[index]:
-                owed[index] -= 1
+            if playing[index]:
                 episodes.append(episode)
-        for index in np.flatnonzero((lengths >= max_steps) & (owed > 0)).tolist():
+                owed[index] -= 1
+                playing[index] = owed[index] > 0
+        for index in np.flatnonzero((lengths >= max_steps) & playing).tolist():
             log.warning(
                 "An evaluation episode was cut after %d steps; give the env a time limit, "
                 "or raise env.max_evaluator_steps",
                 max_steps,
             )
             episodes.append(Episode(float(scores[index]), max_steps))
-            owed[index] = 0
+            owed[index] -= 1
+            playing[index] = False
     return episodes
 
 
@@ -60,7 +64,7 @@ def evaluate_run(
     run = Run.open(path)
     trained = load_policy(run, checkpoint=checkpoint)
     env_cfg = dict(load_config(run.config_path).get("env", {})) if run.config_path.is_file() else {}
-    if env_id not in (None, trained.env.env_id):
+    if env_id not in (None, trained.env.env_id, env_cfg.get("env_id")):
         env_cfg.pop("kwargs", None)
     env_cfg["env_id"] = env_id or env_cfg.get("env_id") or trained.env.env_id
     if env_cfg["env_id"] is None:
