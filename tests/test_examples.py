@@ -1,0 +1,31 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+import rlpipe
+from rlpipe.run import Run
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TRAIN_TO_A_SCORE = {"dqn", "ppo", "ppg"}
+
+
+def single_process_examples():
+    for path in sorted(EXAMPLES.glob("*.py")):
+        if not path.stem.endswith(("_distributed", "_ddp")):
+            yield pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in TRAIN_TO_A_SCORE))
+
+
+@pytest.mark.parametrize("path", list(single_process_examples()))
+def test_an_example_runs_to_its_end(path, monkeypatch):
+    monkeypatch.setattr("sys.argv", [str(path)])
+    runpy.run_path(str(path), run_name="__main__")
+
+    runs = [Run(summary.parent) for summary in Path().rglob("summary.json")]
+    assert {run.summary["status"] for run in runs} <= {"solved", "finished"}
+    if path.stem in TRAIN_TO_A_SCORE:
+        assert [run.summary["status"] for run in runs] == ["solved"]
+        assert rlpipe.load_policy(runs[0]).act([0, 0, 0, 0]) in (0, 1)
+    if path.stem == "custom_middleware":
+        assert "drift" in runs[0].metrics[0]
+        assert runs[0].summary["env_step"] < 100_000
