@@ -237,3 +237,18 @@ def test_the_rows_on_offer_are_drawn_equally_often():
 def test_misuse_is_explained(misuse, message):
     with pytest.raises(UsageError, match=message):
         misuse(filled(5, 2))
+
+
+def test_no_frame_is_leaked_by_wrapping_or_by_loading():
+    buffer = filled(5, 5)
+    buffer.push(counting(5, 20))
+    assert len(buffer.storage.state_dict()["pools"][""]["frames"]) == 6
+
+    streams, source, loaded = Streams("vector", seed=0, end_chance=1), ReplayBuffer(5), ReplayBuffer(5)
+    source.push(streams.rollout(5, [0]))  # ten frames, of which four become free
+    streams.end_chance = 0
+    source.push(streams.rollout(9, [0]))
+    loaded.storage.load_state_dict(source.storage.state_dict())
+    streams.end_chance = 1
+    loaded.push(streams.rollout(9, [0]))
+    assert len(loaded.storage.state_dict()["pools"][""]["frames"]) == 10

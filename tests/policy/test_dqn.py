@@ -116,3 +116,21 @@ def test_epsilon_follows_its_schedule(kind, expected):
 def test_only_images_are_scaled_for_the_network():
     assert_close(network_input(torch.full((1, 1, 2, 2), 255, dtype=torch.uint8)), torch.ones(1, 1, 2, 2))
     assert_close(network_input(torch.full((1, 2), 255, dtype=torch.uint8)), torch.full((1, 2), 255.0))
+
+
+def test_the_target_values_the_next_observation():
+    model = nn.Linear(1, 2, bias=False)
+    nn.init.ones_(model.weight)
+    batch = Batch(transitions(), next_obs=torch.tensor([[6.0], [6.0]]))
+    assert DQNPolicy({"discount_factor": 0.5}, model).target(batch).tolist() == [4, 1.5]
+
+
+def test_saved_state_keeps_the_target_network_and_its_period():
+    policy, resumed = (DQNPolicy({"learn": {"target_update_freq": 3}}, FixedQ(0, 2)) for _ in range(2))
+    for _ in range(4):
+        policy.train_on(transitions(), rng())
+    resumed.load_state_dict(policy.state_dict())
+    for _ in range(3):
+        assert_close(resumed.target(transitions()), policy.target(transitions()), rtol=0, atol=0)
+        for each in (policy, resumed):
+            each.train_on(transitions(), rng())

@@ -88,3 +88,10 @@ def test_a_model_without_two_separate_networks_is_refused():
         PPGOffPolicy({}, layer)
     with pytest.raises(UsageError, match="share parameters"):
         PPGOffPolicy({}, nn.ModuleDict({"actor": nn.Sequential(layer), "critic": nn.Sequential(layer)}))
+
+
+def test_the_policy_to_clone_is_read_in_eval_mode_and_every_step_is_in_training_mode():
+    policy, modes = PPGOffPolicy({"learn": {"aux_freq": 1, "aux_train_epoch": 2}}, Phasic()), []
+    policy.model.actor.register_forward_hook(lambda actor, *_: modes.append(actor.training))
+    policy.train_on(views(), rng())
+    assert modes == [True, False, True, True]

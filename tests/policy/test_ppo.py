@@ -169,3 +169,33 @@ def test_observation_statistics_move_only_after_an_update_and_travel_with_the_we
         assert_close(getattr(reloaded, mode)(inputs, rng()), getattr(policy, mode)(inputs, rng()), rtol=0, atol=0)
     normalizer = policy.model.encoder[0]
     assert [normalizer.count.item(), normalizer.mean.item(), normalizer.var.item()] == pytest.approx([33, 16, 272 / 3])
+
+
+def test_the_kl_limit_applies_to_the_mean_of_each_epoch():
+    policy, data = estimated(learn={"batch_size": 3, "epoch_per_collect": 5, "target_kl": 0.5})
+    kl = iter(torch.tensor([0.0, 0.9, 0.9, 0.0, 0.7, 0.4, 0, 0, 0, 0]))
+    policy.update = lambda loss, batch: {"approx_kl": next(kl)}
+    assert len(policy.train_on(data, rng())) == 6
+
+
+def test_returns_without_spread_leave_the_weights_finite():
+    policy, data = estimated()
+    data.value_target[:] = 1
+    policy.train_on(data, rng())
+    assert policy.value_scale.item() == pytest.approx(0.01)
+    assert policy.is_finite()
+
+
+def test_values_are_recomputed_in_eval_mode_between_epochs_in_training_mode():
+    policy, data = estimated(learn={"epoch_per_collect": 2})
+    modes = []
+    policy.model.register_forward_hook(lambda model, *_: modes.append(model.training))
+    policy.train_on(data, rng())
+    assert modes == [True, False, False, True]
+
+
+def test_weights_are_a_copy_that_learning_leaves_alone():
+    policy, data = estimated()
+    weights = policy.weights()
+    policy.train_on(data, rng())
+    assert weights["slope"] == 1 != policy.model.slope
