@@ -82,12 +82,13 @@ def test_ppo_learns_the_values_and_the_best_actions(env, best, own):
     actions = EnvAdapter(env()).description.actions
     model = OwnActorCritic(env is TwoDials) if own else VAC(2, actions.size, action_space=actions.kind, **SMALL)
     learn = {"batch_size": 64, "epoch_per_collect": 4, "learning_rate": 0.02, "lr_schedule": "linear"}
+    learn["value_norm"] = not own  # a linear critic is too slow to follow a scale that is still shrinking
     cfg = config("ppo", learn=learn, collect={"n_sample": 128, "discount_factor": 0.5})
     cfg.max_env_step = 120 * 128  # the values are the exploring policy's, so its noise needs time to shrink
     policy = PPOPolicy(cfg.policy, model)
     run(cfg, policy, [env] * 32, gae_estimator(cfg, policy), multistep_trainer(policy), iterations=120)
     assert actions.decode(policy.eval_mode(STATES)["action"]).ravel() == pytest.approx(best, abs=0.15)
-    assert policy.values(STATES) == pytest.approx([1.5, 1], abs=0.15)
+    assert policy.values(STATES) == pytest.approx([1.5, 1], abs=0.05 if own else 0.15)
 
 
 @pytest.mark.parametrize("model", [lambda: PPG(2, 2, **SMALL), own_phasic], ids=["bundled", "own"])
