@@ -1,6 +1,6 @@
 """Named arrays that share their leading dimensions."""
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, ItemsView, KeysView, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,9 +17,12 @@ class Batch:
     _fields: dict[str, Any]
 
     def __init__(self, fields: "Mapping[str, Any] | Batch | None" = None, /, **more: Any) -> None:
-        merged = more if fields is None else {**fields, **more}
-        nested = {name: Batch(value) if isinstance(value, dict) else value for name, value in merged.items()}
-        object.__setattr__(self, "_fields", nested)
+        if fields is not None:
+            more = {**(fields._fields if isinstance(fields, Batch) else fields), **more}
+        for name, value in more.items():
+            if isinstance(value, dict):
+                more[name] = Batch(value)
+        _set_fields(self, more)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
@@ -77,12 +80,10 @@ class Batch:
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         """A batch with `function` applied to every array."""
-        return Batch(
-            {
-                name: value.map(function) if isinstance(value, Batch) else function(value)
-                for name, value in self._fields.items()
-            }
-        )
+        mapped = object.__new__(Batch)
+        fields = self._fields.items()
+        _set_fields(mapped, {name: x.map(function) if type(x) is Batch else function(x) for name, x in fields})
+        return mapped
 
     def flatten(self) -> "Batch":
         """Merge the first two dimensions: `[steps, envs, ...]` becomes `[steps * envs, ...]`."""
@@ -101,20 +102,29 @@ class Batch:
         return joined
 
 
+_set_fields = vars(Batch)["_fields"].__set__  # past __setattr__, which would make a field of it
+
+
 def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Apply `function` to matching arrays of values that are each an array or a `Batch`."""
     if not isinstance(first, Batch):
         return function(first, *others)
+    if not others:
+        return first.map(function)
     for other in others:
-        if other.keys() != first.keys():
+        if other._fields.keys() != first._fields.keys():
             raise ValueError(f"These batches have different fields: {list(first.keys())} and {list(other.keys())}")
-    return Batch({name: tree_map(function, value, *[other[name] for other in others]) for name, value in first.items()})
+    return Batch(
+        {name: tree_map(function, value, *[other._fields[name] for other in others]) for name, value in first.items()}
+    )
 
 
-def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(tree: Any, path: str = "") -> list[tuple[str, Any]]:
     """Each array of an array or a `Batch`, with its dotted path."""
-    if isinstance(tree, Batch):
-        for name, value in tree.items():
-            yield from leaves(value, f"{path}.{name}" if path else name)
-    else:
-        yield path, tree
+    if not isinstance(tree, Batch):
+        return [(path, tree)]
+    found = []
+    for name, value in tree._fields.items():
+        name = f"{path}.{name}" if path else name
+        found += leaves(value, name) if isinstance(value, Batch) else [(name, value)]
+    return found

@@ -65,7 +65,7 @@ class EnvManager(ABC):
         return self.description.observations.encode(observations)
 
     def _check_finite(self, values: Array, what: str) -> None:
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
+        if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
             index = int(np.argwhere(~np.isfinite(values))[0, 0])
             raise RunError(
                 f"Env {index} of {self.description.name} returned {what} that is NaN or infinite: {values[index]}. "

@@ -61,7 +61,7 @@ class SerialEnvManager(EnvManager):
 
     def _step(self, actions: Array) -> Step:
         next_obs, reward = self._new_observations(), np.empty(self.num_envs, np.float32)
-        terminated, truncated = np.empty((2, self.num_envs), bool)
+        terminated, truncated = np.empty(self.num_envs, bool), np.empty(self.num_envs, bool)
         episodes = {}
         index = 0
         try:

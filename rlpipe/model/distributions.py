@@ -7,9 +7,18 @@ and they sample from a generator that the caller owns.
 import math
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
+
+
+def uniform(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Noise in (0, 1), shaped like `like`. It is drawn on the CPU, so a seed means the same on any device."""
+    return torch.empty(like.shape).uniform_(1e-30, 1, generator=generator).to(like.device)
+
+
+def normal(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Standard normal noise, drawn as by `uniform`."""
+    return torch.empty(like.shape).normal_(generator=generator).to(like.device)
 
 
 class Distribution(Protocol):
@@ -19,7 +28,7 @@ class Distribution(Protocol):
     def params(self) -> Tensor:
         """Everything that defines the distributions, as `[batch, n]`."""
 
-    def sample(self, rng: np.random.Generator) -> Tensor: ...
+    def sample(self, generator: torch.Generator) -> Tensor: ...
 
     def mode(self) -> Tensor: ...
 
@@ -37,9 +46,9 @@ class Categorical:
     def __init__(self, logits: Tensor) -> None:
         self.params = logits.log_softmax(-1)
 
-    def sample(self, rng: np.random.Generator) -> Tensor:
-        noise = torch.from_numpy(rng.gumbel(size=self.params.shape)).to(self.params.device)
-        return (self.params + noise).argmax(-1)
+    def sample(self, generator: torch.Generator) -> Tensor:
+        """Each action rings after an exponential wait whose rate is its probability, and the first wins."""
+        return (self.params.exp() / -uniform(self.params, generator).log()).argmax(-1)
 
     def mode(self) -> Tensor:
         return self.params.argmax(-1)
@@ -64,9 +73,8 @@ class Gaussian:
     def params(self) -> Tensor:
         return torch.cat([self.mean, self.log_std], -1)
 
-    def sample(self, rng: np.random.Generator) -> Tensor:
-        noise = torch.from_numpy(rng.standard_normal(self.mean.shape, np.float32)).to(self.mean.device)
-        return self.mean + self.log_std.exp() * noise
+    def sample(self, generator: torch.Generator) -> Tensor:
+        return self.mean + self.log_std.exp() * normal(self.mean, generator)
 
     def mode(self) -> Tensor:
         return self.mean

@@ -72,9 +72,9 @@ class ActorCriticPolicy(Policy[S]):
     def greedy(self, inputs: Batch) -> Tensor:
         return self.assess(inputs.obs)[0].mode()
 
-    def explore(self, inputs: Batch, rng: np.random.Generator, **_: Any) -> dict[str, Tensor]:
+    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         distribution, value = self.assess(inputs.obs)
-        action = distribution.sample(rng)
+        action = distribution.sample(generator)
         return {"action": action, "log_prob": distribution.log_prob(action), "value": value}
 
     def values(self, inputs: Batch) -> Any:

@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from rlpipe.envs.description import EnvDescription
 from rlpipe.model.base import BundledModel
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.policy.settings import PolicySettings
+from rlpipe.policy.tape import Tapes
 from rlpipe.policy.tensors import network_input, to_tensors
 from rlpipe.policy.update import Metrics, UpdateStep
 from rlpipe.utils.errors import UsageError
@@ -71,7 +73,18 @@ class Policy(ABC, Generic[S]):
         self.remaining = 1.0
         """The share of the step budget that is left, for schedules."""
         self._normalizers = [m for m in self.model.modules() if isinstance(m, ObservationNormalizer)]
+        convolves = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
+        self.is_small = not convolves and sum(p.numel() for p in self.model.parameters()) < 500_000
+        """Whether overhead, rather than arithmetic, takes the model's time."""
         self.build()
+        # Your own code may keep state in Python, which a tape would freeze in silence. Ours is known not to.
+        ours = all(type(each).__module__.startswith(("rlpipe.", "torch.nn.")) for each in (self, *self.model.modules()))
+        taped = (
+            settings.tape and ours and type(self.model) is self.Model and self.is_small and self.device.type == "cpu"
+        )
+        self.tapes = Tapes() if taped else None
+        for update in self._update_steps():
+            update.tapes = self.tapes
 
     # What an algorithm defines.
 
@@ -80,8 +93,8 @@ class Policy(ABC, Generic[S]):
         """Make the update steps and target networks. Attributes with a `state_dict` are saved in snapshots."""
 
     @abstractmethod
-    def explore(self, inputs: Batch, rng: np.random.Generator, **collect_kwargs: Any) -> dict[str, Tensor]:
-        """The `action` to try for `inputs.obs`, and whatever else to record with it."""
+    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        """The `action` to try for `inputs.obs`, and whatever else to record. `inputs` has `explores_with` too."""
 
     @abstractmethod
     def greedy(self, inputs: Batch) -> Tensor:
@@ -185,18 +198,21 @@ class Actor:
 
     def __init__(self, policy: Policy[Any], explores: bool) -> None:
         self.policy, self.explores = policy, explores
+        self._first_weight = next(policy.model.parameters())
 
-    def __call__(self, inputs: Batch, rng: np.random.Generator | None = None, **collect_kwargs: Any) -> dict[str, Any]:
+    def __call__(self, inputs: Batch, generator: torch.Generator = torch.default_generator) -> dict[str, Any]:
         """The `action` for each row of `inputs.obs`, and what else the policy records."""
         policy = self.policy
         policy.set_training(False)
-        with torch.inference_mode():
-            inputs = to_tensors(inputs, policy.device)
-            if self.explores:
-                outputs = policy.explore(inputs, rng or np.random.default_rng(), **collect_kwargs)
-            else:
-                outputs = {"action": policy.greedy(inputs)}
-            return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
+        if policy.tapes:
+            key = self.explores, self._first_weight.data_ptr()  # a tape reads the weights where it found them
+            return policy.tapes.on_arrays(partial(self._act, generator), inputs, key, generator)
+        outputs = self._act(generator, to_tensors(inputs, policy.device))
+        return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+
+    @torch.no_grad()
+    def _act(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
+        return self.policy.explore(inputs, generator) if self.explores else {"action": self.policy.greedy(inputs)}
 
 
 def policy_of(half: object) -> Policy[Any]:

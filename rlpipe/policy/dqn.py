@@ -1,7 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016)."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from rlpipe.data.batch import Batch
 from rlpipe.envs.description import EnvDescription
+from rlpipe.model.distributions import uniform
 from rlpipe.model.dqn import DQN, DQNModelSettings
 from rlpipe.policy.base import Policy
 from rlpipe.policy.epsilon import EpsilonSettings
@@ -68,9 +69,9 @@ class DQNPolicy(Policy[DQNSettings]):
         q: Tensor = self.forward(inputs.obs)
         return q.argmax(-1)
 
-    def explore(self, inputs: Batch, rng: np.random.Generator, eps: float = 0.0, **_: Any) -> dict[str, Tensor]:
+    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         q = self.forward(inputs.obs)
-        explores, random_q = q.new_tensor(rng.random((len(q), 1)) < eps).bool(), q.new_tensor(rng.random(q.shape))
+        explores, random_q = uniform(q[:, :1], generator) < inputs.eps, uniform(q, generator)
         return {"action": torch.where(explores, random_q, q).argmax(-1)}
 
     @torch.no_grad()

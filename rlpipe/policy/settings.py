@@ -73,6 +73,8 @@ class PolicySettings(Settings):
     """Learn on a GPU if there is one."""
     num_threads: PositiveCount | None = None
     """Torch's CPU threads. Left out, a small model gets one, which is fastest, and a large one torch's default."""
+    tape: bool = True
+    """Replay a small bundled model's recorded kernels, which is much faster. Turn it off for hooks or a debugger."""
     model: ModelSettings = Field(default_factory=ModelSettings)
     learn: LearnSettings = Field(default_factory=LearnSettings)
     collect: CollectSettings = Field(default_factory=CollectSettings)

@@ -8,19 +8,14 @@ from torch import Tensor
 
 from rlpipe.data.batch import tree_map
 
+CPU = torch.device("cpu")
+
 
 def to_tensors(arrays: Any, device: torch.device) -> Any:
     """Move an array or a `Batch` to `device`. Floats become float32; frames stay uint8."""
 
-    def convert(array: Any) -> Tensor:
-        if isinstance(array, Tensor):
-            return array.to(device)
-        if array.dtype == np.float64:
-            array = array.astype(np.float32)
-        tensor = torch.from_numpy(np.ascontiguousarray(array))
-        return tensor if device.type == "cpu" else tensor.to(device)
-
-    return tree_map(convert, arrays)
+    tensors = tree_map(_as_tensor, arrays)
+    return tensors if device == CPU else tree_map(lambda tensor: tensor.to(device), tensors)
 
 
 def network_input(obs: Any) -> Any:
@@ -28,7 +23,14 @@ def network_input(obs: Any) -> Any:
     return tree_map(_as_float, obs)
 
 
+def _as_tensor(array: Any) -> Tensor:
+    tensor = torch.from_numpy(np.asarray(array, order="C")) if type(array) is np.ndarray else torch.as_tensor(array)
+    return tensor.float() if tensor.dtype is torch.float64 else tensor
+
+
 def _as_float(obs: Tensor) -> Tensor:
+    if obs.dtype is torch.float32:
+        return obs
     if obs.dtype == torch.uint8 and obs.ndim == 4:
         return obs.float().div_(255)
     return obs.float()

@@ -1,6 +1,7 @@
 """The one place where a loss becomes a change of weights."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from rlpipe.data.batch import Batch
 from rlpipe.policy.settings import LearnSettings
+from rlpipe.policy.tape import Tapes
 from rlpipe.utils.distributed import get_world_size, sum_over_ranks
 from rlpipe.utils.errors import UsageError
 
@@ -35,20 +37,24 @@ class UpdateStep:
         self._steps = 0
         self.lr_scale = 1.0
         """What a schedule has left of the learning rate."""
+        self.tapes: Tapes | None = None
+        """Set by a policy whose losses are safe to tape."""
         self._weight_views, self._grad_views = (tuple(self._views(x).values()) for x in (self._weights, self._grad))
         self._adopt()
 
     def __call__(self, loss: Loss, batch: Batch) -> Metrics:
         """Take one step down `loss(batch)`, and return its metrics."""
-        self._grad.zero_()
         self._adopt()
-        value, metrics = loss(batch)
-        value.backward(inputs=self._inputs)
+        if self.tapes:
+            key = getattr(loss, "__func__", loss), *vars(self._settings).values()
+            metrics = self.tapes.on_tensors(partial(self._differentiate, loss), batch, key)
+        else:
+            metrics = self._differentiate(loss, batch)
         if (ranks := get_world_size()) > 1:
             sum_over_ranks(self._grad).div_(ranks)
         norm = self._clip()
         self._adam()
-        return {**{name: metric.detach() for name, metric in metrics.items()}, "grad_norm": norm}
+        return {**metrics, "grad_norm": norm}
 
     def is_finite(self) -> bool:
         return bool(self._weights.sum().isfinite())
@@ -63,12 +69,17 @@ class UpdateStep:
                 view.copy_(state[moment][name])
 
     def _adopt(self) -> None:
-        """Make the parameters and gradients our views: at first, and after `zero_grad()`, `to()` or another owner."""
-        for parameter, weight, grad in zip(self._inputs, self._weight_views, self._grad_views, strict=True):
+        """Make the parameters our views: at first, and after `to()` or another owner has moved them."""
+        for parameter, weight in zip(self._inputs, self._weight_views, strict=True):
             if parameter.data_ptr() != weight.data_ptr():
                 parameter.data = weight.copy_(parameter.data)
-            if parameter.grad is None or parameter.grad.data_ptr() != grad.data_ptr():
-                parameter.grad = grad.detach()  # an alias, since Module.to() redirects the tensor that it finds here
+
+    def _differentiate(self, loss: Loss, batch: Batch) -> Metrics:
+        value, metrics = loss(batch)
+        grads = torch.autograd.grad(value, self._inputs, allow_unused=True)
+        for view, grad in zip(self._grad_views, grads, strict=True):
+            view.zero_() if grad is None else view.copy_(grad)
+        return {name: metric.detach() for name, metric in metrics.items()}
 
     def _views(self, flat: Tensor) -> dict[str, Tensor]:
         """Each parameter's part of `flat`, in that parameter's memory layout."""
@@ -81,7 +92,7 @@ class UpdateStep:
     def _clip(self) -> Tensor:
         norm, limit = self._grad.dot(self._grad).sqrt(), self._settings.grad_clip_value
         if self._settings.grad_clip_type == "clip_norm":
-            self._grad.mul_((limit / (norm + 1e-6)).clamp_(max=1))
+            self._grad.div_((norm / limit).clamp_(min=1))
         elif self._settings.grad_clip_type == "clip_value":
             self._grad.clamp_(-limit, limit)
         return norm
@@ -96,4 +107,5 @@ class UpdateStep:
         self._square.mul_(_BETA2).addcmul_(grad, grad, value=1 - _BETA2)
         correction = (1 - _BETA2**self._steps) ** 0.5
         step_size = settings.learning_rate * self.lr_scale * correction / (1 - _BETA1**self._steps)
-        self._weights.addcdiv_(self._mean, self._square.sqrt().add_(settings.adam_eps * correction), value=-step_size)
+        deviation = self._square.clamp(min=1e-30).sqrt_()  # the root of 0 takes ten times as long
+        self._weights.addcdiv_(self._mean, deviation.add_(settings.adam_eps * correction), value=-step_size)

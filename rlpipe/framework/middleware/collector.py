@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlpipe.data.batch import Batch
 from rlpipe.envs.manager import EnvManager
@@ -65,13 +66,18 @@ class _Collector(Random, ABC):
         """An id for each env. At 63 random bits, no two in a job are alike."""
         return (self.seeds("streams").generate_state(self.envs.num_envs, np.uint64) >> 1).astype(np.int64)
 
+    @cached_property
+    def _noise(self) -> torch.Generator:
+        return torch.Generator().manual_seed(integer_seeds(self.seeds("noise"), 1)[0])
+
     def _step(self, ctx: OnlineRLContext) -> tuple[Batch, dict[int, Episode]]:
         """One transition of every env."""
         inputs = Batch(obs=self._obs)
         if ctx.env_step < self.random_collect_size:
             outputs = {"action": self.envs.description.actions.sample(self.envs.num_envs, self.rng)}
         else:
-            outputs = self._actor(inputs, self.rng, **ctx.collect_kwargs)
+            knobs = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
+            outputs = self._actor(Batch(inputs, **knobs) if knobs else inputs, self._noise)
         step = self.envs.step(outputs["action"])
         self._obs = step.obs
         outcome = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}

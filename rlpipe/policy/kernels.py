@@ -1,0 +1,77 @@
+"""For a tape: calls that repeat one torch operation into the memory of its first result."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Kernel = Callable[[], object]
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "div": np.divide,
+    "exp": np.exp,
+    "log": np.log,
+    "lt": np.less,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "sub": np.subtract,
+    "tanh": np.tanh,
+}
+
+
+def torch_kernels(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Kernel]:
+    """The same kernel again, so the same bits."""
+    if not isinstance(result, Tensor):
+        return [
+            lambda: [old.copy_(new) for old, new in zip(result, op(*args, **kwargs), strict=True) if old is not None]
+        ]
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        for function, arguments in _spellings(op, args, result):
+            trial = torch.empty_like(result)
+            try:
+                with warnings.catch_warnings(action="error"):
+                    function(*arguments, **kwargs, out=trial)
+            except (TypeError, RuntimeError, UserWarning):
+                continue
+            if trial.stride() == result.stride() and trial.untyped_storage().size() == result.nbytes:
+                return [partial(function, *arguments, **kwargs, out=result)]
+    return [lambda: result.copy_(op(*args, **kwargs))]
+
+
+def numpy_kernels(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Kernel]:
+    """NumPy's version where there is one. On a few rows it takes a third of the time, and may round differently."""
+    name = op.overloadpacket.__name__
+    if (
+        kwargs
+        or not isinstance(result, Tensor)
+        or any(isinstance(a, Tensor) and a.dtype != torch.float32 for a in args)
+    ):
+        return torch_kernels(op, args, kwargs, result)
+    arrays, out = [a.numpy() if isinstance(a, Tensor) else a for a in args], result.numpy()
+    if name in _UFUNCS and len(args) == _UFUNCS[name].nin:
+        return [partial(_UFUNCS[name], *arrays, out)]
+    if name == "relu":
+        return [partial(np.maximum, *arrays, np.zeros_like(out), out=out)]
+    if name == "argmax" and len(args) == 2:
+        return [partial(arrays[0].argmax, args[1], out)]
+    if name == "addmm" and out.size * len(arrays[2]) <= 2**18:  # a larger product would wake OpenBLAS's threads
+        return [partial(np.dot, *arrays[1:], out), partial(np.add, out, arrays[0], out)]
+    return torch_kernels(op, args, kwargs, result)
+
+
+def _spellings(op: Any, args: Any, result: Tensor) -> Iterator[tuple[Any, Any]]:
+    """Functions that may take `out=`. Those of `torch` have half the overhead of `torch.ops`."""
+    name = op.overloadpacket.__name__
+    if name in ("add", "sub", "mul", "div") and result.dtype is torch.float32:  # spare each call wrapping a number
+        args = [each if isinstance(each, Tensor) else result.new_tensor(each) for each in args]
+    if name == "relu":
+        yield torch.clamp_min, (*args, 0)
+    if hasattr(torch, name):
+        yield getattr(torch, name), args
+    if name.endswith("_backward") and hasattr(op.overloadpacket, "grad_input"):
+        yield (lambda *given, out: op.overloadpacket.grad_input(*given, grad_input=out)), args
