@@ -53,7 +53,7 @@ def train(
 def pipeline(cfg: Any, model: nn.Module | None = None) -> Iterator[Middleware]:
     """The middleware that train the algorithm of `cfg`, in order."""
     evaluator_envs = make_manager(cfg.env, min(cfg.env.evaluator_env_num, cfg.env.n_evaluator_episode))
-    collector_envs = make_manager(cfg.env, cfg.env.collector_env_num)
+    collector_envs = make_manager(cfg.env, cfg.env.collector_env_num, training=True)
     policy = algorithm(cfg.policy.type)(cfg.policy, model)
 
     yield mw.interaction_evaluator(cfg, policy.eval_mode, evaluator_envs)

@@ -6,7 +6,7 @@ from typing import Any
 IGNORED = frozenset(
     """
     cfg_type
-    env.cfg_type env.type env.import_names env.replay_path env.is_train env.act_scale
+    env.cfg_type env.type env.import_names env.replay_path env.act_scale
     env.manager.cfg_type env.manager.shared_memory env.manager.copy_on_get env.manager.context
     env.manager.auto_reset env.manager.episode_num env.manager.wait_num env.manager.step_wait_timeout
     env.manager.connect_timeout env.manager.reset_timeout env.manager.reset_inplace env.manager.retry_type

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 
 from rlpipe.envs.adapter import EnvAdapter
+from rlpipe.envs.atari import AtariEnv, is_atari
 from rlpipe.envs.manager import EnvManager
 from rlpipe.envs.serial import SerialEnvManager
 from rlpipe.envs.settings import EnvSettings
@@ -19,6 +20,8 @@ def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
     settings = EnvSettings.parse(cfg, "env")
     if settings.env_id is None:
         raise UsageError("env.env_id is missing; set it to a Gymnasium id such as CartPole-v1, or pass --env")
+    if is_atari(settings.env_id):
+        return EnvAdapter(AtariEnv(settings))
     if ":" in settings.env_id and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
@@ -34,5 +37,5 @@ def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
         raise UsageError(f"{settings.env_id} does not take env.kwargs {settings.kwargs}: {error}") from None
 
 
-def make_manager(cfg: Mapping[str, Any], count: int) -> EnvManager:
-    return SerialEnvManager([partial(make_env, cfg)] * count, cfg.get("manager"))
+def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) -> EnvManager:
+    return SerialEnvManager([partial(make_env, {**cfg, "is_train": training})] * count, cfg.get("manager"))

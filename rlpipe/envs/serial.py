@@ -62,16 +62,18 @@ class SerialEnvManager(EnvManager):
     def _step(self, actions: Array) -> Step:
         next_obs, reward = self._new_observations(), np.empty(self.num_envs, np.float32)
         terminated, truncated = np.empty(self.num_envs, bool), np.empty(self.num_envs, bool)
-        episodes = {}
+        episodes, ended = {}, []
         index = 0
         try:
             for index, action in enumerate(actions):
                 player = self._players[index]
-                next_obs[index], reward[index], terminated[index], truncated[index], episode = player.step(action)
-                if episode:
+                next_obs[index], reward[index], terminated[index], truncated[index], over = player.step(action)
+                if over:
+                    ended.append(index)
+            obs = next_obs.copy() if ended else next_obs
+            for index in ended:
+                if episode := self._players[index].finished():
                     episodes[index] = episode
-            obs = next_obs.copy() if episodes else next_obs
-            for index in episodes:
                 obs[index] = self._players[index].reset()
         except Exception as error:
             raise RunError(f"Env {index} of {self.description.name} raised {error!r}") from error

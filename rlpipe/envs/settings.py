@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from rlpipe.utils.settings import Number, PositiveCount, Settings
+from rlpipe.utils.settings import Count, Number, PositiveCount, Settings
 
 
 class ManagerSettings(Settings):
@@ -17,6 +17,14 @@ class EnvSettings(Settings):
     """A Gymnasium id, or `module:Id` for an env that `module` registers."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make`."""
+    frame_stack: PositiveCount | None = None
+    """Atari: frames in one observation. Left out, 4."""
+    is_train: bool = False
+    """Atari: clip rewards, and end an episode at each lost life. `rlpipe train` sets it for the collector's envs."""
+    noop_max: Count = 30
+    """Atari: a game starts with a random wait of up to this many frames."""
+    auto_fire: bool = False
+    """Atari: press FIRE at the start of each life, for games such as Breakout that wait for it."""
     collector_env_num: PositiveCount = 8
     """Envs that collect experience."""
     evaluator_env_num: PositiveCount = 5

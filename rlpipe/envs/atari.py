@@ -1,0 +1,155 @@
+"""Atari games with the standard preprocessing (Mnih et al., 2015; Machado et al., 2018)."""
+
+import importlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rlpipe.envs.codec import Array
+from rlpipe.envs.player import Score
+from rlpipe.envs.settings import EnvSettings
+from rlpipe.utils.errors import UsageError
+
+FRAME_SKIP, FRAME_STACK, SCREEN_SIZE = 4, 4, 84
+
+_ATARI_ID = re.compile(r"ale_py:.*|ALE/.*|\w+NoFrameskip-v[04]")
+
+
+def is_atari(env_id: str | None) -> bool:
+    """Whether `env_id` names a game, as `ALE/Pong-v5` and `PongNoFrameskip-v4` do. It needs no ale-py."""
+    return bool(env_id and _ATARI_ID.fullmatch(env_id))
+
+
+def require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"Atari needs ale-py and OpenCV ({error}); run: pip install 'rlpipe[atari]'") from None
+
+
+class AtariEnv(gymnasium.Env[Array, Any]):
+    """A game as stacks of grey 84x84 frames, each the brighter of the last two of four. `cfg` is the `env` section.
+
+    The frames are those of Gymnasium's `AtariPreprocessing` and `FrameStackObservation`. Driving the emulator
+    directly spares the colour screen and the info that they build for every skipped frame.
+
+    With `is_train`, a reward is its sign and a lost life ends the episode; an unseeded `reset` then carries on
+    with the same game. `game` has the true score either way.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def __init__(self, cfg: Mapping[str, Any] | EnvSettings) -> None:
+        self.settings = settings = EnvSettings.parse(cfg, "env")
+        self._cv2, self._console = require("cv2"), _make_console(settings)
+        self._ale, self.spec = self._console.ale, self._console.spec
+        full = self.spec is not None and self.spec.kwargs.get("full_action_space")
+        self._actions = self._ale.getLegalActionSet() if full else self._ale.getMinimalActionSet()
+        self._fire = next((a for a in self._actions if a.name == "FIRE" and settings.auto_fire), None)
+        shape = (settings.frame_stack or FRAME_STACK, SCREEN_SIZE, SCREEN_SIZE)
+        self.observation_space = spaces.Box(0, 255, shape, np.uint8)
+        self.action_space = spaces.Discrete(len(self._actions))
+        self._last, self._before_last = np.zeros((2, *self._ale.getScreenDims()), np.uint8)
+        self._stack, self._lives = np.zeros(shape, np.uint8), 0
+        self.game = Score()
+        self._start = None
+        if not self._ale.getFloat("repeat_action_probability"):
+            # Going back to this state leaves `np_random` as the only randomness, and spares reloading the ROM.
+            self._ale.reset_game()
+            self._start = self._ale.cloneState(include_rng=True)
+            self._start_screen = self._ale.getScreenGrayscale()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
+        if seed is not None or not self.game.goes_on:
+            self._new_game(seed)
+        self.game.goes_on = False
+        self._stack = np.repeat(self._stack[-1:], len(self._stack), axis=0)
+        return self._stack, {"lives": self._lives}
+
+    def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        ale, game = self._ale, self.game
+        reward = self._hold(self._actions[action])
+        lives = ale.lives()
+        lost_life, self._lives = lives < self._lives, lives
+        if lost_life and self._fire is not None and not ale.game_over():
+            reward += self._hold(self._fire)
+        self._push_frame()
+        terminated, truncated = ale.game_over(with_truncation=False), ale.game_truncated()
+        game.total += reward
+        game.length += 1
+        if self.settings.is_train:
+            game.goes_on = lost_life and not (terminated or truncated)
+            reward, terminated = (reward > 0) - (reward < 0), terminated or lost_life
+        return self._stack, float(reward), terminated, truncated, {"lives": lives}
+
+    def render(self) -> Any:
+        return self._ale.getScreenRGB()
+
+    def _new_game(self, seed: int | None) -> None:
+        ale = self._ale
+        if seed is not None:
+            self._console.seed_game(seed)
+            self.np_random = self._console.np_random
+            if self._start is None:
+                self._console.load_game()  # only this seeds the sticky actions
+        self._restart()
+        for _ in range(self.np_random.integers(1, self.settings.noop_max + 1) if self.settings.noop_max else 0):
+            ale.act(self._actions[0])
+            ale.getScreenGrayscale(self._last)
+            if ale.game_over():
+                self._restart()
+        self._before_last.fill(0)
+        self.game.total, self.game.length = float(0 if self._fire is None else self._hold(self._fire)), 0
+        self._lives = ale.lives()
+        self._push_frame()
+
+    def _restart(self) -> None:
+        if self._start is None:
+            self._ale.reset_game()
+            self._ale.getScreenGrayscale(self._last)
+        else:
+            self._ale.restoreState(self._start)
+            self._last[:] = self._start_screen  # which a state does not hold
+
+    def _hold(self, action: Any) -> int:
+        """Hold `action` for `FRAME_SKIP` frames, or until the game is over, and return the points won."""
+        ale, points = self._ale, 0
+        for screen in (*[None] * (FRAME_SKIP - 2), self._before_last, self._last):
+            points += ale.act(action)
+            if ale.game_over():
+                break
+            if screen is not None:
+                ale.getScreenGrayscale(screen)
+        return points
+
+    def _push_frame(self) -> None:
+        """Into a new stack, since the caller may keep the old one."""
+        np.maximum(self._last, self._before_last, out=self._last)
+        stack = np.empty_like(self._stack)
+        stack[:-1] = self._stack[1:]
+        self._cv2.resize(self._last, (SCREEN_SIZE, SCREEN_SIZE), stack[-1], interpolation=self._cv2.INTER_AREA)
+        self._stack = stack
+
+
+def _make_console(settings: EnvSettings) -> Any:
+    """ale-py's own env, which knows each id's ROM, mode and sticky actions."""
+    ale_py = require("ale_py")
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    if fixed := sorted(settings.kwargs.keys() & {"frameskip", "obs_type", "continuous", "sound_obs"}):
+        raise UsageError(f"AtariEnv's preprocessing decides env.kwargs.{fixed[0]}; remove it, or make the env yourself")
+    try:
+        console = gymnasium.make(settings.env_id or "", **settings.kwargs).unwrapped
+    except gymnasium.error.Error as error:
+        raise UsageError(
+            f"env.env_id is {settings.env_id!r}, but AtariEnv needs a game such as PongNoFrameskip-v4: {error}"
+        ) from None
+    except TypeError as error:
+        raise UsageError(f"{settings.env_id} does not take env.kwargs {settings.kwargs}: {error}") from None
+    if not isinstance(console, ale_py.AtariEnv):
+        raise UsageError(f"{settings.env_id} is not an Atari game; use gymnasium.make for it, not AtariEnv")
+    return console
