@@ -84,7 +84,7 @@ class _Tape:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, bind: Callable[..., list[Kernel]]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.kernels: list[Kernel] = []
         self._bind = bind
 

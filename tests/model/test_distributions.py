@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from torch import distributions as reference
@@ -29,7 +28,7 @@ def test_distributions_agree_with_torchs(make):
 
 
 def test_samples_follow_their_distribution():
-    rng = np.random.default_rng(0)
+    rng = torch.Generator().manual_seed(0)
     choices = Categorical(torch.tensor([0.1, 0.2, 0.7]).log().expand(20_000, 3)).sample(rng)
     assert (choices.bincount() / 20_000).tolist() == pytest.approx([0.1, 0.2, 0.7], abs=0.012)
     points = Gaussian(torch.tensor([1.0, -2]).expand(20_000, 2), torch.tensor([0.5, 2]).log()).sample(rng)

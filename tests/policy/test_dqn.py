@@ -101,7 +101,8 @@ def test_a_soft_target_moves_part_of_the_way():
 
 @pytest.mark.parametrize(("eps", "expected"), [(0, [0, 1, 0]), (0.3, [0.1, 0.8, 0.1]), (1, [1 / 3] * 3)])
 def test_exploration_is_epsilon_greedy(eps, expected):
-    action = DQNPolicy({}, FixedQ(1, 5, 2)).collect_mode(Batch(obs=np.zeros((20_000, 1))), rng(), eps=eps)["action"]
+    inputs = Batch(obs=np.zeros((20_000, 1)), eps=np.asarray(eps))
+    action = DQNPolicy({}, FixedQ(1, 5, 2)).collect_mode(inputs, torch.Generator().manual_seed(0))["action"]
     assert np.bincount(action, minlength=3) / 20_000 == pytest.approx(expected, abs=0.012)
 
 

@@ -166,7 +166,8 @@ def test_observation_statistics_move_only_after_an_update_and_travel_with_the_we
     inputs, reloaded = Batch(obs=np.arange(50.0)[:, None]), PPOPolicy(cfg.policy)
     reloaded.model.load_state_dict(policy.weights())
     for mode in ("eval_mode", "collect_mode"):
-        assert_close(getattr(reloaded, mode)(inputs, rng()), getattr(policy, mode)(inputs, rng()), rtol=0, atol=0)
+        acted = [getattr(each, mode)(inputs, torch.Generator().manual_seed(0)) for each in (reloaded, policy)]
+        assert_close(*acted, rtol=0, atol=0)
     normalizer = policy.model.encoder[0]
     assert [normalizer.count.item(), normalizer.mean.item(), normalizer.var.item()] == pytest.approx([33, 16, 272 / 3])
 
