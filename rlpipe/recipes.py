@@ -1,7 +1,9 @@
 """The standard pipelines, built from a config."""
 
 import os
-from collections.abc import Iterator, Mapping
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ from rlpipe.config.loading import ConfigSource, load_config
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
 from rlpipe.envs.factory import make_manager
-from rlpipe.framework import Task
+from rlpipe.framework import Role, Task, launch
 from rlpipe.framework import middleware as mw
 from rlpipe.framework.display import log_to_stderr
+from rlpipe.framework.router.plan import LaunchOptions
 from rlpipe.framework.scheduler import Middleware
 from rlpipe.policy.actor_critic import ActorCriticPolicy
 from rlpipe.policy.base import Policy, algorithm
@@ -31,31 +34,63 @@ def train(
     out: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     model: nn.Module | None = None,
+    collectors: int = 0,
+    **launch_options: Any,
 ) -> Run:
     """Train a preset, a config file or a mapping, and return the run.
 
     `steps` is the budget of env steps. `out` is the run folder, by default a new one under `runs/`.
     `overrides` maps dotted keys to values. `model` is your own network, in place of the bundled one.
+
+    With `collectors`, that many processes collect for a learner and an evaluator, and the options of `launch`
+    apply. With `attach_to` as well, only the collectors start; they join a running job, whose run is returned.
     """
     given = {key: value for key, value in (("seed", seed), ("max_env_step", steps)) if value is not None}
     with log_to_stderr():
         cfg = compile_config(load_config(config, {**(overrides or {}), **given}))
         cfg.exp_name = _folder_name(cfg, out)
-        with Task().start() as task:
-            set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
-            for middleware in pipeline(cfg, model):
-                task.use(middleware)
-            task.run()
-    assert task.supervisor.run is not None
-    return task.supervisor.run
+        make_policy = partial(algorithm(cfg.policy.type), cfg.policy, model)
+        if collectors:
+            return Run(_train_as_job(cfg, make_policy, collectors, launch_options))
+        if launch_options:
+            raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
+        return Run(_train(cfg, make_policy, {}))
 
 
-def pipeline(cfg: Any, model: nn.Module | None = None) -> Iterator[Middleware]:
+def _train(cfg: Any, make_policy: Callable[[], Policy[Any]], roles: Mapping[int, Role]) -> Path:
+    """Be the whole run, or the node that `roles` has a role for."""
+    with Task().start() as task:
+        if roles:
+            task.add_role(roles[task.router.node_id])
+        set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
+        for middleware in pipeline(cfg, make_policy(), exchanges=bool(roles)):
+            task.use(middleware)
+        task.run()
+    return task.run_path or Path()
+
+
+def _train_as_job(cfg: Any, make_policy: Callable[[], Policy[Any]], collectors: int, options: dict[str, Any]) -> Path:
+    if not isinstance(collectors, int) or collectors < 0:
+        raise UsageError(f"collectors must be a whole number of processes, not {collectors!r}")
+    roles = [Role.COLLECTOR] * collectors
+    if options.get("attach_to"):
+        options = {"topology": "alone", "node_ids": 1000 * (1 + secrets.randbelow(10**6)), **options}
+    else:
+        roles = [Role.LEARNER, *[Role.EVALUATOR] * bool(cfg.policy.eval.evaluator.eval_freq), *roles]
+    options = {"topology": "star", **options, "parallel_workers": len(roles)}
+    by_node = dict(zip(LaunchOptions.parse(options).each_node_id(), roles, strict=True))
+    return Path(launch(partial(_train, cfg, make_policy, by_node), **options)[0] or "")
+
+
+def pipeline(cfg: Any, policy: Policy[Any] | None = None, exchanges: bool = False) -> Iterator[Middleware]:
     """The middleware that train the algorithm of `cfg`, in order."""
     evaluator_envs = make_manager(cfg.env, min(cfg.env.evaluator_env_num, cfg.env.n_evaluator_episode))
     collector_envs = make_manager(cfg.env, cfg.env.collector_env_num, training=True)
-    policy = algorithm(cfg.policy.type)(cfg.policy, model)
+    policy = policy or algorithm(cfg.policy.type)(cfg.policy)
 
+    if exchanges:
+        yield mw.ContextExchanger()
+        yield mw.ModelExchanger(policy.model)
     yield mw.interaction_evaluator(cfg, policy.eval_mode, evaluator_envs)
     if "eps" in policy.explores_with:
         yield mw.eps_greedy_handler(cfg)

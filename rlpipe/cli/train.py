@@ -2,6 +2,7 @@
 
 import argparse
 
+from rlpipe.cli.launch import add_network_arguments, launch_options
 from rlpipe.cli.options import add_config_arguments, config_from, whole_number
 
 
@@ -10,12 +11,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=whole_number(0), metavar="N", help="the root of every random stream")
     parser.add_argument("--steps", type=whole_number(1), metavar="N", help="the budget of env steps")
     parser.add_argument("--out", metavar="DIR", help="the run folder, absent or empty (default: a new one in runs/)")
+    parser.add_argument(
+        "--collectors", type=whole_number(0), default=0, metavar="N", help="collect in N processes beside the learner"
+    )
+    add_network_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from rlpipe.recipes import train
 
-    result = train(config_from(args), seed=args.seed, steps=args.steps, out=args.out)
+    result = train(
+        config_from(args),
+        seed=args.seed,
+        steps=args.steps,
+        out=args.out,
+        collectors=args.collectors,
+        **launch_options(args),
+    )
+    if args.attach_to:
+        print("The job has ended; its run folder is on the learner's machine")
+        return
     summary = result.summary
     best = summary["best_eval_return"]
     print(

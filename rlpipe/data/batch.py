@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from rlpipe.utils.arrays import register
+
 
 class Batch:
     """Arrays or tensors by name, perhaps nested, with the same leading dimensions.
@@ -103,6 +105,7 @@ class Batch:
 
 
 _set_fields = vars(Batch)["_fields"].__set__  # past __setattr__, which would make a field of it
+register(Batch, "Batch", lambda batch: batch._fields, Batch)
 
 
 def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:

@@ -1,11 +1,37 @@
-"""The task, which runs a list of middleware over a context."""
+"""The task, which runs a list of middleware over a context, and the launcher, which runs it in many processes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rlpipe.framework.context import Context, OnlineRLContext
-from rlpipe.framework.runtime import Task, current_task, task
-from rlpipe.framework.scheduler import Role, SkipRest
+from rlpipe.utils.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from rlpipe.framework.context import Context, OnlineRLContext
+    from rlpipe.framework.launching import launch
+    from rlpipe.framework.runtime import Task, current_task, task
+    from rlpipe.framework.scheduler import Role, SkipRest
+
+__all__ = [
+    "Context",
+    "OnlineRLContext",
+    "Role",
+    "SkipRest",
+    "Task",
+    "current_task",
+    "ding_init",
+    "init_run",
+    "launch",
+    "task",
+]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "rlpipe.framework.context": ["Context", "OnlineRLContext"],
+        "rlpipe.framework.launching": ["launch"],
+        "rlpipe.framework.runtime": ["Task", "current_task", "task"],
+        "rlpipe.framework.scheduler": ["Role", "SkipRest"],
+    },
+)
 
 
 def init_run(cfg: Mapping[str, Any]) -> None:
@@ -13,5 +39,3 @@ def init_run(cfg: Mapping[str, Any]) -> None:
 
 
 ding_init = init_run
-
-__all__ = ["Context", "OnlineRLContext", "Role", "SkipRest", "Task", "current_task", "ding_init", "init_run", "task"]

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 from rlpipe.data.batch import Batch
 from rlpipe.envs.player import Episode
+from rlpipe.utils.arrays import register
 
 
 def _input(writer: str, **default: Any) -> Any:
@@ -61,6 +62,10 @@ class Evaluation:
         return sum(self.returns) / len(self.returns)
 
 
+register(Episode, "Episode", list, Episode._make)
+register(Evaluation, "Evaluation", vars, lambda values: Evaluation(**values))
+
+
 @dataclass
 class OnlineRLContext(Context):
     counters = (*Context.counters, "env_step", "env_episode", "train_iter")
@@ -78,6 +83,8 @@ class OnlineRLContext(Context):
     """This iteration's experience, `[steps, envs, ...]`."""
     finished_episodes: list[Episode] = field(default_factory=list)
     """The `score` and `length` of each episode that ended in `trajectories`."""
+    policy_lag: int | None = None
+    """The updates made since the weights that collected `trajectories`, where another process did."""
     train_data: Batch | None = _input("gae_estimator or offpolicy_data_fetcher")
     """What the trainer is to learn from."""
     train_output: dict[str, float] | None = None

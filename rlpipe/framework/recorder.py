@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.run.folder import Run
 from rlpipe.run.metrics import Means, MetricsWriter
 from rlpipe.utils.pacing import Every
@@ -31,11 +31,13 @@ class Recorder:
 
     def record(self, ctx: OnlineRLContext, seconds: float) -> None:
         if ctx.eval_value is not None:
-            self._record_evaluation(ctx, float(ctx.eval_value), seconds)
+            self.record_evaluation(ctx.eval_output or ctx, float(ctx.eval_value), seconds)
         for episode in ctx.finished_episodes:
             self.latest.setdefault("episode_return", episode.score)  # something to show before the first row
             self._means.add("episode_return", episode.score)
             self._means.add("episode_length", episode.length)
+        if ctx.policy_lag is not None:
+            self._means.add("policy_lag", ctx.policy_lag)
         for metrics in (ctx.train_output, ctx.collect_kwargs):
             for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
                 if type(value) is float or isinstance(value, Real) or getattr(value, "ndim", None) == 0:
@@ -47,11 +49,11 @@ class Recorder:
         if means := self._means.take():
             self._write(ctx, means, seconds)
 
-    def _record_evaluation(self, ctx: OnlineRLContext, mean_return: float, seconds: float) -> None:
+    def record_evaluation(self, result: Evaluation | OnlineRLContext, mean_return: float, seconds: float) -> None:
         row = {"eval_return": mean_return}
-        if result := ctx.eval_output:
+        if isinstance(result, Evaluation):
             row |= {"eval_return_std": float(np.std(result.returns)), "eval_length": float(np.mean(result.lengths))}
-        self._write(result or ctx, row, seconds)
+        self._write(result, row, seconds)
         if self.best_eval_return is None or mean_return > self.best_eval_return:
             self.best_eval_return = mean_return
 

@@ -3,27 +3,31 @@
 import fnmatch
 import logging
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from rlpipe.framework.context import Context, OnlineRLContext
 from rlpipe.framework.events import Arguments, Events, Handler
-from rlpipe.framework.router import Router
+from rlpipe.framework.router import node
 from rlpipe.framework.scheduler import Middleware, Role, Stage, as_role, check_order, run_stages
 from rlpipe.framework.supervisor import Supervisor
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.pacing import Reminder
 from rlpipe.utils.seeding import seed_sequence
 
 log = logging.getLogger(__name__)
 
 Wrapper = Callable[[Middleware], Middleware]
+
+EVENTS = "events"
+"""The router's channel for them."""
 
 
 class Task:
@@ -39,8 +43,9 @@ class Task:
         self.ctx: Any = OnlineRLContext() if ctx is None else ctx
         self.finish = False
         """Set this to end the run after the present iteration."""
-        self.router = Router()
-        self.labels = {*self.router.labels, *([labels] if isinstance(labels, str) else labels)}
+        self.run_path: Path | None = None
+        """The job's run folder, once `run` has begun, as the process that writes it names it."""
+        self._labels = {labels} if isinstance(labels, str) else set(labels)
         self.roles: set[Role] = set()
         self.supervisor = Supervisor(self)
         self._pipeline: list[Stage] = []
@@ -48,6 +53,11 @@ class Task:
         self._wrappers: list[Wrapper] = []
         self._events = Events()
         self._streams: Counter[str] = Counter()
+
+    @property
+    def router(self) -> node.Router:
+        """This process's links to the other nodes of its job. `is_active` is false unless it was launched."""
+        return node.current
 
     @contextmanager
     def start(self, async_mode: bool = False, ctx: Context | None = None, labels: Iterable[str] = ()) -> Iterator[Self]:
@@ -94,9 +104,15 @@ class Task:
         stages = self.active(self._pipeline)
         if not stages:
             raise UsageError("There is nothing to run; add middleware with task.use(...) inside `with task.start()`")
+        if not self.roles and not self.router.place.alone and any(stage.role for stage in self._stages):
+            raise UsageError(
+                "This job has several workers, but this one has no role, so each would train by itself; "
+                "call task.add_role(...) according to task.router.node_id"
+            )
         last_step = math.inf if max_step is None else self.ctx.total_step + max_step
         with self._current(), self.supervisor.supervise(lambda: check_order(stages, self.ctx)):
-            while not self.finish and self.ctx.total_step < last_step:
+            while not (self.finish or self.supervisor.stopping) and self.ctx.total_step < last_step:
+                self.dispatch_events()
                 run_stages(stages, self.ctx)
                 self.ctx.total_step += 1
                 finished, self.ctx = self.ctx, self.ctx.renew()
@@ -115,10 +131,18 @@ class Task:
 
     def add_role(self, role: Role | str) -> None:
         self.roles.add(as_role(role))
+        self.router.report(roles=sorted(self.roles))
 
     def has_role(self, role: Role | str) -> bool:
         """A task that was given no role has them all."""
         return as_role(role) in (self.roles or Role)
+
+    @property
+    def labels(self) -> set[str]:
+        """Those given to `start` and to the launcher, and `node.N` on a launched node."""
+        router = self.router
+        self._labels.update([*router.place.labels, f"node.{router.node_id}"] if router.is_active else [])
+        return self._labels
 
     def match_labels(self, patterns: str | Iterable[str]) -> bool:
         """Whether any label matches any of these shell-style patterns."""
@@ -138,17 +162,41 @@ class Task:
         """Remove one handler of `event`, or all."""
         self._events.off(event, handler)
 
-    def emit(self, event: str, /, *args: Any, **kwargs: Any) -> None:
-        self._events.emit(event, args, kwargs)
+    def emit(
+        self, event: str, /, *args: Any, only_local: bool = False, only_remote: bool = False, **kwargs: Any
+    ) -> None:
+        """Call the handlers of `event` here, and on each directly linked node."""
+        if self.router.is_active and not only_local:
+            self.router.broadcast(EVENTS, (event, args, kwargs), meanwhile=self.dispatch_events)
+        if not only_remote:
+            self._events.emit(event, args, kwargs)
 
     def wait_for(self, event: str, timeout: float = math.inf) -> Arguments:
         """Return the `(args, kwargs)` of `event`, which may already have come; or raise `TimeoutError`."""
-        began = time.monotonic()
-        while (arguments := self._events.claim(event, min(10, began + timeout - time.monotonic()))) is None:
-            if (waited := time.monotonic() - began) >= timeout:
+        reminder = Reminder()
+        while (arguments := self._events.claim(event, 0)) is None:
+            if self._dispatch_one():
+                continue
+            self.supervisor.stop.abandon_wait()
+            if (left := timeout - reminder.waited) <= 0:
                 raise TimeoutError(f"The event {event!r} did not come within {timeout} s")
-            log.info("Waiting for the event %r, for %.0f s now", event, waited)
+            if reminder.due():
+                log.info("Waiting for the event %r, for %.0f s now", event, reminder.waited)
+            if self.router.is_active:
+                self.router.wait([EVENTS], min(left, 0.1))
+            elif arguments := self._events.claim(event, min(left, 0.1)):
+                break
         return arguments
+
+    def dispatch_events(self) -> None:
+        """Handle other nodes' events. This happens between iterations and in waits, on the main thread."""
+        while self._dispatch_one():
+            pass
+
+    def _dispatch_one(self) -> bool:
+        if message := self.router.receive(EVENTS):
+            self._events.emit(*message.value)
+        return message is not None
 
     # What middleware ask of their task
 

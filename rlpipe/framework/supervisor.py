@@ -12,13 +12,15 @@ from rlpipe.config.dump import as_data, as_yaml
 from rlpipe.config.schema import RunSettings
 from rlpipe.envs.description import EnvDescription
 from rlpipe.envs.manager import EnvManager
-from rlpipe.framework.context import Context, OnlineRLContext
+from rlpipe.framework.context import Context, Evaluation, OnlineRLContext
 from rlpipe.framework.display import Progress, log_to_stderr, time_table
 from rlpipe.framework.recorder import Recorder
 from rlpipe.framework.scheduler import Role, Stage
+from rlpipe.policy.base import Policy
 from rlpipe.policy.threads import torch_threads
 from rlpipe.run.folder import Run
 from rlpipe.utils.distributed import get_rank, on_any_rank
+from rlpipe.utils.signals import Stopped, StopRequest
 
 if TYPE_CHECKING:
     from rlpipe.framework.runtime import Task
@@ -38,6 +40,11 @@ class Supervisor:
         """The run folder, on the one process that writes it."""
         self.max_env_step: int | None = None
         self.solved = False
+        self.best: Evaluation | None = None
+        """The newest of the evaluations with the highest return."""
+        self.stop = StopRequest()
+        self.stopping = False
+        """Whether the run is to end here because of a signal."""
         self._started: set[int] = set()
         self._recorder: Recorder | None = None
         self._progress: Progress | None = None
@@ -52,6 +59,10 @@ class Supervisor:
     def settings(self) -> RunSettings:
         """The config's top level, or the defaults where there is no config."""
         return RunSettings.parse(self.cfg)
+
+    @property
+    def policies(self) -> list[Policy[Any]]:
+        return list(dict.fromkeys(self._task.declared("policy", Policy)))
 
     @cached_property
     def env(self) -> EnvDescription | None:
@@ -73,31 +84,52 @@ class Supervisor:
         with ExitStack() as stack:
             if self.cfg is not None:
                 stack.enter_context(log_to_stderr())
-            stack.enter_context(torch_threads(task.declared("policy")))
+            stack.enter_context(torch_threads(self.policies, learns=task.has_role(Role.LEARNER)))
             check_pipeline()
             self._start_middleware()
             self._began = time.perf_counter()
             if self.cfg is not None and self.writes_files:
                 self._open_run(stack)
+            notice = "" if task.router.is_active else "Stopping after this iteration; a second signal stops at once"
+            stack.enter_context(self.stop.listening(notice))
             try:
                 yield
-                for each in {id(stage.middleware): stage.middleware for stage in task.active()}.values():
-                    if hasattr(each, "on_finish"):
-                        each.on_finish(task.ctx)
+                self._call_hooks("on_finish", task.ctx)
             except BaseException as error:
-                self._conclude("stopped" if isinstance(error, KeyboardInterrupt) else "failed", error)
+                self._call_hooks("on_failure", error)
+                self._conclude("stopped" if isinstance(error, KeyboardInterrupt | Stopped) else "failed", error)
                 raise
-            self._conclude("solved" if self.solved else "finished")
+            interrupted = self.stopping and not task.finish
+            self._conclude("stopped" if interrupted else "solved" if self.solved else "finished")
+            if self.stopping:
+                raise Stopped(self.stop.signal)
 
     def after_iteration(self, ctx: Context) -> None:
         task = self._task
-        if isinstance(ctx, OnlineRLContext):
+        if isinstance(ctx, OnlineRLContext) and task.has_role(Role.LEARNER):
+            self._consider(ctx.eval_output)
             if self._recorder and self._progress:
                 self._recorder.record(ctx, self.wall_seconds)
                 self._progress.update(ctx.env_step, self._recorder.latest)
             if self.max_env_step is not None and ctx.env_step >= self.max_env_step:
                 task.finish = True
         task.finish = on_any_rank(task.finish)
+        self.stopping = bool(self.stop.signal)
+
+    def note_evaluation(self, result: Evaluation) -> None:
+        """Count an evaluation that came after the last iteration."""
+        self._consider(result)
+        if self._recorder:
+            self._recorder.record_evaluation(result, result.mean_return, self.wall_seconds)
+
+    def _consider(self, result: Evaluation | None) -> None:
+        if result and (self.best is None or result.mean_return >= self.best.mean_return):
+            self.best = result
+
+    def _call_hooks(self, hook: str, argument: object) -> None:
+        for each in {id(stage.middleware): stage.middleware for stage in self._task.active()}.values():
+            if hasattr(each, hook):
+                getattr(each, hook)(argument)
 
     def _start_middleware(self) -> None:
         budgets = [self.settings.max_env_step, *self._task.declared("env_step_budget")]
@@ -112,6 +144,7 @@ class Supervisor:
         if self.run is None:
             self.run = Run.create(settings.exp_name, as_yaml(self._resolved_config()))
             self._recorder = Recorder(self.run, settings.metrics.every_steps)
+            self._task.run_path = self.run.path
             log.info("The run folder is %s", self.run.path)
         assert self._recorder is not None
         stack.enter_context(self._recorder.opened())
@@ -133,7 +166,7 @@ class Supervisor:
         stage_seconds = {name: stage.seconds for name, stage in named(self._task.active()).items()}
         if self._progress:
             self._progress.stop()
-        if error is None and get_rank() == 0:
+        if error is None and self.writes_files:
             log.info("Where the time went:\n%s", time_table(stage_seconds, seconds))
         if self.run is None or self._recorder is None:
             return
@@ -145,6 +178,8 @@ class Supervisor:
             "wall_seconds": seconds,
             "stage_seconds": stage_seconds,
         }
+        for fields in self._task.declared("summary_fields", dict):
+            summary |= fields
         if status == "failed":
             summary["error"] = f"{type(error).__name__}: {error}"
         try:

@@ -1,5 +1,6 @@
-"""Doing something every so many steps, when the counter moves in jumps."""
+"""Doing something every so often."""
 
+import time
 from dataclasses import dataclass
 
 
@@ -15,4 +16,21 @@ class Every:
         if not self.period or counter // self.period <= self.last // self.period:
             return False
         self.last = counter
+        return True
+
+
+class Reminder:
+    """Paces the log lines of a long wait: one after `first` seconds, then ever more rarely."""
+
+    def __init__(self, first: float = 5.0) -> None:
+        self._began, self._next = time.monotonic(), first
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._began
+
+    def due(self) -> bool:
+        if self.waited < self._next:
+            return False
+        self._next = self.waited + min(60.0, max(5.0, self.waited))
         return True

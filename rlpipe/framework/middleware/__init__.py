@@ -4,6 +4,7 @@ from rlpipe.framework.middleware.advantage import gae_estimator
 from rlpipe.framework.middleware.checkpoint import CkptSaver
 from rlpipe.framework.middleware.collector import EpisodeCollector, StepCollector
 from rlpipe.framework.middleware.evaluator import interaction_evaluator
+from rlpipe.framework.middleware.exchange import ContextExchanger, ModelExchanger, model_exchanger
 from rlpipe.framework.middleware.exploration import eps_greedy_handler
 from rlpipe.framework.middleware.learner import OffPolicyLearner, multistep_trainer, trainer
 from rlpipe.framework.middleware.logger import online_logger
@@ -13,7 +14,9 @@ from rlpipe.framework.scheduler import middleware
 
 __all__ = [
     "CkptSaver",
+    "ContextExchanger",
     "EpisodeCollector",
+    "ModelExchanger",
     "OffPolicyLearner",
     "StepCollector",
     "data_pusher",
@@ -21,6 +24,7 @@ __all__ = [
     "gae_estimator",
     "interaction_evaluator",
     "middleware",
+    "model_exchanger",
     "multistep_trainer",
     "offpolicy_data_fetcher",
     "online_logger",

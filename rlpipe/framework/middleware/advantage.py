@@ -29,7 +29,7 @@ class gae_estimator(Bundled):
         self.writes = ("train_data",) if self._buffer is None else (self._buffer.storage,)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        ctx.trajectories = self.policy.estimate(self.trajectories(ctx))
+        ctx.trajectories = self.policy.estimate(self.trajectories(ctx), revalue=bool(ctx.policy_lag))
         if self._buffer is None:
             ctx.train_data = ctx.trajectories
         else:

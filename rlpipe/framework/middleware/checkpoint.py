@@ -46,17 +46,20 @@ class CkptSaver(Bundled):
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
         yield  # so that it sees this iteration's evaluation, wherever the evaluator stands
-        result = ctx.eval_output
-        if result and (self._best is None or result.mean_return >= self._best.mean_return):
-            self._best = result
-            self._save("best", result.weights, result, eval_return=result.mean_return)
+        self._save_if_best(ctx.eval_output)
         if self._due(ctx.train_iter):
             self._save(f"iteration_{ctx.train_iter}", self.policy.weights(), ctx)
-            self.on_finish(ctx)
+            self._save("last", self.policy.weights(), ctx)
             self._prune()
 
     def on_finish(self, ctx: OnlineRLContext) -> None:
+        self._save_if_best(current_task().supervisor.best)
         self._save("last", self.policy.weights(), ctx)
+
+    def _save_if_best(self, result: Evaluation | None) -> None:
+        if result and result is not self._best and (self._best is None or result.mean_return >= self._best.mean_return):
+            self._best = result
+            self._save("best", result.weights, result, eval_return=result.mean_return)
 
     def _folder(self) -> Path | None:
         supervisor = current_task().supervisor

@@ -1,6 +1,7 @@
 """Periodic evaluation."""
 
 import logging
+import math
 from typing import Any
 
 from rlpipe.envs.manager import EnvManager
@@ -27,6 +28,12 @@ class interaction_evaluator(Bundled):
         super().__init__(cfg)
         self.policy, self.envs = policy_of(policy), as_manager(env)
         self._due = Every(cfg.policy.eval.evaluator.eval_freq, last=-1)
+
+    @property
+    def next_evaluation(self) -> float:
+        """The `train_iter` before which an evaluator node needs no new weights."""
+        period = self._due.period
+        return (self._due.last // period + 1) * period if period else math.inf
 
     def on_start(self, task: Task) -> None:
         self.policy.check_env(self.envs.description)

@@ -1,0 +1,27 @@
+"""Running one function as several linked processes."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlpipe.framework.display import log_to_stderr
+from rlpipe.framework.router.launcher import run_workers
+from rlpipe.framework.router.plan import LaunchOptions
+from rlpipe.utils.errors import UsageError
+
+
+def launch(main: Callable[[], Any] | str, *, package: str | os.PathLike[str] = ".", **options: Any) -> list[Any]:
+    """Call `main` in each of `parallel_workers` new processes, and wait for the job to end.
+
+    `main` is a function, or its name as `MODULE.FUNCTION` under the folder `package`. The options are the flags of
+    `rlpipe launch`. The result has what each `main` returned, where that is text, a path or a number.
+    """
+    settings = LaunchOptions.parse(options)
+    if not Path(package).is_dir():
+        raise UsageError(f"--package is {package}, which is not a folder; give the one that holds your module")
+    if not (callable(main) or isinstance(main, str)):
+        raise UsageError(f"main must be a function or its dotted name, not {main!r}")
+    with log_to_stderr():
+        return run_workers(main, settings, [str(Path(package).resolve()), *sys.path])

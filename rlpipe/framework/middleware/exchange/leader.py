@@ -1,0 +1,171 @@
+"""The learner's side of the exchange."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from rlpipe.framework.context import Evaluation, OnlineRLContext
+from rlpipe.framework.middleware.exchange.ledger import Ledger
+from rlpipe.framework.middleware.exchange.side import COUNTERS, Side
+from rlpipe.framework.router.link import Link
+from rlpipe.framework.runtime import Task
+from rlpipe.framework.scheduler import Role, SkipRest
+from rlpipe.policy.actor_critic import ActorCriticPolicy
+from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_OFF_POLICY_WINDOW = 2  # batches that a collector may have under way: one being learned from, one ready
+_WEIGHT_BYTES_PER_SECOND = 20e6  # to each off-policy collector; a large model goes out less often
+_FAREWELL_SECONDS = 5.0
+
+
+@dataclass
+class _Member:
+    link: Link
+    roles: list[str]
+    sent: int = 0
+    weights_due: float = 0.0
+    waits_for: float | None = None
+    """The `train_iter` at which a node that has nothing queued wants its next update."""
+
+
+class Leader(Side):
+    def __init__(self, task: Task, models: list[nn.Module]) -> None:
+        super().__init__(task, models)
+        self.ledger = Ledger()
+        self._members: dict[Link, _Member] = {}
+        self._batches: deque[tuple[int | None, _Member | None, dict[str, Any]]] = deque()
+        self._evaluations: deque[Evaluation] = deque()
+        self._on_policy = any(p.on_policy or isinstance(p, ActorCriticPolicy) for p in task.supervisor.policies)
+        self._collects_itself = task.has_role(Role.COLLECTOR)
+
+    def iteration(self, ctx: OnlineRLContext) -> Iterator[None]:
+        self.wait_until(lambda: self._batches or self._collects_itself or self.ending, self._awaited)
+        if not (self._batches or self._collects_itself):
+            raise SkipRest
+        if self._evaluations:
+            ctx.eval_output = self._evaluations.popleft()
+            ctx.eval_value = ctx.eval_output.mean_return
+        sender = self._consume(ctx) if self._batches else None
+        yield
+        for member in self._members.values():
+            if member is sender or (member.waits_for is not None and ctx.train_iter >= member.waits_for):
+                self._update(member)
+
+    def finish(self) -> None:
+        """End the job. After a signal the others are not told so, and wait for a learner that resumes."""
+        if not self.task.supervisor.stop.signal:
+            self.router.report(job_over=True)
+            for link in self.router.links:
+                self.send(link, "finish")
+            deadline = time.monotonic() + _FAREWELL_SECONDS
+            self.wait_until(lambda: not self._members or time.monotonic() > deadline, lambda: "the last reports")
+        self.serve()
+        while self._evaluations:
+            self.task.supervisor.note_evaluation(self._evaluations.popleft())
+
+    def abort(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            for link in self.router.links:
+                self.send(link, "finish", error=f"{type(error).__name__}: {error}")
+
+    def state_dict(self) -> dict[str, Any]:
+        batches = [(node_id, report) for node_id, _, report in self._batches]
+        return {"ledger": self.ledger.state_dict(), "batches": batches, "evaluations": self._evaluations}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ledger.load_state_dict(state["ledger"])
+        self._batches = deque((node_id, None, report) for node_id, report in state["batches"])
+        self._evaluations = state["evaluations"]
+
+    def handle(self, link: Link, kind: str, message: dict[str, Any]) -> None:
+        member = self._members.get(link)
+        if kind == "joined":
+            self.greet(link, established=self.task.ctx.total_step > 0)
+        elif kind == "hello":
+            self._admit(link, message)
+        elif kind == "refusal":
+            raise UsageError(f"Node {link.node_id} refuses this one: {message['reason']}")
+        elif member is None:
+            return
+        elif kind == "report":
+            self._enqueue(member, message)
+        elif kind == "finish":
+            self.task.finish = True
+            self.task.supervisor.solved |= message["solved"]
+        else:  # `done`, or the link's end
+            self._count_sent(member, message.get("sent", member.sent))
+            del self._members[link]
+            if not self.ending:
+                log.info("Node %d is gone (%s); the job goes on", link.node_id, "left" if kind == "done" else kind)
+
+    def _admit(self, link: Link, hello: dict[str, Any]) -> None:
+        if Role.LEARNER in hello["roles"]:
+            # A running job outlives a stray second learner.
+            if self.task.ctx.total_step == 0:
+                raise UsageError(f"Node {link.node_id} is a learner too, but a job has one; give it another role")
+            self.send(link, "refusal", reason="it is already the job's learner; give this node another role")
+        elif reason := self._objection(hello):
+            log.warning("Refusing node %d: %s", link.node_id, reason)
+            self.send(link, "refusal", reason=reason)
+        elif self.task.finish:
+            self.send(link, "finish")
+        else:
+            counts = self.ledger.nodes[link.node_id]
+            member = self._members[link] = _Member(link, hello["roles"])
+            window = 1 if self._on_policy or Role.COLLECTOR not in member.roles else _OFF_POLICY_WINDOW
+            self._update(member, credit=window, incarnation=counts["joins"], run_path=self.task.run_path)
+            counts["joins"] += 1
+            log.info("Node %d has joined as %s", link.node_id, " and ".join(member.roles))
+
+    def _objection(self, hello: dict[str, Any]) -> str | None:
+        if self._collects_itself and Role.COLLECTOR in hello["roles"]:
+            return "the learner collects for itself; take that role from it to use other collectors"
+        for name, ours in self.build().items():
+            if (theirs := hello["build"].get(name, ours)) != ours:
+                return f"{name} is {ours} on the learner, but {theirs} on the other; give both the same config"
+        return None
+
+    def _enqueue(self, member: _Member, report: dict[str, Any]) -> None:
+        if evaluation := report.pop("evaluation"):
+            self._evaluations.append(evaluation)
+        if report["trajectories"] is None:
+            member.waits_for = report["waits_for"]
+            return
+        self._count_sent(member, member.sent + report["size"])
+        self.ledger.nodes[member.link.node_id]["received"] += report["size"]
+        self._batches.append((member.link.node_id, member, report))
+
+    def _count_sent(self, member: _Member, total: int) -> None:
+        self.ledger.nodes[member.link.node_id]["sent"] += total - member.sent
+        member.sent = total
+
+    def _consume(self, ctx: OnlineRLContext) -> _Member | None:
+        node_id, member, report = self._batches.popleft()
+        self.ledger.nodes[node_id]["consumed"] += report["size"]
+        ctx.trajectories, ctx.finished_episodes = report["trajectories"], report["episodes"]
+        ctx.collect_kwargs = report["collect_kwargs"]
+        ctx.policy_lag = ctx.train_iter - report["weights_from"]
+        ctx.env_step += report["size"]
+        ctx.env_episode += len(ctx.finished_episodes)
+        return member
+
+    def _update(self, member: _Member, credit: int = 1, **welcome: Any) -> None:
+        weights = None
+        if self._on_policy or Role.EVALUATOR in member.roles or time.monotonic() >= member.weights_due:
+            weights = [model.state_dict() for model in self.models]
+            size = sum(tensor.nbytes for state in weights for tensor in state.values())
+            member.weights_due = time.monotonic() + size / _WEIGHT_BYTES_PER_SECOND
+        member.waits_for = None
+        counters = {name: getattr(self.task.ctx, name) for name in COUNTERS}
+        self.send(member.link, "update", counters=counters, weights=weights, credit=credit, **welcome)
+
+    def _awaited(self) -> str:
+        collectors = [link.node_id for link, member in self._members.items() if Role.COLLECTOR in member.roles]
+        return f"experience from nodes {', '.join(map(str, collectors))}" if collectors else "a collector to join"

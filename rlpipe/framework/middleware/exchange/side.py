@@ -1,0 +1,65 @@
+"""What the learner's side of the exchange and the others' have in common."""
+
+import logging
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from rlpipe.framework.router.link import Link
+from rlpipe.framework.router.members import WATCH
+from rlpipe.framework.runtime import EVENTS, Task
+from rlpipe.utils.pacing import Reminder
+
+log = logging.getLogger(__name__)
+
+COUNTERS = ("env_step", "env_episode", "train_iter")
+
+
+class Side(ABC):
+    def __init__(self, task: Task, models: list[nn.Module]) -> None:
+        self.task, self.router, self.models = task, task.router, models
+
+    @abstractmethod
+    def handle(self, link: Link, kind: str, message: dict[str, Any]) -> None:
+        """React to a message, or to news of a link."""
+
+    @property
+    def ending(self) -> bool:
+        return self.task.finish or bool(self.task.supervisor.stop.signal)
+
+    def send(self, link: Link, kind: str, **content: Any) -> None:
+        self.router.send(link, WATCH, {"kind": kind, **content})
+
+    def greet(self, link: Link, **more: Any) -> None:
+        self.send(link, "hello", roles=[role for role in self.task.role if self.task.has_role(role)], **more)
+
+    def serve(self) -> None:
+        """Handle all that has arrived."""
+        while message := self.router.receive(WATCH):
+            news = {"kind": message.value} if isinstance(message.value, str) else message.value
+            self.handle(message.link, news["kind"], news)
+
+    def wait_until(self, done: Callable[[], object], what: Callable[[], str]) -> None:
+        reminder = Reminder(first=2)
+        self.serve()
+        while not done():
+            self.router.wait((WATCH, EVENTS), 0.25)
+            self.task.dispatch_events()
+            self.serve()
+            if reminder.due():
+                log.info("Waiting for %s, for %.0f s now", what(), reminder.waited)
+
+    def build(self) -> dict[str, Any]:
+        """What two nodes must agree on for one to use the other's experience."""
+        supervisor = self.task.supervisor
+        tensors = [(name, list(tensor.shape)) for model in self.models for name, tensor in model.state_dict().items()]
+        build: dict[str, Any] = {"the model's checksum of shapes": zlib.crc32(repr(tensors).encode())}
+        for policy in supervisor.policies[:1]:
+            build |= {"policy.type": policy.names[0], "policy.collect.n_sample": policy.settings.collect.n_sample}
+            build["policy.model.activation"] = policy.settings.model.activation
+        if env := supervisor.env:
+            build |= {"the env": env.env_id, "the spaces": f"{env.observation_space} to {env.action_space}"}
+        return build

@@ -1,0 +1,115 @@
+"""A two-way stream of messages between two nodes, which outlives the connections that carry it."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from threading import Condition
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlpipe.utils.arrays import Buffer
+
+HEARTBEAT_SECONDS = 1.0
+GOODBYE = "goodbye"
+
+_MAX_MESSAGES = 1024  # on each side of a link, unacknowledged or unread
+_MAX_BYTES = 64 * 2**20  # likewise; one message may exceed it
+_BUNDLE_BYTES = 2**19  # small messages travel together up to this
+
+
+class Envelope(NamedTuple):
+    channel: str
+    data: Buffer
+
+
+class Link:
+    """Numbers what it sends, keeps that until it is acknowledged, and drops what it receives twice.
+
+    The two ends are alike. A dialer and a listener carry `outgoing` of one to `accept` of the other.
+    """
+
+    def __init__(self, name: str, changed: Condition, deliver: Callable[["Link", Envelope], None]) -> None:
+        self.name = name
+        self.node_id: int | None = None
+        """The peer's, once it has answered."""
+        self.instance = ""
+        """Differs each time that the peer's process starts."""
+        self.ended: str | None = None
+        """Why: `left`, `silent` for too long, or `replaced` by a new link."""
+        self.heard = time.monotonic()
+        self.reported_quiet = False
+        self.received = 0
+        self._changed, self._deliver = changed, deliver
+        self._outbox: deque[Envelope] = deque()
+        self._acknowledged = self._outbox_bytes = self._unread = self._unread_bytes = 0
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self.heard
+
+    @property
+    def flushed(self) -> bool:
+        return not self._outbox
+
+    @property
+    def congested(self) -> bool:
+        return len(self._outbox) >= _MAX_MESSAGES or self._outbox_bytes >= _MAX_BYTES
+
+    def post(self, envelope: Envelope) -> None:
+        with self._changed:
+            if not self.ended:
+                self._outbox.append(envelope)
+                self._outbox_bytes += len(envelope.data)
+                self._changed.notify_all()
+
+    def end(self, why: str) -> None:
+        with self._changed:
+            self.ended = why
+            self._outbox.clear()
+            self._outbox_bytes = 0
+            self._changed.notify_all()
+
+    def acknowledge(self, received: int) -> None:
+        """The peer has this many messages."""
+        with self._changed:
+            while self._acknowledged < received and self._outbox:
+                self._outbox_bytes -= len(self._outbox.popleft().data)
+                self._acknowledged += 1
+                self._changed.notify_all()
+
+    def outgoing(self) -> dict[str, Any]:
+        """The oldest unacknowledged messages. After a heartbeat's wait for some, none."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._outbox or self.ended, HEARTBEAT_SECONDS)
+            messages: list[Any] = []
+            size = 0
+            for channel, data in self._outbox:
+                if (size := size + len(data)) > _BUNDLE_BYTES and messages:
+                    break
+                messages.append([channel, np.frombuffer(data, np.uint8)])
+            return {"first": self._acknowledged, "messages": messages}
+
+    def accept(self, bundle: dict[str, Any]) -> None:
+        """Take the new messages that there is room for. The rest stay unacknowledged, which holds the sender back."""
+        with self._changed:
+            if bundle["messages"]:
+                self._changed.wait_for(lambda: self._has_room() or self.ended, HEARTBEAT_SECONDS)
+            for number, (channel, data) in enumerate(bundle["messages"], bundle["first"]):
+                if number == self.received and self._has_room() and not self.ended:
+                    self.received += 1
+                    self._unread += 1
+                    self._unread_bytes += len(data)
+                    self._deliver(self, Envelope(channel, data.data))
+
+    def release(self, envelope: Envelope) -> None:
+        """A delivered message has been read."""
+        with self._changed:
+            was_full = not self._has_room()
+            self._unread -= 1
+            self._unread_bytes -= len(envelope.data)
+            if was_full:
+                self._changed.notify_all()
+
+    def _has_room(self) -> bool:
+        return self._unread < _MAX_MESSAGES and self._unread_bytes < _MAX_BYTES

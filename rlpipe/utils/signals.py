@@ -1,0 +1,49 @@
+"""Stopping at a good moment when asked to, and at once when asked again."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+class Stopped(SystemExit):
+    """Raised once work has been wound up after a signal. Left alone, it exits with 128 plus the signal's number."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+
+
+class StopRequest:
+    """Notes Ctrl-C or SIGTERM, for a loop to look at."""
+
+    def __init__(self) -> None:
+        self.signal = 0
+        """The first signal's number, once one has come."""
+
+    def abandon_wait(self) -> None:
+        """Call this in a wait that may never end."""
+        if self.signal:
+            raise Stopped(self.signal)
+
+    @contextmanager
+    def listening(self, notice: str) -> Iterator[None]:
+        """Python gives signals to the main thread alone, so on any other this does nothing."""
+
+        def handle(number: int, _: object) -> None:
+            if self.signal:
+                raise KeyboardInterrupt if number == signal.SIGINT else Stopped(number)
+            self.signal = number
+            if notice:
+                os.write(2, f"\n{notice}\n".encode())  # logging takes locks that the interrupted code may hold
+
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        wanted = [each for each in _SIGNALS if on_main_thread and signal.getsignal(each) is not None]
+        before = {each: signal.signal(each, handle) for each in wanted}
+        try:
+            yield
+        finally:
+            for each, handler in before.items():
+                signal.signal(each, handler)
