@@ -9,8 +9,8 @@ IGNORED = frozenset(
     env.cfg_type env.type env.import_names env.replay_path env.act_scale
     env.manager.cfg_type env.manager.shared_memory env.manager.copy_on_get env.manager.context
     env.manager.auto_reset env.manager.episode_num env.manager.wait_num env.manager.step_wait_timeout
-    env.manager.connect_timeout env.manager.reset_timeout env.manager.reset_inplace env.manager.retry_type
-    env.manager.retry_waiting_time env.manager.max_retry env.manager.step_timeout
+    env.manager.connect_timeout env.manager.reset_inplace env.manager.retry_type
+    env.manager.retry_waiting_time env.manager.max_retry
     policy.cfg_type policy.on_policy policy.multi_gpu policy.bp_update_sync policy.traj_len_inf policy.action_space
     policy.transition_with_policy_data policy.import_names policy.priority_IS_weight
     policy.learn.learner policy.learn.multi_gpu policy.learn.update_per_collect policy.learn.epoch_per_collect
@@ -45,10 +45,18 @@ ONLY_VALUES: dict[str, tuple[Any, ...]] = {
 }
 """Keys whose other values ask for maths that we lack."""
 
+_MANAGER_TYPES = {
+    "base": "base",
+    "base_v2": "base",
+    "subprocess": "subprocess",
+    "subprocess_v2": "subprocess",
+    "async_subprocess": "subprocess",
+}
+
 
 def merge_create_config(config: dict[str, Any], create_config: Mapping[str, Any]) -> None:
     """Carry over the types that DI-engine keeps in a second dictionary, unless `config` names its own."""
     if policy_type := create_config.get("policy", {}).get("type"):
         config.setdefault("policy", {}).setdefault("type", policy_type)
-    if create_config.get("env_manager", {}).get("type") == "base":
-        config.setdefault("env", {}).setdefault("manager", {}).setdefault("type", "base")
+    if manager_type := _MANAGER_TYPES.get(create_config.get("env_manager", {}).get("type")):
+        config.setdefault("env", {}).setdefault("manager", {}).setdefault("type", manager_type)

@@ -4,8 +4,21 @@ from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import AtariEnv
 from rlpipe.envs.manager import EnvManager
 from rlpipe.envs.serial import SerialEnvManager
+from rlpipe.envs.subprocess import SubprocessEnvManager
+from rlpipe.envs.vector import VectorEnvManager
 
 DingEnvWrapper = EnvAdapter
 BaseEnvManagerV2 = SerialEnvManager
+SubprocessEnvManagerV2 = SubprocessEnvManager
 
-__all__ = ["AtariEnv", "BaseEnvManagerV2", "DingEnvWrapper", "EnvAdapter", "EnvManager", "SerialEnvManager"]
+__all__ = [
+    "AtariEnv",
+    "BaseEnvManagerV2",
+    "DingEnvWrapper",
+    "EnvAdapter",
+    "EnvManager",
+    "SerialEnvManager",
+    "SubprocessEnvManager",
+    "SubprocessEnvManagerV2",
+    "VectorEnvManager",
+]

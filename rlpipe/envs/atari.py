@@ -136,6 +136,26 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         self._stack = stack
 
 
+def make_vector_atari(settings: EnvSettings, count: int) -> Any:
+    """ale-py's C++ vector env, with the id's own sticky actions and as near to `AtariEnv` as it goes."""
+    spec = _make_console(settings).spec
+    try:
+        env = require("ale_py").AtariVectorEnv(
+            num_envs=count,
+            **{**spec.kwargs, "frameskip": FRAME_SKIP},
+            autoreset_mode="SameStep",
+            stack_num=settings.frame_stack or FRAME_STACK,
+            noop_max=settings.noop_max,
+            use_fire_reset=settings.auto_fire,
+            reward_clipping=False,  # the manager clips, after it has counted the score
+            life_loss_info=settings.is_train,  # its `episodic_life` would restart the whole game at each life
+        )
+    except TypeError as error:
+        raise UsageError(f"Atari's vector env does not take env.kwargs {settings.kwargs}: {error}") from None
+    env.spec = spec
+    return env
+
+
 def _make_console(settings: EnvSettings) -> Any:
     """ale-py's own env, which knows each id's ROM, mode and sticky actions."""
     ale_py = require("ale_py")

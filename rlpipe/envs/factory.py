@@ -1,7 +1,9 @@
 """Making envs and managers from the config's `env` section."""
 
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,23 +11,59 @@ from typing import Any
 import gymnasium
 
 from rlpipe.envs.adapter import EnvAdapter
-from rlpipe.envs.atari import AtariEnv, is_atari
+from rlpipe.envs.atari import AtariEnv, is_atari, make_vector_atari
+from rlpipe.envs.autoreset import Vector
 from rlpipe.envs.manager import EnvManager
 from rlpipe.envs.serial import SerialEnvManager
 from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.subprocess import SubprocessEnvManager, usable_cores
+from rlpipe.envs.vector import VectorEnvManager
 from rlpipe.utils.errors import UsageError
 
 
 def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
     settings = EnvSettings.parse(cfg, "env")
-    if settings.env_id is None:
-        raise UsageError("env.env_id is missing; set it to a Gymnasium id such as CartPole-v1, or pass --env")
     if is_atari(settings.env_id):
         return EnvAdapter(AtariEnv(settings))
+    with _making(settings) as env_id:
+        return EnvAdapter(gymnasium.make(env_id, **settings.kwargs))
+
+
+def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) -> EnvManager:
+    """The manager that `env.manager.type` names. Only for `training` do Atari envs clip rewards and end at a life."""
+    cfg = {**cfg, "is_train": training}
+    settings = EnvSettings.parse(cfg, "env")
+    kind, atari = settings.manager.type, is_atari(settings.env_id)
+    if kind == "vector":
+        settings.manager.refuse_restarts()
+        make = make_vector_atari if atari else _make_vector
+        return VectorEnvManager(partial(make, settings), count, clip_rewards=atari and training)
+    if kind == "auto":
+        pays = atari and count > 1 and usable_cores() > 1 and os.name == "posix"
+        kind = "subprocess" if pays or settings.manager.max_restarts else "base"
+    manager = SubprocessEnvManager if kind == "subprocess" else SerialEnvManager
+    return manager([partial(make_env, cfg)] * count, cfg.get("manager"))
+
+
+def _make_vector(settings: EnvSettings, count: int) -> Vector:
+    with _making(settings) as env_id:
+        return gymnasium.make_vec(env_id, count, **settings.kwargs)
+
+
+@contextmanager
+def _making(settings: EnvSettings) -> Iterator[str]:
+    """Yield an id that Gymnasium can find, and explain its refusals."""
+    if settings.env_id is None:
+        raise UsageError("env.env_id is missing; set it to a Gymnasium id such as CartPole-v1, or pass --env")
+    if settings.frame_stack not in (None, 1):
+        raise UsageError(
+            f"env.frame_stack is for Atari ids such as PongNoFrameskip-v4 and ALE/Pong-v5, not {settings.env_id}; "
+            "remove it, and stack frames in your env"
+        )
     if ":" in settings.env_id and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return EnvAdapter(gymnasium.make(settings.env_id, **settings.kwargs))
+        yield settings.env_id
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
         raise UsageError(
             f"Cannot make the env {settings.env_id!r}: {error}\n"
@@ -35,7 +73,3 @@ def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
         if not settings.kwargs:
             raise
         raise UsageError(f"{settings.env_id} does not take env.kwargs {settings.kwargs}: {error}") from None
-
-
-def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) -> EnvManager:
-    return SerialEnvManager([partial(make_env, {**cfg, "is_train": training})] * count, cfg.get("manager"))

@@ -8,6 +8,7 @@ import numpy as np
 
 from rlpipe.envs.codec import Array
 from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.observations import join
 from rlpipe.envs.player import Episode
 from rlpipe.utils.errors import RunError
 
@@ -24,6 +25,33 @@ class Step(NamedTuple):
     """What to act on now: `next_obs`, or the first observation of a new episode."""
     episodes: dict[int, Episode]
     """The episodes that have just finished, by env index."""
+
+
+def join_steps(parts: Sequence[Step]) -> Step:
+    """One step of all envs, from those of consecutive groups of them."""
+    next_obs, reward, terminated, truncated, obs, episodes = zip(*parts, strict=True)
+    joined = join(next_obs)
+    return Step(
+        joined,
+        np.concatenate(reward),
+        np.concatenate(terminated),
+        np.concatenate(truncated),
+        joined if all(part.obs is part.next_obs for part in parts) else join(obs),
+        {index: episode for part in episodes for index, episode in part.items()},
+    )
+
+
+class EnvsRestarted(RunError):
+    """Raised by `step` when envs failed and were replaced, as `env.manager.max_restarts` allows.
+
+    Their actions led nowhere, and a made-up transition would corrupt a target. So cut the streams of the envs
+    `indices`, choose their actions anew from those rows of `obs`, and call `step` again. The other envs have
+    taken their actions already: the second call ignores theirs, and returns their outcomes with the rest.
+    """
+
+    def __init__(self, indices: list[int], obs: Any) -> None:
+        super().__init__(f"Envs {indices} were restarted, but the code that steps them does not catch EnvsRestarted")
+        self.indices, self.obs = indices, obs
 
 
 class EnvManager(ABC):
@@ -48,6 +76,10 @@ class EnvManager(ABC):
         self._check_finite(reward, "a reward")
         encoded = self._encode(next_obs)
         return Step(encoded, reward, terminated, truncated, encoded if obs is next_obs else self._encode(obs), episodes)
+
+    def ask_players(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any] | None:
+        """Call a method of each env's `Player`, with one tuple of arguments for each. None if there are no players."""
+        return None
 
     @abstractmethod
     def close(self) -> None:

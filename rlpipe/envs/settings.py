@@ -4,12 +4,25 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from rlpipe.utils.settings import Count, Number, PositiveCount, Settings
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Settings
 
 
 class ManagerSettings(Settings):
-    type: Literal["base"] = "base"
-    """Where envs run: `base` is in this process."""
+    type: Literal["auto", "base", "subprocess", "vector"] = "auto"
+    """Where envs run: this process (`base`), workers, or a native vector env. `auto` gives Atari workers."""
+    workers: PositiveCount | None = None
+    """Subprocess: the processes that share the envs. Left out, one for each core."""
+    step_timeout: Positive | None = 60.0
+    """Subprocess: seconds after which an env's step counts as hung."""
+    reset_timeout: Positive | None = 300.0
+    """Subprocess: the same, for making an env and for its first reset."""
+    max_restarts: Count = 0
+    """Subprocess: how often a worker whose env crashed or hung is replaced, before that ends the run."""
+
+    def refuse_restarts(self) -> None:
+        if self.max_restarts:
+            raise UsageError("env.manager.max_restarts needs envs in workers; set env.manager.type to subprocess")
 
 
 class EnvSettings(Settings):

@@ -1,0 +1,118 @@
+"""From each of Gymnasium's autoreset modes to our one convention: an env restarts in the step that ends it."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from rlpipe.envs import observations
+from rlpipe.envs.codec import Array
+from rlpipe.envs.manager import Step
+from rlpipe.utils.errors import UsageError
+
+Vector = VectorEnv[Any, Any, Any]
+
+
+def driver_for(env: Vector) -> "Driver":
+    ale_py = sys.modules.get("ale_py")
+    return _AtariDriver(env) if ale_py and isinstance(env.unwrapped, ale_py.AtariVectorEnv) else Driver(env)
+
+
+class Driver:
+    """Steps one native vector env, so that every step of every env is a transition."""
+
+    def __init__(self, env: Vector) -> None:
+        self.env = env
+        # The attribute comes first, since some envs write their mode into metadata that their whole class shares.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+
+    @property
+    def keeps_in_step(self) -> bool:
+        """Whether one env can restart while the others stand still.
+
+        In next-step mode that takes a partial reset, which an unknown env or wrapper may mistake for a full one.
+        """
+        known = isinstance(self.env, SyncVectorEnv | AsyncVectorEnv | CartPoleVectorEnv)
+        return known or self.mode is not AutoresetMode.NEXT_STEP or self.env.num_envs == 1
+
+    def reset(self, seeds: Sequence[int]) -> Any:
+        one_each = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        seed: Any = list(seeds) if one_each else seeds[0] >> 1  # native code may take a signed 32-bit seed
+        return observations.copy(self.env.reset(seed=seed)[0])
+
+    def step(self, actions: Array) -> tuple[Step, Array]:
+        """A step with no `episodes` yet, and which envs have started a new game."""
+        obs, reward, terminated, truncated, info = self.env.step(actions)
+        obs = next_obs = observations.copy(obs)
+        reward, terminated, truncated = np.array(reward, float), np.array(terminated, bool), np.array(truncated, bool)
+        over = self._games_over(terminated, truncated, info)
+        if over.any():
+            if self.mode is AutoresetMode.SAME_STEP:
+                next_obs = observations.copy(obs)
+                for index in np.flatnonzero(over):
+                    next_obs[index] = info["final_obs"][index]
+            else:
+                obs = observations.copy(next_obs)
+                obs[over] = self._restart(over, actions)[over]
+        return Step(next_obs, reward, terminated, truncated, obs, {}), over
+
+    def _games_over(self, terminated: Array, truncated: Array, info: dict[str, Any]) -> Array:
+        over: Array = terminated | truncated
+        return over
+
+    def _restart(self, over: Array, actions: Array) -> Any:
+        env = self.env
+        if self.mode is AutoresetMode.NEXT_STEP and env.num_envs == 1:
+            return env.step(actions)[0]
+        if isinstance(env, CartPoleVectorEnv):  # it has no partial reset, but a step is easily taken back
+            state, steps = np.array(env.state), env.steps.copy()
+            obs = env.step(actions)[0]
+            env.state, env.steps = np.where(over, np.asarray(env.state), state), np.where(over, env.steps, steps)
+            env.prev_done = np.zeros_like(over)
+            return obs
+        return env.reset(options={"reset_mask": over.copy()})[0]
+
+
+class _AtariDriver(Driver):
+    """ale-py's C++ env. With `life_loss_info` it reports `terminated` at a lost life, and does not reset."""
+
+    def __init__(self, env: Vector) -> None:
+        super().__init__(env)
+        if getattr(env.unwrapped, "batch_size", env.num_envs) != env.num_envs:
+            raise UsageError("AtariVectorEnv must step all of its envs together; leave its batch_size out")
+
+    @property
+    def keeps_in_step(self) -> bool:
+        return self.env is self.env.unwrapped or super().keeps_in_step
+
+    def reset(self, seeds: Sequence[int]) -> Any:
+        seed: Any = np.array(seeds) >> 1
+        return self._note(*self.env.reset(seed=seed))
+
+    def _games_over(self, terminated: Array, truncated: Array, info: dict[str, Any]) -> Array:
+        lives, began = self._lives, self._began
+        self._note(None, info)
+        restarted: Array = self._began != began
+        if self.mode is AutoresetMode.SAME_STEP:
+            return restarted
+        if restarted.any():
+            raise UsageError(
+                "AtariVectorEnv restarted a game that had lives left, as episodic_life=True does; "
+                "use life_loss_info=True in its place, or autoreset_mode='SameStep'"
+            )
+        over: Array = truncated | (terminated & ~((self._lives > 0) & (self._lives < lives)))
+        return over
+
+    def _restart(self, over: Array, actions: Array) -> Any:
+        if self.env is not self.env.unwrapped:  # and so it is alone
+            obs, *_, info = self.env.step(actions)
+            return self._note(obs, info)
+        return self._note(*self.env.reset(options={"reset_mask": over.copy()}))
+
+    def _note(self, obs: Any, info: dict[str, Any]) -> Any:
+        self._lives, self._began = info["lives"].copy(), info["frame_number"] - info["episode_frame_number"]
+        return obs

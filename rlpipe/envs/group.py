@@ -1,0 +1,107 @@
+"""Several players stepped one after another: all of an in-process manager's envs, or one worker's share."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from rlpipe.envs import observations
+from rlpipe.envs.codec import Array
+from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.manager import Step
+from rlpipe.envs.player import EnvFactory, Player
+from rlpipe.utils.errors import RunError, UsageError
+
+
+def check_factories(env_fn: Sequence[EnvFactory]) -> list[EnvFactory]:
+    if not isinstance(env_fn, Sequence) or not env_fn or not all(map(callable, env_fn)):
+        raise UsageError("env_fn must be a list of functions that each make an env: [lambda: gym.make(...)] * 8")
+    return list(env_fn)
+
+
+class Group:
+    """The envs numbered from `first`, each made when it is first needed. `description` is that of env 0."""
+
+    def __init__(
+        self,
+        factories: Sequence[EnvFactory],
+        first: int = 0,
+        description: EnvDescription | None = None,
+        new_player: Callable[[EnvFactory, int], Player] = lambda factory, index: Player(factory),
+    ) -> None:
+        self._factories, self._first, self._description, self._new_player = factories, first, description, new_player
+        self._players: list[Player] = []
+
+    def describe(self) -> EnvDescription:
+        if self._description is None:
+            self._make(1)
+            self._description = self._players[0].description
+        return self._description
+
+    def reset(self, seeds: Sequence[int]) -> Any:
+        description = self.describe()
+        space = description.observation_space
+        obs = observations.allocate(space, len(self._factories))
+        for index, first in enumerate(self.ask("reset", [(seed,) for seed in seeds])):
+            if not observations.fits(first, space):
+                raise UsageError(
+                    f"Env {self._first + index} of {description.name} returned an observation of shape "
+                    f"{np.shape(first)}, but observation_space is {space}; make the two agree"
+                )
+            obs[index] = first
+        return obs
+
+    def step(self, actions: Array) -> Step:
+        players, count = self._players, len(self._factories)
+        if len(players) < count:
+            raise UsageError("The envs have not started; call reset before step")
+        next_obs = observations.allocate(self.describe().observation_space, count)
+        reward, terminated, truncated = np.empty(count, np.float32), np.empty(count, bool), np.empty(count, bool)
+        episodes, ended, index = {}, [], 0
+        try:
+            for index, action in enumerate(actions):
+                next_obs[index], reward[index], terminated[index], truncated[index], over = players[index].step(action)
+                if over:
+                    ended.append(index)
+            obs = observations.copy(next_obs) if ended else next_obs
+            for index in ended:
+                if episode := players[index].finished():
+                    episodes[self._first + index] = episode
+                obs[index] = players[index].reset()
+        except Exception as error:
+            raise self._blame(index, error) from error
+        return Step(next_obs, reward, terminated, truncated, obs, episodes)
+
+    def ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Call a method of every `Player`, each with its own arguments."""
+        self._make(len(self._factories))
+        answers = []
+        for index, (player, given) in enumerate(zip(self._players, arguments, strict=True)):
+            try:
+                answers.append(getattr(player, method)(*given))
+            except UsageError:
+                raise
+            except Exception as error:
+                raise self._blame(index, error) from error
+        return answers
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            while self._players:
+                stack.callback(self._players.pop().env.close)
+
+    def _make(self, count: int) -> None:
+        for index in range(len(self._players), count):
+            try:
+                player = self._new_player(self._factories[index], self._first + index)
+            except UsageError:
+                raise
+            except Exception as error:
+                raise RunError(f"Env {self._first + index} could not be made: {error!r}") from error
+            if any(player.env.unwrapped is other.env.unwrapped for other in self._players):
+                raise UsageError("Two functions in env_fn returned the same env; each call must make a new one")
+            self._players.append(player)
+
+    def _blame(self, index: int, error: Exception) -> RunError:
+        return RunError(f"Env {self._first + index} of {self.describe().name} raised {error!r}")

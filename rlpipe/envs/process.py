@@ -1,0 +1,109 @@
+"""The manager's hold on one worker process."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from rlpipe.envs.channel import Channel, nameless_memory
+from rlpipe.utils.errors import RunError
+
+_TICK = 0.1  # seconds between looks at a worker that has not answered
+
+
+class WorkerProcess:
+    """Starts a fresh interpreter for the envs `indices`. Forking is not safe beside NNG, CUDA or threads."""
+
+    def __init__(self, indices: range) -> None:
+        ours, theirs = socket.socketpair()
+        memory = nameless_memory()
+        lifeline, self._lifeline = os.pipe()
+        self._channel = Channel(ours.detach(), memory)
+        self._channel.busy_env = indices[0]
+        self._answers = select.poll()
+        self._answers.register(self._channel.connection, select.POLLIN)
+        descriptors = theirs.fileno(), memory, lifeline
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "rlpipe.envs.worker", *map(str, descriptors)],
+                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+        os.close(lifeline)
+        self._owner = os.getpid()
+
+    def request(self, method: str, *arguments: Any) -> None:
+        with suppress(ConnectionError):  # `reply` says how it died
+            self._channel.send((method, arguments))
+
+    def reply(self, timeout: float | None, setting: str) -> Any:
+        """Wait for the answer, allowing each env `timeout` seconds, which the key `setting` has set."""
+        # Ticks are counted, not the clock, so that time spent suspended does not look like a hang.
+        busy, ticks = self._channel.busy_env, 0
+        while not self._answers.poll(_TICK * 1000):
+            if self._process.poll() is not None:  # a child of the env may be holding the socket open
+                raise self._death()
+            ticks = ticks + 1 if busy == self._channel.busy_env else 0
+            busy = self._channel.busy_env
+            if timeout is not None and ticks * _TICK >= timeout:
+                raise RunError(
+                    f"Env {busy} hung: it has not answered for {timeout:g} s. "
+                    f"If it is only slow, raise env.manager.{setting}."
+                )
+        try:
+            error, result = self._channel.receive()
+        except (EOFError, OSError):
+            raise self._death() from None
+        if error:
+            raise error(result)
+        return result
+
+    def hang_up(self) -> None:
+        """Have it close its envs and exit, once it is done with what it is doing."""
+        self._channel.connection.close()
+
+    def end(self, grace: float) -> None:
+        """Give it `grace` seconds to exit, then kill it and whatever its envs started."""
+        if os.getpid() != self._owner:  # a fork of the manager is exiting
+            return
+        try:
+            self.hang_up()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(grace)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._channel.close()
+            os.close(self._lifeline)
+
+    def _death(self) -> RunError:
+        try:
+            status = self._process.wait(5)
+            how = f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
+        except subprocess.TimeoutExpired:
+            how = "closed its connection"
+        return RunError(
+            f"Env {self._channel.busy_env} stopped: its worker process {how}. "
+            "Look above for what it printed, or set env.manager.type to base to debug it in this process."
+        )
+
+
+def end_all(workers: Collection[WorkerProcess], grace: float) -> None:
+    deadline = time.monotonic() + grace
+    for worker in workers:
+        worker.hang_up()
+    for worker in workers:
+        worker.end(max(0, deadline - time.monotonic()))
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

@@ -1,0 +1,185 @@
+"""The env manager whose envs run in worker processes."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import cloudpickle
+import gymnasium
+
+from rlpipe.envs.codec import Array
+from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.group import check_factories
+from rlpipe.envs.manager import EnvManager, EnvsRestarted, Step, join_steps
+from rlpipe.envs.observations import join
+from rlpipe.envs.player import EnvFactory
+from rlpipe.envs.process import WorkerProcess, end_all
+from rlpipe.envs.settings import ManagerSettings
+from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.seeding import integer_seeds, seed_sequence
+
+log = logging.getLogger(__name__)
+
+_GRACE, _GRACE_AFTER_FAILURE = 10.0, 1.0  # seconds in which workers may close their envs
+
+Share = range  # the indices of one worker's envs
+
+
+def usable_cores() -> int:
+    """This process's part of the machine, which it may share with other ranks."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+class SubprocessEnvManager(EnvManager):
+    """Steps its envs in worker processes: for envs that are slow, or that may crash or hang.
+
+    It takes the arguments of `SerialEnvManager`, and gives the same trajectories. The functions are sent to
+    the workers with cloudpickle, so lambdas will do.
+    """
+
+    def __init__(self, env_fn: Sequence[EnvFactory], cfg: Mapping[str, Any] | None = None) -> None:
+        if os.name != "posix":
+            raise UsageError("Subprocess envs need Linux or macOS; set env.manager.type to base or vector")
+        self._factories = check_factories(env_fn)
+        self.settings = ManagerSettings.parse(cfg, "env.manager")
+        self.num_envs = len(env_fn)
+        count = min(self.num_envs, self.settings.workers or usable_cores())
+        self._shares = [Share(*edges) for edges in pairwise(self.num_envs * i // count for i in range(count + 1))]
+        self._workers: dict[Share, WorkerProcess] = {}
+        self._seeds: Sequence[int] = ()
+        self._obs: dict[Share, Any] = {}  # what each share is to act on
+        self._stepped: dict[Share, Step] = {}  # held back while restarted envs catch up
+        self._restarts = 0
+        weakref.finalize(self, _end, self._workers, _GRACE)
+
+    @cached_property
+    def description(self) -> EnvDescription:
+        with self._closing_on_failure():
+            self._start(self._shares[:1], None)
+            worker = self._workers[self._shares[0]]
+            worker.request("describe")
+            description: EnvDescription = worker.reply(self.settings.reset_timeout, "reset_timeout")
+            return description
+
+    def ask_players(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
+        given = arguments or [()] * self.num_envs
+        with self._closing_on_failure():
+            self._start(self._shares, self.description)
+            answers, failures = self._exchange(self._shares, "ask", lambda share: (method, _part(given, share)))
+            if failures:
+                raise next(iter(failures.values()))
+        return [answer for share in self._shares for answer in answers[share]]
+
+    def close(self) -> None:
+        self._obs, self._stepped = {}, {}
+        _end(self._workers, _GRACE)
+
+    def _reset(self, seeds: Sequence[int]) -> Any:
+        self._seeds, self._stepped = list(seeds), {}
+        with self._closing_on_failure():
+            self._restart(self._reset_shares(self._shares, self._seeds))
+        return join([self._obs[share] for share in self._shares])
+
+    def _step(self, actions: Array) -> Step:
+        if not self._workers:
+            raise UsageError("The envs have not started; call reset before step")
+        due = [share for share in self._shares if share not in self._stepped]
+        with self._closing_on_failure():
+            steps, failures = self._exchange(due, "step", lambda share: (_part(actions, share),))
+            self._stepped.update(steps)
+            self._restart(failures)
+        if failures:
+            obs = self._encode(join([self._obs[share] for share in self._shares]))
+            raise EnvsRestarted([index for share in failures for index in share], obs)
+        steps, self._stepped = self._stepped, {}
+        self._obs = {share: step.obs for share, step in steps.items()}
+        return join_steps([steps[share] for share in self._shares])
+
+    def _exchange(
+        self, shares: list[Share], method: str, arguments: Callable[[Share], tuple[Any, ...]]
+    ) -> tuple[dict[Share, Any], dict[Share, RunError]]:
+        """Call a method of these workers' groups, all at once. Failures are returned if restarts are left."""
+        setting = "step_timeout" if method == "step" else "reset_timeout"
+        for share in shares:
+            self._workers[share].request(method, *arguments(share))
+        results, failures = {}, {}
+        for share in shares:
+            try:
+                results[share] = self._workers[share].reply(getattr(self.settings, setting), setting)
+            except RunError as error:
+                failures[share] = error
+                if self._restarts + len(failures) > self.settings.max_restarts:
+                    if self.settings.max_restarts:
+                        raise RunError(f"{error}\nAll {self._restarts} of env.manager.max_restarts are used.") from None
+                    raise
+        return results, failures
+
+    def _reset_shares(self, shares: list[Share], seeds: Sequence[int]) -> dict[Share, RunError]:
+        self._start(shares, self.description)
+        obs, failures = self._exchange(shares, "reset", lambda share: (_part(seeds, share),))
+        self._obs.update(obs)
+        return failures
+
+    def _restart(self, failures: dict[Share, RunError]) -> None:
+        """Replace whole workers, since a failure may have damaged anything in its process."""
+        while failures:
+            for share, error in failures.items():
+                self._restarts += 1
+                log.warning("Restarting the worker of envs %d to %d. %s", share[0], share[-1], error)
+                self._workers.pop(share).end(_GRACE_AFTER_FAILURE)
+            seeds = [integer_seeds(seed_sequence(seed, "restart", self._restarts), 1)[0] for seed in self._seeds]
+            failures = self._reset_shares(list(failures), seeds)
+
+    def _start(self, shares: list[Share], description: EnvDescription | None) -> None:
+        if not (absent := [share for share in shares if share not in self._workers]):
+            return
+        factories, specs = [_pickled(index, each) for index, each in enumerate(self._factories)], _registered_specs()
+        for share in absent:
+            self._workers[share] = WorkerProcess(share)
+        for share in absent:
+            self._workers[share].request("open", _part(factories, share), specs, share[0], description)
+        for share in absent:
+            self._workers[share].reply(self.settings.reset_timeout, "reset_timeout")
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """After an error or an interrupt, replies are outstanding and the workers are of no more use."""
+        try:
+            yield
+        except BaseException:
+            _end(self._workers, _GRACE_AFTER_FAILURE)
+            raise
+
+
+def _part(values: Any, share: Share) -> Any:
+    return values[share.start : share.stop]
+
+
+def _end(workers: dict[Share, WorkerProcess], grace: float) -> None:
+    end_all([workers.pop(share) for share in list(workers)], grace)
+
+
+def _pickled(index: int, factory: EnvFactory) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(factory))
+    except Exception as error:
+        raise UsageError(
+            f"The function for env {index} cannot be sent to a worker process: {error}. "
+            "Open files, locks and sockets inside it, rather than referring to ones made outside."
+        ) from None
+
+
+def _registered_specs() -> dict[str, bytes]:
+    """So that a worker can make an id that only the user's script has registered."""
+    specs = {}
+    for env_id, spec in gymnasium.registry.items():
+        if not str(spec.entry_point).startswith("gymnasium."):
+            with suppress(Exception):  # most likely an env that this run has no use for
+                specs[env_id] = cloudpickle.dumps(spec)
+    return specs

@@ -1,0 +1,108 @@
+"""The program of an env worker. Being a module of its own, it loads neither the user's script nor torch.
+
+A request is `(name of a method of Group, arguments)`. Its reply is `(None, result)` or `(error class, message)`.
+The first request, `open`, makes the group, and the end of the connection closes it.
+"""
+
+import fcntl
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from rlpipe.envs.channel import Channel
+from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.group import Group
+from rlpipe.envs.player import EnvFactory, Player
+from rlpipe.utils.errors import RunError, UsageError
+
+
+class _TrackedPlayer(Player):
+    """Notes its index before it calls the env, so that the manager knows which env a crash or a hang is in."""
+
+    def __init__(self, channel: Channel, factory: EnvFactory, index: int) -> None:
+        self._channel, self._index = channel, index
+        channel.busy_env = index
+        super().__init__(factory)
+
+    def reset(self, seed: int | None = None) -> Any:
+        self._channel.busy_env = self._index
+        return super().reset(seed)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, bool]:
+        self._channel.busy_env = self._index
+        return super().step(action)
+
+
+def _make_env(pickled: bytes, specs: dict[str, bytes]) -> Any:
+    """The manager's registered ids are adopted only when one is missed, since loading them may import anything."""
+    factory = pickle.loads(pickled)
+    try:
+        return factory()
+    except Exception as error:
+        if not any(isinstance(each, gymnasium.error.UnregisteredEnv) for each in (error, error.__context__)):
+            raise
+    for env_id in specs.keys() - gymnasium.registry.keys():
+        with suppress(Exception):  # if it was the wanted one, the factory says so again
+            gymnasium.registry.setdefault(env_id, pickle.loads(specs[env_id]))
+    return factory()
+
+
+def _open(
+    channel: Channel, factories: list[bytes], specs: dict[str, bytes], first: int, description: EnvDescription | None
+) -> Group:
+    makers = [partial(_make_env, factory, specs) for factory in factories]
+    return Group(makers, first, description, partial(_TrackedPlayer, channel))
+
+
+def _serve(channel: Channel) -> None:
+    group = _open(channel, *channel.receive()[1])
+    with closing(group):
+        channel.send((None, None))
+        while True:
+            method, arguments = channel.receive()
+            try:
+                reply: tuple[Any, Any] = None, getattr(group, method)(*arguments)
+            except UsageError as error:
+                reply = UsageError, str(error)
+            except RunError as error:
+                reply = RunError, f"{error}\n{''.join(traceback.format_exception(error.__cause__)).rstrip()}"
+            channel.send(reply)
+
+
+def _die_with_manager(lifeline: int) -> None:
+    """Kill this process, and any that its envs started, when the manager's end of the pipe `lifeline` closes."""
+    if sys.platform == "linux":
+        # The kernel sends this even while an env is stuck holding the GIL. PR_SET_PDEATHSIG would too,
+        # but also when the thread that started us ends.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def main(socket: int, memory: int, lifeline: int) -> None:
+    for descriptor in (socket, memory, lifeline):
+        os.set_inheritable(descriptor, False)
+    _die_with_manager(lifeline)
+    # A cluster's scheduler signals every process of a job, but the manager needs its envs until it has stopped.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, this does not pass to an env's own children
+    with suppress(EOFError, ConnectionError):
+        _serve(Channel(socket, memory))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
