@@ -69,10 +69,10 @@ class Driver:
         if self.mode is AutoresetMode.NEXT_STEP and env.num_envs == 1:
             return env.step(actions)[0]
         if isinstance(env, CartPoleVectorEnv):  # it has no partial reset, but a step is easily taken back
-            state, steps = np.array(env.state), env.steps.copy()
+            before = {name: getattr(env, name).copy() for name in ("state", "steps", "prev_done")}
             obs = env.step(actions)[0]
-            env.state, env.steps = np.where(over, np.asarray(env.state), state), np.where(over, env.steps, steps)
-            env.prev_done = np.zeros_like(over)
+            for name, value in before.items():
+                setattr(env, name, np.where(over, getattr(env, name), value))
             return obs
         return env.reset(options={"reset_mask": over.copy()})[0]
 

@@ -1,5 +1,8 @@
 """Between NumPy experience and a network's tensors."""
 
+import ctypes
+import platform
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,8 @@ from torch import Tensor
 from rlpipe.data.batch import tree_map
 
 CPU = torch.device("cpu")
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def to_tensors(arrays: Any, device: torch.device) -> Any:
@@ -25,6 +30,8 @@ def network_input(obs: Any) -> Any:
 
 def _as_tensor(array: Any) -> Tensor:
     tensor = torch.from_numpy(np.asarray(array, order="C")) if type(array) is np.ndarray else torch.as_tensor(array)
+    if tensor.dtype is torch.uint8 and tensor.ndim >= 4:
+        _keep_freed_memory()
     return tensor.float() if tensor.dtype is torch.float64 else tensor
 
 
@@ -34,3 +41,15 @@ def _as_float(obs: Tensor) -> Tensor:
     if obs.dtype == torch.uint8 and obs.ndim == 4:
         return obs.float().div_(255)
     return obs.float()
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Have glibc reuse the large blocks that minibatches of images take.
+
+    By default it returns them to the system after each update, and faulting them in again takes a fifth of the next.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(_M_MMAP_THRESHOLD, 128 << 20) or mallopt(_M_MMAP_THRESHOLD, 32 << 20):  # the most, before 2.35
+            mallopt(_M_TRIM_THRESHOLD, 512 << 20)
