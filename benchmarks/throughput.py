@@ -14,7 +14,7 @@ from pathlib import Path
 import yaml
 
 HERE = Path(__file__).resolve().parent
-WARM_UP_STEPS = {"ppo_cartpole": 2048, "dqn_cartpole": 1200}
+WARM_UP_STEPS = {"ppo_cartpole": 2048, "dqn_cartpole": 1200, "ppo_pong": 1024}
 PEER_PACKAGES = {"sb3": ["stable-baselines3", "ale-py", "opencv-python-headless"]}
 
 

@@ -60,6 +60,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         self._start = None
         if not self._ale.getFloat("repeat_action_probability"):
             # Going back to this state leaves `np_random` as the only randomness, and spares reloading the ROM.
+            # Gymnasium resets the console as it stands, so a few games, such as Q*bert, recall the one before.
             self._ale.reset_game()
             self._start = self._ale.cloneState(include_rng=True)
             self._start_screen = self._ale.getScreenGrayscale()
