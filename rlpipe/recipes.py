@@ -22,8 +22,10 @@ from rlpipe.framework.scheduler import Middleware
 from rlpipe.policy.actor_critic import ActorCriticPolicy
 from rlpipe.policy.base import Policy, algorithm
 from rlpipe.run.folder import Run, is_vacant
+from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import set_pkg_seed
+from rlpipe.utils.torchrun import DistContext
 
 
 def train(
@@ -54,7 +56,8 @@ def train(
             return Run(_train_as_job(cfg, make_policy, collectors, launch_options))
         if launch_options:
             raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
-        return Run(_train(cfg, make_policy, {}))
+        with DistContext(cfg.rank_timeout):
+            return Run(_train(cfg, make_policy, {}))
 
 
 def _train(cfg: Any, make_policy: Callable[[], Policy[Any]], roles: Mapping[int, Role]) -> Path:
@@ -91,7 +94,8 @@ def pipeline(cfg: Any, policy: Policy[Any] | None = None, exchanges: bool = Fals
     if exchanges:
         yield mw.ContextExchanger()
         yield mw.ModelExchanger(policy.model)
-    yield mw.interaction_evaluator(cfg, policy.eval_mode, evaluator_envs)
+    if get_rank() == 0:
+        yield mw.interaction_evaluator(cfg, policy.eval_mode, evaluator_envs)
     if "eps" in policy.explores_with:
         yield mw.eps_greedy_handler(cfg)
     yield mw.StepCollector(cfg, policy.collect_mode, collector_envs)
@@ -127,6 +131,6 @@ def _view(buffer: ReplayBuffer, settings: Any) -> ReplayBuffer:
 def _folder_name(cfg: Any, out: str | os.PathLike[str] | None) -> str:
     if out is None:
         return str(Path("runs", Path(cfg.exp_name).name))
-    if not is_vacant(Path(out).expanduser()):
+    if os.environ.get("RANK", "0") == "0" and not is_vacant(Path(out).expanduser()):
         raise UsageError(f"{out} already holds something; name a new or empty folder for the run")
     return os.fspath(out)

@@ -1,6 +1,7 @@
 """Train a preset or a config file."""
 
 import argparse
+import os
 
 from rlpipe.cli.launch import add_network_arguments, launch_options
 from rlpipe.cli.options import add_config_arguments, config_from, whole_number
@@ -28,6 +29,8 @@ def run(args: argparse.Namespace) -> None:
         collectors=args.collectors,
         **launch_options(args),
     )
+    if os.environ.get("RANK", "0") != "0":
+        return
     if args.attach_to:
         print("The job has ended; its run folder is on the learner's machine")
         return

@@ -7,7 +7,7 @@ from pydantic import Field, create_model
 
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.base import Policy
-from rlpipe.utils.settings import Count, PositiveCount, Settings
+from rlpipe.utils.settings import Count, Positive, PositiveCount, Settings
 
 
 class CheckpointSettings(Settings):
@@ -29,6 +29,8 @@ class RunSettings(Settings):
     """The root of every random stream."""
     max_env_step: PositiveCount | None = None
     """The run's budget of env steps."""
+    rank_timeout: Positive = 600.0
+    """Seconds without progress on any DDP rank after which the job ends."""
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     metrics: MetricsSettings = Field(default_factory=MetricsSettings)
     env: EnvSettings = Field(default_factory=EnvSettings)

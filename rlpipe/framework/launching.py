@@ -17,11 +17,19 @@ def launch(main: Callable[[], Any] | str, *, package: str | os.PathLike[str] = "
 
     `main` is a function, or its name as `MODULE.FUNCTION` under the folder `package`. The options are the flags of
     `rlpipe launch`. The result has what each `main` returned, where that is text, a path or a number.
+
+    Under torchrun it starts nothing: each of torchrun's processes is one node.
     """
     settings = LaunchOptions.parse(options)
     if not Path(package).is_dir():
         raise UsageError(f"--package is {package}, which is not a folder; give the one that holds your module")
     if not (callable(main) or isinstance(main, str)):
         raise UsageError(f"main must be a function or its dotted name, not {main!r}")
+    path = [str(Path(package).resolve()), *sys.path]
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        from rlpipe.framework.rendezvous import run_as_node  # it needs torch, which a launcher does not
+
+        sys.path[:] = path
+        return [run_as_node(main, settings)]
     with log_to_stderr():
-        return run_workers(main, settings, [str(Path(package).resolve()), *sys.path])
+        return run_workers(main, settings, path)

@@ -1,6 +1,6 @@
 """Turning the context of each iteration into metric rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from numbers import Real
 from typing import Any
@@ -29,13 +29,15 @@ class Recorder:
         with closing(MetricsWriter(self._run)) as self._writer:
             yield
 
-    def record(self, ctx: OnlineRLContext, seconds: float) -> None:
+    def record(self, ctx: OnlineRLContext, episodes: Sequence[float], seconds: float) -> None:
+        """`episodes` has the count, total score and total length of those that finished, on all ranks."""
         if ctx.eval_value is not None:
             self.record_evaluation(ctx.eval_output or ctx, float(ctx.eval_value), seconds)
-        for episode in ctx.finished_episodes:
-            self.latest.setdefault("episode_return", episode.score)  # something to show before the first row
-            self._means.add("episode_return", episode.score)
-            self._means.add("episode_length", episode.length)
+        count, score, length = episodes
+        if count:
+            self.latest.setdefault("episode_return", score / count)  # something to show before the first row
+            self._means.add("episode_return", score, count)
+            self._means.add("episode_length", length, count)
         if ctx.policy_lag is not None:
             self._means.add("policy_lag", ctx.policy_lag)
         for metrics in (ctx.train_output, ctx.collect_kwargs):

@@ -1,6 +1,7 @@
 """Everything about a run that no middleware should have to ask for."""
 
 import logging
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,8 +20,10 @@ from rlpipe.framework.scheduler import Role, Stage
 from rlpipe.policy.base import Policy
 from rlpipe.policy.threads import torch_threads
 from rlpipe.run.folder import Run
-from rlpipe.utils.distributed import get_rank, on_any_rank
+from rlpipe.utils.distributed import from_rank_zero, get_rank, in_group, totals
+from rlpipe.utils.errors import UsageError
 from rlpipe.utils.signals import Stopped, StopRequest
+from rlpipe.utils.torchrun import launched_processes
 
 if TYPE_CHECKING:
     from rlpipe.framework.runtime import Task
@@ -39,6 +42,8 @@ class Supervisor:
         self.run: Run | None = None
         """The run folder, on the one process that writes it."""
         self.max_env_step: int | None = None
+        self.remaining = 1.0
+        """The share of the step budget that was left when this iteration began, so the last updates still move."""
         self.solved = False
         self.best: Evaluation | None = None
         """The newest of the evaluations with the highest return."""
@@ -85,11 +90,17 @@ class Supervisor:
             if self.cfg is not None:
                 stack.enter_context(log_to_stderr())
             stack.enter_context(torch_threads(self.policies, learns=task.has_role(Role.LEARNER)))
+            if launched_processes() > 1 and not (in_group() or task.router.is_active):
+                raise UsageError(
+                    "This process is one of several that torchrun started, but each would train by itself; "
+                    "put the script's work inside `with rlpipe.utils.DistContext():`"
+                )
             check_pipeline()
             self._start_middleware()
             self._began = time.perf_counter()
             if self.cfg is not None and self.writes_files:
                 self._open_run(stack)
+            task.run_path = from_rank_zero(task.run_path)
             notice = "" if task.router.is_active else "Stopping after this iteration; a second signal stops at once"
             stack.enter_context(self.stop.listening(notice))
             try:
@@ -101,20 +112,27 @@ class Supervisor:
                 raise
             interrupted = self.stopping and not task.finish
             self._conclude("stopped" if interrupted else "solved" if self.solved else "finished")
+            totals(0)  # no rank goes on to read the summary before it is written
             if self.stopping:
-                raise Stopped(self.stop.signal)
+                raise Stopped(self.stop.signal or signal.SIGTERM)
 
     def after_iteration(self, ctx: Context) -> None:
-        task = self._task
+        """Have the ranks agree on how to go on, in one exchange, and record the iteration."""
+        task, ended = self._task, getattr(ctx, "finished_episodes", ())
+        sums = len(ended), sum(episode.score for episode in ended), sum(episode.length for episode in ended)
+        finish, solved, signalled, *episodes = totals(bool(task.finish), self.solved, self.stop.signal, *sums)
+        task.finish, self.solved, self.stopping = bool(finish), bool(solved), bool(signalled)
         if isinstance(ctx, OnlineRLContext) and task.has_role(Role.LEARNER):
             self._consider(ctx.eval_output)
             if self._recorder and self._progress:
-                self._recorder.record(ctx, self.wall_seconds)
+                self._recorder.record(ctx, episodes, self.wall_seconds)
                 self._progress.update(ctx.env_step, self._recorder.latest)
-            if self.max_env_step is not None and ctx.env_step >= self.max_env_step:
-                task.finish = True
-        task.finish = on_any_rank(task.finish)
-        self.stopping = bool(self.stop.signal)
+            self._spend_budget()
+
+    def _spend_budget(self) -> None:
+        if self.max_env_step is not None:
+            self.remaining = max(0.0, 1 - getattr(self._task.ctx, "env_step", 0) / self.max_env_step)
+            self._task.finish |= self.remaining == 0
 
     def note_evaluation(self, result: Evaluation) -> None:
         """Count an evaluation that came after the last iteration."""

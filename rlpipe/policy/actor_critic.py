@@ -1,6 +1,7 @@
 """What PPO and PPG share: sampling actions, estimating advantages, and the clipped objective."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from rlpipe.policy.base import Policy
 from rlpipe.policy.settings import LearnSettings, PolicySettings, RolloutSettings
 from rlpipe.policy.tensors import to_tensors
 from rlpipe.policy.update import Metrics
+from rlpipe.utils.distributed import largest
 from rlpipe.utils.settings import NonNegative, Positive
 
 _CHUNK = 1024  # observations valued at once, which bounds the memory that images take
@@ -117,6 +119,13 @@ class ActorCriticPolicy(Policy[S]):
         return None
 
 
-def minibatches(data: Batch, size: int, rng: np.random.Generator) -> "list[Tensor]":
-    """The row indices of one shuffled pass over `data`. The last minibatch may be short."""
-    return list(torch.from_numpy(rng.permutation(len(data))).to(data.value_target.device).split(size))
+def minibatches(data: Batch, size: int, rng: np.random.Generator) -> Sequence[Tensor]:
+    """The row indices of one shuffled pass over `data`. The last minibatch may be short.
+
+    Every rank gets as many as the rank with the most rows, or they could not average their gradients.
+    """
+    order, own_count = rng.permutation(len(data)), -(-len(data) // size)
+    if (count := largest(own_count)) > own_count:
+        order = np.resize(order, count * size)
+    indices: Tensor = to_tensors(order, data.value_target.device)
+    return indices.split(size)  # type: ignore[no-any-return]

@@ -68,7 +68,8 @@ class Policy(ABC, Generic[S]):
             raise UsageError(f"model must be an instance of torch.nn.Module, not {model!r}")
         if settings.cuda and not torch.cuda.is_available():
             log.info("policy.cuda is set, but there is no GPU: learning on the CPU")
-        self.device = torch.device("cuda" if settings.cuda and torch.cuda.is_available() else "cpu")
+        on_gpu = settings.cuda and torch.cuda.is_available()
+        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self.model = (self.Model(**settings.model.model_dump()) if model is None else model).to(self.device)
         self.remaining = 1.0
         """The share of the step budget that is left, for schedules."""

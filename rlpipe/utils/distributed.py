@@ -1,32 +1,98 @@
 """What data-parallel ranks share. A lone process is a world of one, where each call returns its input."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
 import torch
 import torch.distributed as dist
+from torch import Tensor
+
+from rlpipe.utils import arrays
+from rlpipe.utils.errors import RunError
+
+T = TypeVar("T")
 
 
-def _active() -> bool:
-    return dist.is_available() and dist.is_initialized()
+@dataclass
+class Pulse:
+    """This rank's signs of life, which `DistContext` watches."""
+
+    beats: int = 0
+    """Anything that may keep the other ranks waiting for long counts this up as it goes."""
+    waiting: bool = False
+
+
+pulse = Pulse()
 
 
 def get_rank() -> int:
     """This process's index among the data-parallel ranks."""
-    return dist.get_rank() if _active() else 0
+    return dist.get_rank() if in_group() else 0
 
 
 def get_world_size() -> int:
     """The number of data-parallel ranks."""
-    return dist.get_world_size() if _active() else 1
+    return dist.get_world_size() if in_group() else 1
 
 
-def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
+def in_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
     """Replace `tensor` by its sum over all ranks, and return it."""
     if get_world_size() > 1:
-        dist.all_reduce(tensor)
+        _together(dist.all_reduce, tensor)
     return tensor
+
+
+def totals(*numbers: float) -> list[float]:
+    """Each number, summed over all ranks."""
+    if get_world_size() == 1:
+        return list(numbers)
+    return sum_over_ranks(torch.tensor(numbers, dtype=torch.float64)).tolist()
 
 
 def on_any_rank(condition: bool) -> bool:
     """Whether `condition` holds somewhere, so that all ranks take the same branch."""
+    return bool(totals(condition)[0])
+
+
+def largest(number: int) -> int:
+    rank = get_rank()
+    return int(max(totals(*(number * (rank == each) for each in range(get_world_size())))))
+
+
+def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
+    if get_world_size() > 1:
+        for tensor in tensors:
+            dense = tensor.detach().contiguous()
+            _together(lambda each: dist.broadcast(each, 0), dense)
+            tensor.detach().copy_(dense)
+
+
+def from_rank_zero(value: T) -> T:
+    """Rank 0's `value`, on every rank. It travels as arrays and JSON."""
     if get_world_size() == 1:
-        return condition
-    return bool(sum_over_ranks(torch.tensor(int(condition))))
+        return value
+    message = bytearray(b"".join(arrays.encode(value)) if get_rank() == 0 else b"")
+    message += bytes(largest(len(message)) - len(message))
+    copy_from_rank_zero([torch.frombuffer(message, dtype=torch.uint8)])
+    shared: T = arrays.decode(message)
+    return shared
+
+
+def _together(collective: Callable[[Tensor], Any], tensor: Tensor) -> None:
+    pulse.waiting = True
+    try:
+        if tensor.is_cpu and dist.get_backend() == "nccl":  # a group that the user opened, with no CPU backend
+            collective(on_gpu := tensor.cuda())
+            tensor.copy_(on_gpu)
+        else:
+            collective(tensor)
+    except RuntimeError as error:
+        raise RunError(f"Rank {get_rank()} has lost another rank, whose own output says why ({error})") from None
+    finally:
+        pulse.waiting = False
+        pulse.beats += 1

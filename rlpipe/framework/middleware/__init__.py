@@ -9,7 +9,7 @@ from rlpipe.framework.middleware.exploration import eps_greedy_handler
 from rlpipe.framework.middleware.learner import OffPolicyLearner, multistep_trainer, trainer
 from rlpipe.framework.middleware.logger import online_logger
 from rlpipe.framework.middleware.replay import data_pusher, offpolicy_data_fetcher
-from rlpipe.framework.middleware.termination import termination_checker
+from rlpipe.framework.middleware.termination import ddp_termination_checker, termination_checker
 from rlpipe.framework.scheduler import middleware
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "OffPolicyLearner",
     "StepCollector",
     "data_pusher",
+    "ddp_termination_checker",
     "eps_greedy_handler",
     "gae_estimator",
     "interaction_evaluator",

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlpipe.data.batch import Batch
-from rlpipe.envs.manager import EnvManager
+from rlpipe.data.batch import Batch, tree_map
+from rlpipe.envs.manager import EnvManager, EnvsRestarted
 from rlpipe.envs.player import Episode
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.scheduler import Role
 from rlpipe.policy.base import Actor, policy_of
+from rlpipe.utils.distributed import pulse, totals
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import integer_seeds
 
@@ -23,6 +24,12 @@ def as_manager(envs: object) -> EnvManager:
     if not isinstance(envs, EnvManager):
         raise UsageError(f"Expected an env manager, such as SerialEnvManager([make_env] * 8), but got {envs!r}")
     return envs
+
+
+def _with_rows(old: Batch, new: Batch, rows: list[int]) -> dict[str, Any]:
+    mixed = old.map(np.copy)
+    tree_map(lambda into, source: into.__setitem__(rows, source[rows]), mixed, new)
+    return dict(mixed.items())
 
 
 class _Collector(Random, ABC):
@@ -41,6 +48,7 @@ class _Collector(Random, ABC):
         default = getattr(self.policy.settings, "random_collect_size", 0)
         self.random_collect_size: int = default if random_collect_size is None else random_collect_size
         self._obs: Any = None
+        self._streams = np.zeros(self.envs.num_envs, np.int64)
 
     def on_start(self, task: Task) -> None:
         self.policy.check_env(self.envs.description)
@@ -50,9 +58,11 @@ class _Collector(Random, ABC):
             raise UsageError(f"ctx.collect_kwargs lacks {missing[0]!r}; add eps_greedy_handler before the collector")
         if self._obs is None:
             self._obs = self.envs.reset(integer_seeds(self.seeds("collect"), self.envs.num_envs))
+            self._cut(list(range(self.envs.num_envs)), ctx)
         ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
-        ctx.env_step += ctx.trajectories.reward.size
-        ctx.env_episode += len(ctx.finished_episodes)
+        steps, episodes = totals(ctx.trajectories.reward.size, len(ctx.finished_episodes))
+        ctx.env_step += int(steps)
+        ctx.env_episode += int(episodes)
 
     def close(self) -> None:
         self._obs = None
@@ -62,26 +72,35 @@ class _Collector(Random, ABC):
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]: ...
 
     @cached_property
-    def _streams(self) -> Any:
-        """An id for each env. At 63 random bits, no two in a job are alike."""
-        return (self.seeds("streams").generate_state(self.envs.num_envs, np.uint64) >> 1).astype(np.int64)
-
-    @cached_property
     def _noise(self) -> torch.Generator:
         return torch.Generator().manual_seed(integer_seeds(self.seeds("noise"), 1)[0])
 
     def _step(self, ctx: OnlineRLContext) -> tuple[Batch, dict[int, Episode]]:
         """One transition of every env."""
-        inputs = Batch(obs=self._obs)
-        if ctx.env_step < self.random_collect_size:
-            outputs = {"action": self.envs.description.actions.sample(self.envs.num_envs, self.rng)}
-        else:
-            knobs = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
-            outputs = self._actor(Batch(inputs, **knobs) if knobs else inputs, self._noise)
-        step = self.envs.step(outputs["action"])
+        pulse.beats += 1
+        chosen = self._choose(ctx, self._obs)
+        while True:
+            try:
+                step = self.envs.step(chosen["action"])
+                break
+            except EnvsRestarted as restart:
+                self._cut(restart.indices, ctx)
+                chosen = _with_rows(Batch(chosen), Batch(self._choose(ctx, restart.obs)), restart.indices)
         self._obs = step.obs
         outcome = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
-        return Batch(inputs, **outputs, **outcome, next_obs=step.next_obs, stream=self._streams), step.episodes
+        return Batch(chosen, **outcome, next_obs=step.next_obs, stream=self._streams), step.episodes
+
+    def _choose(self, ctx: OnlineRLContext, obs: Any) -> dict[str, Any]:
+        if ctx.env_step < self.random_collect_size:
+            return {"obs": obs, "action": self.envs.description.actions.sample(self.envs.num_envs, self.rng)}
+        knobs = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
+        return {"obs": obs, **self._actor(Batch(obs=obs, **knobs), self._noise)}
+
+    def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
+        """Give these envs new streams. Returns bootstrap where a stream ends, as they do at a time limit."""
+        ids = self.seeds(f"streams from {ctx.env_step}").generate_state(len(envs), np.uint64)
+        self._streams = self._streams.copy()
+        self._streams[envs] = ids >> 1  # at 63 random bits, no two in a job are alike
 
 
 class StepCollector(_Collector):
@@ -113,9 +132,18 @@ class EpisodeCollector(_Collector):
             self._recent.append(step)
             self._ages += 1
             for env in np.flatnonzero(step.terminated | step.truncated).tolist():
-                steps = Batch.stack([each[env : env + 1] for each in self._recent[-self._ages[env] :]])
-                self._whole.append((steps, episodes.get(env)))
-                self._ages[env] = 0
+                self._set_aside(env, episodes.get(env))
             del self._recent[: len(self._recent) - self._ages.max()]
         delivered, self._whole = self._whole[:count], self._whole[count:]
         return Batch.concatenate([steps for steps, _ in delivered]), [episode for _, episode in delivered if episode]
+
+    def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
+        super()._cut(envs, ctx)
+        for env in envs:
+            if self._ages[env]:
+                self._set_aside(env, None)
+                self._whole[-1][0].truncated[-1] = True
+
+    def _set_aside(self, env: int, episode: Episode | None) -> None:
+        self._whole.append((Batch.stack([each[env : env + 1] for each in self._recent[-self._ages[env] :]]), episode))
+        self._ages[env] = 0

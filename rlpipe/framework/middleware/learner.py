@@ -11,10 +11,11 @@ from rlpipe.data.batch import Batch, leaves
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
 from rlpipe.framework.middleware.replay import Buffers, offpolicy_data_fetcher
-from rlpipe.framework.runtime import Task
+from rlpipe.framework.runtime import Task, current_task
 from rlpipe.policy.actor_critic import ActorCriticPolicy
 from rlpipe.policy.base import Policy, policy_of
 from rlpipe.policy.update import Metrics
+from rlpipe.utils.distributed import copy_from_rank_zero, from_rank_zero, get_world_size
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.pacing import Every
 
@@ -32,12 +33,12 @@ class trainer(Random):
         super().__init__(cfg)
         self.policy = policy_of(policy)
         self._log_due = Every(log_freq)
-        self._budget: int | None = cfg.get("max_env_step") if cfg else None
 
     def on_start(self, task: Task) -> None:
-        self._budget = task.supervisor.max_env_step
-        if self._budget is None and self.policy.has_schedule:
+        if task.supervisor.max_env_step is None and self.policy.has_schedule:
             raise UsageError("A linear schedule needs a step budget; set max_env_step, or make the schedule constant")
+        if get_world_size() > 1:  # ranks that start alike and average their gradients stay alike
+            self.policy.load_state_dict(from_rank_zero(self.policy.state_dict()))
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         self._conclude(ctx, self._learn(ctx))
@@ -46,9 +47,7 @@ class trainer(Random):
         if ctx.train_data is None:
             return []
         self._check_data(ctx.train_data)
-        # Schedules go by the step at which this data began, so the last updates still move.
-        began = ctx.env_step - (ctx.trajectories.reward.size if isinstance(ctx.trajectories, Batch) else 0)
-        return self.policy.train_on(ctx.train_data, self.rng, max(0, 1 - began / (self._budget or math.inf)))
+        return self.policy.train_on(ctx.train_data, self.rng, current_task().supervisor.remaining)
 
     def _check_data(self, data: Batch) -> None:
         name, views = self.policy.names[0], self.policy.views
@@ -64,6 +63,7 @@ class trainer(Random):
             ctx.train_output = _means(updates)
             self._check_finite(ctx, ctx.train_output, len(updates))
             ctx.train_iter += len(updates)
+            copy_from_rank_zero(self.policy.model.buffers())  # batch norm's statistics follow each rank's own data
             if self._log_due(ctx.train_iter):
                 log.info("update %d  %s", ctx.train_iter, format_metrics(ctx.train_output))
         if isinstance(ctx.trajectories, Batch):

@@ -21,3 +21,10 @@ class termination_checker(Bundled):
         for counter, limit in ((ctx.env_step, self.env_step_budget), (ctx.train_iter, self._max_train_iter)):
             if limit is not None and counter >= limit:
                 current_task().finish = True
+
+
+class ddp_termination_checker(termination_checker):
+    """The same. The counters are the job's and every task has its ranks agree, so `rank` has no effect."""
+
+    def __init__(self, max_env_step: float | None = None, max_train_iter: float | None = None, rank: int = 0) -> None:
+        super().__init__(max_env_step, max_train_iter)
