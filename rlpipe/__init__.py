@@ -6,9 +6,9 @@ from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from rlpipe.recipes import train
+    from rlpipe.recipes import resume, train
     from rlpipe.run.trained import load_policy
 
 __version__ = "0.1.0"
-__all__ = ["RunError", "UsageError", "load_policy", "train"]
-__getattr__ = lazy_exports(__name__, {"rlpipe.recipes": ["train"], "rlpipe.run.trained": ["load_policy"]})
+__all__ = ["RunError", "UsageError", "load_policy", "resume", "train"]
+__getattr__ = lazy_exports(__name__, {"rlpipe.recipes": ["resume", "train"], "rlpipe.run.trained": ["load_policy"]})

@@ -16,12 +16,14 @@ from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
 from rlpipe.envs.factory import make_manager
 from rlpipe.framework import Role, Task, launch
 from rlpipe.framework import middleware as mw
+from rlpipe.framework.archive import AUTO
 from rlpipe.framework.display import log_to_stderr
 from rlpipe.framework.router.plan import LaunchOptions
 from rlpipe.framework.scheduler import Middleware
 from rlpipe.policy.actor_critic import ActorCriticPolicy
 from rlpipe.policy.base import Policy, algorithm
 from rlpipe.run.folder import Run, is_vacant
+from rlpipe.run.origin import RESUME_VARIABLE, Origin
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import set_pkg_seed
@@ -36,33 +38,58 @@ def train(
     out: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     model: nn.Module | None = None,
+    resume: bool = False,
     collectors: int = 0,
     **launch_options: Any,
 ) -> Run:
     """Train a preset, a config file or a mapping, and return the run.
 
     `steps` is the budget of env steps. `out` is the run folder, by default a new one under `runs/`.
-    `overrides` maps dotted keys to values. `model` is your own network, in place of the bundled one.
+    With `resume`, a run that has begun in `out` goes on. `overrides` maps dotted keys to values.
+    `model` is your own network, in place of the bundled one.
 
     With `collectors`, that many processes collect for a learner and an evaluator, and the options of `launch`
     apply. With `attach_to` as well, only the collectors start; they join a running job, whose run is returned.
     """
+    if not isinstance(collectors, int) or collectors < 0:
+        raise UsageError(f"collectors must be a whole number of processes, not {collectors!r}")
+    if launch_options and not collectors:
+        raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
     given = {key: value for key, value in (("seed", seed), ("max_env_step", steps)) if value is not None}
     with log_to_stderr():
         cfg = compile_config(load_config(config, {**(overrides or {}), **given}))
-        cfg.exp_name = _folder_name(cfg, out)
-        make_policy = partial(algorithm(cfg.policy.type), cfg.policy, model)
-        if collectors:
-            return Run(_train_as_job(cfg, make_policy, collectors, launch_options))
-        if launch_options:
-            raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
-        with DistContext(cfg.rank_timeout):
-            return Run(_train(cfg, make_policy, {}))
+    cfg.exp_name = _folder_name(cfg, out, resume)
+    recipe = {"collectors": collectors, "launch": launch_options, "custom_model": model is not None}
+    node = partial(_run_node, cfg, partial(algorithm(cfg.policy.type), cfg.policy, model), recipe, resume)
+    if collectors:
+        options, roles = _cast(cfg, collectors, launch_options)
+        return Run(Path(launch(partial(node, roles), **options)[0] or ""))
+    with DistContext(cfg.rank_timeout):
+        return Run(node({}))
 
 
-def _train(cfg: Any, make_policy: Callable[[], Policy[Any]], roles: Mapping[int, Role]) -> Path:
+def resume(
+    run: str | os.PathLike[str] | Run,
+    *,
+    steps: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    model: nn.Module | None = None,
+) -> Run:
+    """Continue a run of `train` from its newest snapshot. `steps` is its total budget, from step 0."""
+    run = Run.open(run.path if isinstance(run, Run) else run)
+    origin = Origin.read(run)
+    if origin.recipe is None or (origin.recipe["custom_model"] and model is None):
+        raise UsageError(f"A script of your own made this run; resume it with\n  {origin.resume_command(run.path)}")
+    job = {"collectors": origin.recipe["collectors"], **origin.recipe["launch"]}
+    return train(run.config_path, steps=steps, out=run.path, overrides=overrides, model=model, resume=True, **job)
+
+
+def _run_node(
+    cfg: Any, make_policy: Callable[[], Policy[Any]], recipe: dict[str, Any], resumes: bool, roles: Mapping[int, Role]
+) -> Path:
     """Be the whole run, or the node that `roles` has a role for."""
-    with Task().start() as task:
+    with log_to_stderr(), Task().start() as task:
+        task.supervisor.recipe, task.supervisor.resume = recipe, AUTO if resumes else None
         if roles:
             task.add_role(roles[task.router.node_id])
         set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
@@ -72,17 +99,15 @@ def _train(cfg: Any, make_policy: Callable[[], Policy[Any]], roles: Mapping[int,
     return task.run_path or Path()
 
 
-def _train_as_job(cfg: Any, make_policy: Callable[[], Policy[Any]], collectors: int, options: dict[str, Any]) -> Path:
-    if not isinstance(collectors, int) or collectors < 0:
-        raise UsageError(f"collectors must be a whole number of processes, not {collectors!r}")
+def _cast(cfg: Any, collectors: int, options: dict[str, Any]) -> tuple[dict[str, Any], dict[int, Role]]:
+    """The options with which to launch a job, and the role of each node."""
     roles = [Role.COLLECTOR] * collectors
     if options.get("attach_to"):
         options = {"topology": "alone", "node_ids": 1000 * (1 + secrets.randbelow(10**6)), **options}
     else:
         roles = [Role.LEARNER, *[Role.EVALUATOR] * bool(cfg.policy.eval.evaluator.eval_freq), *roles]
     options = {"topology": "star", **options, "parallel_workers": len(roles)}
-    by_node = dict(zip(LaunchOptions.parse(options).each_node_id(), roles, strict=True))
-    return Path(launch(partial(_train, cfg, make_policy, by_node), **options)[0] or "")
+    return options, dict(zip(LaunchOptions.parse(options).each_node_id(), roles, strict=True))
 
 
 def pipeline(cfg: Any, policy: Policy[Any] | None = None, exchanges: bool = False) -> Iterator[Middleware]:
@@ -128,9 +153,12 @@ def _view(buffer: ReplayBuffer, settings: Any) -> ReplayBuffer:
     return view
 
 
-def _folder_name(cfg: Any, out: str | os.PathLike[str] | None) -> str:
+def _folder_name(cfg: Any, out: str | os.PathLike[str] | None, resumes: bool) -> str:
     if out is None:
+        if resumes:
+            raise UsageError("--resume needs --out DIR, the folder in which to start or go on")
         return str(Path("runs", Path(cfg.exp_name).name))
-    if os.environ.get("RANK", "0") == "0" and not is_vacant(Path(out).expanduser()):
-        raise UsageError(f"{out} already holds something; name a new or empty folder for the run")
+    resumes = resumes or bool(os.environ.get(RESUME_VARIABLE))
+    if not resumes and os.environ.get("RANK", "0") == "0" and not is_vacant(Path(out).expanduser()):
+        raise UsageError(f"{out} already holds something; name a new or empty folder, or add --resume to go on there")
     return os.fspath(out)

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 
 from rlpipe import __version__
-from rlpipe.cli import config, evaluate, launch, train
+from rlpipe.cli import config, evaluate, launch, resume, train
 from rlpipe.utils.errors import RunError, UsageError
 
 __all__ = ["main"]
@@ -16,7 +16,13 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rlpipe", description="Reinforcement learning as a list of middleware.")
     parser.add_argument("--version", action="version", version=f"rlpipe {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in {"train": train, "eval": evaluate, "config": config, "launch": launch}.items():
+    for name, module in {
+        "train": train,
+        "resume": resume,
+        "eval": evaluate,
+        "config": config,
+        "launch": launch,
+    }.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(command=module.run)
@@ -31,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except RunError as error:
+    except (RunError, OSError) as error:
         if error.__cause__:
             traceback.print_exception(error.__cause__)
         print(f"error: {error}", file=sys.stderr)

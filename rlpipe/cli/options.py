@@ -24,6 +24,10 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", nargs="?", metavar="CONFIG", help="a preset, or a .yaml, .json, .toml or .py file")
     parser.add_argument("--algo", help="the algorithm (policy.type)")
     parser.add_argument("--env", metavar="ID", help="a Gymnasium id, or module:Id for your own env (env.env_id)")
+    add_set_argument(parser)
+
+
+def add_set_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; may be repeated"
     )

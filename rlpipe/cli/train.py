@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from typing import Any
 
 from rlpipe.cli.launch import add_network_arguments, launch_options
 from rlpipe.cli.options import add_config_arguments, config_from, whole_number
@@ -15,24 +16,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--collectors", type=whole_number(0), default=0, metavar="N", help="collect in N processes beside the learner"
     )
+    parser.add_argument("--resume", action="store_true", help="go on with the run in --out, if one has begun there")
     add_network_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from rlpipe.recipes import train
 
-    result = train(
-        config_from(args),
-        seed=args.seed,
-        steps=args.steps,
-        out=args.out,
-        collectors=args.collectors,
-        **launch_options(args),
-    )
-    if os.environ.get("RANK", "0") != "0":
-        return
+    options = {name: getattr(args, name) for name in ("seed", "steps", "out", "resume", "collectors")}
+    result = train(config_from(args), **options, **launch_options(args))
     if args.attach_to:
         print("The job has ended; its run folder is on the learner's machine")
+    else:
+        print_outcome(result)
+
+
+def print_outcome(result: Any) -> None:
+    if os.environ.get("RANK", "0") != "0":
         return
     summary = result.summary
     best = summary["best_eval_return"]

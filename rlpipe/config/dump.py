@@ -21,6 +21,20 @@ def as_data(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
+def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every setting by its dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: as_data(value)}
+    return flat
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The settings that both configs have, with different values."""
+    before, after = flattened(old), flattened(new)
+    return {key: (value, after[key]) for key, value in before.items() if after.get(key, value) != value}
+
+
 def as_yaml(config: Mapping[str, Any]) -> str:
     return yaml.dump(as_data(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 

@@ -7,7 +7,7 @@ from pydantic import Field, create_model
 
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.base import Policy
-from rlpipe.utils.settings import Count, Positive, PositiveCount, Settings
+from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount, Settings
 
 
 class CheckpointSettings(Settings):
@@ -22,6 +22,13 @@ class MetricsSettings(Settings):
     """Env steps between rows of training metrics."""
 
 
+class SnapshotSettings(Settings):
+    enabled: bool = True
+    """Save all that resuming needs, the replay buffer included."""
+    every_seconds: NonNegative | None = None
+    """The time between snapshots. Left out, it is 60 s, or more if they would take over 2% of the time."""
+
+
 class RunSettings(Settings):
     exp_name: str = Field(default="run", min_length=1)
     """The run folder of a script; the start of its name under `runs/` for `rlpipe train`."""
@@ -33,6 +40,7 @@ class RunSettings(Settings):
     """Seconds without progress on any DDP rank after which the job ends."""
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     metrics: MetricsSettings = Field(default_factory=MetricsSettings)
+    snapshot: SnapshotSettings = Field(default_factory=SnapshotSettings)
     env: EnvSettings = Field(default_factory=EnvSettings)
 
 

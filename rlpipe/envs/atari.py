@@ -93,6 +93,8 @@ class AtariEnv(gymnasium.Env[Array, Any]):
 
     def _new_game(self, seed: int | None) -> None:
         ale = self._ale
+        if seed is None and self._start is None:  # so that `np_random` decides the sticky actions too, for a resume
+            seed = int(self.np_random.integers(2**31))
         if seed is not None:
             self._console.seed_game(seed)
             self.np_random = self._console.np_random

@@ -8,8 +8,8 @@ import numpy as np
 
 from rlpipe.envs.codec import Array
 from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.observations import join
-from rlpipe.envs.player import Episode
+from rlpipe.envs.observations import allocate, join
+from rlpipe.envs.player import MAX_HISTORY, Episode
 from rlpipe.utils.errors import RunError
 
 
@@ -76,6 +76,28 @@ class EnvManager(ABC):
         self._check_finite(reward, "a reward")
         encoded = self._encode(next_obs)
         return Step(encoded, reward, terminated, truncated, encoded if obs is next_obs else self._encode(obs), episodes)
+
+    def state_dict(self) -> list[Any] | None:
+        """How each env got to where it is. Simulators do not survive pickling, so `replay` plays them there again."""
+        return self.ask_players("history")
+
+    def replay(self, state: list[Any] | None, obs: Any) -> str | None:
+        """Bring the envs to where they showed `obs`, or else return why not. In that case, call `reset` next."""
+        if state is None:
+            return "a native vector env cannot be replayed"
+        if len(state) != self.num_envs:
+            return f"there were {len(state)} envs, and now there are {self.num_envs}"
+        if None in state:
+            return f"an episode had gone on for more than {MAX_HISTORY:,} steps"
+        self.reset(range(self.num_envs))
+        reached = self.ask_players("replay", [(history,) for history in state]) or [None]
+        rows = allocate(self.description.observation_space, self.num_envs)
+        for index, raw in enumerate(reached):
+            if raw is not None:
+                rows[index] = raw
+        if any(raw is None for raw in reached) or not np.array_equal(self._encode(rows), obs):
+            return f"{self.description.name} does not repeat itself given its np_random and the same actions"
+        return None
 
     def ask_players(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any] | None:
         """Call a method of each env's `Player`, with one tuple of arguments for each. None if there are no players."""

@@ -10,7 +10,7 @@ from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Settin
 
 class ManagerSettings(Settings):
     type: Literal["auto", "base", "subprocess", "vector"] = "auto"
-    """Where envs run: this process (`base`), workers, or a native vector env. `auto` gives Atari workers."""
+    """Where envs run: this process (`base`), workers, or a native vector env. `auto` goes by env and cores."""
     workers: PositiveCount | None = None
     """Subprocess: the processes that share the envs. Left out, one for each core."""
     step_timeout: Positive | None = 60.0

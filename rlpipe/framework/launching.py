@@ -9,6 +9,7 @@ from typing import Any
 from rlpipe.framework.display import log_to_stderr
 from rlpipe.framework.router.launcher import run_workers
 from rlpipe.framework.router.plan import LaunchOptions
+from rlpipe.utils.command import command_line_for_children
 from rlpipe.utils.errors import UsageError
 
 
@@ -31,5 +32,5 @@ def launch(main: Callable[[], Any] | str, *, package: str | os.PathLike[str] = "
 
         sys.path[:] = path
         return [run_as_node(main, settings)]
-    with log_to_stderr():
+    with log_to_stderr(), command_line_for_children():
         return run_workers(main, settings, path)

@@ -20,14 +20,27 @@ class Recorder:
         self._run = run
         self._due = Every(every_steps)
         self._means = Means()
+        self._keep: int | None = None
         self.best_eval_return: float | None = None
         self.latest: dict[str, float] = {}
         """The newest value of each metric."""
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        with closing(MetricsWriter(self._run)) as self._writer:
+        keep, self._keep = self._keep, None
+        with closing(MetricsWriter(self._run, keep)) as self._writer:
             yield
+
+    def state_dict(self) -> dict[str, Any]:
+        progress = {"last_row": self._due.last, "totals": self._means.totals, "latest": self.latest}
+        return {"bytes": self._writer.sync(), "best": self.best_eval_return, **progress}
+
+    def rewind(self, state: dict[str, Any] | None) -> None:
+        """Go back to `state`, or to the start. Later rows are dropped when the files are next opened."""
+        self._keep = state["bytes"] if state else 0
+        if state:
+            self.best_eval_return, self.latest = state["best"], state["latest"]
+            self._due.last, self._means.totals = state["last_row"], state["totals"]
 
     def record(self, ctx: OnlineRLContext, episodes: Sequence[float], seconds: float) -> None:
         """`episodes` has the count, total score and total length of those that finished, on all ranks."""

@@ -9,19 +9,22 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.config.compile import is_compiled
-from rlpipe.config.dump import as_data, as_yaml
+from rlpipe.config.dump import as_data
 from rlpipe.config.schema import RunSettings
 from rlpipe.envs.description import EnvDescription
 from rlpipe.envs.manager import EnvManager
+from rlpipe.framework.archive import Archive
 from rlpipe.framework.context import Context, Evaluation, OnlineRLContext
 from rlpipe.framework.display import Progress, log_to_stderr, time_table
-from rlpipe.framework.recorder import Recorder
 from rlpipe.framework.scheduler import Role, Stage
+from rlpipe.framework.snapshots import Snapshots
+from rlpipe.framework.state import TaskState, common_to_ranks, numbered
 from rlpipe.policy.base import Policy
 from rlpipe.policy.threads import torch_threads
 from rlpipe.run.folder import Run
-from rlpipe.utils.distributed import from_rank_zero, get_rank, in_group, totals
-from rlpipe.utils.errors import UsageError
+from rlpipe.run.origin import Origin
+from rlpipe.utils.distributed import from_rank_zero, get_rank, get_world_size, in_group, totals
+from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.signals import Stopped, StopRequest
 from rlpipe.utils.torchrun import launched_processes
 
@@ -32,29 +35,31 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """Keeps the run folder, the metrics, the summary and the step budget, and has the ranks agree.
+    """Keeps the run folder, the step budget and the snapshots, and has the ranks agree.
 
     It finds the config through the task's middleware. A task whose middleware have none writes nothing.
     """
 
     def __init__(self, task: "Task") -> None:
         self._task = task
-        self.run: Run | None = None
-        """The run folder, on the one process that writes it."""
+        self.resume: str | None = None
+        """A run folder to continue, or `auto`. It takes the place of RLPIPE_RESUME."""
+        self.recipe: dict[str, Any] | None = None
+        """For `Origin`."""
         self.max_env_step: int | None = None
         self.remaining = 1.0
         """The share of the step budget that was left when this iteration began, so the last updates still move."""
         self.solved = False
         self.best: Evaluation | None = None
-        """The newest of the evaluations with the highest return."""
+        """The newest of this process's evaluations with the highest return."""
         self.stop = StopRequest()
         self.stopping = False
-        """Whether the run is to end here because of a signal."""
+        """Whether the run is to end here because of a signal to any rank."""
         self._started: set[int] = set()
-        self._recorder: Recorder | None = None
+        self._archive: Archive | None = None  # on the one process that writes the folder
+        self._snapshots: Snapshots | None = None  # on every rank of the learner
         self._progress: Progress | None = None
-        self._earlier_seconds = 0.0
-        self._began = 0.0
+        self._earlier_seconds = self._began = 0.0
 
     @property
     def cfg(self) -> Any:
@@ -73,6 +78,10 @@ class Supervisor:
     def env(self) -> EnvDescription | None:
         """The env of the task's first collector or evaluator."""
         return next((envs.description for envs in self._task.declared("envs", EnvManager)), None)
+
+    @property
+    def run(self) -> Run | None:
+        return self._archive.run if self._archive else None
 
     @property
     def writes_files(self) -> bool:
@@ -98,20 +107,20 @@ class Supervisor:
             check_pipeline()
             self._start_middleware()
             self._began = time.perf_counter()
-            if self.cfg is not None and self.writes_files:
-                self._open_run(stack)
-            task.run_path = from_rank_zero(task.run_path)
             notice = "" if task.router.is_active else "Stopping after this iteration; a second signal stops at once"
             stack.enter_context(self.stop.listening(notice))
+            if self.cfg is not None and task.has_role(Role.LEARNER):
+                self._open_run(stack)
             try:
                 yield
                 self._call_hooks("on_finish", task.ctx)
+                if self._snapshots and self.settings.snapshot.enabled and not self._take_snapshot(self._snapshots):
+                    raise RunError("The last snapshot could not be written; free some disk space, and resume")
             except BaseException as error:
                 self._call_hooks("on_failure", error)
                 self._conclude("stopped" if isinstance(error, KeyboardInterrupt | Stopped) else "failed", error)
                 raise
-            interrupted = self.stopping and not task.finish
-            self._conclude("stopped" if interrupted else "solved" if self.solved else "finished")
+            self._conclude("stopped" if self.stopping and not task.finish else "solved" if self.solved else "finished")
             totals(0)  # no rank goes on to read the summary before it is written
             if self.stopping:
                 raise Stopped(self.stop.signal or signal.SIGTERM)
@@ -119,30 +128,33 @@ class Supervisor:
     def after_iteration(self, ctx: Context) -> None:
         """Have the ranks agree on how to go on, in one exchange, and record the iteration."""
         task, ended = self._task, getattr(ctx, "finished_episodes", ())
+        due = bool(self._archive and self._snapshots and self._snapshots.due)
         sums = len(ended), sum(episode.score for episode in ended), sum(episode.length for episode in ended)
-        finish, solved, signalled, *episodes = totals(bool(task.finish), self.solved, self.stop.signal, *sums)
-        task.finish, self.solved, self.stopping = bool(finish), bool(solved), bool(signalled)
+        agreed = totals(bool(task.finish), self.solved, self.stop.signal, due, *sums)
+        task.finish, self.solved, self.stopping, due = map(bool, agreed[:4])
         if isinstance(ctx, OnlineRLContext) and task.has_role(Role.LEARNER):
             self._consider(ctx.eval_output)
-            if self._recorder and self._progress:
-                self._recorder.record(ctx, episodes, self.wall_seconds)
-                self._progress.update(ctx.env_step, self._recorder.latest)
+            if self._archive and self._progress:
+                self._archive.recorder.record(ctx, agreed[4:], self.wall_seconds)
+                self._progress.update(ctx.env_step, self._archive.recorder.latest)
             self._spend_budget()
+        if due and self._snapshots and not (task.finish or self.stopping):
+            self._take_snapshot(self._snapshots)
+
+    def note_evaluation(self, result: Evaluation) -> None:
+        """Count an evaluation that came after the last iteration."""
+        self._consider(result)
+        if self._archive:
+            self._archive.recorder.record_evaluation(result, result.mean_return, self.wall_seconds)
+
+    def _consider(self, result: Evaluation | None) -> None:
+        if result and (self.best is None or result.mean_return >= self.best.mean_return):
+            self.best = result
 
     def _spend_budget(self) -> None:
         if self.max_env_step is not None:
             self.remaining = max(0.0, 1 - getattr(self._task.ctx, "env_step", 0) / self.max_env_step)
             self._task.finish |= self.remaining == 0
-
-    def note_evaluation(self, result: Evaluation) -> None:
-        """Count an evaluation that came after the last iteration."""
-        self._consider(result)
-        if self._recorder:
-            self._recorder.record_evaluation(result, result.mean_return, self.wall_seconds)
-
-    def _consider(self, result: Evaluation | None) -> None:
-        if result and (self.best is None or result.mean_return >= self.best.mean_return):
-            self.best = result
 
     def _call_hooks(self, hook: str, argument: object) -> None:
         for each in {id(stage.middleware): stage.middleware for stage in self._task.active()}.values():
@@ -158,17 +170,25 @@ class Supervisor:
                 stage.middleware.on_start(self._task)
 
     def _open_run(self, stack: ExitStack) -> None:
-        settings = self.settings
-        if self.run is None:
-            self.run = Run.create(settings.exp_name, as_yaml(self._resolved_config()))
-            self._recorder = Recorder(self.run, settings.metrics.every_steps)
-            self._task.run_path = self.run.path
-            log.info("The run folder is %s", self.run.path)
-        assert self._recorder is not None
-        stack.enter_context(self._recorder.opened())
-        self._progress = stack.enter_context(Progress(getattr(self._task.ctx, "env_step", 0), self.max_env_step))
-        if self.max_env_step is None and settings.env.stop_value is None:
-            log.info("With neither max_env_step nor env.stop_value, this runs until a middleware or Ctrl-C ends it")
+        task, settings, first_time = self._task, self.settings, self._snapshots is None
+        self._state = TaskState(task.active())
+        if first_time and self.writes_files:
+            origin = Origin.of_this_process(self.recipe)
+            self._archive = Archive(self._resolved_config(), origin, self.resume)
+        if archive := self._archive:
+            stack.enter_context(archive.run.lock())
+            log.info("The run folder is %s", archive.run.path)
+        if first_time:
+            task.run_path, resumes = from_rank_zero((archive.run.path, archive.resumes) if archive else (None, False))
+            assert task.run_path is not None
+            self._snapshots = Snapshots(task.run_path, settings.snapshot)
+            if resumes:
+                self._restore(self._snapshots)
+        if archive:
+            stack.enter_context(archive.recorder.opened())
+            self._progress = stack.enter_context(Progress(getattr(task.ctx, "env_step", 0), self.max_env_step))
+            if self.max_env_step is None and settings.env.stop_value is None:
+                log.info("With neither max_env_step nor env.stop_value, this runs until a middleware or Ctrl-C ends it")
 
     def _resolved_config(self) -> Any:
         """The config, with what a script decided outside it."""
@@ -178,41 +198,71 @@ class Supervisor:
             config["env"]["env_id"] = self.env.env_id
         return config
 
+    def _stages(self) -> dict[str, Stage]:
+        return numbered((stage.name, stage) for stage in self._task.active())
+
+    def _take_snapshot(self, snapshots: Snapshots) -> bool:
+        began = time.monotonic()
+        state = self._state.gather(self._task.ctx)
+        state["run"] = {
+            "solved_at": self.settings.env.stop_value if self.solved else None,
+            "wall_seconds": self.wall_seconds,
+            "snapshot_seconds": snapshots.seconds,
+            "stage_seconds": {name: stage.seconds for name, stage in self._stages().items()},
+            "recorder": self._archive.recorder.state_dict() if self._archive else None,
+        }
+        return snapshots.take(state, began)
+
+    def _restore(self, snapshots: Snapshots) -> None:
+        task = self._task
+        if (found := snapshots.newest()) is None:
+            if self._archive:
+                self._archive.start_over()
+            return
+        state, ranks = found
+        if ranks < get_world_size():
+            common = from_rank_zero(common_to_ranks(state) if get_rank() == 0 else {})
+            if state is None:
+                self._state.adopt(common, task.ctx)
+        if state is not None:
+            self._state.restore(state, task.ctx)
+            run = state["run"]
+            self._earlier_seconds, snapshots.seconds = run["wall_seconds"], run["snapshot_seconds"]
+            for name, stage in self._stages().items():
+                stage.seconds = run["stage_seconds"].get(name, 0.0)
+            self.solved = run["solved_at"] is not None and run["solved_at"] == self.settings.env.stop_value
+        self._spend_budget()
+        self._call_hooks("on_resume", task.ctx)
+        finish, solved = totals(task.finish, self.solved)
+        task.finish, self.solved = bool(finish or solved), bool(solved)
+        if self._archive:
+            self._archive.rewind(state["run"]["recorder"])
+            _announce_resume(getattr(task.ctx, "env_step", 0), ranks, task.finish, self.solved)
+
     def _conclude(self, status: str, error: BaseException | None = None) -> None:
-        ctx, seconds = self._task.ctx, self.wall_seconds
-        self._earlier_seconds = seconds
-        stage_seconds = {name: stage.seconds for name, stage in named(self._task.active()).items()}
+        self._earlier_seconds = seconds = self.wall_seconds
+        stage_seconds = {name: stage.seconds for name, stage in self._stages().items()}
         if self._progress:
             self._progress.stop()
+        snapshot_seconds = self._snapshots.seconds if self._snapshots else 0.0
         if error is None and self.writes_files:
-            log.info("Where the time went:\n%s", time_table(stage_seconds, seconds))
-        if self.run is None or self._recorder is None:
-            return
-        summary = {
-            "status": status,
-            "env_step": getattr(ctx, "env_step", 0),
-            "train_iter": getattr(ctx, "train_iter", 0),
-            "best_eval_return": self._recorder.best_eval_return,
-            "wall_seconds": seconds,
-            "stage_seconds": stage_seconds,
-        }
-        for fields in self._task.declared("summary_fields", dict):
-            summary |= fields
-        if status == "failed":
-            summary["error"] = f"{type(error).__name__}: {error}"
-        try:
-            self._recorder.flush(ctx, seconds)
-            self.run.write_summary(summary)
-        except OSError as problem:
-            if error is None:
-                raise
-            log.error("The summary could not be written either: %s", problem)
+            log.info("Where the time went:\n%s", time_table({**stage_seconds, "snapshots": snapshot_seconds}, seconds))
+        if self._archive:
+            more = {"wall_seconds": seconds, "stage_seconds": stage_seconds, "snapshot_seconds": snapshot_seconds}
+            for fields in self._task.declared("summary_fields", dict):
+                more |= fields
+            self._archive.conclude(status, self._task.ctx, error, more)
 
 
-def named(stages: list[Stage]) -> dict[str, Stage]:
-    """Stages by name, with `#2`, `#3`, ... on later occurrences."""
-    by_name: dict[str, Stage] = {}
-    for stage in stages:
-        occurrence = 1 + sum(other.name == stage.name for other in by_name.values())
-        by_name[stage.name if occurrence == 1 else f"{stage.name}#{occurrence}"] = stage
-    return by_name
+def _announce_resume(env_step: int, ranks: int, over: bool, solved: bool) -> None:
+    log.info("Resuming at env step %d", env_step)
+    if ranks != (now := get_world_size()):
+        others = "The new ranks start with fresh" if now > ranks else "The ranks that are gone take with them their"
+        log.warning(
+            "The snapshot is from %d ranks, and there are %d now. The weights, optimiser and counters are kept. "
+            "%s episodes, replay and random streams.",
+            *(ranks, now, others),
+        )
+    if over:
+        fix = "change or remove env.stop_value" if solved else "raise its budget, as with --steps"
+        log.warning("This run had already %s; to train on, %s", "been solved" if solved else "ended", fix)

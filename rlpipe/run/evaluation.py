@@ -10,12 +10,13 @@ import numpy as np
 from rlpipe.config.loading import load_config
 from rlpipe.data.batch import Batch
 from rlpipe.envs.factory import make_manager
-from rlpipe.envs.manager import EnvManager
+from rlpipe.envs.manager import EnvManager, EnvsRestarted
 from rlpipe.envs.player import Episode
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.base import Actor
 from rlpipe.run.folder import Run
 from rlpipe.run.trained import load_policy
+from rlpipe.utils.distributed import pulse
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import integer_seeds, seed_sequence
 
@@ -31,7 +32,12 @@ def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequen
         if not playing.any():  # at the start, and when only envs whose episode was cut still owe any
             obs, seeds = envs.reset(integer_seeds(seeds, envs.num_envs)), seeds.spawn(1)[0]
             scores, lengths, playing = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int), owed > 0
-        step = envs.step(actor(Batch(obs=obs))["action"])
+        pulse.beats += 1
+        try:
+            step = envs.step(actor(Batch(obs=obs))["action"])
+        except EnvsRestarted as restart:  # their episodes are played again
+            obs, scores[restart.indices], lengths[restart.indices] = restart.obs, 0, 0
+            continue
         obs = step.obs
         scores += step.reward
         lengths += 1

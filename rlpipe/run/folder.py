@@ -2,13 +2,20 @@
 
 import itertools
 import json
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,18 +65,39 @@ class Run:
         return self.path / "ckpt"
 
     @property
+    def summary_path(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
     def summary(self) -> dict[str, Any]:
         """How the run ended: the content of `summary.json`."""
-        summary: dict[str, Any] = json.loads((self.path / "summary.json").read_text(encoding="utf-8"))
+        summary: dict[str, Any] = json.loads(self.summary_path.read_text(encoding="utf-8"))
         return summary
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`, less a last line that is still being written."""
-        return [json.loads(line) for line in self.metrics_path.read_text(encoding="utf-8").split("\n")[:-1]]
+        rows = []
+        lines = self.metrics_path.read_bytes().split(b"\n")[:-1] if self.metrics_path.exists() else []
+        for number, line in enumerate(lines, 1):
+            try:
+                rows.append(json.loads(line))
+            except ValueError:
+                log.warning("Skipping line %d of %s, which is damaged", number, self.metrics_path)
+        return rows
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Be the only writer. The system frees the lock when its holder dies."""
+        try:
+            held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+        except filelock.Timeout:
+            raise UsageError(f"Another process is writing {self.path}; wait for it, or stop it first") from None
+        with held:
+            yield
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_atomically(self.path / "summary.json", json.dumps(summary, indent=2).encode(), b"\n")
+        write_atomically(self.summary_path, json.dumps(summary, indent=2).encode(), b"\n")
 
     def weights_path(self, checkpoint: str | None = None) -> Path:
         """The file of the named checkpoint. By default that is `best` where there is one, else `last`."""

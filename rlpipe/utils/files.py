@@ -1,6 +1,7 @@
 """Writing a file so that a reader, or a crash, sees the old content or the new and never a part."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -16,3 +17,13 @@ def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
     except OSError as error:
         temporary.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def sync_folder(path: Path) -> None:
+    """Make the renames in a folder survive a power cut, where the system allows it."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,6 +1,7 @@
 """The process-wide generators of Python, NumPy and torch, which initial weights and dropout draw from."""
 
 import random
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,3 +18,19 @@ def set_pkg_seed(seed: int, use_cuda: bool = True) -> None:
     torch.manual_seed(seed)
     if use_cuda and torch.cuda.is_available():
         torch.backends.cudnn.deterministic = True
+
+
+def global_rng_state() -> dict[str, Any]:
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    version, words, gauss = random.getstate()
+    python = version, np.array(words, np.uint32), gauss
+    return {"python": python, "numpy": np.random.get_state(), "torch": torch.get_rng_state(), "cuda": cuda}
+
+
+def set_global_rng_state(state: dict[str, Any]) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])

@@ -55,7 +55,7 @@ class DistContext:
         backend, never = "cpu:gloo,cuda:nccl" if cuda else "gloo", timedelta(days=20)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=never)
         self._done = threading.Event()
-        self._watchdog = threading.Thread(target=self._watch, args=[store.clone(), rank, size], daemon=True)
+        self._watchdog = threading.Thread(target=self._watch, args=[store, rank, size], daemon=True)
         self._watchdog.start()
         return self
 

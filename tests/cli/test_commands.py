@@ -51,7 +51,8 @@ def test_out_is_the_run_folder_and_must_be_absent_or_empty(rlpipe):
     assert rlpipe("train tiny.yaml --steps 8 --out here")[0] == 0
     summary = Run.open("here").summary
     status, _, err = rlpipe("train tiny.yaml --steps 16 --out here")
-    assert (status, err) == (2, "error: here already holds something; name a new or empty folder for the run\n")
+    assert status == 2
+    assert err == "error: here already holds something; name a new or empty folder, or add --resume to go on there\n"
     assert Run.open("here").summary == summary
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-TRAIN = [sys.executable, "-m", "rlpipe", "train", "cartpole_ppo", "--steps", "512", "--out", "run"]
+TRAIN = [sys.executable, "-m", "rlpipe", "train", "cartpole_ppo", "--steps", "1024", "--out", "run"]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_a_terminal_shows_a_bar_with_steps_speed_and_returns():
         out = process.stdout.read()
     screen = shown.decode()
     assert process.returncode == 0, screen
-    assert out.startswith(b"Finished after 512 env steps")
-    for part in ("step 512/512", "steps/s", "return ", "eval "):
+    assert out.startswith(b"Finished after 1,024 env steps")
+    for part in ("step 1,024/1,024", "steps/s", "return ", "eval "):
         assert part in screen
     assert screen.rindex("\x1b[?25h") > screen.rindex("\x1b[?25l"), "the cursor stays hidden"

@@ -14,11 +14,14 @@ import pynng
 import pytest
 
 from rlpipe import RunError, UsageError
+from rlpipe.data.returns import continues
 from rlpipe.envs import SerialEnvManager, SubprocessEnvManager
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.manager import EnvsRestarted
+from rlpipe.framework.middleware import StepCollector, eps_greedy_handler
 from tests.envs.faulty import Faulty
 from tests.envs.helpers import assert_same_trajectory, trajectory
+from tests.kit import build, run
 from tests.toys import Counter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at processes through /proc")
@@ -97,7 +100,7 @@ def test_a_failure_at_step_7_names_its_env_and_leaves_no_process(fault, message)
     wait_until(lambda: not survivors())
 
 
-@pytest.mark.parametrize("fault", ["raise", "exit", "hang"])
+@pytest.mark.parametrize("fault", ["raise", "exit", pytest.param("hang", marks=pytest.mark.slow)])
 def test_a_restart_makes_up_no_transition_and_loses_none_of_other_workers(fault):
     with closing(one_of_four(fault, 3, once=True, max_restarts=1, step_timeout=2 if fault == "hang" else 60)) as envs:
         envs.reset(range(4))
@@ -228,3 +231,12 @@ print([envs.step(np.zeros(1, int)).next_obs.item() for _ in range(3)])
 """
     with script(body) as process:
         assert process.communicate()[0] == "[1.0, 2.0, 3.0]\n"
+
+
+def test_a_collector_cuts_the_stream_at_each_restart_and_records_only_real_steps():
+    cfg, policy = build("dqn", {"policy.collect.n_sample": 28})
+    envs = SubprocessEnvManager([Faulty, partial(Faulty, "raise")], {"workers": 2, "max_restarts": 2})
+    rollout = run(eps_greedy_handler(cfg), StepCollector(cfg, policy.collect_mode, envs))[0].trajectories
+    assert rollout.obs[..., 0].T.tolist() == [[*range(10), *range(4)], [*range(6), *range(6), 0, 1]]
+    assert (rollout.next_obs == rollout.obs + 1).all() and not rollout.terminated.any()
+    assert [np.flatnonzero(~linked).tolist() for linked in continues(rollout).T] == [[9, 13], [5, 11, 13]]

@@ -19,8 +19,8 @@ def run():
 
 def test_the_folder_holds_the_documented_files(run):
     assert run.path == Path("runs/run").resolve()
-    assert {path.name for path in run.path.iterdir()} - {"snapshot"} == {
-        "ckpt", "config.yaml", "metrics.jsonl", "summary.json", "tensorboard",
+    assert {path.name for path in run.path.iterdir()} - {".lock"} == {
+        "ckpt", "config.yaml", "metrics.jsonl", "origin.json", "snapshot", "summary.json", "tensorboard",
     }  # fmt: skip
     assert sorted(path.name for path in run.checkpoint_dir.iterdir()) == ["best.safetensors", "last.safetensors"]
     assert run.summary.items() >= {"status": "finished", "env_step": 40, "train_iter": 5, "best_eval_return": 3}.items()

@@ -15,6 +15,7 @@ from rlpipe.envs import SerialEnvManager
 from rlpipe.framework import middleware as mw
 from rlpipe.model import VAC
 from rlpipe.policy import PPOPolicy
+from rlpipe.run.tensorfile import read_tensors
 from rlpipe.run.weights import load_weights, save_weights
 from tests.kit import build, run, same_weights, settings
 
@@ -24,7 +25,7 @@ WEIGHTS = {"a": torch.tensor([1.0, 2.0]), "count": torch.tensor(3)}
 
 def test_weights_and_header_come_back():
     save_weights(PATH, WEIGHTS, {"note": "x"})
-    weights, header = load_weights(PATH)
+    weights, header = read_tensors(PATH)
     assert same_weights(weights, WEIGHTS)
     assert header == {"format": 1, "note": "x"}
     assert list(Path().iterdir()) == [PATH]
@@ -38,20 +39,20 @@ def test_a_damaged_file_is_refused(damage):
     save_weights(PATH, WEIGHTS, {"note": "x"})
     PATH.write_bytes(damage(PATH.read_bytes()))
     with pytest.raises(UsageError, match="is damaged"):
-        load_weights(PATH)
+        read_tensors(PATH)
 
 
 def test_a_newer_format_asks_for_an_upgrade():
     save_weights(PATH, WEIGHTS, {"format": 99})
     with pytest.raises(UsageError, match=r"format 99.*upgrade rlpipe"):
-        load_weights(PATH)
+        read_tensors(PATH)
 
 
 def test_nan_never_replaces_good_weights():
     save_weights(PATH, WEIGHTS, {})
     with pytest.raises(RunError, match="a holds NaN"):
         save_weights(PATH, {"a": torch.tensor([np.nan])}, {})
-    assert same_weights(load_weights(PATH)[0], WEIGHTS)
+    assert same_weights(read_tensors(PATH)[0], WEIGHTS)
 
 
 @pytest.mark.parametrize(("algo", "env_id"), [("dqn", "CartPole-v1"), ("ppg", "FrozenLake-v1"), ("ppo", "Pendulum-v1")])

@@ -73,11 +73,10 @@ class FramePool:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Copy, since the state may be views of a pool that is still in use.
-        self._frames, self._last_user = state["frames"].copy(), state["last_user"].copy()
+        # Views of a pool that is still in use are copied. Arrays fresh from a file are large, and are not.
+        self._frames, self._last_user = (np.require(state[name], requirements="O") for name in ("frames", "last_user"))
         self._index[:], self._free = state["index"], state["free"].tolist()
         self._used = len(self._frames)
-        self._grow(self._capacity)
 
     def _read(self, index: NDArray[np.int32]) -> NDArray[Any]:
         return self._frames.take(index, axis=0).reshape(len(index), *self._shape)

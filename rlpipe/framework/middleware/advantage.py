@@ -25,12 +25,12 @@ class gae_estimator(Bundled):
         if not isinstance(found, ActorCriticPolicy):
             raise UsageError(f"gae_estimator needs state values, which {found.names[0]} lacks; use data_pusher")
         self.policy: ActorCriticPolicy[Any] = found
-        self._buffer = None if buffer_ is None else as_buffer(buffer_)
-        self.writes = ("train_data",) if self._buffer is None else (self._buffer.storage,)
+        self.buffers = [] if buffer_ is None else [as_buffer(buffer_)]
+        self.writes = (self.buffers[0].storage,) if self.buffers else ("train_data",)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         ctx.trajectories = self.policy.estimate(self.trajectories(ctx), revalue=bool(ctx.policy_lag))
-        if self._buffer is None:
-            ctx.train_data = ctx.trajectories
+        if self.buffers:
+            self.buffers[0].push(ctx.trajectories)
         else:
-            self._buffer.push(ctx.trajectories)
+            ctx.train_data = ctx.trajectories

@@ -28,6 +28,11 @@ class Bundled:
             raise UsageError(f"{type(self).__name__} takes the config that compile_config returns, not {cfg!r:.80}")
         self.cfg: Config = cfg
 
+    @property
+    def shared(self) -> dict[str, Any]:
+        """What it holds that other middleware may hold too, for a snapshot to save once."""
+        return {name: vars(self)[name] for name in ("policy", "buffers") if name in vars(self)}
+
     def seeds(self, purpose: str) -> np.random.SeedSequence:
         return current_task().seeds(purpose, self.cfg.seed if self.cfg else None)
 

@@ -1,5 +1,7 @@
 """Saving weights."""
 
+import logging
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,8 +12,11 @@ from rlpipe.framework.middleware.base import Bundled, Config
 from rlpipe.framework.runtime import Task, current_task
 from rlpipe.policy.base import Policy, policy_of
 from rlpipe.run.folder import Run
-from rlpipe.run.weights import describe, save_weights
+from rlpipe.run.tensorfile import DamagedFile
+from rlpipe.run.weights import describe, load_weights, save_weights
 from rlpipe.utils.pacing import Every
+
+log = logging.getLogger(__name__)
 
 SaveDir = str | os.PathLike[str] | None
 
@@ -38,6 +43,7 @@ class CkptSaver(Bundled):
         self._due = Every(train_freq)
         self._keep = 1
         self._best: Evaluation | None = None
+        self._best_return = -math.inf
 
     def on_start(self, task: Task) -> None:
         settings = task.supervisor.settings.checkpoint
@@ -56,9 +62,18 @@ class CkptSaver(Bundled):
         self._save_if_best(current_task().supervisor.best)
         self._save("last", self.policy.weights(), ctx)
 
+    def on_resume(self, ctx: OnlineRLContext) -> None:
+        """The `best` on disk may be from after the snapshot, and only a better one is to replace it."""
+        self._due.last = ctx.train_iter
+        if (folder := self._folder()) and (folder / "best.safetensors").exists():
+            try:
+                self._best_return = load_weights(folder / "best.safetensors")[1]["eval_return"]
+            except DamagedFile as error:
+                log.warning("%s; the next evaluation replaces it", error)
+
     def _save_if_best(self, result: Evaluation | None) -> None:
-        if result and result is not self._best and (self._best is None or result.mean_return >= self._best.mean_return):
-            self._best = result
+        if result and result is not self._best and result.mean_return >= self._best_return:
+            self._best, self._best_return = result, result.mean_return
             self._save("best", result.weights, result, eval_return=result.mean_return)
 
     def _folder(self) -> Path | None:

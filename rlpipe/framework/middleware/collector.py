@@ -1,5 +1,6 @@
 """Acting in envs and recording what happens."""
 
+import logging
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
@@ -18,6 +19,8 @@ from rlpipe.policy.base import Actor, policy_of
 from rlpipe.utils.distributed import pulse, totals
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import integer_seeds
+
+log = logging.getLogger(__name__)
 
 
 def as_manager(envs: object) -> EnvManager:
@@ -57,12 +60,26 @@ class _Collector(Random, ABC):
         if missing := [name for name in self._needs if name not in ctx.collect_kwargs]:
             raise UsageError(f"ctx.collect_kwargs lacks {missing[0]!r}; add eps_greedy_handler before the collector")
         if self._obs is None:
-            self._obs = self.envs.reset(integer_seeds(self.seeds("collect"), self.envs.num_envs))
-            self._cut(list(range(self.envs.num_envs)), ctx)
+            self._start_episodes(ctx)
         ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
         steps, episodes = totals(ctx.trajectories.reward.size, len(ctx.finished_episodes))
         ctx.env_step += int(steps)
         ctx.env_episode += int(episodes)
+
+    def state_dict(self) -> dict[str, Any]:
+        envs = None if self._obs is None else self.envs.state_dict()
+        episodes = {"obs": self._obs, "streams": self._streams, "envs": envs}
+        return {**super().state_dict(), "noise": self._noise.get_state(), **episodes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._noise.set_state(state["noise"])
+        if state["obs"] is None:
+            return
+        if problem := self.envs.replay(state["envs"], state["obs"]):
+            log.warning("The episodes under way start anew, so this differs from an unbroken run: %s", problem)
+        else:
+            self._obs, self._streams = state["obs"], state["streams"]
 
     def close(self) -> None:
         self._obs = None
@@ -70,6 +87,11 @@ class _Collector(Random, ABC):
 
     @abstractmethod
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]: ...
+
+    def _start_episodes(self, ctx: OnlineRLContext) -> None:
+        purpose = f"collect from {ctx.env_step}" if ctx.env_step else "collect"
+        self._obs = self.envs.reset(integer_seeds(self.seeds(purpose), self.envs.num_envs))
+        self._cut(list(range(self.envs.num_envs)), ctx)
 
     @cached_property
     def _noise(self) -> torch.Generator:
@@ -136,6 +158,15 @@ class EpisodeCollector(_Collector):
             del self._recent[: len(self._recent) - self._ages.max()]
         delivered, self._whole = self._whole[:count], self._whole[count:]
         return Batch.concatenate([steps for steps, _ in delivered]), [episode for _, episode in delivered if episode]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "recent": self._recent, "ages": self._ages, "whole": self._whole}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._whole = state["whole"]
+        if len(state["ages"]) == len(self._ages):
+            self._recent, self._ages = state["recent"], state["ages"]
 
     def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
         super()._cut(envs, ctx)

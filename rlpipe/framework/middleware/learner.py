@@ -108,6 +108,7 @@ class OffPolicyLearner(trainer):
         if self.policy.on_policy:
             raise UsageError(f"{name} does not learn from replay; use gae_estimator and multistep_trainer")
         self._fetch = offpolicy_data_fetcher(cfg, buffer_)
+        self.buffers = self._fetch.buffers
         if set(self._fetch.views) != set(views):
             needed = f"a dict of buffer views named {' and '.join(views)}" if views else "one buffer"
             raise UsageError(f"{name} learns from {needed}; pass that to OffPolicyLearner")
@@ -119,6 +120,13 @@ class OffPolicyLearner(trainer):
     def on_start(self, task: Task) -> None:
         super().on_start(task)
         self._fetch.on_start(task)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "fetcher": self._fetch.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._fetch.load_state_dict(state["fetcher"])
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         updates: list[Metrics] = []

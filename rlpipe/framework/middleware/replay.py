@@ -31,11 +31,11 @@ class data_pusher(Bundled):
 
     def __init__(self, cfg: Config, buffer_: ReplayBuffer) -> None:
         super().__init__(cfg)
-        self._buffer = as_buffer(buffer_)
-        self.writes = (self._buffer.storage,)
+        self.buffers = [as_buffer(buffer_)]
+        self.writes = (self.buffers[0].storage,)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        self._buffer.push(self.trajectories(ctx))
+        self.buffers[0].push(self.trajectories(ctx))
 
 
 class offpolicy_data_fetcher(Random):
@@ -51,13 +51,13 @@ class offpolicy_data_fetcher(Random):
         super().__init__(cfg)
         self.views = tuple(buffer_) if isinstance(buffer_, Mapping) else ()
         given = buffer_.values() if isinstance(buffer_, Mapping) else [buffer_]
-        self._buffers = [as_buffer(each) for each in given]
+        self.buffers = [as_buffer(each) for each in given]
         self._size: int = cfg.policy.learn.batch_size
         self._nstep: int = cfg.policy.get("nstep", 1)
         self._gamma: float = cfg.policy.get("discount_factor", 1.0)
         self._first_step: int = cfg.policy.get("random_collect_size", 0)
         self._held = self._misses = 0
-        if (reach := min(buffer.reach for buffer in self._buffers)) < self._size:
+        if (reach := min(buffer.reach for buffer in self.buffers)) < self._size:
             raise UsageError(
                 f"The replay buffer offers at most {reach} rows, but policy.learn.batch_size is {self._size}, "
                 "so nothing would ever be learned; raise replay_buffer_size or lower batch_size"
@@ -66,7 +66,7 @@ class offpolicy_data_fetcher(Random):
     @property
     def reads(self) -> tuple[object, ...]:  # type: ignore[override]
         """A buffer that was filled beforehand needs no writer."""
-        return tuple(buffer.storage for buffer in self._buffers if len(buffer) < self._size)
+        return tuple(buffer.storage for buffer in self.buffers if len(buffer) < self._size)
 
     def on_start(self, task: Task) -> None:
         self._first_step = max(task.declared("random_collect_size"), default=0)
@@ -75,20 +75,20 @@ class offpolicy_data_fetcher(Random):
         ctx.train_data = None
         if ctx.env_step < self._first_step:
             return
-        drawn = [buffer.draw(self._size, self.rng) for buffer in self._buffers]
+        drawn = [buffer.draw(self._size, self.rng) for buffer in self.buffers]
         if on_any_rank(any(rows is None for rows in drawn)):
             self._note_miss()
             return
         self._misses = 0
         batches = [
             buffer.take(rows, nstep=self._nstep, gamma=self._gamma)
-            for buffer, rows in zip(self._buffers, drawn, strict=True)
+            for buffer, rows in zip(self.buffers, drawn, strict=True)
             if rows is not None
         ]
         ctx.train_data = Batch(dict(zip(self.views, batches, strict=True))) if self.views else batches[0]
 
     def _note_miss(self) -> None:
-        held = sum(map(len, self._buffers))
+        held = sum(map(len, self.buffers))
         self._misses, self._held = self._misses + 1 if held == self._held else 0, held
         if self._misses == _PATIENCE:
             log.warning(

@@ -22,6 +22,8 @@ class termination_checker(Bundled):
             if limit is not None and counter >= limit:
                 current_task().finish = True
 
+    on_resume = __call__
+
 
 class ddp_termination_checker(termination_checker):
     """The same. The counters are the job's and every task has its ranks agree, so `rank` has no effect."""

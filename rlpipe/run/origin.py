@@ -1,0 +1,73 @@
+"""How a run was started, and so how to resume it: `origin.json`."""
+
+import json
+import os
+import shlex
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlpipe.run.folder import Run
+from rlpipe.run.tensorfile import FORMAT, DamagedFile, check_format
+from rlpipe.utils.command import command_line
+from rlpipe.utils.files import write_atomically
+
+RESUME_VARIABLE = "RLPIPE_RESUME"
+
+
+@dataclass
+class Origin:
+    recipe: dict[str, Any] | None = None
+    """For a run of `rlpipe.train`: its `collectors`, its `launch` options and whether it had a `custom_model`."""
+    command: list[str] = field(default_factory=list)
+    folder: str = "."
+    """Where `command` was typed."""
+
+    @classmethod
+    def of_this_process(cls, recipe: dict[str, Any] | None) -> "Origin":
+        command = command_line()
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            command = [*_torchrun(), *sys.orig_argv[2 if sys.orig_argv[1:2] == ["-u"] else 1 :]]
+        return cls(recipe, command, str(Path.cwd()))
+
+    @classmethod
+    def read(cls, run: Run) -> "Origin":
+        path = run.path / "origin.json"
+        try:
+            data = json.loads(path.read_text(encoding="utf-8"))
+            version, origin = int(data["format"]), cls(data.get("recipe"), data.get("command"), data.get("folder"))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamagedFile(
+                path, f"{error}; without it, `rlpipe train CONFIG --out RUN --resume` still works"
+            ) from None
+        check_format(path, version)
+        return origin
+
+    def write(self, run: Run) -> None:
+        text = json.dumps({"format": FORMAT, **asdict(self)}, indent=2, default=str)
+        write_atomically(run.path / "origin.json", text.encode(), b"\n")
+
+    def resume_command(self, run_path: Path) -> str:
+        """As a shell takes it, whatever the paths hold."""
+        if self.recipe is None or self.recipe["custom_model"]:
+            variable = f"{RESUME_VARIABLE}={shlex.quote(str(run_path))}"
+            return f"cd {shlex.quote(self.folder)} && {variable} {shlex.join(self.command)}"
+        program = ["rlpipe"]
+        if self.command[0] == "torchrun":
+            program = [*self.command[:_TORCHRUN_WORDS], "-m", "rlpipe"]
+        return shlex.join([*program, "resume", str(run_path)])
+
+
+_TORCHRUN_WORDS = 4
+
+
+def _torchrun() -> list[str]:
+    """Its flags, as far as its variables tell them."""
+    known = os.environ
+    return [
+        "torchrun",
+        f"--nnodes={known.get('GROUP_WORLD_SIZE', 1)}",
+        f"--nproc-per-node={known.get('LOCAL_WORLD_SIZE', 1)}",
+        f"--master-addr={known.get('MASTER_ADDR')}",
+    ]

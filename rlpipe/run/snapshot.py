@@ -1,0 +1,110 @@
+"""Snapshots on disk.
+
+A rank has two slots, and writes to them in turn, so the newest two snapshots share no file and damage to one
+leaves the other whole. A large array is cut into chunks that are named by their hash. Only the chunks that have
+changed since the slot was last used are written, straight from the array's memory.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import torch
+
+from rlpipe.run.tensorfile import DamagedFile, read_tensors, write_tensors
+from rlpipe.utils import arrays
+from rlpipe.utils.files import sync_folder, write_atomically
+
+_CHUNK_BYTES = 4 * 2**20
+_SMALL_BYTES = 2**20  # an array up to this size stays in the state file
+
+
+class Slot:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "state.safetensors"
+        self._chunks = folder / "chunks"
+        self._sound: set[str] = set()  # chunks that this process has written or checked
+
+    def write(self, state: Any, label: dict[str, Any]) -> None:
+        """Replace this slot's snapshot. Until the last step, the old one is whole."""
+        found: list[arrays.Array] = []
+        tree = arrays.split(state, found)
+        small, layouts, before = {}, [], set(self._chunks.glob("*.safetensors"))
+        try:
+            for index, array in enumerate(found):
+                layouts.append({"dtype": array.dtype.str, "shape": array.shape})
+                if array.nbytes > _SMALL_BYTES:
+                    layouts[-1]["chunks"] = [self._write_chunk(part) for part in _parts(array)]
+                else:
+                    small[str(index)] = torch.from_numpy(arrays.raw_bytes(array).copy())
+            if self._chunks.exists():
+                sync_folder(self._chunks)
+            write_tensors(self.path, small, {"label": label, "tree": tree, "arrays": layouts})
+            sync_folder(self.path.parent)
+        except OSError:
+            self._remove_chunks_except(before)  # on a full disk, leave room for the rest of the run
+            raise
+        self._remove_chunks_except({self._chunk_path(name) for each in layouts for name in each.get("chunks", ())})
+
+    def label(self) -> dict[str, Any]:
+        """What `write` was given beside the state."""
+        _, header = read_tensors(self.path)
+        if "label" not in header:
+            raise DamagedFile(self.path, "it holds no snapshot")
+        return dict(header["label"])
+
+    def read(self) -> Any:
+        small, header = read_tensors(self.path)
+        found = []
+        for index, layout in enumerate(header["arrays"]):
+            if (dtype := np.dtype(layout["dtype"])).hasobject:
+                raise DamagedFile(self.path, "it describes an array of objects")
+            found.append(array := np.empty(layout["shape"], dtype))
+            if "chunks" in layout:
+                for part, name in zip(_parts(array), layout["chunks"], strict=True):
+                    part[:] = self._read_chunk(name)
+            else:
+                arrays.raw_bytes(array)[:] = small[str(index)].numpy()
+        return arrays.join(header["tree"], found)
+
+    def _write_chunk(self, data: arrays.Array) -> str:
+        name = hashlib.sha256(data.data).hexdigest()
+        if name not in self._sound or not self._chunk_path(name).exists():
+            try:
+                self._read_chunk(name)
+            except DamagedFile:
+                self._chunks.mkdir(parents=True, exist_ok=True)
+                write_atomically(self._chunk_path(name), safetensors.numpy.save({"bytes": data}))
+                self._sound.add(name)
+        return name
+
+    def _read_chunk(self, name: str) -> arrays.Array:
+        path = self._chunk_path(name)
+        try:
+            data = safetensors.numpy.load(path.read_bytes())["bytes"]
+        except (OSError, KeyError, safetensors.SafetensorError) as error:
+            raise DamagedFile(path, error) from None
+        if hashlib.sha256(data.data).hexdigest() != name:
+            raise DamagedFile(path, "its checksum does not match")
+        self._sound.add(name)
+        return arrays.raw_bytes(data)
+
+    def _chunk_path(self, name: str) -> Path:
+        return self._chunks / f"{name}.safetensors"
+
+    def _remove_chunks_except(self, wanted: set[Path]) -> None:
+        for path in set(self._chunks.glob("*")) - wanted:
+            path.unlink()
+            self._sound.discard(path.stem)
+
+
+def slots(run_path: Path, rank: int) -> list[Slot]:
+    return [Slot(run_path / "snapshot" / f"rank{rank}" / name) for name in "ab"]
+
+
+def _parts(array: arrays.Array) -> list[arrays.Array]:
+    data = arrays.raw_bytes(array)
+    return [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
