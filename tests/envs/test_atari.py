@@ -38,13 +38,14 @@ def test_frames_match_gymnasiums_wrappers_across_games(env_id, kwargs, noop_max,
     theirs = FrameStackObservation(AtariPreprocessing(gymnasium.make(env_id, frameskip=1, **kwargs), noop_max), stack)
     assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
     assert np.array_equal(ours.reset(seed=3)[0], theirs.reset(seed=3)[0])
-    games = 0
+    games, sticky = 0, env_id.endswith("v5")
     for action in np.random.default_rng(0).integers(ours.action_space.n, size=steps):
         step, expected = ours.step(action), theirs.step(action)
         assert np.array_equal(step[0], expected[0]) and step[1:4] == expected[1:4]
         if step[2] or step[3]:
             games += 1
-            assert np.array_equal(ours.reset()[0], theirs.reset()[0])
+            seed = int(theirs.np_random.integers(2**31)) if sticky else None  # we seed sticky actions for each game
+            assert np.array_equal(ours.reset()[0], theirs.reset(seed=seed)[0])
     assert games
 
 

@@ -111,5 +111,5 @@ def test_what_cannot_be_driven_is_explained():
 
 
 def test_a_config_trains_on_a_vector_env():
-    run = rlpipe.train("cartpole_ppo", steps=512, overrides={"env.manager.type": "vector"})
-    assert run.summary["env_step"] == 512 and run.summary["best_eval_return"] > 0
+    run = rlpipe.train("cartpole_ppo", steps=2048, overrides={"env.manager.type": "vector"})
+    assert run.summary["env_step"] == 2048 and run.summary["best_eval_return"] > 0
