@@ -35,7 +35,9 @@ class TaskState:
             _find_shared(stage.middleware, shared)
         own = {id(stage.middleware): (stage.name, stage.middleware) for stage in stages}
         stateful = [pair for key, pair in own.items() if key not in shared and hasattr(pair[1], "state_dict")]
-        self._parts: dict[str, Any] = numbered([*((f"shared {name}", part) for name, part in shared.values()), *stateful])
+        self._parts: dict[str, Any] = numbered(
+            [*((f"shared {name}", part) for name, part in shared.values()), *stateful]
+        )
         self._reported: set[str] = set()
         for name, part in self._parts.items():
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):

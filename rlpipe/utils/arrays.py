@@ -6,6 +6,7 @@ Unlike a pickle, it can build nothing but the types listed here.
 import importlib
 import json
 import math
+import re
 import struct
 import sys
 from collections import deque
@@ -93,7 +94,7 @@ def decode(message: Buffer) -> Any:
         arrays = []
         for name, shape in layouts:
             offset += -offset % _ALIGNMENT
-            if not isinstance(name, str) or name[1] not in _NUMERIC or min(shape, default=0) < 0:
+            if not re.fullmatch(f"[<>|][{_NUMERIC}][0-9]+", name) or min(shape, default=0) < 0:
                 raise ValueError(f"an array of {name!r} with shape {shape}")
             arrays.append(np.frombuffer(message, np.dtype(name), math.prod(shape), offset).reshape(shape))
             offset += arrays[-1].nbytes
@@ -120,5 +121,5 @@ register(frozenset, "frozenset", list, frozenset)
 register(deque, "deque", lambda queue: [list(queue), queue.maxlen], lambda parts: deque(*parts))
 register(bytes, "bytes", lambda data: np.frombuffer(data, np.uint8), lambda array: array.tobytes())
 register(np.generic, "scalar", np.asarray, lambda array: array[()])
-register(str, "text", str, str)  # of subclasses, such as enums
+register(str, "text", str.__str__, str)  # of subclasses; `str` would give an enum's name, not its value
 register(Path, "path", str, Path)

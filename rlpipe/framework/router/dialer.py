@@ -16,6 +16,7 @@ from rlpipe.utils.errors import UsageError
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.1
+_NEVER_MILLISECONDS = 2**31 - 1
 
 
 class _Broken(Exception):
@@ -64,6 +65,8 @@ class Dialer:
                         connection.ask({"received": link.received})  # acknowledge the goodbye
             except pynng.Timeout:
                 if connection is not None:  # a large message on a slow network may need longer
+                    if patience >= self._members.timeout and link.silence < QUIET_SECONDS and not link.ended:
+                        log.warning("A message to or from %s takes too long; raise --peer-timeout", self.address)
                     patience = min(2 * patience, max(QUIET_SECONDS, self._members.timeout))
             except (pynng.NNGException, wire.Rejected, _Broken) as error:
                 log.debug("The connection to %s broke: %r", self.address, error)
@@ -111,13 +114,15 @@ class Dialer:
         members = self._members
         hello = {"link": link.name, "established": link.node_id is not None}
         reply = connection.ask({**hello, "node_id": members.node_id, "instance": members.instance})
-        if reply["verdict"] == "refused":
+        # A node that returns from a pause or a partition can be taken for its own rival, until its old link ends.
+        if reply["verdict"] == "refused" and not self.ever_linked:
             raise UsageError(f"The node at {self.address} refuses this one: {reply['reason']}")
         if reply["verdict"] == "forgotten":
             members.end(link, "replaced")
         if reply["verdict"] == "welcome":
-            self.ever_linked = True
-            members.established(link, reply["node_id"], reply["instance"])
+            with members.changed:  # together, or a broadcast could miss this link
+                self.ever_linked = True
+                members.established(link, reply["node_id"], reply["instance"])
         return bool(reply["verdict"] == "welcome")
 
     def _exchange(self, connection: "_Connection", link: Link, sends: bool) -> None:
@@ -140,17 +145,24 @@ class _Connection:
 
     def __init__(self, socket: Any, job_secret: bytes) -> None:
         self.socket = socket
-        self.wait_up_to(QUIET_SECONDS)
+        socket.send_timeout = socket.recv_timeout = int(QUIET_SECONDS * 1000)
         self._key, self._counter = job_secret, 0
         ours = secrets.token_bytes(wire.NONCE_BYTES)
         self._key = wire.connection_key(job_secret, ours, self.ask(ours))
+        # The key is for this connection alone. On one that NNG made in its place, it would look like an intruder's.
+        for dialer in socket.dialers:
+            dialer.reconnect_time_min = _NEVER_MILLISECONDS
+        socket.send_timeout = 250  # a send only queues, so it waits only when the connection has gone
 
     def wait_up_to(self, seconds: float) -> None:
-        self.socket.send_timeout = self.socket.recv_timeout = int(seconds * 1000)
+        self.socket.recv_timeout = int(seconds * 1000)
 
     def ask(self, request: Any) -> Any:
         counter, self._counter = self._counter, self._counter + 1
-        self.socket.send(wire.seal(self._key, wire.REQUEST, counter, request))
+        try:
+            self.socket.send(wire.seal(self._key, wire.REQUEST, counter, request))
+        except pynng.Timeout:
+            raise _Broken from None
         reply = wire.content(self.socket.recv_msg())
         if len(reply) == len(wire.DENIED):
             raise _Denied

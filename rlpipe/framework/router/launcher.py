@@ -1,14 +1,18 @@
 """Starting a job's processes on one machine, restarting those that crash, and leaving none behind."""
 
+import io
 import json
 import logging
+import math
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +34,7 @@ _LINGER_SECONDS = 10.0  # for the rest to exit by themselves once the job is ove
 def run_workers(main: Callable[[], Any] | str, options: LaunchOptions, path: list[str]) -> list[Any]:
     """Run `main` in each worker, with `path` as `sys.path`, and return what each returned."""
     job_secret()  # made or refused here, once
-    code = main if isinstance(main, str) else cloudpickle.dumps(main)
+    code = main if isinstance(main, str) else _pickled(main)
     stop = StopRequest()
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder, stop.listening("Stopping the workers"):
         workers = [_Worker(place, Path(folder), {"main": code, "path": path}) for place in plan(options, Path(folder))]
@@ -40,6 +44,24 @@ def run_workers(main: Callable[[], Any] | str, options: LaunchOptions, path: lis
             for worker in workers:
                 worker.kill()
         return [worker.facts.get("result") for worker in workers]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """A script's function travels with copies of its globals. Ours, such as `task`, must be the worker's own."""
+        if (module := str(type(value).__module__)).startswith("rlpipe."):
+            for name, each in vars(sys.modules[module]).items():
+                if each is value:
+                    return pkgutil.resolve_name, (f"{module}:{name}",)
+        return super().reducer_override(value)
+
+
+def _pickled(main: Callable[[], Any]) -> bytes:
+    try:
+        _Pickler(file := io.BytesIO()).dump(main)
+    except (pickle.PicklingError, TypeError) as error:
+        raise UsageError(f"main cannot be sent to its workers: {error}; make that object inside main") from None
+    return file.getvalue()
 
 
 class _Worker:
@@ -66,6 +88,10 @@ class _Worker:
     def roles(self) -> list[str]:
         self._roles = list(self.facts.get("roles", self._roles))
         return self._roles
+
+    @property
+    def running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
 
     @property
     def pending(self) -> bool:
@@ -105,25 +131,34 @@ class _Job:
         if self._stop.signal:
             self._wind_up(self._stop.signal, None)
             raise Stopped(self._stop.signal)
-        self._wind_up(None, _LINGER_SECONDS)
         self._wind_up(signal.SIGTERM, 2)
 
     def _until_over(self) -> None:
+        """Those that know the job to be over may take their time, as for a snapshot. The others only linger."""
+        over_at = math.inf
         while any(worker.pending for worker in self._workers) and not self._stop.signal:
             for worker in self._workers:
                 if worker.start_at is not None and time.monotonic() >= worker.start_at:
                     worker.start()
                 if worker.process and (status := worker.process.poll()) is not None:
                     worker.kill()
-                    if status == 0 and worker.facts.get("job_over"):
-                        return
                     if status:
                         self._respond(worker, status)
+                    elif worker.facts.get("job_over"):
+                        over_at = min(over_at, time.monotonic())
+                if over_at < math.inf:
+                    worker.start_at = None
+            if time.monotonic() > over_at + _LINGER_SECONDS and not any(
+                each.pending and (each.facts.get("job_over") or "learner" in each.roles) for each in self._workers
+            ):
+                return
             time.sleep(0.05)
 
     def _respond(self, worker: _Worker, status: int) -> None:
         """Restart a worker that has failed, do without it, or raise to end the job."""
         facts = worker.facts
+        if facts.get("job_over") and "learner" not in worker.roles:
+            self._hear_learner_out()
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         problem = f"{worker} failed: {facts['error']}" if "error" in facts else f"{worker} {how}"
         if status == 2 and "error" in facts:
@@ -143,17 +178,23 @@ class _Job:
         else:
             raise RunError(f"{problem}. It has no restarts left")
 
-    def _wind_up(self, number: int | None, seconds: float | None) -> None:
+    def _hear_learner_out(self) -> None:
+        """A failing learner tells the others before it exits, and it is the learner that has the cause."""
+        for worker in self._workers:
+            if worker.process and "learner" in worker.roles:
+                with suppress(subprocess.TimeoutExpired):
+                    if status := worker.process.wait(min(_LINGER_SECONDS, self._options.peer_timeout)):
+                        self._respond(worker, status)
+
+    def _wind_up(self, number: int, seconds: float | None) -> None:
         """Send a signal, and wait for the workers to exit. One that is frozen is not waited for."""
         for worker in self._workers:
-            worker.start_at = None
-            if number:
-                worker.signal(number)
+            worker.signal(number)
         began = time.monotonic()
-        while running := [each for each in self._workers if each.process and each.process.poll() is None]:
+        while running := [each for each in self._workers if each.running]:
             # Only a learner has work that is worth an unlimited wait: its snapshot.
             unlimited = seconds is None and any("learner" in worker.roles for worker in running)
             if not unlimited and time.monotonic() - began > (seconds or _LINGER_SECONDS):
-                log.warning("Not exited yet: %s", ", ".join(map(str, running)))
+                log.warning("Killing what has not exited: %s", ", ".join(map(str, running)))
                 return
             time.sleep(0.05)

@@ -13,8 +13,8 @@ from rlpipe.utils.arrays import Buffer
 HEARTBEAT_SECONDS = 1.0
 GOODBYE = "goodbye"
 
-_MAX_MESSAGES = 1024  # on each side of a link, unacknowledged or unread
-_MAX_BYTES = 64 * 2**20  # likewise; one message may exceed it
+_MAX_MESSAGES = 1024  # on each side of a link, unacknowledged or unread; one bundle may exceed it
+_MAX_BYTES = 64 * 2**20  # likewise
 _BUNDLE_BYTES = 2**19  # small messages travel together up to this
 
 
@@ -39,6 +39,8 @@ class Link:
         """Why: `left`, `silent` for too long, or `replaced` by a new link."""
         self.heard = time.monotonic()
         self.reported_quiet = False
+        self.rivals: dict[str, float] = {}
+        """Other links that claim the peer's node id, and since when."""
         self.received = 0
         self._changed, self._deliver = changed, deliver
         self._outbox: deque[Envelope] = deque()
@@ -91,12 +93,12 @@ class Link:
             return {"first": self._acknowledged, "messages": messages}
 
     def accept(self, bundle: dict[str, Any]) -> None:
-        """Take the new messages that there is room for. The rest stay unacknowledged, which holds the sender back."""
+        """Take the new messages. Without room they stay unacknowledged, which holds the sender back."""
         with self._changed:
-            if bundle["messages"]:
-                self._changed.wait_for(lambda: self._has_room() or self.ended, HEARTBEAT_SECONDS)
+            if not (bundle["messages"] and self._changed.wait_for(self._has_room, HEARTBEAT_SECONDS)):
+                return
             for number, (channel, data) in enumerate(bundle["messages"], bundle["first"]):
-                if number == self.received and self._has_room() and not self.ended:
+                if number == self.received and not self.ended:
                     self.received += 1
                     self._unread += 1
                     self._unread_bytes += len(data)

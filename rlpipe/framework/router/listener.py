@@ -51,6 +51,8 @@ class Listener:
         except pynng.NNGException as error:
             self._socket.close()
             fix = "choose others with --ports" if isinstance(error, pynng.AddressInUse) else "check --address"
+            if address.startswith("ipc:"):
+                fix = "set TMPDIR to a shorter path, or use --protocol tcp"
             raise UsageError(f"Cannot listen on {address}: {error}; {fix}") from None
         self._pool = ThreadPoolExecutor(2048, "rlpipe-serve")  # made as needed: a waiting request holds one
         self._thread = Thread(target=self._accept, name="rlpipe-listen", daemon=True)

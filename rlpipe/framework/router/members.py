@@ -29,7 +29,6 @@ class Members:
         self.closing = False
         self.failure: Exception | None = None
         """What a network thread wants raised on the main one."""
-        self._claims: dict[int, tuple[str, float]] = {}  # node id -> who else wants it, and since when
 
     def new_link(self, name: str | None = None) -> Link:
         with self.changed:
@@ -58,13 +57,15 @@ class Members:
     def admit(self, hello: dict[str, Any]) -> Link | dict[str, Any]:
         """The link that a dialer asks for, or the reply that says why not."""
         with self.changed:
+            if hello["instance"] == self.instance:
+                return {"verdict": "refused", "reason": "that is this node's own address; remove it from --attach-to"}
             if link := self.links.get(hello["link"]):
                 return link
             if hello["established"]:
                 return {"verdict": "forgotten"}
             if self.closing:
                 return {"verdict": "later"}
-            if objection := self._objection(hello["node_id"], hello["instance"]):
+            if objection := self._objection(hello["link"], hello["node_id"], hello["instance"]):
                 return objection
             link = self.new_link(hello["link"])
             self.established(link, hello["node_id"], hello["instance"])
@@ -83,26 +84,22 @@ class Members:
                     news = f"is silent; it has {self.timeout:.0f} s in all" if link.reported_quiet else "is back"
                     log.warning("Node %d %s", link.node_id, news)
 
-    def _objection(self, node_id: int, instance: str) -> dict[str, Any] | None:
+    def _objection(self, name: str, node_id: int, instance: str) -> dict[str, Any] | None:
         taken = {"verdict": "refused", "reason": f"the node id {node_id} is in use; choose others with --node-ids"}
         holder = next((link for link in self.links.values() if link.node_id == node_id), None)
-        if instance == self.instance:
-            return {"verdict": "refused", "reason": "that is this node's own address; remove it from --attach-to"}
         if node_id == self.node_id:
             return taken
         if holder is None:
             return None
         # The holder may be this node's dead or cut-off past self. Only a heartbeat can tell.
-        if self._claims.get(node_id, ("",))[0] != holder.name:
-            self._claims[node_id] = holder.name, time.monotonic()
-        if holder.heard > self._claims[node_id][1]:
-            del self._claims[node_id]
+        if holder.silence >= _DEAD_HOLDER_SECONDS:
+            self.end(holder, "replaced")
+            return None
+        # What the holder sent before the claim may be read after it, so that alone is no sign of life.
+        if holder.heard > holder.rivals.setdefault(name, time.monotonic()) + HEARTBEAT_SECONDS:
             twice = {"verdict": "refused", "reason": "the two are already linked; attach once, and from one side"}
             return twice if holder.instance == instance else taken
-        if holder.silence < _DEAD_HOLDER_SECONDS:
-            return {"verdict": "later"}
-        self.end(holder, "replaced")
-        return None
+        return {"verdict": "later"}
 
     def _deliver(self, link: Link, envelope: Envelope) -> None:
         if envelope.channel == GOODBYE:

@@ -160,10 +160,12 @@ class Router:
             with self._members.changed:
                 self._members.changed.wait_for(lambda: all(link.flushed for link in waiting), _TICK_SECONDS)  # noqa: B023
             for link in waiting:
-                if not link.flushed and min(link.silence, time.monotonic() - began) > QUIET_SECONDS:
+                if link.flushed:  # or it would be polled, without a pause, for as long as the others take
+                    self._members.end(link, "left")
+                elif min(link.silence, time.monotonic() - began) > QUIET_SECONDS:
                     log.warning("Leaving without an answer from node %s; its last messages are lost", link.node_id)
                     self._members.end(link, "silent")
-            waiting = [link for link in waiting if not link.flushed]
+            waiting = [link for link in waiting if not link.ended]
             if reminder.due():
                 log.info("Waiting for nodes %s to read their messages", [link.node_id for link in waiting])
         time.sleep(0.05)  # closing a socket drops the replies that it is still writing

@@ -43,6 +43,9 @@ def serve(place: node.Place, main: Callable[[], Any] | str, report_path: Path | 
         report(result=result if isinstance(result, str | int | float | os.PathLike) else None)
         router.close()
         return result
+    except SystemExit as error:
+        router.close(flush=not error.code)
+        raise
     except Exception as error:
         report(error=f"{type(error).__name__}: {error}" if not isinstance(error, UsageError | RunError) else str(error))
         raise
@@ -74,7 +77,8 @@ def _label_logs(node_id: int, facts: dict[str, Any]) -> None:
         return record
 
     logging.setLogRecordFactory(labelled)
-    logging.basicConfig(format="%(message)s")
+    if logging.lastResort:  # a handler of ours on the root would turn the user's `basicConfig` into a no-op
+        logging.lastResort.setLevel(logging.NOTSET)
     logging.getLogger("rlpipe").setLevel(logging.INFO)
 
 

@@ -44,6 +44,7 @@ class Leader(Side):
         self._evaluations: deque[Evaluation] = deque()
         self._on_policy = any(p.on_policy or isinstance(p, ActorCriticPolicy) for p in task.supervisor.policies)
         self._collects_itself = task.has_role(Role.COLLECTOR)
+        self._over = False
 
     def iteration(self, ctx: OnlineRLContext) -> Iterator[None]:
         self.wait_until(lambda: self._batches or self._collects_itself or self.ending, self._awaited)
@@ -61,6 +62,7 @@ class Leader(Side):
     def finish(self) -> None:
         """End the job. After a signal the others are not told so, and wait for a learner that resumes."""
         if not self.task.supervisor.stop.signal:
+            self._over = True
             self.router.report(job_over=True)
             for link in self.router.links:
                 self.send(link, "finish")
@@ -87,7 +89,7 @@ class Leader(Side):
     def handle(self, link: Link, kind: str, message: dict[str, Any]) -> None:
         member = self._members.get(link)
         if kind == "joined":
-            self.greet(link, established=self.task.ctx.total_step > 0)
+            self.greet(link)
         elif kind == "hello":
             self._admit(link, message)
         elif kind == "refusal":
@@ -114,7 +116,7 @@ class Leader(Side):
         elif reason := self._objection(hello):
             log.warning("Refusing node %d: %s", link.node_id, reason)
             self.send(link, "refusal", reason=reason)
-        elif self.task.finish:
+        elif self.task.finish or self._over:
             self.send(link, "finish")
         else:
             counts = self.ledger.nodes[link.node_id]
