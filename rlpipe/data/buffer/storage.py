@@ -7,6 +7,7 @@ import numpy as np
 
 from rlpipe.data.batch import Batch, leaves, tree_map
 from rlpipe.data.buffer.frames import FramePool, Rows
+from rlpipe.data.memory import check_replay_fits
 from rlpipe.data.returns import n_step_return
 from rlpipe.utils.errors import UsageError
 
@@ -23,6 +24,7 @@ class Storage:
     writer = "data_pusher, or gae_estimator with the buffer"  # for the scheduler's message when nothing fills it
 
     def __init__(self, capacity: int) -> None:
+        check_replay_fits(capacity)
         self.capacity = capacity
         self.stop = 0
         """The number that the next row will get."""
@@ -119,6 +121,7 @@ class Storage:
             raise UsageError(f"Every push must have the fields and shapes of the first, but these differ: {changed}")
 
     def _allocate(self, example: Batch) -> None:
+        check_replay_fits(self.capacity, example.obs, example.next_obs)
         self._layout = {path: leaf.shape for path, leaf in leaves(example)}
         self._pools = tree_map(lambda leaf: FramePool(self.capacity, leaf), example.obs)
         plain = Batch({name: value for name, value in example.items() if name not in ("obs", "next_obs")})

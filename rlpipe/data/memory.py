@@ -1,0 +1,66 @@
+"""Refusing a replay buffer or a rollout that cannot fit in memory.
+
+The system hands out pages only as they are written, so without this a run would be killed hours in, with no message.
+The estimates are lower bounds: what they refuse cannot fit, whatever else is running.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlpipe.data.batch import leaves
+from rlpipe.utils.errors import UsageError
+
+_ROW = 26  # bytes beside the observation: an action, a reward, two flags, a stream and a link
+_STEP = 1000  # the Python objects of one step of all envs, until the steps are stacked
+
+
+def check_replay_fits(capacity: int, obs: Any = None, next_obs: Any = None) -> None:
+    """`obs` is one observation, if known. Without `next_obs` to compare it with, an image counts as a frame stack."""
+    row, following = _ROW, {} if next_obs is None else dict(leaves(next_obs))
+    for path, leaf in () if obs is None else leaves(obs):
+        depth = len(leaf) if leaf.ndim >= 3 else 1
+        is_stack = depth > 1 and (path not in following or np.array_equal(leaf[1:], following[path][:-1]))
+        row += leaf.nbytes // (depth if is_stack else 1) + 8 * depth + 8  # and `FramePool`'s indices
+    what = f"A replay buffer of {capacity:,} transitions"
+    _require(capacity * row, what, "replay_buffer_size, under policy.other.replay_buffer")
+
+
+def check_rollout_fits(steps: int, envs: int, obs: Any) -> None:
+    """Stacking holds each observation three times: in its step, as `obs` and as `next_obs`."""
+    row = _ROW + 3 * sum(leaf.nbytes for _, leaf in leaves(obs))
+    _require(steps * (envs * row + _STEP), f"A rollout of {steps * envs:,} transitions", "policy.collect.n_sample")
+
+
+def memory_limit(root: Path = Path("/")) -> float:
+    """The bytes that this process may use: the machine's memory, or its container's or job's share of that."""
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for file in _cgroup_files(root):
+        with suppress(OSError, ValueError):  # it is absent, or says "max"
+            limits.append(int(file.read_text()))
+    return min(limit for limit in limits if limit > 0)
+
+
+def _cgroup_files(root: Path) -> Iterator[Path]:
+    """Where the limits of our control group and of those above it would be, in versions 1 and 2."""
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):
+                group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+                yield from (root / "sys/fs/cgroup" / controllers / each / name for each in (group, *group.parents))
+
+
+def _require(needed: int, what: str, key: str) -> None:
+    if needed > (limit := memory_limit()):
+        raise UsageError(
+            f"{what} needs at least {needed / 2**30:,.1f} GiB of memory, "
+            f"but this process can have {limit / 2**30:,.1f} GiB; lower {key}"
+        )
