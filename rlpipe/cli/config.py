@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 
 from rlpipe.cli.options import add_config_arguments, config_from
 
@@ -22,4 +23,6 @@ def run(args: argparse.Namespace) -> None:
         return
     cfg = compile_config(config_from(args))
     algorithm(cfg.policy.type).Model.Settings.parse(cfg.policy.model).refuse_unknown_keys()
-    print(json.dumps(as_data(cfg), indent=2) if args.json else as_yaml(cfg).rstrip())
+    text = json.dumps(as_data(cfg), indent=2) if args.json else as_yaml(cfg).rstrip()
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))  # YAML reads these escapes back

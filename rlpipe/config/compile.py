@@ -1,19 +1,24 @@
 """From a config as the user wrote it to one that is checked and complete."""
 
 import logging
+import re
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
 from easydict import EasyDict
 
-from rlpipe.config import ding
+from rlpipe.config.ding_files import translate_policy
 from rlpipe.config.keys import review_keys
-from rlpipe.config.loading import plain_copy
-from rlpipe.config.schema import RunSettings, schema_for
+from rlpipe.config.loading import name_the_file, plain_copy
+from rlpipe.config.paths import lookup
+from rlpipe.config.retired import successor
+from rlpipe.config.schema import TOP_LEVEL_KEYS, schema_for
 from rlpipe.envs.factory import make_env
 from rlpipe.policy.base import Policy, algorithm
+from rlpipe.policy.settings import PolicySettings
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.settings import folded
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +38,25 @@ def compile_config(
     arguments too, and have no effect.
     """
     config = plain_copy(cfg)
-    for section in ("env", "policy"):
-        if not isinstance(config.setdefault(section, {}), dict):
-            raise UsageError(f"{section} is {config[section]!r}, but it should be a section of keys and values")
     if create_cfg:
-        ding.merge_create_config(config, create_cfg)
+        translate_policy(config, plain_copy(create_cfg))
     if seed is not None:
         config["seed"] = seed
-    policy = algorithm(config["policy"].get("type"))
-    config["policy"]["type"] = policy.names[0]
+    try:
+        return EasyDict(_validated(config).model_dump())
+    except UsageError as error:
+        raise UsageError(name_the_file(cfg, str(error))) from error.__cause__
 
-    schema = schema_for(policy)
+
+def is_compiled(cfg: object) -> bool:
+    """Whether `cfg` looks like what `compile_config` returns, rather than a raw config or one of its sections."""
+    return isinstance(cfg, EasyDict) and cfg.keys() >= TOP_LEVEL_KEYS
+
+
+def _validated(config: dict[str, Any]) -> Any:
+    policy = _algorithm(config)
+    config["policy"]["type"] = policy.names[0]
+    schema = schema_for(policy.Settings)
     findings = review_keys(config, schema)
     try:
         settings: Any = schema.parse(config)
@@ -54,13 +67,26 @@ def compile_config(
     if findings.unused:
         log.warning("rlpipe does not use these settings: %s", ", ".join(findings.unused))
 
+    _replace_retired_env(settings)
     _complete_model(settings, policy)
-    return EasyDict(settings.model_dump())
+    return settings
 
 
-def is_compiled(cfg: object) -> bool:
-    """Whether `cfg` looks like what `compile_config` returns, rather than a raw config or one of its sections."""
-    return isinstance(cfg, EasyDict) and cfg.keys() >= {"policy", *RunSettings.model_fields}
+def _algorithm(config: dict[str, Any]) -> type[Policy[Any]]:
+    if not isinstance(config.get("policy") or {}, dict):
+        raise UsageError(f"policy is {config['policy']!r}, but it should be a section of keys and values")
+    name = lookup(config, "policy.type")
+    if name is None:  # the cause may be a slip in that key, or in its indentation
+        slips = review_keys(config, schema_for(PolicySettings)).errors
+        if causes := [slip for slip in slips if re.search(r"mean policy\?|\bpolicy\.type\b", slip)]:
+            raise UsageError("\n".join(causes))
+    return algorithm(folded(name) if isinstance(name, str) else name)
+
+
+def _replace_retired_env(settings: Any) -> None:
+    if new := successor(old := settings.env.env_id or ""):
+        log.warning("Gymnasium has retired %s, so this run uses %s, whose observations and scores may differ", old, new)
+        settings.env.env_id, settings.policy.model.obs_shape = new, None
 
 
 def _complete_model(settings: Any, policy: type[Policy[Any]]) -> None:

@@ -1,6 +1,7 @@
 """Writing a config out."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,7 +41,13 @@ def as_yaml(config: Mapping[str, Any]) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes a list on one line."""
+    """Writes a list on one line, and quotes the text that our reader might take for something else."""
 
 
+def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
+    is_plain = re.fullmatch(r"(?!(?i:none|null|true|false|yes|no|on|off)$)[A-Za-z_/][\w/.-]*", text, re.ASCII)
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _represent_text)
 _Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True))

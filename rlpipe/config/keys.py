@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlpipe.config import ding
-from rlpipe.utils.settings import Settings
+from rlpipe.utils.settings import Settings, folded
 
 
 @dataclass
 class Findings:
     errors: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
-    """Unknown keys under `env` or `policy`."""
+    """Unknown keys under `env` or `policy`, and DI-engine's that are not honoured."""
 
 
 def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
@@ -24,7 +24,9 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
         allowed = ding.ONLY_VALUES.get(path)
         if allowed and section[key] not in allowed:
             findings.errors.append(f"{path} is {section[key]!r}, but this algorithm supports only {allowed[0]!r}")
-        elif allowed or path in ding.IGNORED:
+        elif allowed or path in ding.IGNORED or path in ding.NOT_HONOURED:
+            if path in ding.NOT_HONOURED and section[key] not in ding.NOT_HONOURED[path]:
+                findings.unused.append(path)
             if prefix == "policy.model":
                 del section[key]
         elif near := _nearest(key, siblings):
@@ -62,8 +64,9 @@ def _unknown_keys(
 
 
 def _nearest(key: str, siblings: list[str]) -> str | None:
-    best = min(siblings, key=lambda sibling: _edits(key.lower(), sibling))
-    return best if _edits(key.lower(), best) <= 2 else None
+    key = key[:100]  # no setting is near a longer one, and comparing it takes time
+    best = min(siblings, key=lambda sibling: _edits(folded(key), sibling.lower()))
+    return best if _edits(folded(key), best.lower()) <= 2 else None
 
 
 def _edits(a: str, b: str) -> int:

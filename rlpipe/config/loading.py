@@ -1,27 +1,29 @@
 """Reading a config from a preset or a file, and changing single keys."""
 
 import difflib
-import json
 import os
-import runpy
-import tomllib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from easydict import EasyDict
 
-from rlpipe.config import ding
+from rlpipe.config import ding_files, formats
+from rlpipe.config.limits import check_limits
+from rlpipe.config.paths import assign
+from rlpipe.config.schema import TOP_LEVEL_KEYS
+from rlpipe.config.text import UNDECODABLE, read_text
+from rlpipe.config.yaml_reader import unquoted_value
 from rlpipe.utils.errors import UsageError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _PARSERS: dict[str, Any] = {
-    ".yaml": yaml.safe_load,
-    ".yml": yaml.safe_load,
-    ".json": json.loads,
-    ".toml": tomllib.loads,
+    ".yaml": formats.parse_yaml,
+    ".yml": formats.parse_yaml,
+    ".json": formats.parse_json,
+    ".toml": formats.parse_toml,
 }
 
 
@@ -37,40 +39,69 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 
     `overrides` maps dotted keys, such as `"policy.learn.batch_size"`, to new values.
     """
-    if isinstance(source, Mapping):
-        config = plain_copy(source)
-    else:
-        path = _locate(os.fspath(source))
-        config = _read(path)
-        config.setdefault("exp_name", path.stem)
+    path = None if isinstance(source, Mapping) else _locate(os.fspath(source))
+    config = plain_copy(source) if path is None else _read(path)
     for key, value in (overrides or {}).items():
-        _assign(config, key, value)
-    return EasyDict(plain_copy(config))
+        assign(config, key, value)
+    loaded = EasyDict(plain_copy(config))
+    if path is not None and source not in presets():
+        vars(loaded)["_origin"] = path, tuple(overrides or ())  # an attribute that is not also a key
+    return loaded
+
+
+def name_the_file(loaded: Mapping[str, Any], problems: str) -> str:
+    """Start each line of `problems` with the file that `loaded` came from, unless an override is to blame."""
+    path, overridden = getattr(loaded, "_origin", (None, ()))
+    lines = problems.split("\n")
+    return "\n".join(line if path is None or line.startswith(overridden) else f"{path}: {line}" for line in lines)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
-    """Split `KEY=VALUE`, and read the value as YAML."""
-    key, equals, value = text.partition("=")
-    if not equals or not key.strip():
-        raise UsageError(f"--set takes KEY=VALUE, such as policy.learn.batch_size=128, not {text!r}")
+    """Split `KEY=VALUE`. The value is YAML if it starts with a bracket or a quote, and otherwise a single value."""
+    key, _, value = (part.strip() for part in text.partition("="))
+    if not key or not value:
+        raise UsageError(f"--set takes KEY=VALUE, such as seed=1 or env.stop_value=null, not {text!r}")
+    value = re.sub(r"^\((.*)\)$", r"[\1]", value)
     try:
-        return key.strip(), yaml.safe_load(value)
-    except yaml.YAMLError as error:
-        raise UsageError(f"Cannot read the value in --set {text}: {error}") from None
+        return key, formats.parse_yaml(value) if value[0] in "[{'\"" else unquoted_value(value)
+    except UsageError as error:
+        cause = re.sub(r"^line \d+[:,] |\n.*", "", str(error))
+        raise UsageError(f"Cannot read the value in --set {text}: {cause}") from None
 
 
-def plain_copy(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A copy as nested plain dictionaries."""
+def plain_copy(config: Any) -> dict[str, Any]:
+    """A copy as nested plain dictionaries, in which a key such as `policy.nstep` has become sections."""
     if not isinstance(config, Mapping):
         raise UsageError(
-            f"A config is a mapping of keys to values, not {config!r}; load_config reads presets and files"
+            f"A config is a mapping of keys to values, not {config!r:.80}; load_config reads presets and files"
         )
-    copy = {}
-    for key, value in config.items():
-        if not isinstance(key, str) or hasattr(dict, key):  # as an EasyDict attribute it would hide the method
-            raise UsageError(f"A config key cannot be called {prefix}{key}; rename it")
-        copy[key] = plain_copy(value, f"{prefix}{key}.") if isinstance(value, Mapping) else value
+    check_limits(config)
+    copy: dict[str, Any] = {}
+    _copy_into(copy, config, "")
     return copy
+
+
+def _copy_into(copy: dict[str, Any], section: Mapping[Any, Any], prefix: str) -> None:
+    for key, value in section.items():
+        if isinstance(key, str) and _is_ours(prefix or key.partition(".")[0].strip()):
+            key, *inner = (name.strip() for name in key.split("."))
+            for name in reversed(inner):
+                value = {name: value}
+            if inner:
+                check_limits({key: value})
+        if not isinstance(key, str) or hasattr(dict, key):  # as an EasyDict attribute it would hide the method
+            raise UsageError(f"A config key cannot be called '{prefix}{key}'; rename it")
+        if isinstance(value, Mapping) and isinstance(copy.setdefault(key, {}), dict):
+            _copy_into(copy[key], value, f"{prefix}{key}.")
+        elif key in copy:
+            raise UsageError(f"{prefix}{key} is given twice; keep one of them")
+        else:
+            copy[key] = value
+
+
+def _is_ours(section: str) -> bool:
+    """Whether the keys in `section` are ours to interpret, unlike an env's arguments and the user's own sections."""
+    return section.partition(".")[0] in TOP_LEVEL_KEYS and not section.startswith("env.kwargs.")
 
 
 def _locate(name: str) -> Path:
@@ -89,36 +120,37 @@ def _locate(name: str) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    suffix = path.suffix.lower()
-    if suffix == ".py":
-        return _run(path)
-    if suffix not in _PARSERS:
+    if path.suffix.lower() not in (*_PARSERS, ".py"):
         raise UsageError(f"{path} is not a config file; its name should end in .yaml, .json, .toml or .py")
     try:
-        config = _PARSERS[suffix](path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise UsageError(f"Cannot read {path}: {error}") from None
+        text = read_text(path)
+        config = _run(text, path) if path.suffix.lower() == ".py" else _parse(text, path)
+        if UNDECODABLE in text and UNDECODABLE in repr(config):
+            lines = (number for number, line in enumerate(text.split("\n"), 1) if UNDECODABLE in line.split("#")[0])
+            raise UsageError(f"line {next(lines, 1)}: it is not in UTF-8; save the file in that encoding")
+    except (OSError, UsageError) as error:
+        raise UsageError(f"Cannot read {path}: {error}") from error.__cause__
+    config.setdefault("exp_name", path.stem)
+    return config
+
+
+def _parse(text: str, path: Path) -> dict[str, Any]:
+    config = _PARSERS[path.suffix.lower()](text)
+    if config in (None, {}):
+        raise UsageError("it is empty; a config needs at least env.env_id and policy.type")
     if not isinstance(config, dict):
-        raise UsageError(f"{path} holds no settings; it needs at least env.env_id and policy.type")
-    return config
+        raise UsageError(f"it holds {config!r:.60} rather than keys with values, such as `seed: 1`")
+    return plain_copy(config)
 
 
-def _run(path: Path) -> dict[str, Any]:
-    try:
-        names = runpy.run_path(str(path))
-    except Exception as error:
-        raise UsageError(f"Running {path} raised {error!r}") from error
+def _run(text: str, path: Path) -> dict[str, Any]:
+    names = formats.run_python(text, path)
     if "main_config" not in names:
-        raise UsageError(f"{path} defines no main_config; assign the settings to that name")
+        found = "defines no main_config" if text.strip() else "is empty"
+        raise UsageError(f"it {found}; assign the settings to the name main_config")
     config = plain_copy(names["main_config"])
-    ding.merge_create_config(config, names.get("create_config", {}))
+    if names.get("create_config"):
+        create_config = plain_copy(names["create_config"])
+        ding_files.translate_policy(config, create_config)
+        ding_files.translate_env(config, create_config)
     return config
-
-
-def _assign(config: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    for depth, section in enumerate(sections, 1):
-        config = config.setdefault(section, {})
-        if not isinstance(config, dict):
-            raise UsageError(f"Cannot set {key}, because {'.'.join(sections[:depth])} is a value and not a section")
-    config[name] = value

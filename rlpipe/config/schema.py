@@ -1,12 +1,11 @@
 """The top level of a config. The `env` and `policy` sections have their schemas beside their code."""
 
 from functools import cache
-from typing import Any
 
 from pydantic import Field, create_model
 
 from rlpipe.envs.settings import EnvSettings
-from rlpipe.policy.base import Policy
+from rlpipe.policy.settings import PolicySettings
 from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount, Settings
 
 
@@ -30,7 +29,7 @@ class SnapshotSettings(Settings):
 
 
 class RunSettings(Settings):
-    exp_name: str = Field(default="run", min_length=1)
+    exp_name: str = Field(default="run", min_length=1, coerce_numbers_to_str=True)
     """The run folder of a script; the start of its name under `runs/` for `rlpipe train`."""
     seed: Count = 0
     """The root of every random stream."""
@@ -44,7 +43,10 @@ class RunSettings(Settings):
     env: EnvSettings = Field(default_factory=EnvSettings)
 
 
+TOP_LEVEL_KEYS = frozenset({"policy", *RunSettings.model_fields})
+
+
 @cache
-def schema_for(algorithm: type[Policy[Any]]) -> type[RunSettings]:
-    """The schema of a whole config for one algorithm."""
-    return create_model("Config", __base__=RunSettings, policy=(algorithm.Settings, ...))
+def schema_for(policy: type[PolicySettings]) -> type[RunSettings]:
+    """The schema of a whole config around that of one algorithm's `policy` section."""
+    return create_model("Config", __base__=RunSettings, policy=(policy, ...))

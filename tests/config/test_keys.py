@@ -53,7 +53,7 @@ def test_known_keys_with_no_bearing_are_ignored_in_silence(caplog):
         ("policy.discount_factor", 1.5, "is 1.5, but it should be less than or equal to 1"),
         ("policy.learn.learning_rate", float("nan"), "policy.learn.learning_rate is nan"),
         ("policy.learn", 3, "policy.learn is 3, but it should be a section"),
-        ("env", None, "env is None, but it should be a section"),
+        ("policy", 3, "policy is 3, but it should be a section"),
         ("policy.type", "sarsa", "There is no algorithm 'sarsa'; choose from"),
         ("policy.model.action_shape", 5, "policy.model.action_shape is 5, but Counter-v0 needs 2"),
     ],

@@ -1,9 +1,17 @@
+"""Files and assignments, as people type and save them."""
+
+import codecs
+import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+import yaml
 
 from rlpipe import UsageError
+from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
+from rlpipe.config.dump import as_yaml
 from rlpipe.config.loading import parse_assignment
 
 
@@ -13,40 +21,214 @@ def test_a_preset_compiles_without_a_warning(name, caplog):
     assert (cfg.exp_name, cfg.policy.type, caplog.messages) == (name, name[-3:], [])
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("mine.yaml", "seed: 3\npolicy: {type: dqn}"),
-        ("mine.json", '{"seed": 3, "policy": {"type": "dqn"}}'),
-        ("mine.toml", 'seed = 3\n[policy]\ntype = "dqn"'),
-        ("mine.py", "main_config = dict(seed=3)\ncreate_config = dict(policy=dict(type='dqn'))"),
-    ],
-)
-def test_each_file_format_gives_the_same_config(name, text):
-    Path(name).write_text(text)
-    assert load_config(name) == {"seed": 3, "policy": {"type": "dqn"}, "exp_name": "mine"}
+MEANT = {
+    "exp_name": "é",
+    "max_env_step": 1_000_000,
+    "env": {"stop_value": None, "kwargs": {"wind": 1e-4, "slippery": False}},
+    "policy": {
+        "type": "ppo",
+        "cuda": True,
+        "learn": {"batch_size": 64, "learning_rate": 1e-4, "lr_schedule": "linear"},
+    },
+}
+TYPED = {
+    ".yaml": """# Größe
+---
+exp_name: é
+max_env_step: 1e6\t# a tab before a comment
+env: {stop_value: None, kwargs: {wind: 1e-4, slippery: no}}
+policy:
+  type:\u00a0PPO
+\u00a0\u00a0cuda:\tTrue
+  collect:
+  learn:
+    <<: [{batch_size: "64"}, {batch_size: 1, learning_rate: 1}]
+    learning_rate: 1E-4
+policy.learn.lr_schedule: Linear
+---
+""",
+    ".json": """{\t// a "comment
+\t"exp_name": "é", "max_env_step": 1_000_000, /* and
+\tanother */ "env": {"stop_value": null, "kwargs": {"wind": 1e-4, "slippery": False}},
+\t"policy": {"type": "\uff30\uff30\uff2f", "cuda": True, learn: {"batch_size":"64", 'learning_rate': 1e-4,
+\t"lr_schedule": "LINEAR",},},
+}""",
+    ".toml": """exp_name = "é"
+max_env_step = 1e6
+env = {stop_value = "null", kwargs = {wind = 1e-4, slippery = False}}
+[policy]
+type = "PPO"
+cuda = True
+learn = {batch_size = "64", learning_rate = "1e-4", lr_schedule = " linear "}
+""",
+    ".py": """import numpy as np
+main_config = dict(exp_name="é", max_env_step=1e6)
+main_config["env"] = dict(stop_value=None, kwargs=dict(wind=1e-4, slippery=False))
+main_config["policy"] = dict(cuda=1, learn=dict(batch_size=np.int64(64), learning_rate=1e-4, lr_schedule="Linear"))
+create_config = dict(policy=dict(type="PPO"))
+assert __name__ != "__main__"
+""",
+}
+SAVED = {
+    "utf-8": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "notepad's unicode": lambda text: codecs.BOM_UTF16_LE + text.replace("\n", "\r\n").encode("utf-16-le"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
+    "code fence": lambda text: f"```config\n{text}\n```\n".encode(),
+}
+
+
+@pytest.mark.parametrize("suffix", TYPED)
+def test_every_format_and_encoding_gives_the_same_config(suffix):
+    path = Path("mes données (2)", f"配置{suffix.upper()}")
+    path.parent.mkdir()
+    for way, save in SAVED.items():
+        path.write_bytes(save(TYPED[suffix]))
+        assert repr(compile_config(load_config(path))) == repr(compile_config(MEANT)), way
+
+
+def test_assignments_give_that_config_too():
+    texts = ["exp_name=é", "max_env_step=1_000_000", "env.stop_value=none", "env.kwargs={wind: 1e-4, slippery: false}"]
+    texts += ["policy.type = PPO", "policy.cuda=True", 'policy.learn.batch_size="64"']
+    texts += ["policy.learn.learning_rate=1e-4", "policy.learn.lr_schedule=Linear"]
+    assert compile_config(load_config({}, dict(map(parse_assignment, texts)))) == compile_config(MEANT)
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("a.yaml", "env: [", "Cannot read a.yaml"),
-        ("a.yaml", "", "holds no settings"),
-        ("a.yaml", "env: {1: 2}", "cannot be called env.1"),
-        ("a.json", "{", "Cannot read a.json"),
-        ("a.toml", "=", "Cannot read a.toml"),
-        ("a.py", "1 / 0", "raised ZeroDivisionError"),
-        ("a.py", "", "defines no main_config"),
-        ("a.txt", "", "should end in .yaml"),
-    ],
+    ("text", "value"),
+    [("run #2: a=b", "run #2: a=b"), (r"C:\runs", r"C:\runs"), ("(64, 32)", [64, 32]), ("1:30", "1:30"), ("-.5", -0.5)],
 )
-def test_a_bad_file_is_explained(name, text, message):
-    Path(name).write_text(text)
+def test_an_assigned_value_is_taken_whole(text, value):
+    assert parse_assignment(f"key={text}") == ("key", value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("seed", "takes KEY=VALUE"), ("seed=", "takes KEY=VALUE"), ("a=0,99", "0,99 is ambiguous"), ("a=[1", "expected")],
+)
+def test_a_bad_assignment_is_explained(text, message):
     with pytest.raises(UsageError, match=message):
+        parse_assignment(text)
+
+
+def test_a_leading_zero_is_not_octal_and_a_name_may_be_digits():
+    Path("a.yaml").write_text("seed: 010\nexp_name: 2024\npolicy: {type: dqn}")
+    cfg = compile_config(load_config("a.yaml"))
+    assert (cfg.seed, cfg.exp_name) == (10, "2024")
+
+
+def test_an_override_changes_one_use_of_an_anchor():
+    Path("a.yaml").write_text("a: &view {max_use: 3}\nb: *view")
+    cfg = load_config("a.yaml", {"a.max_use": 5})
+    assert (cfg.a.max_use, cfg.b.max_use) == (5, 3)
+
+
+def test_dots_stay_in_keys_that_are_not_ours():
+    given = {"env": {"kwargs": {"a.b": 1}}, "frozen": {"encoder.0.weight": True}}
+    assert load_config(given) == given
+
+
+def test_another_encoding_is_harmless_in_a_comment_or_when_declared():
+    Path("a.yaml").write_bytes("seed: 1  # Größe".encode("cp1252"))
+    Path("a.py").write_bytes("# coding: gbk\nmain_config = {'exp_name': '配置'}".encode("gbk"))
+    assert (load_config("a.yaml").seed, load_config("a.py").exp_name) == (1, "配置")
+
+
+def test_a_python_file_imports_its_neighbours(monkeypatch):
+    monkeypatch.syspath_prepend("elsewhere")  # so that the path is restored
+    Path("mine").mkdir()
+    Path("mine/shared_by_configs.py").write_text("seed = 4")
+    Path("mine/a.py").write_text("from shared_by_configs import seed\nmain_config = dict(seed=seed)")
+    assert load_config("mine/a.py").seed == 4
+
+
+def test_what_is_written_reads_back_the_same():
+    texts = ["1e-4", "None", "0,99", "no", "", "1.000", "a\u00a0b", "😀 é", "a\t# b\n", "key:\tvalue", "2024-01-01"]
+    given = {"exp_name": "x", "mine": {text or "empty": text for text in texts}, "numbers": [1e-8, 1e22, np.inf]}
+    Path("a.yaml").write_text(as_yaml(given), encoding="utf-8")
+    Path("a.json").write_text(json.dumps(given))
+    assert load_config("a.yaml") == load_config("a.json") == yaml.safe_load(as_yaml(given)) == given
+
+
+BAD = [
+    ("a.yaml", "policy:\n  nstep: 1\n  nstep: 3", "line 3, policy.nstep: the key is repeated from line 2"),
+    ("a.yaml", "policy: {nstep: 1}\npolicy.nstep: 3", "policy.nstep is given twice"),
+    ("a.yaml", "policy:\n  discount_factor: 0,99", "line 2, policy.discount_factor: 0,99 is ambiguous"),
+    ("a.yaml", "policy: {discount_factor: 0,99}", "line 1, policy: 0,99 is ambiguous"),
+    ("a.yaml", "max_env_step: 100.000", "100.000 is ambiguous"),
+    ("a.yaml", "env: {stop_value:3}", "line 1, env: stop_value:3 is read as one key"),
+    ("a.yaml", "seed:3\nenv: {}", "line 1: write `key: value`"),
+    ("a.yaml", "policy:\n\ttype: dqn", "line 2: YAML takes no tabs"),
+    ("a.yaml", "seed: 1\nexp_name\uff1a a\nenv: {}", "line 2: it has a full-width character"),
+    ("a.yaml", 'exp_name: "C:\\Users"', "a backslash is an escape"),
+    ("a.yaml", "seed: 1\n---\nseed: 2", "line 3: a second document"),
+    ("a.yaml", "seed: 1\nenv: \x1b", "line 2: it has the control character U+001B"),
+    ("a.yaml", "env: [", "line 1: expected"),
+    ("a.yaml", "env: &a {b: *a}", "*a needs a complete &a above it"),
+    ("a.yaml", "env: !!python/object:easydict.EasyDict {}", "plain values, not objects"),
+    ("a.yaml", "env: {1: 2}", "not the number 1"),
+    ("a.yaml", "env: {items: 2}", "cannot be called 'env.items'"),
+    ("a.yaml", "- seed", "it holds ['seed'] rather than keys"),
+    ("a.yaml", "seed: 1\nexp_name: é".encode("cp1252"), "line 2: it is not in UTF-8"),
+    ("a.yaml", b"PK\3\4\0\0", "it is not text"),
+    ("a.json", '{"env": {\n"a": 1,\n"a": 2}}', "line 3, env.a: the key is repeated from line 2"),
+    ("a.json", '{"a": 0,99}', "0,99 is ambiguous"),
+    ("a.json", '{"a": 1\n"b": 2}', "line 2: expected ',' or '}'"),
+    ("a.json", "{\u201cseed\u201d: 1}", "straight quotes"),
+    ("a.toml", "seed = 1\nseed = 2", "line 2: the key is repeated"),
+    ("a.toml", "seed = 1\na = 0,99\n", "line 2: write decimals as 0.99"),
+    ("a.toml", "type = ppo", "line 1: text needs quotes"),
+    ("a.py", "main_config = {'seed': 1,\n'seed': 2}", "line 2, seed: the key is repeated from line 1"),
+    ("a.py", "main_config = dict(seed=1,\nseed=2)", "line 2: keyword argument repeated: seed"),
+    ("a.py", "main_config = dict(a=0,99)", "line 1: write decimals as 0.99"),
+    ("a.py", "\n1 / 0", "line 2: it raised ZeroDivisionError"),
+    ("a.py", "raise SystemExit", "line 1: it raised SystemExit"),
+    ("a.py", "cfg = {}", "defines no main_config"),
+    ("a.py", "\nimport ding.envs", "line 2: it imports ding, which is part of DI-engine"),
+    *((f"a{suffix}", "\n", "is empty") for suffix in TYPED),
+    ("a.txt", "", "should end in .yaml"),
+]
+BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28))
+TOO_LARGE = [
+    ("a.yaml", "#" * 2**20 + "\n", "it has 1,048,577 bytes, and the limit for a config is 1,048,576"),
+    ("a.yaml", BOMB, "line 13: there are more than 20,000 values"),
+    ("a.yaml", f"a: &a {'x' * 2000}\nb: [{'*a, ' * 600}]", "more than 1,048,576 characters"),
+    ("a.json", json.dumps({"a": [0] * 20_000}), "under a, there are more than 20,000 values"),
+    ("a.yaml", "a: " + "[" * 5000, "more than 32 deep"),
+    ("a.json", '{"a":' * 5000, "more than 32 deep"),
+    ("a.toml", "a = " + "[" * 5000, "more than 32 deep"),
+    ("a.toml", "a." * 100_000 + "a = 1", "more than 32 deep"),
+    ("a.json", json.dumps({"env" + ".a" * 5000: 1}), "more than 32 deep"),
+    ("a.py", "main_config = {}\nmain_config['a'] = main_config", "more than 32 deep"),
+    ("a.py", "a = [1]\nfor _ in range(30): a = [a, a]\nmain_config = {'a': a}", "more than 20,000 values"),
+]
+
+
+@pytest.mark.parametrize(("name", "text", "message"), BAD + TOO_LARGE, ids=lambda value: ascii(value)[1:30])
+def test_a_bad_file_is_named_with_the_place_and_the_cause(name, text, message):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    with pytest.raises(UsageError, match=name) as raised:
         load_config(name)
+    assert message in str(raised.value)
 
 
-def test_assignments_read_numbers_as_people_write_them():
-    texts = ["max_env_step=1e6", "policy.learn.learning_rate=3e-4", "env.stop_value=null", "seed=1_000"]
-    cfg = compile_config(load_config("cartpole_dqn", dict(map(parse_assignment, texts))))
-    assert (cfg.max_env_step, cfg.policy.learn.learning_rate, cfg.env.stop_value, cfg.seed) == (10**6, 3e-4, None, 1000)
+def test_a_bad_value_names_its_file_unless_it_was_overridden(capsys):
+    Path("a.json").write_text('{"policy": {"type": "dqn", "discount_factor": "0,99"}}')
+    assert main(["config", "a.json", "--set", "seed=-1"]) == 2
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.startswith("error: seed is -1")
+    assert second.startswith("a.json: policy.discount_factor is '0,99', but it should be a number; write decimals as")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"Policy": {"type": "dqn"}}, r"did you mean policy\?"),
+        ({"policy": None, "type": "dqn"}, "move it to .*policy.type"),
+    ],
+)
+def test_a_missing_algorithm_is_traced_to_its_slip(given, message):
+    with pytest.raises(UsageError, match=message):
+        compile_config(given)

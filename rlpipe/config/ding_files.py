@@ -1,0 +1,99 @@
+"""Turning DI-engine's `main_config` and `create_config` into one config of ours."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rlpipe.config.paths import fill, lookup, move, take
+from rlpipe.utils.errors import UsageError
+
+ENV_IDS = {
+    "acrobot": "Acrobot-v1",
+    "atari": None,  # the file names it
+    "bipedalwalker": "BipedalWalker-v3",
+    "carracing": "CarRacing-v2",
+    "cartpole": "CartPole-v0",
+    "cliffwalking": "CliffWalking-v0",
+    "frozen_lake": "FrozenLake-v1",
+    "lunarlander": "LunarLander-v2",
+    "mountain_car": "MountainCar-v0",
+    "mujoco": None,
+    "pendulum": "Pendulum-v1",
+    "taxi": "Taxi-v3",
+}
+_ENV_ARGUMENTS = {
+    "carracing": ("continuous",),
+    "cliffwalking": ("max_episode_steps",),
+    "frozen_lake": ("desc", "map_name", "is_slippery"),
+    "taxi": ("max_episode_steps",),
+}
+_MANAGER_TYPES = {
+    "base": "base",
+    "base_v2": "base",
+    "subprocess": "subprocess",
+    "subprocess_v2": "subprocess",
+    "async_subprocess": "subprocess",
+}
+
+_DQN = {
+    "discount_factor": 0.97,
+    "learn.update_per_collect": 3,
+    "other.eps.type": "exp",
+    "other.eps.start": 0.95,
+    "other.eps.end": 0.1,
+    "other.replay_buffer.replay_buffer_size": 10_000,
+}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dqn": _DQN,
+    "ppg_offpolicy": {
+        "learn.update_per_collect": 5,
+        "learn.learning_rate": 1e-3,
+        "learn.entropy_weight": 0.01,
+        "other.replay_buffer.policy.replay_buffer_size": 1000,
+        "other.replay_buffer.value.replay_buffer_size": 1000,
+    },
+}
+"""By DI-engine's policy type, its defaults where ours differ. A file that leaves a key out relies on them."""
+
+_RENAMED: dict[str, dict[str, str]] = {}
+
+_UNLIMITED = ("env.stop_value", *(f"policy.other.replay_buffer.{view}max_use" for view in ("", "policy.", "value.")))
+
+
+def translate_policy(config: dict[str, Any], create_config: Mapping[str, Any]) -> None:
+    """Carry over the types in `create_config`, and that policy's keys and defaults. What `config` says stands."""
+    if manager := _MANAGER_TYPES.get(str(lookup(create_config, "env_manager.type"))):
+        fill(config, "env.manager.type", manager)
+    if kind := lookup(create_config, "policy.type"):
+        fill(config, "policy.type", kind)
+    kind = str(lookup(config, "policy.type")).lower()
+    for theirs, ours in _RENAMED.get(kind, {}).items():
+        move(config, f"policy.{theirs}", f"policy.{ours}")
+    for key, value in _DEFAULTS.get(kind, {}).items():
+        fill(config, f"policy.{key}", value)
+    for key in _UNLIMITED:
+        if lookup(config, key) == math.inf:
+            take(config, key)
+
+
+def translate_env(config: dict[str, Any], create_config: Mapping[str, Any]) -> None:
+    """Name the Gymnasium env behind DI-engine's env type. A script has no need of this, since it makes its own envs."""
+    kind = lookup(create_config, "env.type")
+    if kind is None:
+        return
+    if str(kind) not in ENV_IDS:
+        if lookup(config, "env.env_id"):
+            fill(config, "env.type", kind)  # so that the warning lists it: its wrappers are not applied
+            return
+        raise UsageError(
+            f"create_config.env.type is {kind!r}, but the types with a Gymnasium env are {', '.join(ENV_IDS)}; "
+            "remove it, and set env.env_id to a Gymnasium id or to module:Id for your own env"
+        )
+    if kind == "pendulum" and take(config, "env.continuous") is False:
+        take(config, "env.env_id")
+        fill(config, "env.env_id", "rlpipe.config.pendulum:DiscretePendulum-v1")
+    fill(config, "env.env_id", ENV_IDS[kind])
+    for name in _ENV_ARGUMENTS.get(kind, ()):
+        move(config, f"env.{name}", f"env.kwargs.{name}")
+    if kind == "taxi":
+        take(config, "policy.model.obs_shape")  # DI-engine encodes the state in 34 numbers, and we in 500
