@@ -48,7 +48,8 @@ def split(value: Any, arrays: list[Array], path: str = "the value") -> Any:
         return [split(item, arrays, f"{path}[{index}]") for index, item in enumerate(value)]
     if isinstance(value, dict):
         return {"dict": [[split(k, arrays, path), split(v, arrays, f"{path}[{k!r}]")] for k, v in value.items()]}
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+    torch = sys.modules.get("torch")  # which another thread may be half-way through importing
+    if torch and hasattr(torch, "Tensor") and isinstance(value, torch.Tensor):
         tensor = value.detach().cpu()
         bfloat = tensor.dtype == torch.bfloat16  # which NumPy lacks
         return {

@@ -1,5 +1,7 @@
 import json
 import struct
+import sys
+import types
 from contextlib import suppress
 from enum import Enum
 
@@ -87,3 +89,8 @@ def test_a_text_enum_travels_as_its_value():
 def test_what_would_need_pickle_is_refused_with_its_place(value):
     with pytest.raises(UsageError, match=r"the value\['a'\]\[1\] is .* without pickle"):
         arrays.encode({"a": [0, value]})
+
+
+def test_a_network_thread_can_encode_while_the_main_one_imports_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", types.ModuleType("torch"))
+    assert arrays.decode(b"".join(arrays.encode(b"nonce"))) == b"nonce"
