@@ -1,6 +1,7 @@
 """What data-parallel ranks share. A lone process is a world of one, where each call returns its input."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,6 +22,15 @@ class Pulse:
     beats: int = 0
     """Anything that may keep the other ranks waiting for long counts this up as it goes."""
     waiting: bool = False
+
+    @contextmanager
+    def awaiting_ranks(self) -> Iterator[None]:
+        self.waiting = True
+        try:
+            yield
+        finally:
+            self.waiting = False
+            self.beats += 1
 
 
 pulse = Pulse()
@@ -84,15 +94,12 @@ def from_rank_zero(value: T) -> T:
 
 
 def _together(collective: Callable[[Tensor], Any], tensor: Tensor) -> None:
-    pulse.waiting = True
     try:
-        if tensor.is_cpu and dist.get_backend() == "nccl":  # a group that the user opened, with no CPU backend
-            collective(on_gpu := tensor.cuda())
-            tensor.copy_(on_gpu)
-        else:
-            collective(tensor)
+        with pulse.awaiting_ranks():
+            if tensor.is_cpu and dist.get_backend() == "nccl":  # a group that the user opened, with no CPU backend
+                collective(on_gpu := tensor.cuda())
+                tensor.copy_(on_gpu)
+            else:
+                collective(tensor)
     except RuntimeError as error:
         raise RunError(f"Rank {get_rank()} has lost another rank, whose own output says why ({error})") from None
-    finally:
-        pulse.waiting = False
-        pulse.beats += 1

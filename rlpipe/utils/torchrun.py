@@ -2,7 +2,10 @@
 
 import itertools
 import os
+import sys
 import threading
+import traceback
+from contextlib import suppress
 from datetime import timedelta
 from typing import Self
 
@@ -34,14 +37,14 @@ class DistContext:
     """Joins the ranks that torchrun has started, over NCCL where there is CUDA and over gloo elsewhere.
 
     Without torchrun it is a world of one. Ranks wait for one that is collecting or evaluating however long
-    that takes. When no rank has made progress for `timeout` seconds, the job ends and says which was awaited.
+    that takes. When no rank has made progress for `timeout` seconds, the job ends and says which is stuck where.
     """
 
     def __init__(self, timeout: float = 600.0) -> None:
         if not timeout > 0:
             raise UsageError(f"timeout is {timeout}, but it should be a positive number of seconds")
         self._timeout = timeout
-        self._watchdog: threading.Thread | None = None
+        self._watchdog: _Watchdog | None = None
 
     def __enter__(self) -> Self:
         if (size := launched_processes()) == 1 or in_group():
@@ -50,56 +53,80 @@ class DistContext:
         cuda = torch.cuda.is_available() and dist.is_nccl_available()
         if cuda and local_rank < torch.cuda.device_count():  # the rest can still learn on CPUs
             torch.cuda.set_device(local_rank)
-        store = open_store()
         # Torch's own timeout cannot tell a long evaluation from a hang, so the watchdog stands in for it.
         backend, never = "cpu:gloo,cuda:nccl" if cuda else "gloo", timedelta(days=20)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=never)
-        self._done = threading.Event()
-        self._watchdog = threading.Thread(target=self._watch, args=[store, rank, size], daemon=True)
-        self._watchdog.start()
+        store, watchdog = open_store(), _Watchdog(open_store(), rank, size, self._timeout)
+        try:
+            with pulse.awaiting_ranks():
+                dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=never)
+        except BaseException:
+            watchdog.stop()
+            raise
+        self._watchdog = watchdog
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
         if self._watchdog:
-            self._done.set()
-            self._watchdog.join()
+            self._watchdog.stop()
             self._watchdog = None
             if not (failure and torch.cuda.is_initialized()):  # NCCL would wait for a collective that never comes
                 dist.destroy_process_group()
-
-    def _watch(self, store: Store, rank: int, size: int) -> None:
-        interval = min(5.0, self._timeout / 5)
-        beats, still = -1, 0.0  # counting intervals, not the clock, forgives a job that was suspended as a whole
-        seen = [0] * size
-        while not self._done.wait(interval):
-            try:
-                if pulse.beats != beats:
-                    store.add(f"progress/{rank}", 1)
-                beats = pulse.beats
-                now = [store.add(f"progress/{each}", 0) for each in range(size)]
-                still, seen = still + interval if now == seen else 0.0, now
-                if pulse.waiting:
-                    store.set(f"waiting/{rank}", str(now))
-                if still >= self._timeout and pulse.waiting:
-                    absent = [each for each in range(size) if not _waits(store, each, str(now))]
-                    _abort(rank, absent, self._timeout)
-            except RuntimeError:  # the store has gone with its host, which the next collective reports
-                return
 
 
 DDPContext = DistContext
 
 
-def _waits(store: Store, rank: int, progress: str) -> bool:
-    return bool(store.check([f"waiting/{rank}"])) and store.get(f"waiting/{rank}").decode() == progress
+class _Watchdog:
+    """Ends this process once some rank has waited for `timeout` seconds in which none has made progress.
 
+    One thread asks the store and another keeps the time, because the store's machine may be the one that hangs.
+    """
 
-def _abort(rank: int, absent: list[int], timeout: float) -> None:
-    """The main thread is inside a collective, where no exception can reach it."""
-    cause = f"rank {', '.join(map(str, absent))} is stuck" if absent else "the ranks run different pipelines"
-    message = (
-        f"error: Rank {rank} has waited {timeout:g} s with no progress anywhere: {cause}. "
-        "If a middleware really takes that long, raise rank_timeout, or DistContext's timeout.\n"
-    )
-    os.write(2, message.encode())
-    os._exit(1)
+    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+        self._store, self._rank, self._ranks, self._timeout = store, rank, range(size), timeout
+        self._interval = min(5.0, timeout / 5)
+        self._progress = 0
+        self._waiting: tuple[int, set[int]] = (-1, set())  # this rank's beats, and the ranks that waited then
+        self._done = threading.Event()
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._poll, self._keep_time)]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        self._done.set()
+        for thread in self._threads:
+            thread.join(5)
+
+    def _poll(self) -> None:
+        store, beats = self._store, -1
+        with suppress(RuntimeError):  # the store has gone with its host; what it last said stands
+            while not self._done.wait(self._interval):
+                before, beats = beats, pulse.beats
+                progress = store.add("progress", int(beats != before))
+                if progress == self._progress:
+                    if pulse.waiting:
+                        store.set(f"{progress}/waiting/{self._rank}", "")
+                    self._waiting = beats, {rank for rank in self._ranks if store.check([f"{progress}/waiting/{rank}"])}
+                self._progress = progress
+
+    def _keep_time(self) -> None:
+        seen, still = None, 0.0  # counting intervals, not the clock, forgives a job that was suspended as a whole
+        while not self._done.wait(self._interval):
+            now = pulse.beats, self._progress
+            seen, still = now, still + self._interval if now == seen else 0.0
+            beats, waiting = self._waiting
+            waiting = (waiting if beats == pulse.beats else set()) | ({self._rank} if pulse.waiting else set())
+            if waiting and still >= self._timeout:
+                self._abort([rank for rank in self._ranks if rank not in waiting])
+
+    def _abort(self, stuck: list[int]) -> None:
+        """The main thread is inside a collective or hangs, so no exception can reach it."""
+        cause = f"rank {', '.join(map(str, stuck))} is stuck" if stuck else "the ranks run different pipelines"
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        stack = f"Rank {self._rank} is at:\n{''.join(traceback.format_stack(frame))}"
+        message = (
+            f"error: No rank has made progress for {self._timeout:g} s: {cause}. "
+            "If a middleware really takes that long, raise rank_timeout, or DistContext's timeout.\n"
+        )
+        os.write(2, (stack + message if self._rank in stuck or not stuck else message).encode())
+        os._exit(1)

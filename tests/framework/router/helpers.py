@@ -105,9 +105,11 @@ def _hang_up(*sockets):
 class Command:
     """`rlpipe` with these arguments, in the background. `within` is a command that runs it."""
 
+    module = "rlpipe"
+
     def __init__(self, stack, *arguments, within=()):
         self._output = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-        command = [*within, sys.executable, "-m", "rlpipe", *map(str, arguments)]
+        command = [*within, sys.executable, "-m", self.module, *map(str, arguments)]
         self.process = subprocess.Popen(command, stdout=self._output, stderr=subprocess.STDOUT)
         stack.enter_context(closing(self))
 
@@ -118,7 +120,8 @@ class Command:
     def says(self, pattern, times=1):
         """Wait for that many matches in its output, and return them."""
         until(lambda: len(re.findall(pattern, self.log)) >= times or self.process.poll() is not None)
-        assert len(matches := re.findall(pattern, self.log)) >= times
+        matches = re.findall(pattern, self.log)
+        assert len(matches) >= times
         return matches
 
     def address(self, node_id):
@@ -131,6 +134,27 @@ class Command:
         self.process.kill()  # its workers follow
         self.process.wait()
         print(self.log)  # for pytest to show after a failure
+
+
+class Torchrun(Command):
+    """One torchrun node, on loopback."""
+
+    module = "torch.distributed.run"
+
+    def __init__(self, stack, *arguments, port=None):
+        rendezvous = "--master-addr", LOOPBACK, "--master-port", port or free_ports(LOOPBACK, 1)[0]
+        super().__init__(stack, *rendezvous, *arguments, within=["env", "GLOO_SOCKET_IFNAME=lo"])
+
+    @classmethod
+    def two_nodes(cls, stack, *arguments):
+        (port,) = free_ports(LOOPBACK, 1)
+        return [cls(stack, "--nnodes", 2, "--node-rank", node, *arguments, port=port) for node in (0, 1)]
+
+    def close(self):
+        self.process.terminate()  # its workers would outlive a kill
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(40)
+        super().close()
 
 
 def freeze(stack, pid):

@@ -1,0 +1,203 @@
+"""What test_ddp.py runs on two ranks, as `torchrun -m tests.ranks FUNCTION...`. A failed assertion fails the job."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import rlpipe
+from rlpipe.config import compile_config, load_config
+from rlpipe.data import Batch
+from rlpipe.envs import SerialEnvManager
+from rlpipe.framework import Task, current_task
+from rlpipe.framework import middleware as mw
+from rlpipe.model.normalizer import ObservationNormalizer
+from rlpipe.policy.base import algorithm
+from rlpipe.recipes import pipeline
+from rlpipe.utils import DistContext, get_rank, get_world_size, set_pkg_seed
+from tests.kit import build, counters, run, same_weights, settings
+from tests.toys import Counter
+
+TIMEOUT = 3
+
+
+def on_each_rank(value):
+    values = [None] * get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def alike(policy):
+    return same_weights(*on_each_rank(policy.weights()))
+
+
+def transitions(steps, envs):
+    """A rollout that serves PPO as it is, and DQN once flat. The envs' advantages differ in mean and spread."""
+    rng, shape = np.random.default_rng(0), (steps, envs)
+    data = Batch({name: rng.normal(size=(*shape, 1)) for name in ("obs", "next_obs")})
+    data.action, data.terminated = rng.integers(2, size=shape), rng.random(shape) < 0.2
+    data.reward, data.log_prob = rng.normal(size=shape), np.log(rng.uniform(0.4, 0.6, shape))
+    data.advantage, data.value_target = rng.normal(np.arange(envs), 1 + np.arange(envs), (2, *shape))
+    return data
+
+
+def learned(algo, data, rows):
+    """The weights and gradient norms after three updates, each on all of `data`."""
+    _, policy = build(algo, {"policy.learn.batch_size": rows, "policy.learn.learning_rate": 0.01})
+    data = data if policy.on_policy else data.flatten()
+    norms = [float(each["grad_norm"]) for _ in range(3) for each in policy.train_on(data, np.random.default_rng(0))]
+    return policy.weights(), norms
+
+
+def scenarios():
+    cfg, policy = build()
+    with pytest.raises(rlpipe.UsageError, match=r"with rlpipe.utils.DistContext\(\)"):
+        run(*pipeline(cfg, policy))
+    assert not Path(cfg.exp_name).exists()
+    alone = {algo: learned(algo, transitions(8, 4), 32) for algo in ("dqn", "ppo")}
+
+    with DistContext():
+        assert (get_rank(), get_world_size()) == (int(os.environ["RANK"]), 2)
+        half_a_batch_each_is_the_update_of_the_whole(alone)
+        a_kl_limit_that_one_rank_exceeds_stops_both()
+        normalisers_hold_the_statistics_of_all_ranks()
+        one_rank_ends_the_run_for_both()
+        uneven_rollouts_make_the_same_number_of_updates()
+        for algo in ("dqn", "ppo", "ppg"):
+            ranks_that_were_seeded_apart_learn_the_same_weights(algo)
+        each_env_of_each_rank_starts_elsewhere_and_a_seed_repeats_that()
+        pong_gives_different_frames_and_identical_weights()
+    assert get_world_size() == 1
+    with DistContext(TIMEOUT):
+        a_long_evaluation_times_no_one_out()
+
+
+def half_a_batch_each_is_the_update_of_the_whole(alone):
+    for algo, (weights, norms) in alone.items():
+        our_weights, our_norms = learned(algo, transitions(8, 4)[:, 2 * get_rank() : 2 * get_rank() + 2], 16)
+        assert our_norms == pytest.approx(norms, rel=1e-4)  # Adam alone would hide a sum in place of a mean
+        torch.testing.assert_close(our_weights, weights)
+
+
+def a_kl_limit_that_one_rank_exceeds_stops_both():
+    overrides = {"policy.learn.epoch_per_collect": 5, "policy.learn.target_kl": 0.1, "policy.recompute_adv": False}
+    for shift, epochs in (0, 5), (2 * get_rank(), 1):
+        _, policy = build("ppo", overrides)
+        data = transitions(4, 2)
+        data.log_prob = np.full((4, 2), np.log(0.5) - shift)  # a new policy is close to uniform
+        updates = policy.train_on(data, np.random.default_rng(0))
+        assert len(updates) == epochs
+        assert (updates[0]["approx_kl"] > 0.1) == bool(shift)
+
+
+def normalisers_hold_the_statistics_of_all_ranks():
+    _, policy = build("ppo", {"policy.model.normalize_obs": True})
+    policy.observe(Batch(obs=np.full((4, 2, 1), 10.0 * get_rank())))
+    (normalizer,) = (each for each in policy.model.modules() if isinstance(each, ObservationNormalizer))
+    assert (normalizer.mean.item(), normalizer.var.item(), normalizer.count.item()) == (5, 25, 16)
+
+
+def one_rank_ends_the_run_for_both():
+    def finish(ctx):
+        current_task().finish = ctx.total_step == 2 and get_rank() == 1
+
+    assert len(run(finish, steps=10)) == 3
+
+
+def uneven_rollouts_make_the_same_number_of_updates():
+    cfg, policy = build("ppo", {"policy.collect.n_episode": 2})
+    collector = mw.EpisodeCollector(cfg, policy.collect_mode, counters(*[10 if get_rank() else 3] * 2))
+    (ctx,) = run(collector, mw.gae_estimator(cfg, policy), mw.multistep_trainer(policy))
+    assert (ctx.env_step, ctx.env_episode, ctx.train_iter) == (26, 4, 3)
+    assert alike(policy)
+
+
+def ranks_that_were_seeded_apart_learn_the_same_weights(algo):
+    overrides = {"env.env_id": "CartPole-v1", "max_env_step": 160, "exp_name": f"{algo}/run"}
+    cfg = compile_config(settings(algo, {**overrides, "policy.model.normalize_obs": True}))
+    set_pkg_seed(get_rank())
+    policy = algorithm(algo)(cfg.policy)
+    assert not alike(policy)
+    contexts = run(*pipeline(cfg, policy), steps=100)
+    assert alike(policy)
+    assert [(ctx.env_step, ctx.train_iter) for ctx in contexts] == [(16 * n, n) for n in range(1, 11)]
+    (folder,) = Path(algo).iterdir()
+    assert same_weights(rlpipe.load_policy(folder, checkpoint="last").policy.weights(), policy.weights())
+
+
+def each_env_of_each_rank_starts_elsewhere_and_a_seed_repeats_that():
+    def first_observations():
+        cfg, policy = build("ppo", {"env.env_id": "CartPole-v1", "env.collector_env_num": 4})
+        return np.concatenate(on_each_rank(run(*pipeline(cfg, policy))[0].trajectories.obs[0]))
+
+    first = first_observations()
+    assert len(np.unique(first, axis=0)) == 8
+    assert np.array_equal(first_observations(), first)
+
+
+def pong_gives_different_frames_and_identical_weights():
+    overrides = {
+        "env.collector_env_num": 1,
+        "policy.eval.evaluator.eval_freq": 0,
+        "policy.model.encoder_hidden_size_list": [4, 4, 4, 16],
+        "policy.collect.n_sample": 16,
+        "policy.learn.batch_size": 8,
+        "snapshot.enabled": False,
+    }
+    cfg = compile_config(load_config("pong_ppo_cpu", overrides))
+    set_pkg_seed(cfg.seed)
+    policy = algorithm("ppo")(cfg.policy)
+    before = policy.weights()
+    for ctx in run(*pipeline(cfg, policy), steps=3):
+        assert len(set(on_each_rank(zlib.crc32(ctx.trajectories.obs.tobytes())))) == 2
+    assert alike(policy)
+    assert not same_weights(policy.weights(), before)
+
+
+class Slow(Counter):
+    def step(self, action):
+        time.sleep(TIMEOUT / 30)
+        return super().step(action)
+
+
+def a_long_evaluation_times_no_one_out():
+    cfg, policy = build("ppo", {"env.n_evaluator_episode": 1, "snapshot.enabled": False})
+    evaluator = mw.interaction_evaluator(cfg, policy.eval_mode, SerialEnvManager([lambda: Slow(55)]))
+    run(*[evaluator] * (get_rank() == 0), mw.StepCollector(cfg, policy.collect_mode, counters(3, 3)))
+
+
+def dqn_solves_cartpole():
+    assert rlpipe.train("cartpole_dqn", out="solved").summary["status"] == "solved"
+
+
+def mishap(what):
+    """Rank 1 does this in its third iteration."""
+    with DistContext():  # the ranks may start more than the short timeout apart
+        dist.barrier()
+    with DistContext(TIMEOUT), Task().start() as task:
+        task.use(lambda ctx: what() if (get_rank(), ctx.total_step) == (1, 2) else None)
+        task.run()
+
+
+def rank_1_dies():
+    mishap(lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def rank_1_hangs():
+    def wait_for_ever():
+        threading.Event().wait()
+
+    mishap(wait_for_ever)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        globals()[name]()

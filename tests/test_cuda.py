@@ -1,0 +1,79 @@
+"""Learning on a GPU. Run these alone with `pytest -m cuda`."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import rlpipe
+from rlpipe.config import compile_config, load_config
+from rlpipe.policy.base import algorithm
+from rlpipe.policy.tensors import to_tensors
+from rlpipe.recipes import pipeline
+from rlpipe.run import Run
+from tests.framework.router.helpers import Command, Torchrun
+from tests.kit import build, run, same_weights, settings
+from tests.ranks import transitions
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+
+CUDA = {"policy.cuda": True}
+CONFIGS = Path(__file__).parents[1] / "configs"
+PRESETS = sorted(path.stem for env in ("cartpole", "pendulum") for path in CONFIGS.glob(f"{env}_*.yaml"))
+
+
+@pytest.mark.parametrize("preset", [*PRESETS, "pong_ppo_cpu"])
+def test_each_algorithm_updates_its_weights_on_the_gpu(preset):
+    cfg = compile_config(load_config(preset, {**CUDA, "policy.eval.evaluator.eval_freq": 0}))
+    policy = algorithm(cfg.policy.type)(cfg.policy)
+    before = policy.weights()
+    iterations = 2 + cfg.policy.get("random_collect_size", 0) // cfg.policy.collect.n_sample
+    assert run(*pipeline(cfg, policy), steps=iterations)[-1].train_iter
+    assert not same_weights(policy.weights(), before)
+    assert all(tensor.is_cuda for tensor in policy.model.state_dict().values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["cartpole_dqn", "cartpole_ppo", "cartpole_ppg"])
+def test_cartpole_is_solved_on_the_gpu(preset):
+    assert rlpipe.train(preset, overrides=CUDA).summary["status"] == "solved"
+
+
+@pytest.mark.parametrize("algo", ["dqn", "ppo"])
+def test_an_update_on_the_gpu_is_the_one_on_the_cpu(algo):
+    policies = build(algo)[1], build(algo, CUDA)[1]
+    data = transitions(4, 2) if algo == "ppo" else transitions(4, 2).flatten()
+    on_cpu, on_gpu = (policy.train_on(data, np.random.default_rng(0))[0] for policy in policies)
+    torch.testing.assert_close(on_gpu, on_cpu, rtol=1e-3, atol=1e-5, check_device=False)
+    torch.testing.assert_close(policies[1].weights(), policies[0].weights(), rtol=1e-3, atol=1e-5)
+
+
+def test_a_minibatch_is_moved_and_learned_from_without_synchronising(stack):
+    _, policy = build("dqn", CUDA)
+    data = transitions(4, 2).flatten()
+    policy.update(policy.loss, to_tensors(data, policy.device))  # the first one sets up cuBLAS
+    torch.cuda.set_sync_debug_mode("error")
+    stack.callback(torch.cuda.set_sync_debug_mode, "default")
+    policy.update(policy.loss, to_tensors(data, policy.device))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["dqn", "ppo", "ppg"])
+def test_weights_and_snapshots_from_the_gpu_load_without_one(stack, algo):
+    result = rlpipe.train(settings(algo, {**CUDA, "env.env_id": "CartPole-v1"}), steps=80)
+    assert rlpipe.load_policy(result).policy.device.type == "cpu"
+    without_gpu = ["env", "CUDA_VISIBLE_DEVICES="]
+    assert Command(stack, "eval", result.path, within=without_gpu).status() == 0
+    resumed = Command(stack, "resume", result.path, "--steps", 160, within=without_gpu)
+    assert resumed.status() == 0
+    assert "Resuming at env step 80" in resumed.log
+    assert result.summary["train_iter"] == 20
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
+def test_two_ranks_solve_cartpole_over_nccl(stack):
+    command = "-m", "rlpipe", "train", "cartpole_ppo", "--set", "policy.cuda=true", "--out", "run"
+    assert Torchrun(stack, "--nproc-per-node", 2, *command).status() == 0
+    assert Run(Path("run")).summary["status"] == "solved"

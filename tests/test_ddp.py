@@ -1,0 +1,87 @@
+"""Data-parallel ranks, and an actor-learner job, under the real torchrun."""
+
+from pathlib import Path
+
+import pytest
+
+import rlpipe
+from rlpipe.config.dump import as_yaml
+from rlpipe.run import Run
+from rlpipe.utils import DDPContext, DistContext, get_rank, get_world_size
+from tests.framework.router.helpers import Torchrun
+from tests.kit import settings
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "ppo_ddp.py"
+
+
+def assert_one_solved_run():
+    (folder,) = Path("runs").iterdir()
+    assert Run(folder).summary["status"] == "solved"
+    assert Run(folder).summary["best_eval_return"] >= 475
+    assert rlpipe.load_policy(folder).act([0, 0, 0, 0]) in (0, 1)
+
+
+def test_without_torchrun_multi_gpu_is_a_world_of_one():
+    assert DDPContext is DistContext
+    with DistContext():
+        assert (get_rank(), get_world_size()) == (0, 1)
+        summary = rlpipe.train(settings("ppo", {"policy.multi_gpu": True}), steps=24).summary
+    assert (summary["env_step"], summary["train_iter"]) == (24, 3)
+
+
+def test_half_of_torchruns_variables_are_refused(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.raises(rlpipe.UsageError, match="start this with torchrun"):
+        rlpipe.train(settings())
+
+
+@pytest.mark.slow
+def test_two_ranks_share_gradients_statistics_and_decisions_and_solve_cartpole_with_dqn(stack):
+    job = Torchrun(stack, "--nproc-per-node", 2, "-m", "tests.ranks", "scenarios", "dqn_solves_cartpole")
+    assert job.status() == 0
+
+
+@pytest.mark.slow
+def test_the_example_solves_cartpole_on_two_ranks(stack):
+    assert Torchrun(stack, "--nproc-per-node", 2, EXAMPLE).status() == 0
+    assert_one_solved_run()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["cartpole_ppo", "cartpole_dqn"])
+def test_two_nodes_solve_cartpole(stack, preset):
+    first, second = Torchrun.two_nodes(stack, "-m", "rlpipe", "train", preset)
+    assert first.status() == second.status() == 0
+    assert_one_solved_run()
+    assert "Solved after" in first.log
+    assert "Solved after" not in second.log
+
+
+@pytest.mark.slow
+def test_a_dead_rank_ends_the_job_on_the_other_node(stack):
+    first, second = Torchrun.two_nodes(stack, "-m", "tests.ranks", "rank_1_dies")
+    assert first.status() == second.status() == 1
+    assert "Rank 0 has lost another rank" in first.log
+
+
+@pytest.mark.slow
+def test_a_stuck_rank_ends_the_job_on_both_nodes_and_says_where_it_is(stack):
+    first, second = Torchrun.two_nodes(stack, "-m", "tests.ranks", "rank_1_hangs")
+    assert first.status() == second.status() == 1
+    assert "rank 1 is stuck" in first.log or "Rank 0 has lost another rank" in first.log  # whichever notices first
+    assert "rank 1 is stuck" in second.log
+    assert "in wait_for_ever" in second.log
+
+
+@pytest.mark.slow
+def test_an_actor_learner_job_finds_its_nodes_through_torchrun(stack):
+    Path("dqn.yaml").write_text(as_yaml(settings("dqn", {"policy.eval.evaluator.eval_freq": 0, "max_env_step": 800})))
+    nodes = Torchrun.two_nodes(stack, "-m", "rlpipe", "train", "dqn.yaml", "--out", "run", "--collectors", 1)
+    assert [node.status() for node in nodes] == [0, 0]
+    assert nodes[1].address(1).startswith("tcp://127.0.0.1:")
+
+    summary = Run(Path("run")).summary
+    assert (summary["env_step"], summary["train_iter"]) == (800, 100)
+    assert summary["nodes"]["1"]["consumed"] == 800
