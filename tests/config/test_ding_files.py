@@ -1,0 +1,105 @@
+"""Config files in the form that DI-engine's have."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from rlpipe import UsageError
+from rlpipe.cli import main
+from rlpipe.config import compile_config, load_config
+from rlpipe.config.retired import successor
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is out of date")
+
+FORM = """
+from easydict import EasyDict
+import torch.nn as nn
+
+main_config = EasyDict(
+    exp_name='mine_seed0',
+    env=dict(collector_env_num=2, evaluator_env_num=1, n_evaluator_episode=1, {env}),
+    policy=dict(cuda=False, {policy}),
+)
+create_config = EasyDict(
+    env=dict(type={kind!r}, import_names=['dizoo.somewhere']),
+    env_manager=dict(type='base'),
+    policy=dict(type={algo!r}),
+    replay_buffer=dict(type='naive'),
+)
+
+if __name__ == "__main__":
+    from ding.entry import serial_pipeline
+    serial_pipeline((main_config, create_config), seed=0)
+"""
+
+
+def written(kind, algo, env="", policy=""):
+    Path("mine_config.py").write_text(FORM.format(kind=kind, algo=algo, env=env, policy=policy))
+    return "mine_config.py"
+
+
+def compiled(*args, **parts):
+    return compile_config(load_config(written(*args, **parts)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "algo", "env", "policy"),
+    [
+        ("cartpole", "ppg_offpolicy", "stop_value=195", "learn=dict(batch_size=8), collect=dict(n_sample=16)"),
+        ("pendulum", "dqn", "continuous=False", "model=dict(obs_shape=3, action_shape=11), learn=dict(batch_size=8)"),
+        (
+            "pendulum",
+            "ppo",
+            "act_scale=True",
+            "action_space='continuous', collect=dict(n_sample=16, unroll_len=1), learn=dict(epoch_per_collect=1), "
+            "model=dict(obs_shape=3, action_shape=1, activation=nn.Tanh(), bound_type='tanh')",
+        ),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_a_file_trains_and_its_run_evaluates(kind, algo, env, policy):
+    assert main(["train", written(kind, algo, env, policy), "--steps", "32", "--out", "run"]) == 0
+    assert json.loads(Path("run/summary.json").read_text())["train_iter"] > 0
+    assert main(["eval", "run", "--episodes", "1"]) == 0
+
+
+def test_what_is_not_honoured_is_listed_in_one_warning(caplog):
+    env = "replay_path='video', act_scale=True, norm_obs=dict(use_norm=True), norm_reward=dict(use_norm=False)"
+    compiled("pendulum", "ppo", env, "load_path='best.pth.tar', model=dict(bound_type='tanh'), on_policy=True")
+    unused = "env.replay_path, env.norm_obs, policy.load_path, policy.model.bound_type"
+    assert caplog.messages == [f"rlpipe does not use these settings: {unused}"]
+
+
+def test_keys_that_are_left_out_have_di_engines_defaults_and_overrides_win():
+    path = written("cartpole", "dqn", "stop_value=float('inf')", "other=dict(eps=dict(end=0.2))")
+    cfg = compile_config(load_config(path, {"policy.learn.update_per_collect": 7}))
+    assert cfg.policy.other.eps == {"type": "exp", "start": 0.95, "end": 0.2, "decay": 10_000}
+    assert (cfg.policy.discount_factor, cfg.policy.learn.update_per_collect) == (0.97, 7)
+    assert (cfg.env.env_id, cfg.env.stop_value) == ("CartPole-v0", None)
+
+
+def test_an_envs_own_settings_reach_gymnasium():
+    lake = compiled("frozen_lake", "dqn", "env_id='FrozenLake-v1', desc=None, map_name='8x8', is_slippery=False")
+    assert (lake.env.kwargs, lake.policy.model.obs_shape) == ({"map_name": "8x8", "is_slippery": False}, [64])
+    taxi = compiled("taxi", "dqn", "max_episode_steps=60", "model=dict(obs_shape=34)")
+    assert (taxi.env.kwargs, taxi.policy.model.obs_shape) == ({"max_episode_steps": 60}, [500])
+
+
+def test_an_env_type_of_di_engines_own_needs_an_id(caplog):
+    with pytest.raises(UsageError, match=r"mine_config\.py: create_config\.env\.type is 'smac'.*set env\.env_id"):
+        compiled("smac", "dqn")
+    assert compiled("mine", "dqn", "env_id='Acrobot-v1'").policy.model.action_shape == 3
+    assert caplog.messages == ["rlpipe does not use these settings: env.type"]
+
+
+def test_a_retired_env_becomes_its_successor_with_that_shape(caplog):
+    cfg = compiled("mujoco", "ppo", "env_id='Ant-v3'", "model=dict(obs_shape=111, action_shape=8)")
+    assert (cfg.env.env_id, cfg.policy.model.obs_shape) == ("Ant-v5", [105])
+    (warning,) = caplog.messages
+    assert "retired Ant-v3, so this run uses Ant-v5" in warning
+
+
+def test_only_ids_that_no_longer_run_have_a_successor():
+    assert (successor("LunarLander-v2"), successor("Pendulum-v0")) == ("LunarLander-v3", "Pendulum-v1")
+    assert not any(map(successor, ["CartPole-v0", "CartPole-v9", "Hopper-v4", "Maze-v0", "mine:LunarLander-v2", ""]))
