@@ -1,6 +1,5 @@
 """Atari games with the standard preprocessing (Mnih et al., 2015; Machado et al., 2018)."""
 
-import importlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +8,11 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rlpipe.envs.codec import Array
 from rlpipe.envs.player import Score
+from rlpipe.envs.records import Array
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.lazy import require
 
 FRAME_SKIP, FRAME_STACK, SCREEN_SIZE = 4, 4, 84
 
@@ -22,13 +22,6 @@ _ATARI_ID = re.compile(r"ale_py:.*|ALE/.*|\w+NoFrameskip-v[04]")
 def is_atari(env_id: str | None) -> bool:
     """Whether `env_id` names a game, as `ALE/Pong-v5` and `PongNoFrameskip-v4` do. It needs no ale-py."""
     return bool(env_id and _ATARI_ID.fullmatch(env_id))
-
-
-def require(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise UsageError(f"Atari needs ale-py and OpenCV ({error}); run: pip install 'rlpipe[atari]'") from None
 
 
 class AtariEnv(gymnasium.Env[Array, Any]):
@@ -46,7 +39,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
 
     def __init__(self, cfg: Mapping[str, Any] | EnvSettings) -> None:
         self.settings = settings = EnvSettings.parse(cfg, "env")
-        self._cv2, self._console = require("cv2"), _make_console(settings)
+        self._cv2, self._console = require("cv2", "atari"), _make_console(settings)
         self._ale, self.spec = self._console.ale, self._console.spec
         full = self.spec is not None and self.spec.kwargs.get("full_action_space")
         self._actions = self._ale.getLegalActionSet() if full else self._ale.getMinimalActionSet()
@@ -143,7 +136,7 @@ def make_vector_atari(settings: EnvSettings, count: int) -> Any:
     """ale-py's C++ vector env, with the id's own sticky actions and as near to `AtariEnv` as it goes."""
     spec = _make_console(settings).spec
     try:
-        env = require("ale_py").AtariVectorEnv(
+        env = require("ale_py", "atari").AtariVectorEnv(
             num_envs=count,
             **{**spec.kwargs, "frameskip": FRAME_SKIP},
             autoreset_mode="SameStep",
@@ -161,7 +154,7 @@ def make_vector_atari(settings: EnvSettings, count: int) -> Any:
 
 def _make_console(settings: EnvSettings) -> Any:
     """ale-py's own env, which knows each id's ROM, mode and sticky actions."""
-    ale_py = require("ale_py")
+    ale_py = require("ale_py", "atari")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     if fixed := sorted(settings.kwargs.keys() & {"frameskip", "obs_type", "continuous", "sound_obs"}):
         raise UsageError(f"AtariEnv's preprocessing decides env.kwargs.{fixed[0]}; remove it, or make the env yourself")

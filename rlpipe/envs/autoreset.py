@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rlpipe.envs import observations
-from rlpipe.envs.codec import Array
+from rlpipe.envs import masks, records
+from rlpipe.envs.description import EnvDescription
 from rlpipe.envs.manager import Step
+from rlpipe.envs.records import Array
 from rlpipe.utils.errors import UsageError
 
 Vector = VectorEnv[Any, Any, Any]
@@ -30,6 +33,12 @@ class Driver:
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
 
+    @cached_property
+    def description(self) -> EnvDescription:
+        env, spec = self.env, self.env.unwrapped.spec
+        found = EnvDescription(spec.id if spec else None, env.single_observation_space, env.single_action_space)
+        return replace(found, mask_in_info=found.may_have_mask_in_info and masks.KEY in env.reset(seed=0)[1])
+
     @property
     def keeps_in_step(self) -> bool:
         """Whether one env can restart while the others stand still.
@@ -42,39 +51,51 @@ class Driver:
     def reset(self, seeds: Sequence[int]) -> Any:
         one_each = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         seed: Any = list(seeds) if one_each else seeds[0] >> 1  # native code may take a signed 32-bit seed
-        return observations.copy(self.env.reset(seed=seed)[0])
+        _ = self.description  # which resets, and so must come first
+        return self._rows(*self.env.reset(seed=seed))
 
     def step(self, actions: Array) -> tuple[Step, Array]:
         """A step with no `episodes` yet, and which envs have started a new game."""
+        actions = records.unpack(self.description.action_space, actions)
         obs, reward, terminated, truncated, info = self.env.step(actions)
-        obs = next_obs = observations.copy(obs)
+        obs = next_obs = self._rows(obs, info)
         reward, terminated, truncated = np.array(reward, float), np.array(terminated, bool), np.array(truncated, bool)
         over = self._games_over(terminated, truncated, info)
         if over.any():
             if self.mode is AutoresetMode.SAME_STEP:
-                next_obs = observations.copy(obs)
+                next_obs, final_masks = obs.copy(), info.get("final_info", {}).get(masks.KEY)
                 for index in np.flatnonzero(over):
-                    next_obs[index] = info["final_obs"][index]
+                    final_info = {} if final_masks is None else {masks.KEY: final_masks[index]}
+                    next_obs[index] = self.description.record(info["final_obs"][index], final_info, ended=True)
             else:
-                obs = observations.copy(next_obs)
-                obs[over] = self._restart(over, actions)[over]
+                obs = next_obs.copy()
+                obs[over] = self._rows(*self._restart(over, actions))[over]
         return Step(next_obs, reward, terminated, truncated, obs, {}), over
+
+    def _rows(self, obs: Any, info: dict[str, Any]) -> Array:
+        description, count = self.description, self.env.num_envs
+        if description.mask_in_info:  # an env that has ended, or that a partial reset left out, may give none
+            allowed = np.zeros((count, sum(description.actions.choices)), bool)
+            for index in np.flatnonzero(info.get(f"_{masks.KEY}", [masks.KEY in info] * count)):
+                allowed[index] = masks.flat_mask(info[masks.KEY][index], description.actions)
+            obs = obs, allowed
+        return records.pack_batch(description.raw_space, obs, count)
 
     def _games_over(self, terminated: Array, truncated: Array, info: dict[str, Any]) -> Array:
         over: Array = terminated | truncated
         return over
 
-    def _restart(self, over: Array, actions: Array) -> Any:
+    def _restart(self, over: Array, actions: Any) -> tuple[Any, dict[str, Any]]:
         env = self.env
         if self.mode is AutoresetMode.NEXT_STEP and env.num_envs == 1:
-            return env.step(actions)[0]
+            return env.step(actions)[::4]
         if isinstance(env, CartPoleVectorEnv):  # it has no partial reset, but a step is easily taken back
             before = {name: getattr(env, name).copy() for name in ("state", "steps", "prev_done")}
             obs = env.step(actions)[0]
             for name, value in before.items():
                 setattr(env, name, np.where(over, getattr(env, name), value))
-            return obs
-        return env.reset(options={"reset_mask": over.copy()})[0]
+            return obs, {}
+        return env.reset(options={"reset_mask": over.copy()})
 
 
 class _AtariDriver(Driver):
@@ -91,7 +112,8 @@ class _AtariDriver(Driver):
 
     def reset(self, seeds: Sequence[int]) -> Any:
         seed: Any = np.array(seeds) >> 1
-        return self._note(*self.env.reset(seed=seed))
+        _ = self.description
+        return self._rows(*self._note(*self.env.reset(seed=seed)))
 
     def _games_over(self, terminated: Array, truncated: Array, info: dict[str, Any]) -> Array:
         lives, began = self._lives, self._began
@@ -107,12 +129,12 @@ class _AtariDriver(Driver):
         over: Array = truncated | (terminated & ~((self._lives > 0) & (self._lives < lives)))
         return over
 
-    def _restart(self, over: Array, actions: Array) -> Any:
+    def _restart(self, over: Array, actions: Any) -> tuple[Any, dict[str, Any]]:
         if self.env is not self.env.unwrapped:  # and so it is alone
             obs, *_, info = self.env.step(actions)
             return self._note(obs, info)
         return self._note(*self.env.reset(options={"reset_mask": over.copy()}))
 
-    def _note(self, obs: Any, info: dict[str, Any]) -> Any:
+    def _note(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         self._lives, self._began = info["lives"].copy(), info["frame_number"] - info["episode_frame_number"]
-        return obs
+        return obs, info

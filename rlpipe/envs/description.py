@@ -1,21 +1,32 @@
 """What must be known of an env to act in it, in a form that a weights file can hold."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import NDArray
 
-from rlpipe.envs.codec import ActionCodec, ObservationCodec, action_codec, observation_codec
+from rlpipe.data.batch import Batch
+from rlpipe.envs import masks, records
+from rlpipe.envs.actions import ActionCodec
+from rlpipe.envs.observations import ObservationCodec, observation_codec
+from rlpipe.envs.records import Array, Space
+from rlpipe.envs.space_json import space_from_json, space_to_json
+from rlpipe.utils.errors import UsageError
 
 
 @dataclass
 class EnvDescription:
     env_id: str | None
-    observation_space: spaces.Space[Any]
-    action_space: spaces.Space[Any]
+    observation_space: Space
+    action_space: Space
+    mask_in_info: bool = False
+    """Whether the env offers `info["action_mask"]`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EnvDescription, (self.env_id, self.observation_space, self.action_space, self.mask_in_info)
 
     @property
     def name(self) -> str:
@@ -27,37 +38,65 @@ class EnvDescription:
 
     @cached_property
     def actions(self) -> ActionCodec:
-        return action_codec(self.action_space)
+        return ActionCodec(self.action_space)
+
+    @cached_property
+    def masked(self) -> bool:
+        """Whether the env offers an action mask, in either way."""
+        return self._mask_field is not None
+
+    @cached_property
+    def raw_space(self) -> Space:
+        """Of what managers move for each observation: that, and beside it a mask from the info."""
+        if not self.mask_in_info:
+            return self.observation_space
+        return spaces.Tuple([self.observation_space, spaces.MultiBinary(sum(self.actions.choices))])
+
+    @cached_property
+    def record_type(self) -> np.dtype[Any]:
+        return records.record_type(self.raw_space)
+
+    def record(self, observation: Any, info: Mapping[str, Any], ended: bool = False) -> Any:
+        """What the env returned, as a row of `record_type` can be assigned it."""
+        if not self.mask_in_info:
+            return records.pack(self.observation_space, observation)
+        if masks.KEY not in info and not ended:
+            raise UsageError(f'{self.name} offers info["{masks.KEY}"], but this info lacks it; pass it at every step')
+        mask = masks.flat_mask(info[masks.KEY], self.actions) if masks.KEY in info else True
+        return records.pack(self.observation_space, observation), mask
+
+    def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
+        """Observations for a network; or if the env is `masked`, a `Batch` of `obs` and `action_mask`."""
+        obs = self.observations.encode(rows["0"] if self.mask_in_info else rows, like)
+        if self._mask_field is None:
+            return obs
+        return Batch(obs=obs, action_mask=rows[self._mask_field].reshape(-1, sum(self.actions.choices)) != 0)
+
+    def inputs(self, encoded: Any) -> dict[str, Any]:
+        """The fields that a policy acts on, from what `encode` or a manager returned."""
+        return dict(encoded.items()) if self.masked else {"obs": encoded}
+
+    def stuck(self, encoded: Any) -> Array:
+        """The indices of the rows whose mask allows nothing."""
+        return np.flatnonzero(masks.dead_ends(encoded.action_mask, self.actions) if self.masked else ())
 
     def to_json(self) -> dict[str, Any]:
         return {
             "env_id": self.env_id,
-            "observation_space": _space_to_json(self.observation_space),
-            "action_space": _space_to_json(self.action_space),
+            "observation_space": space_to_json(self.observation_space),
+            "action_space": space_to_json(self.action_space),
+            "mask_in_info": self.mask_in_info,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvDescription":
-        return cls(data["env_id"], _space_from_json(data["observation_space"]), _space_from_json(data["action_space"]))
+        given = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
+        return cls(data["env_id"], *given, mask_in_info=data["mask_in_info"])  # type: ignore[misc]
 
+    @cached_property
+    def _mask_field(self) -> str | None:
+        return "1" if self.mask_in_info else masks.mask_field(self.observation_space, self.actions)
 
-def _space_to_json(space: spaces.Space[Any]) -> dict[str, Any]:
-    if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
-    assert isinstance(space, spaces.Box)
-    bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
-    return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), **bounds}
-
-
-def _bound_to_json(bound: NDArray[Any]) -> list[Any]:
-    """One entry where all are equal, as for an image. Infinities are text, since JSON has none."""
-    values = bound.ravel()[:1] if (bound == bound.flat[0]).all() else bound.ravel()
-    return [value if np.isfinite(value) else str(value) for value in values.tolist()]
-
-
-def _space_from_json(data: dict[str, Any]) -> spaces.Space[Any]:
-    if data["type"] == "Discrete":
-        return spaces.Discrete(data["n"], start=data["start"])
-    dtype = np.dtype(data["dtype"])
-    low, high = (np.resize(np.array(data[side], object).astype(dtype), data["shape"]) for side in ("low", "high"))
-    return spaces.Box(low, high, dtype=dtype.type)
+    @property
+    def may_have_mask_in_info(self) -> bool:
+        return bool(self.actions.choices) and masks.mask_field(self.observation_space, self.actions) is None

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,15 +18,24 @@ from rlpipe.envs.serial import SerialEnvManager
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.subprocess import SubprocessEnvManager, usable_cores
 from rlpipe.envs.vector import VectorEnvManager
+from rlpipe.envs.wrappers import Env, wrapper
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.lazy import missing_extra
+
+_EXTRAS = {"Box2D": "box2d", "MuJoCo": "mujoco"}  # as Gymnasium names what is missing
 
 
 def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
     settings = EnvSettings.parse(cfg, "env")
+    wrappers = _wrappers(settings)
     if is_atari(settings.env_id):
-        return EnvAdapter(AtariEnv(settings))
-    with _making(settings) as env_id:
-        return EnvAdapter(gymnasium.make(env_id, **settings.kwargs))
+        env: Env = AtariEnv(settings)
+    else:
+        with _making(settings) as env_id:
+            env = gymnasium.make(env_id, **settings.kwargs)
+    for wrap in wrappers:
+        env = wrap(env)
+    return EnvAdapter(env)
 
 
 def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) -> EnvManager:
@@ -36,6 +45,8 @@ def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) 
     kind, atari = settings.manager.type, is_atari(settings.env_id)
     if kind == "vector":
         settings.manager.refuse_restarts()
+        if settings.wrappers:
+            raise UsageError("env.wrappers wrap single envs; set env.manager.type to base or subprocess")
         make = make_vector_atari if atari else _make_vector
         return VectorEnvManager(partial(make, settings), count, clip_rewards=atari and training)
     if kind == "auto":
@@ -44,6 +55,17 @@ def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) 
         kind = "subprocess" if pays or settings.manager.max_restarts else "base"
     manager = SubprocessEnvManager if kind == "subprocess" else SerialEnvManager
     return manager([partial(make_env, cfg)] * count, cfg.get("manager"))
+
+
+def _wrappers(settings: EnvSettings) -> list[Callable[[Env], Env]]:
+    if settings.wrappers:
+        _import_from_here()
+    return [wrapper(entry) for entry in settings.wrappers]
+
+
+def _import_from_here() -> None:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
 
 
 def _make_vector(settings: EnvSettings, count: int) -> Vector:
@@ -59,13 +81,16 @@ def _making(settings: EnvSettings) -> Iterator[str]:
     if settings.frame_stack not in (None, 1):
         raise UsageError(
             f"env.frame_stack is for Atari ids such as PongNoFrameskip-v4 and ALE/Pong-v5, not {settings.env_id}; "
-            "remove it, and stack frames in your env"
+            "remove it, and add {FrameStackObservation: {stack_size: 4}} to env.wrappers"
         )
-    if ":" in settings.env_id and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    if ":" in settings.env_id:
+        _import_from_here()
     try:
         yield settings.env_id
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
+        for package, extra in _EXTRAS.items():
+            if isinstance(error, gymnasium.error.DependencyNotInstalled) and package in str(error):
+                raise missing_extra(package, extra) from None
         raise UsageError(
             f"Cannot make the env {settings.env_id!r}: {error}\n"
             "Give an id that Gymnasium has registered, or module:Id for an env that a module in this folder registers."

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.envs import observations
-from rlpipe.envs.codec import Array
 from rlpipe.envs.description import EnvDescription
 from rlpipe.envs.manager import Step
-from rlpipe.envs.player import EnvFactory, Player
+from rlpipe.envs.player import EnvFactory, Player, rows
+from rlpipe.envs.records import Array
 from rlpipe.utils.errors import RunError, UsageError
 
 
@@ -36,19 +35,13 @@ class Group:
     def describe(self) -> EnvDescription:
         if self._description is None:
             self._make(1)
-            self._description = self._players[0].description
+            self._description = self._call(0, "probe")
+            self._players[0].adopt(self._description)
         return self._description
 
     def reset(self, seeds: Sequence[int]) -> Any:
-        description = self.describe()
-        space = description.observation_space
-        obs = observations.allocate(space, len(self._factories))
+        obs = np.empty(len(self._factories), self.describe().record_type)
         for index, first in enumerate(self.ask("reset", [(seed,) for seed in seeds])):
-            if not observations.fits(first, space):
-                raise UsageError(
-                    f"Env {self._first + index} of {description.name} returned an observation of shape "
-                    f"{np.shape(first)}, but observation_space is {space}; make the two agree"
-                )
             obs[index] = first
         return obs
 
@@ -56,35 +49,30 @@ class Group:
         players, count = self._players, len(self._factories)
         if len(players) < count:
             raise UsageError("The envs have not started; call reset before step")
-        next_obs = observations.allocate(self.describe().observation_space, count)
+        next_obs = np.empty(count, self.describe().record_type)
         reward, terminated, truncated = np.empty(count, np.float32), np.empty(count, bool), np.empty(count, bool)
         episodes, ended, index = {}, [], 0
         try:
-            for index, action in enumerate(actions):
+            for index, action in enumerate(rows(actions)):
                 next_obs[index], reward[index], terminated[index], truncated[index], over = players[index].step(action)
                 if over:
                     ended.append(index)
-            obs = observations.copy(next_obs) if ended else next_obs
+            obs = next_obs.copy() if ended else next_obs
             for index in ended:
                 if episode := players[index].finished():
                     episodes[self._first + index] = episode
                 obs[index] = players[index].reset()
+        except UsageError:
+            raise
         except Exception as error:
             raise self._blame(index, error) from error
         return Step(next_obs, reward, terminated, truncated, obs, episodes)
 
     def ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call a method of every `Player`, each with its own arguments."""
+        self.describe()
         self._make(len(self._factories))
-        answers = []
-        for index, (player, given) in enumerate(zip(self._players, arguments, strict=True)):
-            try:
-                answers.append(getattr(player, method)(*given))
-            except UsageError:
-                raise
-            except Exception as error:
-                raise self._blame(index, error) from error
-        return answers
+        return [self._call(index, method, *arguments[index]) for index in range(len(self._players))]
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -101,7 +89,17 @@ class Group:
                 raise RunError(f"Env {self._first + index} could not be made: {error!r}") from error
             if any(player.env.unwrapped is other.env.unwrapped for other in self._players):
                 raise UsageError("Two functions in env_fn returned the same env; each call must make a new one")
+            if self._description is not None:
+                player.adopt(self._description)
             self._players.append(player)
 
+    def _call(self, index: int, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self._players[index], method)(*arguments)
+        except UsageError as error:
+            raise UsageError(f"Env {self._first + index}: {error}") from None
+        except Exception as error:
+            raise self._blame(index, error) from error
+
     def _blame(self, index: int, error: Exception) -> RunError:
-        return RunError(f"Env {self._first + index} of {self.describe().name} raised {error!r}")
+        return RunError(f"Env {self._first + index} of {self._players[index].description.name} raised {error!r}")

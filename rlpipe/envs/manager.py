@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlpipe.envs.codec import Array
+from rlpipe.data.batch import leaves
 from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.observations import allocate, join
 from rlpipe.envs.player import MAX_HISTORY, Episode
+from rlpipe.envs.records import Array
 from rlpipe.utils.errors import RunError
 
 
@@ -30,13 +30,13 @@ class Step(NamedTuple):
 def join_steps(parts: Sequence[Step]) -> Step:
     """One step of all envs, from those of consecutive groups of them."""
     next_obs, reward, terminated, truncated, obs, episodes = zip(*parts, strict=True)
-    joined = join(next_obs)
+    joined = np.concatenate(next_obs)
     return Step(
         joined,
         np.concatenate(reward),
         np.concatenate(terminated),
         np.concatenate(truncated),
-        joined if all(part.obs is part.next_obs for part in parts) else join(obs),
+        joined if all(part.obs is part.next_obs for part in parts) else np.concatenate(obs),
         {index: episode for part in episodes for index, episode in part.items()},
     )
 
@@ -58,6 +58,7 @@ class EnvManager(ABC):
     """Steps several envs together, resetting each as soon as its episode ends.
 
     Observations come out, and actions go in, in the network's form; the space codec is applied here.
+    An action mask travels with its observation, and `description.inputs` takes the two apart.
     No env is made before the first use.
     """
 
@@ -74,8 +75,10 @@ class EnvManager(ABC):
     def step(self, actions: Array) -> Step:
         next_obs, reward, terminated, truncated, obs, episodes = self._step(self.description.actions.decode(actions))
         self._check_finite(reward, "a reward")
-        encoded = self._encode(next_obs)
-        return Step(encoded, reward, terminated, truncated, encoded if obs is next_obs else self._encode(obs), episodes)
+        encoded = final = self._encode(obs)
+        if obs is not next_obs:
+            final = self._encode(next_obs, final=True)
+        return Step(final, reward, terminated, truncated, encoded, episodes)
 
     def state_dict(self) -> list[Any] | None:
         """How each env got to where it is. Simulators do not survive pickling, so `replay` plays them there again."""
@@ -91,11 +94,12 @@ class EnvManager(ABC):
             return f"an episode had gone on for more than {MAX_HISTORY:,} steps"
         self.reset(range(self.num_envs))
         reached = self.ask_players("replay", [(history,) for history in state]) or [None]
-        rows = allocate(self.description.observation_space, self.num_envs)
+        rows = np.zeros(self.num_envs, self.description.record_type)
         for index, raw in enumerate(reached):
             if raw is not None:
                 rows[index] = raw
-        if any(raw is None for raw in reached) or not np.array_equal(self._encode(rows), obs):
+        pairs = zip(leaves(self.description.encode(rows)), leaves(obs), strict=False)
+        if any(raw is None for raw in reached) or not all(np.array_equal(a, b) for (_, a), (_, b) in pairs):
             return f"{self.description.name} does not repeat itself given its np_random and the same actions"
         return None
 
@@ -114,9 +118,19 @@ class EnvManager(ABC):
     def _step(self, actions: Array) -> Step:
         """Like `step`, with the envs' own actions and observations."""
 
-    def _encode(self, observations: Array) -> Any:
-        self._check_finite(observations, "an observation")
-        return self.description.observations.encode(observations)
+    def _encode(self, rows: Array, final: bool = False) -> Any:
+        description = self.description
+        encoded = description.encode(rows)
+        for _, values in leaves(encoded):
+            self._check_finite(values, "an observation")
+        if description.masked and len(stuck := description.stuck(encoded)):
+            if not final:
+                raise RunError(
+                    f"Env {stuck[0]} of {description.name} gave an action mask that allows nothing, in an episode that "
+                    "goes on. End the episode there, or allow an action that does nothing."
+                )
+            encoded.action_mask[stuck] = True  # no action is taken there, but a target may look for the best
+        return encoded
 
     def _check_finite(self, values: Array, what: str) -> None:
         if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:

@@ -1,24 +1,136 @@
-"""Every way in which managers move raw observations, so that a new kind of space changes only this file."""
+"""Half of the space codec: from rows of raw observations to arrays for a network.
 
-from collections.abc import Sequence
+Training, `load_policy` and export all go through it. Export runs `encode` on tensors, so that keeps to the
+operations that arrays and tensors share.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from rlpipe.data.batch import Batch
+from rlpipe.envs.records import Space, is_composite, parts, record_type
+from rlpipe.utils.errors import UsageError
 
-def allocate(space: spaces.Space[Any], count: int) -> Any:
-    """Room for `count` observations. Assigning to `rows[index]` copies one in."""
-    return np.empty((count, *(space.shape or ())), space.dtype)
-
-
-def copy(rows: Any) -> Any:
-    return np.array(rows)
+Shape = tuple[int, ...]
 
 
-def join(parts: Sequence[Any]) -> Any:
-    return np.concatenate(parts)
+class ObservationCodec(ABC):
+    shape: Shape | tuple[Shape, ...]
+    """Of one encoded observation. For a Dict or Tuple, the shape of each array, in the order of their paths."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+
+    @abstractmethod
+    def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
+        """An array, or a `Batch` for a Dict or Tuple. `like` turns a constant into the type of `rows`."""
+
+    def zeros(self, count: int) -> Any:
+        """A batch with the shapes and dtypes of encoded observations."""
+        return self.encode(np.zeros(count, record_type(self._space)))
 
 
-def fits(observation: Any, space: spaces.Space[Any]) -> bool:
-    return bool(np.shape(observation) == space.shape)
+def observation_codec(space: Space) -> ObservationCodec:
+    if is_composite(space) and len(parts(space)):
+        return _Composite(space)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return _OneHot(space)
+    if isinstance(space, spaces.Box) and _is_image(space):
+        return _Image(space)
+    if isinstance(space, spaces.Box | spaces.MultiBinary) and 0 not in space.shape:
+        return _Values(space)
+    raise UsageError(
+        f"Observations in {space} are not supported; wrap the env so that it gives a Box, Discrete, MultiDiscrete "
+        "or MultiBinary, or a Dict or Tuple of these"
+    )
+
+
+def _is_image(space: spaces.Box) -> bool:
+    return len(space.shape) == 3 or (
+        _has_pixels(space) and len(space.shape) in (2, 4) and min(space.shape[-3:][:2]) > 4
+    )
+
+
+def _has_pixels(space: spaces.Box) -> bool:
+    return bool(space.dtype == np.uint8 and space.high.max() == 255)
+
+
+def _storable(rows: Any, stays_uint8: bool) -> Any:
+    """In a dtype that torch computes with. A network scales a uint8 image to [0, 1], which suits only pixels."""
+    if stays_uint8 or not isinstance(rows, np.ndarray) or rows.dtype.kind != "u":
+        return rows
+    return rows.astype(np.int16 if rows.dtype == np.uint8 else np.float32)
+
+
+class _Values(ObservationCodec):
+    """A vector or a matrix keeps its shape. Any other rank is flattened."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__(space)
+        shape = space.shape or ()
+        self.shape = shape if len(shape) in (1, 2) else (int(np.prod(shape)),)
+
+    def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
+        return _storable(rows.reshape(-1, *self.shape), self._space.dtype == np.uint8)
+
+
+class _Image(ObservationCodec):
+    """`[channels, height, width]`, from grey pixels, an image, or a stack of images.
+
+    Of an image's two outer axes, the shorter holds the channels.
+    """
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        *frames, first, middle, last = space.shape if len(space.shape) > 2 else (1, *space.shape)
+        self._channels_last, self._pixels = last < first, _has_pixels(space)
+        channels, height, width = (last, first, middle) if self._channels_last else (first, middle, last)
+        self.shape = (channels * int(np.prod(frames)), height, width)
+
+    def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
+        if self._channels_last:
+            rows = rows.swapaxes(-3, -1).swapaxes(-2, -1)
+        return _storable(rows.reshape(-1, *self.shape), self._pixels)
+
+
+class _OneHot(ObservationCodec):
+    """A one-hot vector for each number, end to end."""
+
+    def __init__(self, space: "spaces.Discrete[Any] | spaces.MultiDiscrete") -> None:
+        super().__init__(space)
+        counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        self._width, self.shape = len(counts), (sum(counts),)
+        self._columns = np.repeat(np.arange(len(counts)), counts)
+        starts = np.ravel(space.start).tolist()
+        self._values = np.concatenate([start + np.arange(count) for start, count in zip(starts, counts, strict=True)])
+
+    def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
+        numbers = rows.reshape(-1, self._width)
+        return (numbers if self._width == 1 else numbers[:, like(self._columns)]) == like(self._values)
+
+
+class _Composite(ObservationCodec):
+    """A `Batch` with a field for each key of a Dict, or "0", "1", ... for a Tuple."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__(space)
+        self._parts = [(field, str(key), observation_codec(part)) for field, key, part in parts(space)]
+        self.shape = tuple(array.shape[1:] for array in in_order(self.zeros(1)))
+
+    def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
+        return Batch({name: codec.encode(_dense(rows[field]), like) for field, name, codec in self._parts})
+
+
+def _dense(rows: Any) -> Any:
+    return np.ascontiguousarray(rows) if isinstance(rows, np.ndarray) else rows
+
+
+def in_order(obs: Any) -> list[Any]:
+    """The arrays of an encoded observation, sorted by name at each level."""
+    if not isinstance(obs, Batch):
+        return [obs]
+    return [array for name in sorted(obs.keys()) for array in in_order(obs[name])]

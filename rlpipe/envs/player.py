@@ -1,13 +1,16 @@
 """Playing one env episode after episode. Every manager that holds single envs does so through this."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
+from rlpipe.envs import masks, records
 from rlpipe.envs.adapter import EnvAdapter
+from rlpipe.envs.description import EnvDescription
+from rlpipe.utils.errors import UsageError
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
 
@@ -32,16 +35,36 @@ class Score:
     """The episode that has just ended was only a life, and the next unseeded `reset` continues the game."""
 
 
+def rows(actions: records.Array) -> list[Any]:
+    """Each env's action. An index is a Python int, which envs check and compare fastest."""
+    return actions.tolist() if actions.ndim == 1 and actions.dtype.kind in "iu" else list(actions.copy())
+
+
 class Player:
     def __init__(self, factory: EnvFactory) -> None:
         env = factory()
         adapter = env if isinstance(env, EnvAdapter) else EnvAdapter(env)
-        self.env, self.description = adapter.env, adapter.description
+        self.env = adapter.env
+        self.adopt(adapter.description)
         game = getattr(self.env.unwrapped, "game", None)
         self._game = game if isinstance(game, Score) else None
         self._score, self._length = 0.0, 0
         self._origin: int | Mapping[str, Any] = 0  # of the last real reset: its seed, or the random state before it
         self._actions: list[Any] = []
+        self._fitted = False
+
+    def probe(self) -> EnvDescription:
+        """The env's whole description. Only a reset tells whether its info has a mask."""
+        if self._game is None and self.description.may_have_mask_in_info:
+            info = self._checked(self.env.reset(seed=0))[1]
+            return replace(self.description, mask_in_info=masks.KEY in info)
+        return self.description
+
+    def adopt(self, description: EnvDescription) -> None:
+        self.description = description
+        self._plain_obs = not records.is_composite(description.raw_space)
+        self._plain_action = not records.is_composite(description.action_space)
+        self._box_action = isinstance(description.action_space, gymnasium.spaces.Box)
 
     @property
     def between_lives(self) -> bool:
@@ -52,16 +75,24 @@ class Player:
         self._score, self._length = 0.0, 0
         if seed is not None or not self.between_lives:
             self._origin, self._actions = self._random.state if seed is None else seed, []
-        return self.env.reset(seed=seed)[0]
+        return self.description.record(*self._checked(self.env.reset(seed=seed)))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, bool]:
         """Step once. If the last item is true, the caller copies the observation and calls `finished`, then `reset`."""
         if len(self._actions) <= MAX_HISTORY:
             self._actions.append(action.copy() if type(action) is np.ndarray else action)  # an env may change it
-        obs, reward, terminated, truncated, _ = self.env.step(action)
-        reward = float(reward)
+        if not self._plain_action or (self._box_action and type(action) is not np.ndarray):
+            action = records.unpack(self.description.action_space, action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if type(reward) is not float:
+            reward = float(np.asarray(reward).item())
+        terminated, truncated = bool(terminated), bool(truncated)
         self._score += reward
         self._length += 1
+        if not self._plain_obs:
+            obs = self.description.record(obs, info, terminated or truncated)
+        elif info and masks.KEY in info and self.description.may_have_mask_in_info:
+            raise UsageError(f"{self.description.name} has {masks.KEY} in the info of step; add it to that of reset")
         return obs, reward, terminated, truncated, terminated or truncated
 
     def finished(self) -> Episode | None:
@@ -74,7 +105,10 @@ class Player:
         """What `replay` needs, or None if there is too much of it."""
         if len(self._actions) > MAX_HISTORY:
             return None
-        return {"origin": self._origin, "actions": np.array(self._actions), "outcome": self._outcome()}
+        actions = np.zeros(len(self._actions), records.record_type(self.description.action_space))
+        for index, action in enumerate(self._actions):
+            actions[index] = action
+        return {"origin": self._origin, "actions": np.frombuffer(actions, np.uint8), "outcome": self._outcome()}
 
     def replay(self, history: dict[str, Any]) -> Any:
         """Play a history again, and return the last observation, or None if it has gone differently."""
@@ -83,7 +117,9 @@ class Player:
         else:
             self._random.state = history["origin"]
             obs = self.reset()
-        for action in history["actions"]:
+        for action in rows(
+            np.frombuffer(bytes(history["actions"]), records.record_type(self.description.action_space))
+        ):
             obs, *_, over = self.step(action)
             if over and not self.between_lives:
                 return None
@@ -93,6 +129,19 @@ class Player:
     @property
     def _random(self) -> np.random.BitGenerator:
         return self.env.unwrapped.np_random.bit_generator
+
+    def _checked(self, result: Any) -> tuple[Any, dict[str, Any]]:
+        name, space = self.description.name, self.description.observation_space
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise UsageError(f"The reset of {name} must return (observation, info), not {result!r:.80}")
+        if not self._fitted:
+            if not records.fits(space, result[0]):
+                raise UsageError(
+                    f"{name} returned an observation of {records.outline(result[0])}, "
+                    f"but observation_space is {space}; make the two agree"
+                )
+            self._fitted = True
+        return result
 
     def _outcome(self) -> str:
         return repr((self._score, self._length, self._random.state))

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from rlpipe.envs.codec import Array
 from rlpipe.envs.description import EnvDescription
 from rlpipe.envs.group import Group, check_factories
 from rlpipe.envs.manager import EnvManager, Step
 from rlpipe.envs.player import EnvFactory
+from rlpipe.envs.records import Array
 from rlpipe.envs.settings import ManagerSettings
 
 

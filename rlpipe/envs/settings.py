@@ -30,6 +30,8 @@ class EnvSettings(Settings):
     """A Gymnasium id, or `module:Id` for an env that `module` registers."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make`."""
+    wrappers: list[str | dict[str, Any]] = Field(default_factory=list)
+    """Applied in order: `Name` of `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
     frame_stack: PositiveCount | None = None
     """Atari: frames in one observation. Left out, 4."""
     is_train: bool = False

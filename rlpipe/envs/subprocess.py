@@ -11,14 +11,14 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
+import numpy as np
 
-from rlpipe.envs.codec import Array
 from rlpipe.envs.description import EnvDescription
 from rlpipe.envs.group import check_factories
 from rlpipe.envs.manager import EnvManager, EnvsRestarted, Step, join_steps
-from rlpipe.envs.observations import join
 from rlpipe.envs.player import EnvFactory
 from rlpipe.envs.process import WorkerProcess, end_all
+from rlpipe.envs.records import Array
 from rlpipe.envs.settings import ManagerSettings
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.seeding import integer_seeds, seed_sequence
@@ -84,7 +84,7 @@ class SubprocessEnvManager(EnvManager):
         self._seeds, self._stepped = list(seeds), {}
         with self._closing_on_failure():
             self._restart(self._reset_shares(self._shares, self._seeds))
-        return join([self._obs[share] for share in self._shares])
+        return np.concatenate([self._obs[share] for share in self._shares])
 
     def _step(self, actions: Array) -> Step:
         if not self._workers:
@@ -95,7 +95,7 @@ class SubprocessEnvManager(EnvManager):
             self._stepped.update(steps)
             self._restart(failures)
         if failures:
-            obs = self._encode(join([self._obs[share] for share in self._shares]))
+            obs = self._encode(np.concatenate([self._obs[share] for share in self._shares]))
             raise EnvsRestarted([index for share in failures for index in share], obs)
         steps, self._stepped = self._stepped, {}
         self._obs = {share: step.obs for share, step in steps.items()}

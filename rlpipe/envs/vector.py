@@ -10,11 +10,10 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rlpipe.envs.autoreset import Driver, Vector, driver_for
-from rlpipe.envs.codec import Array
 from rlpipe.envs.description import EnvDescription
 from rlpipe.envs.manager import EnvManager, Step, join_steps
-from rlpipe.envs.observations import join
 from rlpipe.envs.player import Episode
+from rlpipe.envs.records import Array
 from rlpipe.utils.errors import RunError, UsageError
 
 log = logging.getLogger(__name__)
@@ -38,9 +37,7 @@ class VectorEnvManager(EnvManager):
 
     @cached_property
     def description(self) -> EnvDescription:
-        env = self._start()[0].env
-        spec = env.unwrapped.spec
-        return EnvDescription(spec.id if spec else None, env.single_observation_space, env.single_action_space)
+        return self._start()[0].description
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -49,7 +46,8 @@ class VectorEnvManager(EnvManager):
 
     def _reset(self, seeds: Sequence[int]) -> Any:
         self._scores[:] = self._lengths[:] = 0
-        return join([driver.reset(part) for driver, part in zip(self._start(), self._split(seeds), strict=True)])
+        pairs = zip(self._start(), self._split(seeds), strict=True)
+        return np.concatenate([driver.reset(part) for driver, part in pairs])
 
     def _step(self, actions: Array) -> Step:
         if not self._drivers:

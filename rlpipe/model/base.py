@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 from torch import nn
 
 from rlpipe.envs.description import EnvDescription
@@ -20,6 +20,16 @@ def _as_size(shape: Any) -> Any:
     return shape[0] if isinstance(shape, list | tuple) and len(shape) == 1 else shape
 
 
+def _sizes(shape: Any) -> Any:
+    """Checked by hand, since a union's error would list a complaint for each of its members."""
+    if isinstance(shape, list | tuple) and shape:
+        return [_sizes(each) for each in shape]
+    try:
+        return TypeAdapter(PositiveCount).validate_python(shape)
+    except ValidationError:
+        raise ValueError("Input should hold whole numbers of at least 1") from None
+
+
 def _activation_name(activation: Any) -> Any:
     name = type(activation).__name__ if isinstance(activation, nn.Module) else activation
     return name.lower() if isinstance(name, str) else name
@@ -29,29 +39,36 @@ Activation = Annotated[Literal["relu", "tanh", "elu", "gelu", "silu"], BeforeVal
 
 
 class ModelSettings(Settings):
-    obs_shape: Annotated[list[PositiveCount], BeforeValidator(_as_list)] | None = None
-    """The shape of an observation, channels first for an image. Left out, it comes from the env."""
-    action_shape: Annotated[PositiveCount, BeforeValidator(_as_size)] | None = None
-    """The number of discrete actions, or of action dimensions. Left out, it comes from the env."""
+    obs_shape: Annotated[list[Any], AfterValidator(_sizes), BeforeValidator(_as_list)] | None = None
+    """The shape of an observation, channels first for an image; for a Dict, its parts'. Left out, the env's."""
+    action_shape: Annotated[Any, AfterValidator(_sizes), BeforeValidator(_as_size)] | None = None
+    """The number of actions or dimensions; for several choices, a list. Left out, it comes from the env."""
     encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128, 64], min_length=1)
-    """The widths of the encoder's layers."""
+    """The widths of the encoder's layers. Left out for an image, it is [32, 64, 64, 512]."""
     activation: Activation = "relu"
     """The activation after every hidden layer."""
     normalize_obs: bool = False
     """Standardise vector observations by their running mean and deviation."""
 
+    def implied_by(self, env: EnvDescription) -> dict[str, Any]:
+        """The settings that an env leaves no choice in, and those whose default depends on it."""
+        implied = self._forced_by(env)
+        is_image = len(implied["obs_shape"]) == 3 and not isinstance(implied["obs_shape"][0], list)
+        if is_image and "encoder_hidden_size_list" not in self.model_fields_set:
+            implied["encoder_hidden_size_list"] = [32, 64, 64, 512]
+        return implied
+
     @classmethod
-    def implied_by(cls, env: EnvDescription) -> dict[str, Any]:
-        """The settings that an env leaves no choice in."""
+    def _forced_by(cls, env: EnvDescription) -> dict[str, Any]:
         implied = {
-            "obs_shape": list(env.observations.shape),
+            "obs_shape": _sizes(env.observations.shape),
             "action_shape": env.actions.size,
             "action_space": env.actions.kind,
         }
         return {key: value for key, value in implied.items() if key in cls.model_fields}
 
     def check_env(self, env: EnvDescription) -> None:
-        for key, needed in self.implied_by(env).items():
+        for key, needed in self._forced_by(env).items():
             if (found := getattr(self, key)) not in (None, needed):
                 raise UsageError(
                     f"policy.model.{key} is {found}, but {env.name} needs {needed}; "
@@ -85,4 +102,4 @@ class BundledModel(nn.Module, Generic[S]):
                 "or set env.env_id so that they come from the env"
             )
         self.settings = settings
-        self.action_size: int = settings.action_shape
+        self.action_sizes: list[int] = _as_list(settings.action_shape)

@@ -5,6 +5,7 @@ and they sample from a generator that the caller owns.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -19,6 +20,11 @@ def uniform(like: Tensor, generator: torch.Generator) -> Tensor:
 def normal(like: Tensor, generator: torch.Generator) -> Tensor:
     """Standard normal noise, drawn as by `uniform`."""
     return torch.empty(like.shape).normal_(generator=generator).to(like.device)
+
+
+def restrict(scores: Tensor, mask: Tensor) -> Tensor:
+    """Make the options that `mask` forbids hopeless. Minus infinity would turn entropies into NaN."""
+    return torch.where(mask, scores, -1e30)
 
 
 class Distribution(Protocol):
@@ -38,6 +44,9 @@ class Distribution(Protocol):
 
     def kl_from(self, old_params: Tensor) -> Tensor:
         """KL(old, self), where `old_params` are the `params` of an earlier distribution."""
+
+    def masked(self, mask: Tensor) -> "Distribution":
+        """The same, given that only the options that `mask` allows are taken."""
 
 
 class Categorical:
@@ -61,6 +70,9 @@ class Categorical:
 
     def kl_from(self, old_params: Tensor) -> Tensor:
         return (old_params.exp() * (old_params - self.params)).sum(-1)
+
+    def masked(self, mask: Tensor) -> "Categorical":
+        return Categorical(restrict(self.params, mask))
 
 
 class Gaussian:
@@ -90,3 +102,47 @@ class Gaussian:
         old_mean, old_log_std = old_params.chunk(2, -1)
         log_ratio, z = old_log_std - self.log_std, (old_mean - self.mean) / self.log_std.exp()
         return (0.5 * ((2 * log_ratio).exp() + z.square() - 1) - log_ratio).sum(-1)
+
+    def masked(self, mask: Tensor) -> "Gaussian":
+        return self
+
+
+class Joint:
+    """Independent choices, perhaps with continuous dimensions. An action has a column for each, in that order."""
+
+    def __init__(self, choices: Sequence[Categorical], dimensions: Gaussian | None = None) -> None:
+        self._choices, self._dimensions = choices, dimensions
+        self._parts: list[Distribution] = [*choices, dimensions] if dimensions else [*choices]
+
+    @property
+    def params(self) -> Tensor:
+        return torch.cat([part.params for part in self._parts], -1)
+
+    def sample(self, generator: torch.Generator) -> Tensor:
+        return self._joined([part.sample(generator) for part in self._parts])
+
+    def mode(self) -> Tensor:
+        return self._joined([part.mode() for part in self._parts])
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        columns = [*action[:, : len(self._choices)].long().unbind(1), action[:, len(self._choices) :]]
+        return _total([part.log_prob(column) for part, column in zip(self._parts, columns, strict=False)])
+
+    def entropy(self) -> Tensor:
+        return _total([part.entropy() for part in self._parts])
+
+    def kl_from(self, old_params: Tensor) -> Tensor:
+        olds = old_params.split([part.params.shape[-1] for part in self._parts], -1)
+        return _total([part.kl_from(old) for part, old in zip(self._parts, olds, strict=True)])
+
+    def masked(self, mask: Tensor) -> "Joint":
+        masks = mask.split([choice.params.shape[-1] for choice in self._choices], -1)
+        return Joint(list(map(Categorical.masked, self._choices, masks)), self._dimensions)
+
+    def _joined(self, actions: list[Tensor]) -> Tensor:
+        chosen = torch.stack(actions[: len(self._choices)], 1)
+        return torch.cat([chosen.float(), actions[-1]], 1) if self._dimensions else chosen
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return torch.stack(terms).sum(0)

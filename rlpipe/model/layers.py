@@ -2,10 +2,12 @@
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rlpipe.envs.observations import in_order
 from rlpipe.model.base import ModelSettings
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.utils.errors import UsageError
@@ -14,25 +16,45 @@ _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "gelu": nn.GELU
 
 _NATURE = ((8, 4), (4, 2), (3, 1))  # kernels and strides (Mnih et al., 2015)
 _NATURE_MIN_SIDE = 36  # they leave nothing of a smaller image
+_PART_SIZES = [32, 64, 64, 256]  # for an image that `encoder_hidden_size_list` does not describe
 
 
 def encoder(settings: ModelSettings) -> nn.Sequential:
     """From an observation to `encoder_hidden_size_list[-1]` features."""
-    assert settings.obs_shape is not None
-    if len(settings.obs_shape) == 3:
-        return _image_encoder(settings, *settings.obs_shape)
-    size = math.prod(settings.obs_shape)
-    layers: list[nn.Module] = [nn.Flatten()] if len(settings.obs_shape) > 1 else []
+    layers, widths = flattener(settings)
+    return nn.Sequential(*layers, *hidden_layers(widths, settings.activation))
+
+
+def flattener(settings: ModelSettings) -> tuple[list[nn.Module], list[int]]:
+    """The layers that make a vector of an observation; and its width, with those of the layers that are to follow."""
+    shape: Any = settings.obs_shape
+    sizes = settings.encoder_hidden_size_list
+    if isinstance(shape[0], list):
+        parts = _Parts(settings, shape)
+        return [parts], [parts.width, *sizes]
+    if len(shape) != 3:
+        return _vector_layers(settings, math.prod(shape), len(shape) > 1), [math.prod(shape), *sizes]
     if settings.normalize_obs:
-        layers.append(ObservationNormalizer(size))
-    return nn.Sequential(*layers, *_hidden([size, *settings.encoder_hidden_size_list], settings.activation))
+        raise UsageError("policy.model.normalize_obs is for vectors, and images are scaled to [0, 1]; turn it off")
+    if len(sizes) > 4:
+        raise UsageError(
+            f"policy.model.encoder_hidden_size_list is {sizes}, but observations of shape {shape} need "
+            "the channels of three convolutions and perhaps the width of a linear layer, as in [32, 64, 64, 512]"
+        )
+    if len(sizes) < 3:
+        return _image_layers(_PART_SIZES, settings.activation, *shape), [_PART_SIZES[-1], *sizes]
+    return _image_layers(sizes, settings.activation, *shape), sizes[-1:]
 
 
 def head(settings: ModelSettings, hidden_size: int | None, layer_num: int, outputs: int) -> nn.Sequential:
     """From the encoder's features, through `layer_num` hidden layers, to `outputs` numbers."""
     features = settings.encoder_hidden_size_list[-1]
     widths = [features] + [hidden_size or features] * layer_num
-    return nn.Sequential(*_hidden(widths, settings.activation), nn.Linear(widths[-1], outputs))
+    return nn.Sequential(*hidden_layers(widths, settings.activation), nn.Linear(widths[-1], outputs))
+
+
+def hidden_layers(widths: list[int], activation: str) -> list[nn.Module]:
+    return [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), _ACTIVATIONS[activation]())]
 
 
 def init_orthogonal(network: nn.Sequential, output_gain: float = math.sqrt(2)) -> nn.Sequential:
@@ -47,16 +69,13 @@ def init_orthogonal(network: nn.Sequential, output_gain: float = math.sqrt(2)) -
     return network
 
 
-def _image_encoder(settings: ModelSettings, channels: int, height: int, width: int) -> nn.Sequential:
+def _vector_layers(settings: ModelSettings, size: int, flattens: bool) -> list[nn.Module]:
+    layers: list[nn.Module] = [nn.Flatten()] if flattens else []
+    return [*layers, ObservationNormalizer(size)] if settings.normalize_obs else layers
+
+
+def _image_layers(sizes: list[int], activation: str, channels: int, height: int, width: int) -> list[nn.Module]:
     """Three convolutions and a linear layer. A small image, such as a board, gets padded 3x3 kernels."""
-    sizes = settings.encoder_hidden_size_list
-    if len(sizes) not in (3, 4):
-        raise UsageError(
-            f"policy.model.encoder_hidden_size_list is {sizes}, but observations of shape {settings.obs_shape} need "
-            "the channels of three convolutions and perhaps the width of a linear layer, as in [32, 64, 64, 512]"
-        )
-    if settings.normalize_obs:
-        raise UsageError("policy.model.normalize_obs is for vectors, and images are scaled to [0, 1]; turn it off")
     small = min(height, width) < _NATURE_MIN_SIDE
     layers: list[nn.Module] = [_ChannelsLast()]
     for pair, (kernel, stride) in zip(pairwise([channels, *sizes[:3]]), _NATURE, strict=True):
@@ -64,12 +83,10 @@ def _image_encoder(settings: ModelSettings, channels: int, height: int, width: i
             kernel, stride = 3, 2 if max(height, width) > 12 else 1
         padding = int(small)
         height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
-        activation = nn.ReLU(inplace=True) if settings.activation == "relu" else _ACTIVATIONS[settings.activation]()
-        layers += [nn.Conv2d(*pair, kernel, stride, padding), activation]
-    linear = _hidden([sizes[2] * height * width, sizes[-1]], settings.activation)
-    network = nn.Sequential(*layers, nn.Flatten(), *linear)
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return network
+        convolution = nn.Conv2d(*pair, kernel, stride, padding)
+        convolution.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        layers += [convolution, nn.ReLU(inplace=True) if activation == "relu" else _ACTIVATIONS[activation]()]
+    return [*layers, nn.Flatten(), *hidden_layers([sizes[2] * height * width, sizes[-1]], activation)]
 
 
 class _ChannelsLast(nn.Module):
@@ -82,5 +99,22 @@ class _ChannelsLast(nn.Module):
         return images.contiguous(memory_format=torch.channels_last)
 
 
-def _hidden(widths: list[int], activation: str) -> list[nn.Module]:
-    return [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), _ACTIVATIONS[activation]())]
+class _Parts(nn.Module):
+    """For a Dict or Tuple: the features of each image, and then all other parts as one vector."""
+
+    def __init__(self, settings: ModelSettings, shapes: list[list[int]]) -> None:
+        super().__init__()
+        images = [_image_layers(_PART_SIZES, settings.activation, *shape) for shape in shapes if len(shape) == 3]
+        size = sum(math.prod(shape) for shape in shapes if len(shape) != 3)
+        self.images = nn.ModuleList(nn.Sequential(*layers) for layers in images)
+        self.normalizer = ObservationNormalizer(size, _vector) if size and settings.normalize_obs else nn.Identity()
+        self.width, self._has_vector = len(images) * _PART_SIZES[-1] + size, size > 0
+
+    def forward(self, obs: Any) -> Tensor:
+        images = [part for part in in_order(obs) if part.ndim == 4]
+        features = [network(image) for network, image in zip(self.images, images, strict=True)]
+        return torch.cat([*features, self.normalizer(_vector(obs))] if self._has_vector else features, 1)
+
+
+def _vector(obs: Any) -> Tensor:
+    return torch.cat([part.flatten(1) for part in in_order(obs) if part.ndim != 4], 1)

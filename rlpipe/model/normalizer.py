@@ -1,5 +1,8 @@
 """Running statistics, kept in buffers so that they travel with a model's weights."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -44,8 +47,15 @@ class ObservationNormalizer(RunningMoments):
     """Standardises observations. Make it the first layer of a model, and the policy keeps it up to date.
 
     The statistics move after each iteration's updates and never while acting, so a rollout is learned from
-    under the statistics that it was collected with.
+    under the statistics that it was collected with. For a part of a Dict, `select` picks that from the whole.
     """
+
+    def __init__(self, size: int, select: Callable[[Any], Tensor] | None = None) -> None:
+        super().__init__(size)
+        self._select = select
+
+    def observe(self, obs: Any) -> None:
+        self.update(self._select(obs) if self._select else obs)
 
     def forward(self, obs: Tensor) -> Tensor:
         return ((obs - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10).float()

@@ -15,7 +15,7 @@ class PhasicNetworks(Protocol):
 
     actor: ActorCritic
     """The policy, with its auxiliary value."""
-    critic: Callable[[Tensor], Tensor]
+    critic: Callable[[Any], Tensor]
     """From observations to the values `[batch]` that advantages are estimated from."""
 
 
@@ -27,6 +27,6 @@ class PPG(BundledModel[ActorCriticSettings]):
     def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
         super().__init__(obs_shape, action_shape, options)
         s = self.settings
-        s.action_space = s.action_space or "discrete"
         self.actor = VAC(**s.model_dump(), share_encoder=True)
+        s.action_space = self.actor.settings.action_space
         self.critic = nn.Sequential(init_orthogonal(encoder(s)), critic_head(s), nn.Flatten(0))

@@ -1,25 +1,37 @@
 """The actor-critic network."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from rlpipe.envs.actions import ActionKind
 from rlpipe.model.base import BundledModel, ModelSettings
-from rlpipe.model.distributions import Categorical, Distribution, Gaussian
+from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Joint
 from rlpipe.model.layers import encoder, head, init_orthogonal
+from rlpipe.model.recurrent import Recurrent
 from rlpipe.utils.settings import Count, Number, PositiveCount
 
 
 class ActorCritic(Protocol):
     """What `PPOPolicy` needs of an `nn.Module`."""
 
-    def __call__(self, obs: Tensor, /) -> tuple[Distribution, Tensor]:
+    def __call__(self, obs: Any, /) -> tuple[Distribution, Tensor]:
         """From float32 observations `[batch, ...]` to a distribution over actions, and values `[batch]`."""
 
 
+class RecurrentActorCritic(Protocol):
+    """An `nn.Module` with memory, for `PPOPolicy`. It hands `state` and `linked` to a `Recurrent` layer."""
+
+    state_size: int
+
+    def __call__(self, obs: Any, state: Tensor, linked: Tensor | None, /) -> tuple[Distribution, Tensor, Tensor]:
+        """As `ActorCritic`, and the next state."""
+
+
 class ActorCriticSettings(ModelSettings):
-    action_space: Literal["discrete", "continuous"] | None = None
+    action_space: ActionKind | None = None
     """The kind of action. Left out, it comes from the env, or else is discrete."""
     actor_head_hidden_size: PositiveCount | None = None
     """The width of the actor head's hidden layers. Left out, it is the encoder's last width."""
@@ -36,6 +48,8 @@ class ActorCriticSettings(ModelSettings):
 class VACSettings(ActorCriticSettings):
     share_encoder: bool = True
     """One encoder for actor and critic, rather than one each."""
+    rnn: Literal["gru", "lstm"] | None = None
+    """Give each encoder a recurrent last layer, for tasks that need memory."""
 
 
 def critic_head(settings: ActorCriticSettings) -> nn.Sequential:
@@ -50,18 +64,33 @@ class VAC(BundledModel[VACSettings]):
     def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
         super().__init__(obs_shape, action_shape, options)
         s = self.settings
-        s.action_space = s.action_space or "discrete"
+        s.action_space = s.action_space or ("discrete" if len(self.action_sizes) == 1 else "multi_discrete")
         self.encoder = init_orthogonal(encoder(s))
         self.critic_encoder = None if s.share_encoder else init_orthogonal(encoder(s))
         # A small gain makes the first policy nearly uniform.
-        actor_head = head(s, s.actor_head_hidden_size, s.actor_head_layer_num, self.action_size)
+        actor_head = head(s, s.actor_head_hidden_size, s.actor_head_layer_num, sum(self.action_sizes))
         self.actor_head = init_orthogonal(actor_head, 0.01)
         self.critic_head = critic_head(s)
-        continuous = s.action_space == "continuous"
-        self.log_std = nn.Parameter(torch.full((self.action_size,), s.log_std_init)) if continuous else None
+        continuous = s.action_space in ("continuous", "hybrid")
+        self.log_std = nn.Parameter(torch.full((self.action_sizes[-1],), s.log_std_init)) if continuous else None
+        count = 1 if s.share_encoder else 2
+        memories = [Recurrent(s.rnn, s.encoder_hidden_size_list[-1]) for _ in range(count)] if s.rnn else []
+        self.memories, self.state_size = nn.ModuleList(memories), sum(each.state_size for each in memories)
 
-    def forward(self, obs: Tensor) -> tuple[Distribution, Tensor]:
-        features = self.encoder(obs)
-        output = self.actor_head(features)
-        value = self.critic_head(features if self.critic_encoder is None else self.critic_encoder(obs)).squeeze(-1)
-        return Categorical(output) if self.log_std is None else Gaussian(output, self.log_std), value
+    def forward(self, obs: Any, state: Tensor | None = None, linked: Tensor | None = None) -> Any:
+        """As `ActorCritic`, or with `rnn` as `RecurrentActorCritic`."""
+        features = [self.encoder(obs)] if self.critic_encoder is None else [self.encoder(obs), self.critic_encoder(obs)]
+        if state is None:
+            return self._heads(features)
+        parts = zip(self.memories, features, state.chunk(len(features), 1), strict=True)
+        outputs, states = zip(*(memory(given, part, linked) for memory, given, part in parts), strict=True)
+        return *self._heads(outputs), torch.cat(states, 1)
+
+    def _heads(self, features: Sequence[Tensor]) -> tuple[Distribution, Tensor]:
+        output, value = self.actor_head(features[0]), self.critic_head(features[-1]).squeeze(-1)
+        if len(self.action_sizes) == 1:
+            return Categorical(output) if self.log_std is None else Gaussian(output, self.log_std), value
+        *firsts, last = output.split(self.action_sizes, 1)
+        if self.log_std is None:
+            return Joint([Categorical(logits) for logits in (*firsts, last)]), value
+        return Joint([Categorical(logits) for logits in firsts], Gaussian(last, self.log_std)), value

@@ -1,8 +1,7 @@
 """What PPO and PPG share: sampling actions, estimating advantages, and the clipped objective."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,9 +14,8 @@ from rlpipe.envs.description import EnvDescription
 from rlpipe.model.distributions import Distribution
 from rlpipe.policy.base import Policy
 from rlpipe.policy.settings import LearnSettings, PolicySettings, RolloutSettings
-from rlpipe.policy.tensors import to_tensors
+from rlpipe.policy.tensors import network_input, to_tensors
 from rlpipe.policy.update import Metrics
-from rlpipe.utils.distributed import largest
 from rlpipe.utils.settings import NonNegative, Positive
 
 _CHUNK = 1024  # observations valued at once, which bounds the memory that images take
@@ -61,6 +59,22 @@ def value_loss(value: Tensor, target: Tensor) -> Tensor:
     return 0.5 * torch.nn.functional.mse_loss(value, target)
 
 
+class Assessment(NamedTuple):
+    distribution: Distribution
+    value: Tensor
+    memory: dict[str, Tensor]
+    """The `next_state` of a recurrent network."""
+
+
+def run_network(network: Any, inputs: Batch) -> Assessment:
+    """An `ActorCritic` or a `RecurrentActorCritic`, on rows that may have an `action_mask`."""
+    memory = (inputs.state, inputs.get("linked")) if "state" in inputs else ()
+    distribution, value, *state = network(network_input(inputs.obs), *memory)
+    if "action_mask" in inputs:
+        distribution = distribution.masked(inputs.action_mask)
+    return Assessment(distribution, value, {"next_state": state[0]} if memory else {})
+
+
 S = TypeVar("S", bound=ActorCriticPolicySettings)
 
 
@@ -68,16 +82,17 @@ class ActorCriticPolicy(Policy[S]):
     """A stochastic policy with a state value, trained on generalised advantage estimates."""
 
     @abstractmethod
-    def assess(self, obs: Any) -> tuple[Distribution, Tensor]:
+    def assess(self, inputs: Batch) -> Assessment:
         """The distribution over actions, and the state's value in units of reward."""
 
-    def greedy(self, inputs: Batch) -> Tensor:
-        return self.assess(inputs.obs)[0].mode()
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        distribution, _, memory = self.assess(inputs)
+        return {"action": distribution.mode(), **memory}
 
     def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        distribution, value = self.assess(inputs.obs)
+        distribution, value, memory = self.assess(inputs)
         action = distribution.sample(generator)
-        return {"action": action, "log_prob": distribution.log_prob(action), "value": value}
+        return {"action": action, "log_prob": distribution.log_prob(action), "value": value, **memory}
 
     def values(self, inputs: Batch) -> Any:
         """The present critic's value of each row of `inputs.obs`, as an array."""
@@ -85,7 +100,7 @@ class ActorCriticPolicy(Policy[S]):
         self.set_training(False)
         with torch.no_grad():
             chunks = (to_tensors(inputs[at : at + _CHUNK], self.device) for at in range(0, len(inputs), _CHUNK))
-            values = torch.cat([self.assess(chunk.obs)[1] for chunk in chunks])
+            values = torch.cat([self.assess(chunk).value for chunk in chunks])
         self.set_training(training)
         return values.numpy(force=True)
 
@@ -94,38 +109,30 @@ class ActorCriticPolicy(Policy[S]):
         steps = rollout.select("reward", "terminated", "truncated", "stream", "value")
         steps = steps.map(lambda field: field.numpy(force=True) if isinstance(field, Tensor) else field)
         if revalue or "value" not in steps:
-            steps.value = self.values(rollout.select("obs").flatten()).reshape(steps.reward.shape)
+            steps.value = self.values(rollout.select("obs", "state").flatten()).reshape(steps.reward.shape)
 
         linked = continues(steps)
         next_value = np.roll(steps.value, -1, axis=0)
-        next_value[~linked] = self.values(Batch(obs=rollout.next_obs[~linked]))
+        ends = rollout.select("next_obs", "next_state")[~linked]
+        next_value[~linked] = self.values(Batch({name.removeprefix("next_"): field for name, field in ends.items()}))
 
         terminated = steps.terminated & (not self.settings.learn.ignore_done)
         gamma, lam = self.settings.collect.discount_factor, self.settings.collect.gae_lambda
-        advantage = gae(steps.reward, steps.value, next_value, terminated, linked, gamma, lam)
+        reward = self.reward_scale(to_tensors(steps.reward, self.device)).numpy(force=True)
+        advantage = gae(reward, steps.value, next_value, terminated, linked, gamma, lam)
         return Batch(rollout, value=steps.value, advantage=advantage, value_target=advantage + steps.value)
 
-    def output_problem(self, obs: Tensor, env: EnvDescription) -> str | None:
-        distribution, value = self.assess(obs)
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        distribution, value, _ = self.assess(inputs)
         if isinstance(distribution, Tensor):
             return "it returned a tensor for the policy; wrap that in rlpipe.model.Categorical or Gaussian"
-        if value.shape != (len(obs),):
-            return f"its values should have shape {[len(obs)]}, but have {list(value.shape)}"
-        action = distribution.mode()
-        kind = "continuous" if action.is_floating_point() else "discrete"
-        size = (action if action.is_floating_point() else distribution.params).shape[-1]
-        if (kind, size) != (env.actions.kind, env.actions.size):
-            return f"it should offer {env.actions.size} {env.actions.kind} actions, but offers {size} {kind} ones"
-        return None
-
-
-def minibatches(data: Batch, size: int, rng: np.random.Generator) -> Sequence[Tensor]:
-    """The row indices of one shuffled pass over `data`. The last minibatch may be short.
-
-    Every rank gets as many as the rank with the most rows, or they could not average their gradients.
-    """
-    order, own_count = rng.permutation(len(data)), -(-len(data) // size)
-    if (count := largest(own_count)) > own_count:
-        order = np.resize(order, count * size)
-    indices: Tensor = to_tensors(order, data.value_target.device)
-    return indices.split(size)  # type: ignore[no-any-return]
+        if value.shape != (len(inputs),):
+            return f"its values should have shape {[len(inputs)]}, but have {list(value.shape)}"
+        actions, action = env.actions, distribution.mode()
+        fits = action.shape == actions.sample(len(inputs), np.random.default_rng(0)).shape
+        if action.is_floating_point():
+            kind, size, fits = "continuous", action.shape[-1], fits and bool(actions.dimensions)
+        else:
+            kind, size = "discrete", distribution.params.shape[-1]
+            fits = fits and not actions.dimensions and size == sum(actions.choices)
+        return None if fits else f"it should offer {actions.size} {actions.kind} actions, but offers {size} {kind} ones"

@@ -3,17 +3,19 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from functools import partial
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, leaves
+from rlpipe.envs.actions import ActionKind
 from rlpipe.envs.description import EnvDescription
 from rlpipe.model.base import BundledModel
 from rlpipe.model.normalizer import ObservationNormalizer
+from rlpipe.policy.actor import Actor
+from rlpipe.policy.rewards import RewardScale
 from rlpipe.policy.settings import PolicySettings
 from rlpipe.policy.tape import Tapes
 from rlpipe.policy.tensors import network_input, to_tensors
@@ -49,7 +51,7 @@ class Policy(ABC, Generic[S]):
     Model: ClassVar[type[BundledModel[Any]]]
     on_policy: ClassVar[bool] = False
     """Whether it learns from each fresh rollout, rather than from replay."""
-    action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
+    action_kinds: ClassVar[tuple[str, ...]] = get_args(ActionKind)
     explores_with: ClassVar[tuple[str, ...]] = ()
     """The entries of `ctx.collect_kwargs` that `explore` needs."""
     views: ClassVar[tuple[str, ...]] = ()
@@ -73,6 +75,9 @@ class Policy(ABC, Generic[S]):
         self.model = (self.Model(**settings.model.model_dump()) if model is None else model).to(self.device)
         self.remaining = 1.0
         """The share of the step budget that is left, for schedules."""
+        self.reward_scale = RewardScale(settings.reward_norm, settings.gamma, self.device)
+        self.state_size = 0
+        """The numbers that it remembers from one step of an episode to the next."""
         self._normalizers = [m for m in self.model.modules() if isinstance(m, ObservationNormalizer)]
         convolves = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
         self.is_small = not convolves and sum(p.numel() for p in self.model.parameters()) < 500_000
@@ -83,7 +88,7 @@ class Policy(ABC, Generic[S]):
         taped = (
             settings.tape and ours and type(self.model) is self.Model and self.is_small and self.device.type == "cpu"
         )
-        self.tapes = Tapes() if taped else None
+        self.tapes = Tapes(settings.compile) if taped or settings.compile else None
         for update in self._update_steps():
             update.tapes = self.tapes
 
@@ -98,25 +103,25 @@ class Policy(ABC, Generic[S]):
         """The `action` to try for `inputs.obs`, and whatever else to record. `inputs` has `explores_with` too."""
 
     @abstractmethod
-    def greedy(self, inputs: Batch) -> Tensor:
-        """The best known action for `inputs.obs`."""
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        """The best known `action` for `inputs.obs`, among those that `inputs.action_mask` allows if there is one."""
 
     @abstractmethod
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         """Learn from `ctx.train_data`, as tensors, and yield the metrics of each gradient update."""
 
     @abstractmethod
-    def output_problem(self, obs: Tensor, env: EnvDescription) -> str | None:
-        """What is wrong with the model's output for `obs`, if it does not follow the protocol or suit `env`."""
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        """What is wrong with the model's output for `inputs`, if it does not follow the protocol or suit `env`."""
 
     # What middleware use.
 
     @property
-    def collect_mode(self) -> "Actor":
+    def collect_mode(self) -> Actor:
         return Actor(self, explores=True)
 
     @property
-    def eval_mode(self) -> "Actor":
+    def eval_mode(self) -> Actor:
         return Actor(self, explores=False)
 
     @property
@@ -127,9 +132,15 @@ class Policy(ABC, Generic[S]):
     def has_schedule(self) -> bool:
         return any(key.endswith("_schedule") and value != "constant" for key, value in self.settings.learn)
 
-    def forward(self, obs: Any) -> Any:
-        """The model's output for observations as they are stored."""
-        return self.model(network_input(obs))
+    def separate_networks(self, *names: str, protocol: str) -> list[nn.Module]:
+        """These submodules of the model, for an algorithm that updates each by itself."""
+        children, algorithm, both = dict(self.model.named_children()), self.names[0].upper(), " and ".join(names)
+        if not children.keys() >= set(names):
+            raise UsageError(f"{algorithm}'s model needs submodules {both}; see rlpipe.model.{protocol}")
+        parameters = [parameter for name in names for parameter in children[name].parameters()]
+        if len(set(parameters)) < len(parameters):
+            raise UsageError(f"{algorithm}'s {both} share parameters; give each its own encoder")
+        return [children[name] for name in names]
 
     def set_training(self, training: bool) -> None:
         if self.model.training != training:
@@ -142,12 +153,17 @@ class Policy(ABC, Generic[S]):
             for update in self._update_steps():
                 update.lr_scale = remaining
         self.set_training(True)
-        return list(self.learn(to_tensors(data, self.device), rng))
+        updates = list(self.learn(to_tensors(data, self.device), rng))
+        if updates and "td_error" in updates[-1]:
+            data.td_error = updates[-1].pop("td_error").numpy(force=True)
+        return updates
 
     def observe(self, trajectories: Batch) -> None:
         """Count fresh experience into the model's running statistics."""
-        for normalizer in self._normalizers:
-            normalizer.update(network_input(to_tensors(trajectories.select("obs").flatten().obs, self.device)))
+        if self._normalizers:
+            obs = network_input(to_tensors(trajectories.select("obs").flatten().obs, self.device))
+            for normalizer in self._normalizers:
+                normalizer.observe(obs)
 
     def is_finite(self) -> bool:
         return all(update.is_finite() for update in self._update_steps())
@@ -167,15 +183,17 @@ class Policy(ABC, Generic[S]):
         if isinstance(self.model, BundledModel):
             self.model.settings.check_env(env)
         self.set_training(False)
+        inputs = Batch(obs=env.observations.zeros(2), **self.eval_mode.first_memory(2))
         try:
             with torch.no_grad():
-                problem = self.output_problem(torch.zeros(2, *env.observations.shape, device=self.device), env)
+                problem = self.output_problem(to_tensors(inputs, self.device), env)
         except Exception as error:
             problem = f"it raised {error!r}"
         if problem:
             raise UsageError(
                 f"The model {type(self.model).__name__} does not suit {env.name}: "
-                f"given observations of shape {[2, *env.observations.shape]}, {problem}"
+                f"given observations of shape {' and '.join(str(list(x.shape)) for _, x in leaves(inputs.obs))}, "
+                f"{problem}"
             )
 
     def weights(self) -> dict[str, Tensor]:
@@ -192,28 +210,6 @@ class Policy(ABC, Generic[S]):
 
     def _update_steps(self) -> list[UpdateStep]:
         return [part for part in vars(self).values() if isinstance(part, UpdateStep)]
-
-
-class Actor:
-    """The acting half of a policy: arrays in, arrays out, with the model in eval mode."""
-
-    def __init__(self, policy: Policy[Any], explores: bool) -> None:
-        self.policy, self.explores = policy, explores
-        self._first_weight = next(policy.model.parameters())
-
-    def __call__(self, inputs: Batch, generator: torch.Generator = torch.default_generator) -> dict[str, Any]:
-        """The `action` for each row of `inputs.obs`, and what else the policy records."""
-        policy = self.policy
-        policy.set_training(False)
-        if policy.tapes:
-            key = self.explores, self._first_weight.data_ptr()  # a tape reads the weights where it found them
-            return policy.tapes.on_arrays(partial(self._act, generator), inputs, key, generator)
-        outputs = self._act(generator, to_tensors(inputs, policy.device))
-        return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
-
-    @torch.no_grad()
-    def _act(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
-        return self.policy.explore(inputs, generator) if self.explores else {"action": self.policy.greedy(inputs)}
 
 
 def policy_of(half: object) -> Policy[Any]:

@@ -9,22 +9,22 @@ from pydantic import Field
 from torch import Tensor
 
 from rlpipe.data.batch import Batch, tree_map
-from rlpipe.model.distributions import Distribution
 from rlpipe.model.normalizer import standardize
 from rlpipe.model.ppg import PPG, PhasicNetworks
 from rlpipe.model.vac import ActorCriticSettings
 from rlpipe.policy.actor_critic import (
     ActorCriticPolicy,
     ActorCriticPolicySettings,
+    Assessment,
     ClippedLearnSettings,
     clipped_policy_loss,
-    minibatches,
+    run_network,
     value_loss,
 )
+from rlpipe.policy.minibatches import minibatches
 from rlpipe.policy.settings import ReplayLearnSettings, ReplaySettings
 from rlpipe.policy.tensors import network_input, to_tensors
 from rlpipe.policy.update import Metrics, UpdateStep
-from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import NonNegative, PositiveCount, Settings
 
 
@@ -73,11 +73,7 @@ class PPGOffPolicy(ActorCriticPolicy[PPGSettings]):
     views = ("policy", "value")
 
     def build(self) -> None:
-        if not {"actor", "critic"} <= dict(self.model.named_children()).keys():
-            raise UsageError("PPG's model needs two submodules, `actor` and `critic`; see rlpipe.model.PhasicNetworks")
-        actor, critic = self.model.get_submodule("actor"), self.model.get_submodule("critic")
-        if set(actor.parameters()) & set(critic.parameters()):
-            raise UsageError("PPG's actor and critic share parameters; give each its own encoder")
+        actor, critic = self.separate_networks("actor", "critic", protocol="PhasicNetworks")
         self.actor_update = UpdateStep(actor, self.settings.learn)
         self.critic_update = UpdateStep(critic, self.settings.learn)
         self._value_batches: list[Batch] = []
@@ -86,13 +82,12 @@ class PPGOffPolicy(ActorCriticPolicy[PPGSettings]):
     def networks(self) -> PhasicNetworks:
         return cast(PhasicNetworks, self.model)
 
-    def assess(self, obs: Any) -> tuple[Distribution, Tensor]:
-        obs = network_input(obs)
-        return self.networks.actor(obs)[0], self.networks.critic(obs)
+    def assess(self, inputs: Batch) -> Assessment:
+        return run_network(self.networks.actor, inputs)._replace(value=self.networks.critic(network_input(inputs.obs)))
 
     def policy_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         learn = self.settings.learn
-        distribution, _ = self.networks.actor(network_input(batch.obs))
+        distribution = run_network(self.networks.actor, batch).distribution
         log_prob = distribution.log_prob(batch.action)
         loss, metrics = clipped_policy_loss(log_prob, batch.log_prob, batch.advantage, learn.clip_ratio)
         entropy = distribution.entropy().mean()
@@ -104,7 +99,7 @@ class PPGOffPolicy(ActorCriticPolicy[PPGSettings]):
 
     def auxiliary_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         """Teach the policy's features the values, while KL(old policy, new policy) holds its actions still."""
-        distribution, value = self.networks.actor(network_input(batch.obs))
+        distribution, value, _ = run_network(self.networks.actor, batch)
         aux_loss, cloning_loss = value_loss(value, batch.value_target), distribution.kl_from(batch.old_policy).mean()
         loss = aux_loss + self.settings.learn.aux_bc_weight * cloning_loss
         return loss, {"aux_value_loss": aux_loss, "cloning_loss": cloning_loss}
@@ -113,7 +108,7 @@ class PPGOffPolicy(ActorCriticPolicy[PPGSettings]):
         if self.settings.learn.adv_norm:
             data.policy.advantage = standardize(data.policy.advantage)
         metrics = self.critic_update(self.critic_loss, data.value) | self.actor_update(self.policy_loss, data.policy)
-        self._value_batches.append(data.value.select("obs", "value_target"))
+        self._value_batches.append(data.value.select("obs", "action_mask", "value_target"))
         if len(self._value_batches) >= self.settings.learn.aux_freq:
             metrics = self._auxiliary_phase(rng) | metrics
         yield metrics
@@ -123,11 +118,10 @@ class PPGOffPolicy(ActorCriticPolicy[PPGSettings]):
         self._value_batches.clear()
         self.set_training(False)
         with torch.no_grad():
-            rows.old_policy = self.networks.actor(network_input(rows.obs))[0].params
+            rows.old_policy = run_network(self.networks.actor, rows).distribution.params
         self.set_training(True)
         for _ in range(self.settings.learn.aux_train_epoch):
-            for indices in minibatches(rows, self.settings.learn.batch_size, rng):
-                batch = rows[indices]
+            for batch in minibatches(rows, self.settings.learn.batch_size, rng):
                 metrics = self.actor_update(self.auxiliary_loss, batch)
                 self.critic_update(self.critic_loss, batch)
         return metrics

@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,21 +8,23 @@ from pydantic import Field
 from torch import Tensor
 
 from rlpipe.data.batch import Batch
-from rlpipe.model.distributions import Distribution
 from rlpipe.model.normalizer import RunningMoments, standardize
 from rlpipe.model.vac import VAC, VACSettings
 from rlpipe.policy.actor_critic import (
     ActorCriticPolicy,
     ActorCriticPolicySettings,
+    Assessment,
     ClippedLearnSettings,
     clipped_policy_loss,
-    minibatches,
+    run_network,
     value_loss,
 )
+from rlpipe.policy.minibatches import as_sequences, minibatches
 from rlpipe.policy.settings import Schedule
 from rlpipe.policy.tensors import to_tensors
 from rlpipe.policy.update import Metrics, UpdateStep
 from rlpipe.utils.distributed import on_any_rank
+from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Positive, PositiveCount
 
 
@@ -38,6 +39,8 @@ class PPOLearnSettings(ClippedLearnSettings):
     """`linear` takes `clip_ratio` to zero at `max_env_step`."""
     target_kl: Positive | None = None
     """Skip the remaining epochs once one has a mean KL divergence above this."""
+    sequence_length: PositiveCount = 16
+    """For a recurrent model: the consecutive steps that gradients pass through. It must divide `batch_size`."""
 
 
 class PPOSettings(ActorCriticPolicySettings):
@@ -54,7 +57,12 @@ class PPOPolicy(ActorCriticPolicy[PPOSettings]):
     on_policy = True
 
     def build(self) -> None:
-        self.update = UpdateStep(self.model, self.settings.learn)
+        learn = self.settings.learn
+        self.state_size = getattr(self.model, "state_size", 0)
+        self._length = learn.sequence_length if self.state_size else 1
+        if learn.batch_size % self._length:
+            raise UsageError(f"policy.learn.batch_size is {learn.batch_size}; make it a multiple of sequence_length")
+        self.update = UpdateStep(self.model, learn)
         self.returns = RunningMoments().to(self.device)
         # The critic's unit is a buffer of the model, so that it goes wherever the weights go.
         if not hasattr(self.model, "value_scale"):
@@ -64,13 +72,13 @@ class PPOPolicy(ActorCriticPolicy[PPOSettings]):
     def value_scale(self) -> Tensor:
         return self.model.get_buffer("value_scale")
 
-    def assess(self, obs: Any) -> tuple[Distribution, Tensor]:
-        distribution, value = self.forward(obs)
-        return distribution, value * self.value_scale
+    def assess(self, inputs: Batch) -> Assessment:
+        distribution, value, memory = run_network(self.model, inputs)
+        return Assessment(distribution, value * self.value_scale, memory)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         learn = self.settings.learn
-        distribution, value = self.forward(batch.obs)
+        distribution, value, _ = run_network(self.model, batch)
         log_prob = distribution.log_prob(batch.action)
         policy_loss, metrics = clipped_policy_loss(log_prob, batch.log_prob, batch.advantage, batch.clip)
         critic_loss = value_loss(value, batch.value_target)
@@ -90,8 +98,8 @@ class PPOPolicy(ActorCriticPolicy[PPOSettings]):
             if epoch and self.settings.recompute_adv:
                 rows = self._rows(to_tensors(self.estimate(data, revalue=True), self.device))
             kl = []
-            for indices in minibatches(rows, learn.batch_size, rng):
-                metrics = self.update(self.loss, Batch(rows[indices], clip=clip))
+            for batch in minibatches(rows, learn.batch_size, rng, self._length):
+                metrics = self.update(self.loss, Batch(batch, clip=clip))
                 kl.append(metrics["approx_kl"])
                 yield metrics
             if learn.target_kl and on_any_rank(float(torch.stack(kl).mean()) > learn.target_kl):
@@ -99,7 +107,8 @@ class PPOPolicy(ActorCriticPolicy[PPOSettings]):
 
     def _rows(self, rollout: Batch) -> Batch:
         """What the loss needs of a rollout, a row for each transition."""
-        rows = rollout.select("obs", "action", "log_prob", "advantage", "value_target").flatten()
+        names = "obs", "action_mask", "state", "action", "log_prob", "advantage", "value_target"
+        rows = as_sequences(rollout, *names) if self.state_size else rollout.select(*names).flatten()
         rows.value_target = rows.value_target / self.value_scale
         if self.settings.learn.adv_norm:
             rows.advantage = standardize(rows.advantage)

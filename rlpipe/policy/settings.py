@@ -8,6 +8,7 @@ from rlpipe.model.base import ModelSettings
 from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Settings
 
 Schedule = Literal["constant", "linear"]
+GradClipType = Literal["clip_norm", "clip_value"] | None
 
 
 class LearnSettings(Settings):
@@ -21,7 +22,7 @@ class LearnSettings(Settings):
     """Adam's epsilon."""
     weight_decay: NonNegative = 0.0
     """An L2 penalty, added to the gradient."""
-    grad_clip_type: Literal["clip_norm", "clip_value"] | None = "clip_norm"
+    grad_clip_type: GradClipType = "clip_norm"
     """Limit the gradient's norm, each of its entries, or nothing."""
     grad_clip_value: Positive = 10.0
     """The limit."""
@@ -75,7 +76,16 @@ class PolicySettings(Settings):
     """Torch's CPU threads. Left out, a small model gets one, which is fastest, and a large one torch's default."""
     tape: bool = True
     """Replay a small bundled model's recorded kernels, which is much faster. Turn it off for hooks or a debugger."""
+    compile: bool = False
+    """Build the update as native code, which needs a C++ compiler, or on a GPU as a CUDA graph."""
+    reward_norm: bool = False
+    """Learn from rewards divided by the running deviation of their discounted sum."""
     model: ModelSettings = Field(default_factory=ModelSettings)
     learn: LearnSettings = Field(default_factory=LearnSettings)
     collect: CollectSettings = Field(default_factory=CollectSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
+
+    @property
+    def gamma(self) -> float:
+        """The discount, wherever the algorithm's schema keeps it."""
+        return float(getattr(self.collect if isinstance(self.collect, RolloutSettings) else self, "discount_factor", 1))

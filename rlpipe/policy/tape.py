@@ -28,7 +28,7 @@ class Tapes:
     A function must depend on nothing but the batch, the key, and tensors that change only in place.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, compiles: bool = False) -> None:
         self._exact: dict[Hashable, _Tape] = {}
         self._quick: dict[Hashable, _Tape] = {}
 

@@ -14,19 +14,22 @@ class TargetNetwork:
         self._source = source
         self._network = copy.deepcopy(source).requires_grad_(False).eval()
         self._ticks = 0
+        self._parameters = list(self._network.parameters()), list(source.parameters())
+        self._has_buffers = any(True for _ in source.buffers())
 
     def __call__(self, *inputs: Any) -> Any:
         return self._network(*inputs)
 
-    @torch.no_grad()
     def follow(self, period: int = 1, rate: float = 1.0) -> None:
         """Call this after each update. Every `period` calls, it moves the fraction `rate` towards the source."""
         self._ticks += 1
         if self._ticks % period == 0:
-            for mine, theirs in zip(self._network.parameters(), self._source.parameters(), strict=True):
-                mine.lerp_(theirs, rate)
-            for buffer, source in zip(self._network.buffers(), self._source.buffers(), strict=True):
-                buffer.copy_(source)
+            with torch.no_grad():
+                for mine, theirs in zip(*self._parameters, strict=True):
+                    mine.lerp_(theirs, rate)
+                if self._has_buffers:
+                    for buffer, source in zip(self._network.buffers(), self._source.buffers(), strict=True):
+                        buffer.copy_(source)
 
     def state_dict(self) -> dict[str, Any]:
         return {"ticks": self._ticks, "network": self._network.state_dict()}

@@ -2,7 +2,7 @@
 
 import ctypes
 import platform
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 def to_tensors(arrays: Any, device: torch.device) -> Any:
     """Move an array or a `Batch` to `device`. Floats become float32; frames stay uint8."""
-
     tensors = tree_map(_as_tensor, arrays)
-    return tensors if device == CPU else tree_map(lambda tensor: tensor.to(device), tensors)
+    return tensors if device == CPU else tree_map(partial(_upload, device), tensors)
 
 
 def network_input(obs: Any) -> Any:
@@ -33,6 +32,11 @@ def _as_tensor(array: Any) -> Tensor:
     if tensor.dtype is torch.uint8 and tensor.ndim >= 4:
         _keep_freed_memory()
     return tensor.float() if tensor.dtype is torch.float64 else tensor
+
+
+def _upload(device: torch.device, tensor: Tensor) -> Tensor:
+    """Through pinned memory, so that the host does not wait for the GPU's queue."""
+    return tensor.pin_memory().to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
 
 
 def _as_float(obs: Tensor) -> Tensor:

@@ -26,15 +26,15 @@ class UpdateStep:
     of operations whatever the number of layers, and with small networks that count is what takes the time.
     """
 
-    def __init__(self, module: nn.Module, settings: LearnSettings) -> None:
-        self._settings = settings
+    def __init__(self, module: nn.Module, settings: LearnSettings, learning_rate: float | None = None) -> None:
+        self._settings, self._learning_rate = settings, learning_rate
         self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         if not self._parameters or any(p.dtype != torch.float32 for p in self._parameters.values()):
             raise UsageError(f"{type(module).__name__} needs trainable parameters, all of them float32")
         self._inputs = tuple(self._parameters.values())
         size = sum(p.numel() for p in self._inputs)
         self._weights, self._grad, self._mean, self._square = (self._inputs[0].new_zeros(size) for _ in range(4))
-        self._steps = 0
+        self.steps = 0
         self.lr_scale = 1.0
         """What a schedule has left of the learning rate."""
         self.tapes: Tapes | None = None
@@ -60,10 +60,10 @@ class UpdateStep:
         return bool(self._weights.sum().isfinite())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._steps, "mean": self._views(self._mean), "square": self._views(self._square)}
+        return {"steps": self.steps, "mean": self._views(self._mean), "square": self._views(self._square)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._steps = state["steps"]
+        self.steps = state["steps"]
         for moment, flat in (("mean", self._mean), ("square", self._square)):
             for name, view in self._views(flat).items():
                 view.copy_(state[moment][name])
@@ -100,12 +100,14 @@ class UpdateStep:
     def _adam(self) -> None:
         """As `torch.optim.Adam`, whose bookkeeping costs more than a small network's whole step."""
         settings, grad = self._settings, self._grad
-        self._steps += 1
+        self.steps += 1
         if settings.weight_decay:
             grad.add_(self._weights, alpha=settings.weight_decay)
         self._mean.lerp_(grad, 1 - _BETA1)
         self._square.mul_(_BETA2).addcmul_(grad, grad, value=1 - _BETA2)
-        correction = (1 - _BETA2**self._steps) ** 0.5
-        step_size = settings.learning_rate * self.lr_scale * correction / (1 - _BETA1**self._steps)
+        correction = (1 - _BETA2**self.steps) ** 0.5
+        step_size = (
+            (self._learning_rate or settings.learning_rate) * self.lr_scale * correction / (1 - _BETA1**self.steps)
+        )
         deviation = self._square.clamp(min=1e-30).sqrt_()  # the root of 0 takes ten times as long
         self._weights.addcdiv_(self._mean, deviation.add_(settings.adam_eps * correction), value=-step_size)

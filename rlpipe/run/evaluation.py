@@ -13,7 +13,7 @@ from rlpipe.envs.factory import make_manager
 from rlpipe.envs.manager import EnvManager, EnvsRestarted
 from rlpipe.envs.player import Episode
 from rlpipe.envs.settings import EnvSettings
-from rlpipe.policy.base import Actor
+from rlpipe.policy.actor import Actor
 from rlpipe.run.folder import Run
 from rlpipe.run.trained import load_policy
 from rlpipe.utils.distributed import pulse
@@ -32,13 +32,17 @@ def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequen
         if not playing.any():  # at the start, and when only envs whose episode was cut still owe any
             obs, seeds = envs.reset(integer_seeds(seeds, envs.num_envs)), seeds.spawn(1)[0]
             scores, lengths, playing = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int), owed > 0
+            memory = actor.first_memory(envs.num_envs)
         pulse.beats += 1
+        chosen = actor(Batch(envs.description.inputs(obs) | memory))
         try:
-            step = envs.step(actor(Batch(obs=obs))["action"])
+            step = envs.step(chosen["action"])
         except EnvsRestarted as restart:  # their episodes are played again
             obs, scores[restart.indices], lengths[restart.indices] = restart.obs, 0, 0
+            for state in memory.values():
+                state[restart.indices] = 0
             continue
-        obs = step.obs
+        obs, memory = step.obs, actor.next_memory(chosen, step.terminated, step.truncated)
         scores += step.reward
         lengths += 1
         for index, episode in step.episodes.items():

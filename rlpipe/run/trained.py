@@ -1,6 +1,7 @@
 """A trained policy, loaded from its weights file alone."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from rlpipe.data.batch import Batch
+from rlpipe.envs import records
 from rlpipe.envs.description import EnvDescription
 from rlpipe.policy.base import Policy, algorithm
 from rlpipe.run.folder import Run
@@ -21,17 +23,31 @@ class TrainedPolicy:
 
     def __init__(self, policy: Policy[Any], env: EnvDescription) -> None:
         self.policy, self.env = policy, env
+        self._actor = policy.eval_mode
+        self.reset()
 
-    def act(self, observation: Any) -> Any:
-        """The best known legal action for one raw observation."""
-        space = self.env.observation_space
-        if np.shape(observation) != space.shape:
+    def reset(self) -> None:
+        """Call this when an episode starts, so that a recurrent policy forgets the one before."""
+        self._memory = self._actor.first_memory(1)
+
+    def act(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
+        """The best known legal action for one raw observation. `info` is needed if it holds the action mask."""
+        env = self.env
+        if not records.fits(env.observation_space, observation):
             raise UsageError(
-                f"act() takes one observation from {space}, but got a {type(observation).__name__} "
-                f"of shape {np.shape(observation)}"
+                f"act() takes one observation from {env.observation_space}, "
+                f"but got a {type(observation).__name__} of {records.outline(observation)}"
             )
-        obs = self.env.observations.encode(np.array([observation], space.dtype))
-        return self.env.actions.decode(self.policy.eval_mode(Batch(obs=obs))["action"])[0]
+        if env.mask_in_info and info is None:
+            raise UsageError(f"{env.name} says in its info which actions are legal; call act(observation, info)")
+        rows = np.empty(1, env.record_type)
+        rows[0] = env.record(observation, info or {})
+        encoded = env.encode(rows)
+        if len(env.stuck(encoded)):
+            raise UsageError("The action mask allows nothing; act only while an episode goes on")
+        chosen = self._actor(Batch(env.inputs(encoded) | self._memory))
+        self._memory = self._actor.next_memory(chosen, *np.zeros((2, 1), bool))
+        return records.unpack(env.action_space, env.actions.decode(chosen["action"])[0])
 
 
 def load_policy(
@@ -51,7 +67,7 @@ def load_policy(
     if header["env"] is None:
         raise UsageError(f"{path} does not describe an env, because its pipeline had no collector or evaluator")
     with torch.random.fork_rng(devices=[]):  # building a model must not move the caller's generator
-        policy = algorithm(header["algorithm"])({**header["policy"], "cuda": False}, model)
+        policy = algorithm(header["algorithm"])({**header["policy"], "cuda": False, "compile": False}, model)
     try:
         policy.model.load_state_dict(weights)
     except RuntimeError as error:

@@ -3,20 +3,21 @@ import pytest
 from gymnasium import spaces
 
 from rlpipe import UsageError
-from rlpipe.envs.codec import action_codec, observation_codec
+from rlpipe.envs.actions import ActionCodec
+from rlpipe.envs.observations import observation_codec
 
 
 def test_discrete_spaces_count_from_their_start():
     space = spaces.Discrete(3, start=-1)
     assert observation_codec(space).encode(np.array([1, -1])).tolist() == [[0, 0, 1], [1, 0, 0]]
-    assert action_codec(space).decode(np.array([0, 2])).tolist() == [-1, 1]
+    assert ActionCodec(space).decode(np.array([0, 2])).tolist() == [-1, 1]
 
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "axes"),
-    [((6, 8, 3), np.uint8, (0, 3, 1, 2)), ((4, 6, 8), np.uint8, (0, 1, 2, 3)), ((6, 8, 3), np.float32, (0, 1, 2, 3))],
+    [((6, 8, 3), np.uint8, (0, 3, 1, 2)), ((4, 6, 8), np.uint8, (0, 1, 2, 3)), ((6, 8, 3), np.float32, (0, 3, 1, 2))],
 )
-def test_only_images_are_turned_channels_first(shape, dtype, axes):
+def test_images_are_turned_channels_first(shape, dtype, axes):
     codec = observation_codec(spaces.Box(0, 255, shape, dtype))
     raw = np.random.default_rng(0).integers(256, size=(2, *shape)).astype(dtype)
     np.testing.assert_array_equal(codec.encode(raw), raw.transpose(axes), strict=True)
@@ -39,19 +40,19 @@ def test_a_scalar_observation_becomes_a_vector():
     ],
 )
 def test_continuous_actions_are_stretched_between_two_bounds_and_always_legal(space, expected):
-    actions = action_codec(space).decode(np.float32([[-3], [-1], [0.5], [3]]))
+    actions = ActionCodec(space).decode(np.float32([[-3], [-1], [0.5], [3]]))
     assert actions.ravel().tolist() == expected
     assert (actions.shape, actions.dtype) == ((4, *space.shape), space.dtype)
 
 
 @pytest.mark.parametrize("space", [spaces.Discrete(3, start=2), spaces.Box(2, 4, (1,))])
 def test_random_actions_cover_the_space(space):
-    codec = action_codec(space)
+    codec = ActionCodec(space)
     actions = codec.decode(codec.sample(5000, np.random.default_rng(0)))
     assert [actions.min(), actions.mean(), actions.max()] == pytest.approx([2, 3, 4], abs=0.05)
 
 
-@pytest.mark.parametrize("codec", [observation_codec, action_codec])
+@pytest.mark.parametrize("codec", [observation_codec, ActionCodec])
 def test_an_unsupported_space_is_refused(codec):
     with pytest.raises(UsageError, match="wrap the env"):
         codec(spaces.Text(5))

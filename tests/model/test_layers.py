@@ -47,7 +47,7 @@ def test_kernels_are_orthogonal_and_stay_channels_last():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"encoder_hidden_size_list": [64, 64]}, "three convolutions"), ({"normalize_obs": True}, "is for vectors")],
+    [({"encoder_hidden_size_list": [8] * 5}, "three convolutions"), ({"normalize_obs": True}, "is for vectors")],
 )
 def test_settings_that_do_not_suit_an_image_are_explained(options, message):
     with pytest.raises(UsageError, match=message):

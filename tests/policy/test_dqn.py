@@ -49,7 +49,7 @@ def test_n_step_targets_bootstrap_unless_the_episode_terminated(push, terminates
     policy, buffer = DQNPolicy(cfg.policy, FixedQ(8, 8)), ReplayBuffer(10)
     later = data_pusher(cfg, buffer), OffPolicyLearner(cfg, policy.learn_mode, buffer)
     batch = run(cfg, policy, [lambda: Counter(3, terminates)], *later, iterations=6 // push)[-1].train_data
-    assert policy.target(to_tensors(batch[batch.row.argsort()], policy.device)).tolist() == expected * 2
+    assert policy.target(to_tensors(batch[batch.row.argsort()], policy.device)).ravel().tolist() == expected * 2
 
 
 def test_a_buffer_smaller_than_the_batch_is_refused_at_the_start():
@@ -62,7 +62,7 @@ def test_a_buffer_smaller_than_the_batch_is_refused_at_the_start():
 def test_double_dqn_chooses_with_the_online_network_and_values_with_the_target(double, expected):
     policy = DQNPolicy({"discount_factor": 0.5, "learn": {"double": double}}, FixedQ(2, 10))
     policy.model.q.data.copy_(torch.tensor([5, 4]))
-    assert policy.target(transitions()).tolist() == expected
+    assert policy.target(transitions()).ravel().tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_the_target_values_the_next_observation():
     model = nn.Linear(1, 2, bias=False)
     nn.init.ones_(model.weight)
     batch = Batch(transitions(), next_obs=torch.tensor([[6.0], [6.0]]))
-    assert DQNPolicy({"discount_factor": 0.5}, model).target(batch).tolist() == [4, 1.5]
+    assert DQNPolicy({"discount_factor": 0.5}, model).target(batch).ravel().tolist() == [4, 1.5]
 
 
 def test_saved_state_keeps_the_target_network_and_its_period():

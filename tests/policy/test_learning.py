@@ -109,7 +109,7 @@ def test_ppg_learns_both_values_and_the_best_actions(model):
     [
         (DQNPolicy, FixedQ(0, 0, 0), TwoDoors, r"shape \[2, 2\], but returned \[2, 3\]"),
         (DQNPolicy, nn.Linear(5, 2), TwoDoors, "it raised"),
-        (DQNPolicy, FixedQ(0), TwoDials, "needs discrete actions"),
+        (DQNPolicy, FixedQ(0), TwoDials, "needs discrete or multi_discrete actions"),
         (PPOPolicy, ValueIsObs(), TwoDials, "1 continuous actions, but offers 2 discrete"),
         (PPOPolicy, VAC(3, 2), TwoDoors, "obs_shape"),
         (

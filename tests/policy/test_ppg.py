@@ -84,7 +84,7 @@ def test_state_saved_between_auxiliary_phases_continues_bit_for_bit():
 
 def test_a_model_without_two_separate_networks_is_refused():
     layer = nn.Linear(1, 1)
-    with pytest.raises(UsageError, match="two submodules"):
+    with pytest.raises(UsageError, match="submodules actor and critic"):
         PPGOffPolicy({}, layer)
     with pytest.raises(UsageError, match="share parameters"):
         PPGOffPolicy({}, nn.ModuleDict({"actor": nn.Sequential(layer), "critic": nn.Sequential(layer)}))

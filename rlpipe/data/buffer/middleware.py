@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from rlpipe.data.batch import Batch
 from rlpipe.data.buffer.frames import Rows
+from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
 from rlpipe.utils.errors import UsageError
 
-__all__ = ["sample_range_view", "use_time_check"]
+__all__ = ["PriorityReplay", "sample_range_view", "use_time_check"]
 
 
 def use_time_check(buffer: ReplayBuffer, max_use: float | None = None) -> BufferMiddleware:

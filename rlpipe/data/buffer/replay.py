@@ -1,6 +1,7 @@
 """The replay buffer: pushing, sampling, views and their middleware."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -31,8 +32,16 @@ class BufferMiddleware(Protocol):
         """Which of these candidates may be drawn."""
         return np.ones(len(rows), bool)
 
+    def choose(self, rows: Rows, offered: Callable[[Rows], NDArray[np.bool_]], rng: np.random.Generator) -> Rows:
+        """These rows were drawn uniformly. Return them, or as many others that are `offered`."""
+        return rows
+
     def sampled(self, batch: Batch) -> None:
         """This batch is about to be returned, and may be changed. `batch.row` has its row numbers."""
+        return None
+
+    def learned(self, batch: Batch) -> None:
+        """The trainer is done with this batch. If it had a `weight`, DQN, SAC and TD3 have added each `td_error`."""
         return None
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,7 +99,7 @@ class ReplayBuffer:
     def sample(
         self, size: int, *, nstep: int = 1, gamma: float = 1.0, rng: np.random.Generator | None = None
     ) -> Batch | None:
-        """Draw `size` different rows, or return None if this view offers too few.
+        """Draw `size` rows, all different unless a middleware chooses them, or return None if too few are offered.
 
         With `nstep > 1`, `reward` is the discounted sum over up to `nstep` steps of the episode, `next_obs` and
         the flags are those of the last of these steps, and `discount` is `gamma ** steps`.
@@ -101,11 +110,14 @@ class ReplayBuffer:
     def draw(self, size: int, rng: np.random.Generator | None = None) -> Rows | None:
         """The first half of `sample`: choose rows, without using them up."""
         start, stop = self._window(self.storage.start, self.storage.stop)
-        candidates = size
+        candidates, rng = size, rng or self._rng
         while size <= stop - start:
-            rows = self._allowed(start + (rng or self._rng).choice(stop - start, candidates, replace=False))
+            rows = self._allowed(start + rng.choice(stop - start, candidates, replace=False))
             if len(rows) >= size:
-                return rows[:size]
+                rows = rows[:size]
+                for middleware in self._middleware:
+                    rows = middleware.choose(rows, self._offered, rng)
+                return rows
             if candidates == stop - start:
                 break
             candidates = min(4 * candidates, stop - start)
@@ -117,6 +129,15 @@ class ReplayBuffer:
         for middleware in self._middleware:
             middleware.sampled(batch)
         return batch
+
+    def learned(self, batch: Batch) -> None:
+        """Tell the middleware what came of a batch that this view gave."""
+        for middleware in self._middleware:
+            middleware.learned(batch)
+
+    def uses(self, kind: type) -> bool:
+        """Whether this view has middleware of that class."""
+        return any(isinstance(each, kind) for each in self._middleware)
 
     @property
     def shared(self) -> dict[str, Any]:
@@ -138,6 +159,13 @@ class ReplayBuffer:
             first, last = middleware.window(start, stop)
             low, high = max(low, first), min(high, last)
         return low, high
+
+    def _offered(self, rows: Rows) -> NDArray[np.bool_]:
+        start, stop = self._window(self.storage.start, self.storage.stop)
+        offered = (start <= rows) & (rows < stop)
+        for middleware in self._middleware:
+            offered[offered] = middleware.allows(rows[offered])
+        return offered
 
     def _allowed(self, rows: Rows) -> Rows:
         for middleware in self._middleware:

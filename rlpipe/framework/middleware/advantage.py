@@ -6,8 +6,9 @@ from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config
 from rlpipe.framework.middleware.replay import as_buffer
+from rlpipe.policy.actor import Actor
 from rlpipe.policy.actor_critic import ActorCriticPolicy
-from rlpipe.policy.base import Actor, policy_of
+from rlpipe.policy.base import policy_of
 from rlpipe.utils.errors import UsageError
 
 
@@ -29,6 +30,7 @@ class gae_estimator(Bundled):
         self.writes = (self.buffers[0].storage,) if self.buffers else ("train_data",)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
+        self.policy.reward_scale.observe(self.trajectories(ctx))
         ctx.trajectories = self.policy.estimate(self.trajectories(ctx), revalue=bool(ctx.policy_lag))
         if self.buffers:
             self.buffers[0].push(ctx.trajectories)

@@ -15,7 +15,8 @@ from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.scheduler import Role
-from rlpipe.policy.base import Actor, policy_of
+from rlpipe.policy.actor import Actor
+from rlpipe.policy.base import policy_of
 from rlpipe.utils.distributed import pulse, totals
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import integer_seeds
@@ -51,6 +52,7 @@ class _Collector(Random, ABC):
         default = getattr(self.policy.settings, "random_collect_size", 0)
         self.random_collect_size: int = default if random_collect_size is None else random_collect_size
         self._obs: Any = None
+        self._memory = self._actor.first_memory(self.envs.num_envs)
         self._streams = np.zeros(self.envs.num_envs, np.int64)
 
     def on_start(self, task: Task) -> None:
@@ -68,7 +70,7 @@ class _Collector(Random, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         envs = None if self._obs is None else self.envs.state_dict()
-        episodes = {"obs": self._obs, "streams": self._streams, "envs": envs}
+        episodes = {"obs": self._obs, "memory": self._memory, "streams": self._streams, "envs": envs}
         return {**super().state_dict(), "noise": self._noise.get_state(), **episodes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -79,7 +81,7 @@ class _Collector(Random, ABC):
         if problem := self.envs.replay(state["envs"], state["obs"]):
             log.warning("The episodes under way start anew, so this differs from an unbroken run: %s", problem)
         else:
-            self._obs, self._streams = state["obs"], state["streams"]
+            self._obs, self._memory, self._streams = state["obs"], state["memory"], state["streams"]
 
     def close(self) -> None:
         self._obs = None
@@ -108,19 +110,24 @@ class _Collector(Random, ABC):
             except EnvsRestarted as restart:
                 self._cut(restart.indices, ctx)
                 chosen = _with_rows(Batch(chosen), Batch(self._choose(ctx, restart.obs)), restart.indices)
-        self._obs = step.obs
-        outcome = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
-        return Batch(chosen, **outcome, next_obs=step.next_obs, stream=self._streams), step.episodes
+        self._obs, self._memory = step.obs, self._actor.next_memory(chosen, step.terminated, step.truncated)
+        for name, value in self.envs.description.inputs(step.next_obs).items():
+            chosen["next_" + name] = value
+        chosen.update(reward=step.reward, terminated=step.terminated, truncated=step.truncated, stream=self._streams)
+        return Batch(chosen), step.episodes
 
     def _choose(self, ctx: OnlineRLContext, obs: Any) -> dict[str, Any]:
+        env = self.envs.description
+        inputs = env.inputs(obs) | self._memory
         if ctx.env_step < self.random_collect_size:
-            return {"obs": obs, "action": self.envs.description.actions.sample(self.envs.num_envs, self.rng)}
+            return inputs | {"action": env.actions.sample(self.envs.num_envs, self.rng, inputs.get("action_mask"))}
         knobs = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
-        return {"obs": obs, **self._actor(Batch(obs=obs, **knobs), self._noise)}
+        return inputs | self._actor(Batch(inputs | knobs), self._noise)
 
     def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
         """Give these envs new streams. Returns bootstrap where a stream ends, as they do at a time limit."""
         ids = self.seeds(f"streams from {ctx.env_step}").generate_state(len(envs), np.uint64)
+        self._memory = _with_rows(Batch(self._memory), Batch(self._actor.first_memory(self.envs.num_envs)), envs)
         self._streams = self._streams.copy()
         self._streams[envs] = ids >> 1  # at 63 random bits, no two in a job are alike
 

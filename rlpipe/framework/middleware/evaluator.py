@@ -10,7 +10,8 @@ from rlpipe.framework.middleware.base import Bundled, Config
 from rlpipe.framework.middleware.collector import as_manager
 from rlpipe.framework.runtime import Task, current_task
 from rlpipe.framework.scheduler import Role
-from rlpipe.policy.base import Actor, policy_of
+from rlpipe.policy.actor import Actor
+from rlpipe.policy.base import policy_of
 from rlpipe.run.evaluation import play
 from rlpipe.utils.pacing import Every
 from rlpipe.utils.seeding import seed_sequence

@@ -41,7 +41,12 @@ class trainer(Random):
             self.policy.load_state_dict(from_rank_zero(self.policy.state_dict()))
 
     def __call__(self, ctx: OnlineRLContext) -> None:
+        self._note_rewards(ctx)
         self._conclude(ctx, self._learn(ctx))
+
+    def _note_rewards(self, ctx: OnlineRLContext) -> None:
+        if isinstance(ctx.trajectories, Batch) and "advantage" not in ctx.trajectories:  # or gae_estimator has
+            self.policy.reward_scale.observe(ctx.trajectories)
 
     def _learn(self, ctx: OnlineRLContext) -> list[Metrics]:
         if ctx.train_data is None:
@@ -129,12 +134,14 @@ class OffPolicyLearner(trainer):
         self._fetch.load_state_dict(state["fetcher"])
 
     def __call__(self, ctx: OnlineRLContext) -> None:
+        self._note_rewards(ctx)
         updates: list[Metrics] = []
         for _ in range(self.policy.settings.learn.update_per_collect):
-            self._fetch(ctx)
+            self._fetch.fetch(ctx)
             if ctx.train_data is None:
                 break
             updates += self._learn(ctx)
+            self._fetch.report()
         self._conclude(ctx, updates)
 
 

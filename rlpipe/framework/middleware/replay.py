@@ -1,10 +1,11 @@
 """Into a replay buffer, and out of it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from rlpipe.data.batch import Batch
 from rlpipe.data.buffer import ReplayBuffer
+from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config, Random
 from rlpipe.framework.runtime import Task
@@ -42,6 +43,7 @@ class offpolicy_data_fetcher(Random):
     """Samples `policy.learn.batch_size` rows into `ctx.train_data`, which stays None while there are too few.
 
     Given a dict of buffers, it samples each, and `ctx.train_data` has a field of each name.
+    With `policy.priority`, it adds `PriorityReplay` to a buffer that has none.
     """
 
     writes = ("train_data",)
@@ -57,6 +59,11 @@ class offpolicy_data_fetcher(Random):
         self._gamma: float = cfg.policy.get("discount_factor", 1.0)
         self._first_step: int = cfg.policy.get("random_collect_size", 0)
         self._held = self._misses = 0
+        self._batches: list[Batch] = []
+        for buffer in self.buffers:
+            if cfg.policy.get("priority") and not buffer.uses(PriorityReplay):
+                replay = cfg.policy.other.replay_buffer
+                buffer.use(PriorityReplay(buffer, replay.alpha, replay.beta, replay.anneal_step))
         if (reach := min(buffer.reach for buffer in self.buffers)) < self._size:
             raise UsageError(
                 f"The replay buffer offers at most {reach} rows, but policy.learn.batch_size is {self._size}, "
@@ -71,8 +78,18 @@ class offpolicy_data_fetcher(Random):
     def on_start(self, task: Task) -> None:
         self._first_step = max(task.declared("random_collect_size"), default=0)
 
-    def __call__(self, ctx: OnlineRLContext) -> None:
-        ctx.train_data = None
+    def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
+        self.fetch(ctx)
+        yield
+        self.report()
+
+    def report(self) -> None:
+        """Tell each buffer what the trainer made of its batch."""
+        for buffer, batch in zip(self.buffers, self._batches, strict=False):
+            buffer.learned(batch)
+
+    def fetch(self, ctx: OnlineRLContext) -> None:
+        ctx.train_data, self._batches = None, []
         if ctx.env_step < self._first_step:
             return
         drawn = [buffer.draw(self._size, self.rng) for buffer in self.buffers]
@@ -80,7 +97,7 @@ class offpolicy_data_fetcher(Random):
             self._note_miss()
             return
         self._misses = 0
-        batches = [
+        self._batches = batches = [
             buffer.take(rows, nstep=self._nstep, gamma=self._gamma)
             for buffer, rows in zip(self.buffers, drawn, strict=True)
             if rows is not None

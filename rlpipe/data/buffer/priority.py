@@ -1,0 +1,107 @@
+"""Prioritised experience replay (Schaul et al., 2016), as buffer middleware."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlpipe.data.batch import Batch
+from rlpipe.data.buffer.frames import Rows
+from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
+from rlpipe.utils.errors import UsageError
+
+Floats = NDArray[np.float64]
+
+_FAN = 32  # children of a node. With NumPy a level costs much the same whatever its width, so the tree is shallow.
+_LEAST = 1e-6  # a row whose error is zero today may have one tomorrow
+
+
+class PriorityReplay(BufferMiddleware):
+    """Draws rows, with replacement, in proportion to `priority ** alpha`. A new row gets the highest priority so far.
+
+    Each batch gets a `weight` of `(least chance / chance) ** beta`, and `beta` rises to 1 over `anneal_step` batches.
+    """
+
+    def __init__(self, buffer: ReplayBuffer, alpha: float = 0.6, beta: float = 0.4, anneal_step: int = 0) -> None:
+        if not (0 <= alpha <= 1 and 0 <= beta <= 1):
+            raise UsageError(f"alpha and beta must each be from 0 to 1, not {alpha} and {beta}")
+        self._storage, self._size = buffer.storage, buffer.size
+        self._alpha, self._beta, self._anneal_step = alpha, beta, anneal_step
+        self._tree = _Tree(buffer.size)
+        self._highest, self._batches = 1.0, 0
+
+    def pushed(self, rows: Rows) -> None:
+        self._tree.set(rows % self._size, np.full(len(rows), self._highest))
+
+    def choose(self, rows: Rows, offered: Callable[[Rows], NDArray[np.bool_]], rng: np.random.Generator) -> Rows:
+        count, start, stop = len(rows), self._storage.start, self._storage.stop
+        tries = count
+        while tries <= 4 * (stop - start):
+            drawn = start + (self._tree.find(rng.random(tries)) - start) % self._size
+            if len(drawn := drawn[offered(drawn)]) >= count:
+                return drawn[:count]
+            tries *= 4
+        rows = np.arange(start, stop)  # other middleware hide nearly all of the priority
+        chances = self._tree.values[rows % self._size] * offered(rows)
+        return rng.choice(rows, count, p=chances / chances.sum())
+
+    def sampled(self, batch: Batch) -> None:
+        annealed = min(1, self._batches / self._anneal_step) if self._anneal_step else 0
+        beta = self._beta + (1 - self._beta) * annealed
+        batch.weight = ((self._tree.least / self._tree.values[batch.row % self._size]) ** beta).astype(np.float32)
+        self._batches += 1
+
+    def learned(self, batch: Batch) -> None:
+        if "td_error" in batch:
+            self.set_priorities(batch.row, batch.td_error)
+
+    def set_priorities(self, rows: Rows, priorities: NDArray[np.floating]) -> None:
+        held = (rows >= self._storage.start) & np.isfinite(priorities)  # the trainer reports an error that is NaN
+        values = np.maximum(priorities[held].astype(np.float64), _LEAST) ** self._alpha
+        self._tree.set(rows[held] % self._size, values)
+        self._highest = float(values.max(initial=self._highest))
+
+    def state_dict(self) -> dict[str, Any]:
+        held = self._tree.values[: min(self._storage.stop, self._size)]
+        return {"values": held, "highest": self._highest, "batches": self._batches}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._tree.set(np.arange(len(state["values"])), state["values"])
+        self._highest, self._batches = state["highest"], state["batches"]
+
+
+class _Tree:
+    """Sums and minima of positive values. A node is always computed from its children, so no error builds up."""
+
+    def __init__(self, size: int) -> None:
+        nodes = [-(-size // _FAN)]
+        while nodes[-1] > 1:
+            nodes.append(-(-nodes[-1] // _FAN))
+        self._sums = [np.zeros((count, _FAN)) for count in nodes]  # a row holds the children of one node
+        self._minima = [np.full((count, _FAN), np.inf) for count in nodes]
+        self.values = self._sums[0].reshape(-1)
+
+    @property
+    def least(self) -> float:
+        return float(self._minima[-1].min())
+
+    def set(self, places: Rows, values: Floats) -> None:
+        sums = minima = values
+        for level_sums, level_minima in zip(self._sums, self._minima, strict=True):
+            level_sums.reshape(-1)[places], level_minima.reshape(-1)[places] = sums, minima
+            places = np.unique(places // _FAN)
+            sums, minima = level_sums[places].sum(1), level_minima[places].min(1)
+
+    def find(self, fractions: Floats) -> Rows:
+        """The places at these fractions of the total."""
+        places, each = np.zeros(len(fractions), np.int64), np.arange(len(fractions))
+        targets = fractions * self._sums[-1].sum()
+        for level in reversed(self._sums):
+            children = level[places]
+            ends = children.cumsum(1)
+            # Rounding must not carry a target past the last child that has a value.
+            child = (ends > np.minimum(targets, np.nextafter(ends[:, -1], 0))[:, None]).argmax(1)
+            targets = np.maximum(targets - (ends[each, child] - children[each, child]), 0)
+            places = places * _FAN + child
+        return places

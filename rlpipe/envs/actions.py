@@ -1,0 +1,100 @@
+"""The other half of the space codec: from a network's actions to rows of legal ones.
+
+To a network, every action space is some choices, each among a few options, followed by some continuous
+dimensions. Its action is an index `[batch]` for a lone choice, and otherwise those numbers side by side.
+"""
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from rlpipe.envs.records import Array, Space, is_composite, pack_batch, parts
+from rlpipe.utils.errors import UsageError
+
+ActionKind = Literal["discrete", "multi_discrete", "continuous", "hybrid"]
+Like = Callable[[Any], Any]
+
+
+class ActionCodec:
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self.choices: list[int] = []
+        """The number of options in each choice."""
+        self.dimensions = 0
+        self.bounded = True
+        """Whether every continuous dimension has two bounds."""
+        self._decode = self._plan(space)
+        discrete: ActionKind = "discrete" if len(self.choices) == 1 else "multi_discrete"
+        continuous: ActionKind = "hybrid" if self.choices else "continuous"
+        self.kind = continuous if self.dimensions else discrete
+        sizes = [*self.choices, *[self.dimensions] * bool(self.dimensions)]
+        self.size: int | list[int] = sizes[0] if len(sizes) == 1 else sizes
+        """A model's `action_shape`: the options of each choice, and then the dimensions."""
+
+    def decode(self, actions: Array) -> Array:
+        """Rows of legal actions, of the space's `record_type`."""
+        if self.kind == "discrete" and type(self._space) is spaces.Discrete:
+            return (actions + self._space.start if self._space.start else actions).astype(self._space.dtype, copy=False)
+        return pack_batch(self._space, self.values(actions), len(actions))
+
+    def values(self, actions: Any, like: Like = np.asarray) -> Any:
+        """Legal values, nested like the space but not yet in its dtypes. Export runs this on tensors."""
+        columns = actions[:, None] if self.kind == "discrete" else actions
+        return self._decode(columns[:, : len(self.choices)], columns[:, len(self.choices) :], like)
+
+    def sample(self, count: int, rng: np.random.Generator, mask: Array | None = None) -> Array:
+        """Uniformly random actions among those that `mask` allows, as a network would give them."""
+        scores = rng.random((count, sum(self.choices))) + (0 if mask is None else mask)
+        chosen = [scores[:, start:stop].argmax(1) for start, stop in self.spans]
+        if not self.dimensions:
+            return chosen[0] if self.kind == "discrete" else np.stack(chosen, 1)
+        return np.column_stack([*chosen, rng.uniform(-1, 1, (count, self.dimensions))]).astype(np.float32)
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """Where the options of each choice lie in a mask."""
+        return list(pairwise(accumulate(self.choices, initial=0)))
+
+    def _plan(self, space: Space) -> Callable[[Any, Any, Like], Any]:
+        """Give `space` the next choices or dimensions, and return the function that reads its value from them."""
+        if is_composite(space) and len(parts(space)):
+            readers = {key: self._plan(part) for _, key, part in parts(space)}
+            return lambda *arguments: {key: read(*arguments) for key, read in readers.items()}
+        if isinstance(space, spaces.Box) and 0 not in space.shape:
+            return self._plan_box(space)
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            return self._plan_choices(space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start)
+        if isinstance(space, spaces.MultiBinary):
+            return self._plan_choices(np.full(space.shape, 2), 0)
+        raise UsageError(
+            f"Actions in {space} are not supported; wrap the env so that it takes a Box, Discrete, MultiDiscrete "
+            "or MultiBinary, or a Dict or Tuple of these"
+        )
+
+    def _plan_choices(self, counts: Any, start: Any) -> Callable[[Any, Any, Like], Any]:
+        first, start = len(self.choices), np.array(start, np.int64)
+        self.choices += np.ravel(counts).tolist()
+        part = slice(first, len(self.choices))
+        return lambda choices, _, like: choices[:, part].reshape(-1, *np.shape(counts)) + like(start)
+
+    def _plan_box(self, space: spaces.Box) -> Callable[[Any, Any, Like], Any]:
+        """A network acts in [-1, 1], which is stretched over each dimension that has two bounds, and then clipped."""
+        part = slice(self.dimensions, self.dimensions + int(np.prod(space.shape)))
+        self.dimensions = part.stop
+        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        limit = 1e30 if space.low.dtype.kind == "f" else 2.0**31 - 1  # a dtype's own limit stands for "none"
+        bounded = np.maximum(abs(low), abs(high)) < limit
+        self.bounded &= bool(bounded.all())
+        nearest = np.clip(0.0, low, high)
+        first, last = np.where(bounded, low, nearest - 1), np.where(bounded, high, nearest + 1)
+        centre, radius = np.array((last + first) / 2), np.array((last - first) / 2)
+
+        def read(_: Any, dimensions: Any, like: Like) -> Any:
+            stretched = dimensions[:, part].reshape(-1, *space.shape) * like(radius) + like(centre)
+            legal = stretched.clip(like(low), like(high))
+            return legal if space.low.dtype.kind == "f" else legal.round()
+
+        return read

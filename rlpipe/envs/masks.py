@@ -1,0 +1,41 @@
+"""Action masks: a flag for each option of each choice, end to end, which is true where the option is allowed."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlpipe.envs.actions import ActionCodec
+from rlpipe.envs.records import Array, Space, parts
+from rlpipe.utils.errors import UsageError
+
+KEY = "action_mask"
+
+
+def flat_mask(mask: Any, actions: ActionCodec) -> Array:
+    """One env's mask, which may be a tuple with an array for each choice, as Gymnasium's `sample` takes."""
+    nested = isinstance(mask, tuple | list) and not all(map(np.isscalar, mask))
+    flat = np.concatenate([np.ravel(part) for part in mask]) if nested else np.ravel(mask)
+    if len(flat) != sum(actions.choices):
+        raise UsageError(
+            f"{KEY} has {len(flat)} entries, but it needs one for each of the {sum(actions.choices)} options "
+            f"of the action space, whose choices have {actions.choices}"
+        )
+    allowed: Array = flat != 0
+    return allowed
+
+
+def mask_field(space: Space, actions: ActionCodec) -> str | None:
+    """The field that holds the mask in a record of a Dict observation, if one does."""
+    if not (isinstance(space, spaces.Dict) and KEY in space.spaces and actions.choices):
+        return None
+    if space[KEY].shape is None:
+        raise UsageError(f"The observation's {KEY} is {space[KEY]}; make it one array, such as a MultiBinary")
+    flat_mask(np.zeros(space[KEY].shape), actions)
+    return next(field for field, key, _ in parts(space) if key == KEY)
+
+
+def dead_ends(masks: Array, actions: ActionCodec) -> Array:
+    """The rows in which some choice has no option left."""
+    stuck: Array = ~np.logical_or.reduceat(masks, [start for start, _ in actions.spans], axis=1).all(1)
+    return stuck

@@ -1,0 +1,77 @@
+"""An actor and two Q-functions, for continuous actions."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from rlpipe.model.base import BundledModel, ModelSettings
+from rlpipe.model.distributions import Gaussian
+from rlpipe.model.layers import encoder, flattener, head, hidden_layers
+from rlpipe.utils.settings import Count, PositiveCount
+
+_LOG_STD_RANGE = -20, 2
+
+
+class QActorCritic(Protocol):
+    """What `SACPolicy` and `TD3Policy` need of an `nn.Module`: two submodules that share no parameter."""
+
+    actor: Callable[[Any], Gaussian]
+    """From observations to a Gaussian, whose samples tanh then squashes. TD3 uses only its mean."""
+    critic: Callable[[Any, Tensor], tuple[Tensor, Tensor]]
+    """From observations and actions in [-1, 1] to two independent estimates of their value, each `[batch]`."""
+
+
+class QACSettings(ModelSettings):
+    encoder_hidden_size_list: list[PositiveCount] = Field(default=[256, 256], min_length=1)
+    """The widths of the layers of the actor, and of each Q-function."""
+    actor_head_hidden_size: PositiveCount | None = None
+    """The width of the actor head's hidden layers. Left out, it is the encoder's last width."""
+    actor_head_layer_num: Count = 0
+    """Hidden layers in the actor head."""
+    critic_head_hidden_size: PositiveCount | None = None
+    """The width of the critic heads' hidden layers. Left out, it is the encoder's last width."""
+    critic_head_layer_num: Count = 0
+    """Hidden layers in each critic head."""
+
+
+class QAC(BundledModel[QACSettings]):
+    """The options are the keys of `policy.model`."""
+
+    Settings = QACSettings
+
+    def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
+        super().__init__(obs_shape, action_shape, options)
+        self.actor = _Actor(self.settings, sum(self.action_sizes))
+        self.critic = _Twins(self.settings, sum(self.action_sizes))
+
+
+class _Actor(nn.Module):
+    def __init__(self, s: QACSettings, dimensions: int) -> None:
+        super().__init__()
+        self.encoder = encoder(s)
+        self.head = head(s, s.actor_head_hidden_size, s.actor_head_layer_num, 2 * dimensions)
+
+    def forward(self, obs: Any) -> Gaussian:
+        mean, log_std = self.head(self.encoder(obs)).chunk(2, 1)
+        return Gaussian(mean, log_std.clamp(*_LOG_STD_RANGE))
+
+
+class _Twins(nn.Module):
+    def __init__(self, s: QACSettings, dimensions: int) -> None:
+        super().__init__()
+        layers, (features, *widths) = flattener(s)
+        self.flattener = nn.Sequential(*layers)
+        self.first, self.second = (
+            nn.Sequential(
+                *hidden_layers([features + dimensions, *(widths or [features])], s.activation),
+                *head(s, s.critic_head_hidden_size, s.critic_head_layer_num, 1),
+            )
+            for _ in range(2)
+        )
+
+    def forward(self, obs: Any, action: Tensor) -> tuple[Tensor, Tensor]:
+        both = torch.cat([self.flattener(obs), action], 1)
+        return self.first(both).squeeze(1), self.second(both).squeeze(1)

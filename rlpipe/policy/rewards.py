@@ -1,0 +1,49 @@
+"""Reward normalisation."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlpipe.data.batch import Batch
+from rlpipe.data.returns import continues
+from rlpipe.model.normalizer import RunningMoments
+
+_LIMIT = 10.0
+
+
+class RewardScale:
+    """Divides rewards by the running deviation of the discounted sum of those so far in an episode, and clips them.
+
+    Stored rewards stay as they are and are scaled when learned from, so all of a batch have the same scale.
+    """
+
+    def __init__(self, enabled: bool, gamma: float, device: torch.device) -> None:
+        self._enabled, self._gamma = enabled, gamma
+        self._moments = RunningMoments().to(device)
+        self._unit = torch.ones((), device=device)
+        self._sums: dict[int, float] = {}  # of the episode under way in each stream
+
+    def __call__(self, reward: Tensor) -> Tensor:
+        return (reward / self._unit).clamp(-_LIMIT, _LIMIT) if self._enabled else reward
+
+    def observe(self, trajectories: Batch) -> None:
+        if not self._enabled:
+            return
+        sums, decay = trajectories.reward.astype(np.float64), self._gamma * continues(trajectories)
+        sums[0] += [self._gamma * self._sums.pop(stream, 0.0) for stream in trajectories.stream[0].tolist()]
+        for t in range(1, len(sums)):
+            sums[t] += decay[t - 1] * sums[t - 1]
+        going = ~(trajectories.terminated[-1] | trajectories.truncated[-1])
+        self._sums.update(zip(trajectories.stream[-1, going].tolist(), sums[-1, going].tolist(), strict=True))
+        self._moments.update(torch.from_numpy(sums).to(self._unit.device))
+        self._unit.copy_((self._moments.var + 1e-8).sqrt())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"moments": self._moments.state_dict(), "unit": self._unit, "sums": list(self._sums.items())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._moments.load_state_dict(state["moments"])
+        self._unit.copy_(state["unit"])
+        self._sums = dict(state["sums"])
