@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ class Archive:
             self._changes = self._compare_configs()
         else:
             self.run = Run.create(config["exp_name"], as_yaml(config))
-            origin.write(self.run)
+            self._prepare()
         self.recorder = Recorder(self.run, config["metrics"]["every_steps"])
 
     def rewind(self, recorder_state: dict[str, Any] | None) -> None:
@@ -45,16 +46,16 @@ class Archive:
         for key, (old, new) in self._changes.items():
             log.info("%s changes from %s to %s", key, old, new)
         write_atomically(self.run.config_path, as_yaml(self._config).encode())
-        self._origin.write(self.run)
+        self._prepare()
         self.run.summary_path.unlink(missing_ok=True)
         self.recorder.rewind(recorder_state)
 
     def start_over(self) -> None:
-        """Resume a run that has no snapshot. That is harmless if it died young, but not if it went on to end."""
-        if not self._config["snapshot"]["enabled"] or (
-            self.run.summary_path.exists() and self.run.summary["status"] in ("solved", "finished")
-        ):
-            raise UsageError(f"{self.run.path} has no snapshot to resume from; start a new run in another folder")
+        """Resume a run that has no snapshot. If it did not just die young, that would destroy its results."""
+        run = self.run
+        ended = run.summary_path.exists() and run.summary["status"] in ("solved", "finished")
+        if ended or (run.checkpoint_dir.exists() and not run.snapshot_dir.exists()):
+            raise UsageError(f"{run.path} has no snapshot to resume from; start a new run in another folder")
         log.warning("The run ended before its first snapshot, so it starts over")
         self.rewind(None)
 
@@ -77,9 +78,17 @@ class Archive:
             log.error("The summary could not be written either: %s", problem)
         if status == "stopped" and self._config["snapshot"]["enabled"]:
             # Not a log line: a logging set-up must not hide it, nor wrap it.
-            print(f"Stopped. To go on:\n  {self._origin.resume_command(self.run.path)}", file=sys.stderr)
+            with suppress(OSError):  # Ctrl-C also ends a `tee` that was reading
+                print(f"Stopped. To go on:\n  {self._origin.resume_command(self.run.path)}", file=sys.stderr)
+
+    def _prepare(self) -> None:
+        self._origin.write(self.run)
+        if self._config["snapshot"]["enabled"]:
+            self.run.snapshot_dir.mkdir(exist_ok=True)
 
     def _compare_configs(self) -> dict[str, tuple[Any, Any]]:
+        if self.run.config_path.is_file() and not self.run.config_path.stat().st_size:  # killed as it was being made
+            return {}
         changes = differences(load_config(self.run.config_path), self._config)
         for key, (old, new) in changes.items():
             if key.startswith(_FIXED) and None not in (old, new):

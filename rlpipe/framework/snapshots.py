@@ -1,12 +1,15 @@
-"""Taking snapshots and finding the one to resume from, with all ranks in step."""
+"""Taking snapshots and resuming from one, with all ranks in step."""
 
 import logging
 import secrets
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlpipe.config.schema import SnapshotSettings
+from rlpipe.framework.state import TaskState, common_to_ranks
 from rlpipe.run.snapshot import slots
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.utils.distributed import from_rank_zero, get_rank, get_world_size, on_any_rank
@@ -19,8 +22,8 @@ _SHARE_OF_TIME = 0.02
 
 
 class Snapshots:
-    def __init__(self, run_path: Path, settings: SnapshotSettings) -> None:
-        self._slots, self._settings = slots(run_path, get_rank()), settings
+    def __init__(self, run_path: Path, settings: SnapshotSettings, state: TaskState) -> None:
+        self._slots, self._settings, self._state = slots(run_path, get_rank()), settings, state
         self._serial = 0
         self._damage: list[str] = []
         self.seconds = 0.0
@@ -31,10 +34,11 @@ class Snapshots:
     def due(self) -> bool:
         return self._settings.enabled and time.monotonic() >= self._next
 
-    def take(self, state: Any, began: float) -> bool:
-        """Write this rank's part, and return whether all ranks have. `began` is when gathering `state` did."""
+    def take(self, run: dict[str, Any]) -> bool:
+        """Write this rank's state, with the caller's own as `run`, and return whether all ranks have."""
+        began, failed = time.monotonic(), False
+        state = {**self._state.gather(), "run": run, "snapshot_seconds": self.seconds}
         label = from_rank_zero({"serial": self._serial, "ranks": get_world_size(), "id": secrets.token_hex(8)})
-        failed = False
         try:
             self._slots[self._serial % 2].write(state, label)
         except OSError as error:
@@ -47,23 +51,38 @@ class Snapshots:
         self._schedule(cost)
         return whole
 
-    def newest(self) -> tuple[Any, int] | None:
-        """This rank's part of the newest whole snapshot, and the number of ranks that took it.
+    def restore(self) -> dict[str, Any] | None:
+        """Load the newest whole snapshot and return its `run`, or None if no snapshot was ever completed."""
+        if (found := self._newest()) is None:
+            return None
+        state, ranks = found
+        if ranks != get_world_size():
+            common = from_rank_zero(common_to_ranks(state) if get_rank() == 0 else {})
+            _announce_new_ranks(ranks)
+            if state is None:
+                self._state.adopt(common)
+                return dict(common["run"])
+        self._state.restore(state)
+        self.seconds = state["snapshot_seconds"]
+        return dict(state["run"])
 
-        The part is None for a rank that was not among them. The result is None if no snapshot was ever taken.
-        """
+    def _newest(self) -> tuple[Any, int] | None:
+        """This rank's part, which is None if it was not among the ranks that took the snapshot, and their number."""
         present = [slot for slot in self._slots if slot.path.exists()]
         labels = [label for slot in present if (label := self._attempt(slot.label))] if get_rank() == 0 else []
-        for label in from_rank_zero(sorted(labels, key=lambda label: -label["serial"])):
+        files, labels = from_rank_zero((len(present), sorted(labels, key=lambda label: -label["serial"])))
+        for label in labels:
             took_part = get_rank() < label["ranks"]
-            state = self._attempt(lambda: self._read(label)) if took_part else None  # noqa: B023
+            if files == 1 and label["serial"] == 0 and on_any_rank(took_part and not present):
+                return None  # the job died while its ranks were writing their first
+            state = self._attempt(partial(self._read, label)) if took_part else None
             if not on_any_rank(took_part and state is None):
                 self._serial = label["serial"] + 1
                 return state, label["ranks"]
-        if from_rank_zero(bool(present)):
+        if files:
             raise UsageError(
-                f"Every snapshot is damaged: {'; '.join(self._damage) or 'see the other ranks'}. Restore a copy, "
-                "or remove the snapshot folder to start over; the weights under ckpt/ still load"
+                f"Every snapshot is damaged: {'; '.join(self._damage) or 'see the other ranks'}. "
+                "Restore a copy, or start a new run; the weights under ckpt/ are separate files"
             )
         return None
 
@@ -73,7 +92,7 @@ class Snapshots:
             raise DamagedFile(slot.path, "it is not from the same moment as rank 0's")
         return slot.read()
 
-    def _attempt(self, read: Any) -> Any:
+    def _attempt(self, read: Callable[[], Any]) -> Any:
         try:
             return read()
         except DamagedFile as error:
@@ -84,3 +103,14 @@ class Snapshots:
     def _schedule(self, cost: float) -> None:
         interval = self._settings.every_seconds
         self._next = time.monotonic() + (max(_LEAST_SECONDS, cost / _SHARE_OF_TIME) if interval is None else interval)
+
+
+def _announce_new_ranks(before: int) -> None:
+    now = get_world_size()
+    others = "The new ranks start with fresh" if now > before else "The ranks that are gone take with them their"
+    if get_rank() == 0:
+        log.warning(
+            "The number of ranks changes from %d to %d. The weights, optimiser and counters are kept. "
+            "%s episodes, replay, random streams and middleware state.",
+            *(before, now, others),
+        )

@@ -3,13 +3,15 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from rlpipe.framework.context import Context
 from rlpipe.framework.scheduler import Stage
 from rlpipe.utils import arrays
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import global_rng_state, set_global_rng_state
+
+if TYPE_CHECKING:
+    from rlpipe.framework.runtime import Task
 
 log = logging.getLogger(__name__)
 
@@ -26,48 +28,42 @@ def numbered(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     return by_name
 
 
+def named_stages(task: "Task") -> dict[str, Stage]:
+    return numbered((stage.name, stage) for stage in task.active())
+
+
 class TaskState:
-    """Each middleware's own state, and once each the objects that any of them lists in `shared`."""
+    """The kept context, the process-wide generators, each middleware's state, and once each what they have `shared`."""
 
-    def __init__(self, stages: list[Stage]) -> None:
-        shared: dict[int, tuple[str, Any]] = {}
-        for stage in stages:
-            _find_shared(stage.middleware, shared)
-        own = {id(stage.middleware): (stage.name, stage.middleware) for stage in stages}
-        stateful = [pair for key, pair in own.items() if key not in shared and hasattr(pair[1], "state_dict")]
-        self._parts: dict[str, Any] = numbered(
-            [*((f"shared {name}", part) for name, part in shared.values()), *stateful]
-        )
+    def __init__(self, task: "Task") -> None:
+        self._task = task
         self._reported: set[str] = set()
-        for name, part in self._parts.items():
-            if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
-                raise UsageError(f"{name} needs both state_dict and load_state_dict, or it could not be resumed")
+        self._parts()  # to refuse a part now, rather than at the first snapshot
 
-    def gather(self, ctx: Context) -> dict[str, Any]:
-        parts = {name: part.state_dict() for name, part in self._parts.items()}
+    def gather(self) -> dict[str, Any]:
         return {
-            "ctx": self._savable(ctx.state_dict(), "ctx."),
-            "parts": self._savable(parts),
+            "ctx": self._savable(self._task.ctx.state_dict(), "ctx."),
+            "parts": self._savable({name: part.state_dict() for name, part in self._parts().items()}),
             "rng": global_rng_state(),
+            "stage_seconds": {name: stage.seconds for name, stage in named_stages(self._task).items()},
         }
 
-    def restore(self, state: dict[str, Any], ctx: Context) -> None:
-        ctx.load_state_dict(state["ctx"])
-        saved = state["parts"]
-        for name in self._parts.keys() - saved.keys():
+    def restore(self, state: dict[str, Any]) -> None:
+        present, saved = self._parts().keys(), state["parts"].keys()
+        for name in sorted(present - saved):
             log.warning("The snapshot has no state for %s, which starts anew", name)
-        for name in saved.keys() - self._parts.keys():
+        for name in sorted(saved - present):
             log.warning("The snapshot has state for %s, but this pipeline has no such part", name)
-        self._load(saved)
+        self.adopt(state)
         set_global_rng_state(state["rng"])
+        for name, stage in named_stages(self._task).items():
+            stage.seconds = state["stage_seconds"].get(name, 0.0)
 
-    def adopt(self, common: dict[str, Any], ctx: Context) -> None:
-        """Take what `common_to_ranks` has picked from another rank's state."""
-        ctx.load_state_dict(common["ctx"])
-        self._load(common["parts"])
-
-    def _load(self, saved: dict[str, Any]) -> None:
-        for name, part in self._parts.items():
+    def adopt(self, state: dict[str, Any]) -> None:
+        """Load the context and whichever parts `state` has, such as those that `common_to_ranks` picks."""
+        self._task.ctx.load_state_dict(state["ctx"])
+        saved = state["parts"]
+        for name, part in self._parts().items():
             try:
                 if name in saved:
                     part.load_state_dict(saved.pop(name))
@@ -75,6 +71,18 @@ class TaskState:
                 raise UsageError(
                     f"The snapshot's {name} does not fit this run's ({error}); resume with the settings that it had"
                 ) from error
+
+    def _parts(self) -> dict[str, Any]:
+        own = {id(stage.middleware): (stage.name, stage.middleware) for stage in self._task.active()}
+        shared: dict[int, tuple[str, Any]] = {}
+        for _, middleware in own.values():
+            _find_shared(middleware, shared)
+        stateful = [pair for key, pair in own.items() if key not in shared and hasattr(pair[1], "state_dict")]
+        parts = numbered([*((f"shared {name}", part) for name, part in shared.values()), *stateful])
+        for name, part in parts.items():
+            if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
+                raise UsageError(f"{name} needs both state_dict and load_state_dict, or it could not be resumed")
+        return parts
 
     def _savable(self, values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         """One odd value must not cost a long run its whole snapshot."""
@@ -93,7 +101,7 @@ class TaskState:
 def common_to_ranks(state: dict[str, Any]) -> dict[str, Any]:
     """The counters and the policies, which are the same on every rank."""
     parts = {name: part for name, part in state["parts"].items() if name.startswith("shared policy")}
-    return {"ctx": state["ctx"], "parts": parts}
+    return {"ctx": state["ctx"], "parts": parts, "run": state["run"]}
 
 
 def _find_shared(holder: object, found: dict[int, tuple[str, Any]]) -> None:

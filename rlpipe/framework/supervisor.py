@@ -16,14 +16,14 @@ from rlpipe.envs.manager import EnvManager
 from rlpipe.framework.archive import Archive
 from rlpipe.framework.context import Context, Evaluation, OnlineRLContext
 from rlpipe.framework.display import Progress, log_to_stderr, time_table
-from rlpipe.framework.scheduler import Role, Stage
+from rlpipe.framework.scheduler import Role
 from rlpipe.framework.snapshots import Snapshots
-from rlpipe.framework.state import TaskState, common_to_ranks, numbered
+from rlpipe.framework.state import TaskState, named_stages
 from rlpipe.policy.base import Policy
 from rlpipe.policy.threads import torch_threads
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
-from rlpipe.utils.distributed import from_rank_zero, get_rank, get_world_size, in_group, totals
+from rlpipe.utils.distributed import from_rank_zero, get_rank, in_group, on_any_rank, totals
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.signals import Stopped, StopRequest
 from rlpipe.utils.torchrun import launched_processes
@@ -171,7 +171,7 @@ class Supervisor:
 
     def _open_run(self, stack: ExitStack) -> None:
         task, settings, first_time = self._task, self.settings, self._snapshots is None
-        self._state = TaskState(task.active())
+        state = TaskState(task)
         if first_time and self.writes_files:
             origin = Origin.of_this_process(self.recipe)
             self._archive = Archive(self._resolved_config(), origin, self.resume)
@@ -181,7 +181,7 @@ class Supervisor:
         if first_time:
             task.run_path, resumes = from_rank_zero((archive.run.path, archive.resumes) if archive else (None, False))
             assert task.run_path is not None
-            self._snapshots = Snapshots(task.run_path, settings.snapshot)
+            self._snapshots = Snapshots(task.run_path, settings.snapshot, state)
             if resumes:
                 self._restore(self._snapshots)
         if archive:
@@ -198,50 +198,33 @@ class Supervisor:
             config["env"]["env_id"] = self.env.env_id
         return config
 
-    def _stages(self) -> dict[str, Stage]:
-        return numbered((stage.name, stage) for stage in self._task.active())
-
     def _take_snapshot(self, snapshots: Snapshots) -> bool:
-        began = time.monotonic()
-        state = self._state.gather(self._task.ctx)
-        state["run"] = {
-            "solved_at": self.settings.env.stop_value if self.solved else None,
-            "wall_seconds": self.wall_seconds,
-            "snapshot_seconds": snapshots.seconds,
-            "stage_seconds": {name: stage.seconds for name, stage in self._stages().items()},
-            "recorder": self._archive.recorder.state_dict() if self._archive else None,
-        }
-        return snapshots.take(state, began)
+        recorder = self._archive.recorder.state_dict() if self._archive else None
+        solved_at = self.settings.env.stop_value if self.solved else None
+        return snapshots.take({"solved_at": solved_at, "wall_seconds": self.wall_seconds, "recorder": recorder})
 
     def _restore(self, snapshots: Snapshots) -> None:
-        task = self._task
-        if (found := snapshots.newest()) is None:
+        task, saved = self._task, snapshots.restore()
+        if saved is None:
             if self._archive:
                 self._archive.start_over()
             return
-        state, ranks = found
-        if ranks < get_world_size():
-            common = from_rank_zero(common_to_ranks(state) if get_rank() == 0 else {})
-            if state is None:
-                self._state.adopt(common, task.ctx)
-        if state is not None:
-            self._state.restore(state, task.ctx)
-            run = state["run"]
-            self._earlier_seconds, snapshots.seconds = run["wall_seconds"], run["snapshot_seconds"]
-            for name, stage in self._stages().items():
-                stage.seconds = run["stage_seconds"].get(name, 0.0)
-            self.solved = run["solved_at"] is not None and run["solved_at"] == self.settings.env.stop_value
+        self._earlier_seconds = saved["wall_seconds"]
+        self.solved = saved["solved_at"] is not None and saved["solved_at"] == self.settings.env.stop_value
         self._spend_budget()
         self._call_hooks("on_resume", task.ctx)
-        finish, solved = totals(task.finish, self.solved)
-        task.finish, self.solved = bool(finish or solved), bool(solved)
+        task.finish = on_any_rank(bool(task.finish) or self.solved)
         if self._archive:
-            self._archive.rewind(state["run"]["recorder"])
-            _announce_resume(getattr(task.ctx, "env_step", 0), ranks, task.finish, self.solved)
+            self._archive.rewind(saved["recorder"])
+            log.info("Resuming at env step %d", getattr(task.ctx, "env_step", 0))
+            if self.solved:
+                log.warning("This run was already solved; to train on, change or remove env.stop_value")
+            elif task.finish:
+                log.warning("This run had already ended; to train on, raise its budget, as with --steps")
 
     def _conclude(self, status: str, error: BaseException | None = None) -> None:
         self._earlier_seconds = seconds = self.wall_seconds
-        stage_seconds = {name: stage.seconds for name, stage in self._stages().items()}
+        stage_seconds = {name: stage.seconds for name, stage in named_stages(self._task).items()}
         if self._progress:
             self._progress.stop()
         snapshot_seconds = self._snapshots.seconds if self._snapshots else 0.0
@@ -252,17 +235,3 @@ class Supervisor:
             for fields in self._task.declared("summary_fields", dict):
                 more |= fields
             self._archive.conclude(status, self._task.ctx, error, more)
-
-
-def _announce_resume(env_step: int, ranks: int, over: bool, solved: bool) -> None:
-    log.info("Resuming at env step %d", env_step)
-    if ranks != (now := get_world_size()):
-        others = "The new ranks start with fresh" if now > ranks else "The ranks that are gone take with them their"
-        log.warning(
-            "The snapshot is from %d ranks, and there are %d now. The weights, optimiser and counters are kept. "
-            "%s episodes, replay and random streams.",
-            *(ranks, now, others),
-        )
-    if over:
-        fix = "change or remove env.stop_value" if solved else "raise its budget, as with --steps"
-        log.warning("This run had already %s; to train on, %s", "been solved" if solved else "ended", fix)

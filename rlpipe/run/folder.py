@@ -65,6 +65,10 @@ class Run:
         return self.path / "ckpt"
 
     @property
+    def snapshot_dir(self) -> Path:
+        return self.path / "snapshot"
+
+    @property
     def summary_path(self) -> Path:
         return self.path / "summary.json"
 

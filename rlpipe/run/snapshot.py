@@ -6,6 +6,7 @@ changed since the slot was last used are written, straight from the array's memo
 """
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import safetensors
 import safetensors.numpy
 import torch
 
+from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import DamagedFile, read_tensors, write_tensors
 from rlpipe.utils import arrays
 from rlpipe.utils.files import sync_folder, write_atomically
@@ -32,17 +34,19 @@ class Slot:
         """Replace this slot's snapshot. Until the last step, the old one is whole."""
         found: list[arrays.Array] = []
         tree = arrays.split(state, found)
-        small, layouts, before = {}, [], set(self._chunks.glob("*.safetensors"))
+        small, layouts, before = [], [], set(self._chunks.glob("*.safetensors"))
         try:
-            for index, array in enumerate(found):
+            for array in found:
                 layouts.append({"dtype": array.dtype.str, "shape": array.shape})
                 if array.nbytes > _SMALL_BYTES:
                     layouts[-1]["chunks"] = [self._write_chunk(part) for part in _parts(array)]
                 else:
-                    small[str(index)] = torch.from_numpy(arrays.raw_bytes(array).copy())
+                    small.append(arrays.raw_bytes(array))
             if self._chunks.exists():
                 sync_folder(self._chunks)
-            write_tensors(self.path, small, {"label": label, "tree": tree, "arrays": layouts})
+            # Safetensors limits its header to 100 MB, which a long list of transitions would overflow.
+            index = np.frombuffer(json.dumps({"tree": tree, "arrays": layouts}).encode(), np.uint8)
+            write_tensors(self.path, {"index": _joined([index]), "small": _joined(small)}, {"label": label})
             sync_folder(self.path.parent)
         except OSError:
             self._remove_chunks_except(before)  # on a full disk, leave room for the rest of the run
@@ -57,9 +61,10 @@ class Slot:
         return dict(header["label"])
 
     def read(self) -> Any:
-        small, header = read_tensors(self.path)
+        tensors, _ = read_tensors(self.path)
+        index, small = json.loads(tensors["index"].numpy().tobytes()), tensors["small"].numpy()
         found = []
-        for index, layout in enumerate(header["arrays"]):
+        for layout in index["arrays"]:
             if (dtype := np.dtype(layout["dtype"])).hasobject:
                 raise DamagedFile(self.path, "it describes an array of objects")
             found.append(array := np.empty(layout["shape"], dtype))
@@ -67,8 +72,8 @@ class Slot:
                 for part, name in zip(_parts(array), layout["chunks"], strict=True):
                     part[:] = self._read_chunk(name)
             else:
-                arrays.raw_bytes(array)[:] = small[str(index)].numpy()
-        return arrays.join(header["tree"], found)
+                arrays.raw_bytes(array)[:], small = small[: array.nbytes], small[array.nbytes :]
+        return arrays.join(index["tree"], found)
 
     def _write_chunk(self, data: arrays.Array) -> str:
         name = hashlib.sha256(data.data).hexdigest()
@@ -102,7 +107,11 @@ class Slot:
 
 
 def slots(run_path: Path, rank: int) -> list[Slot]:
-    return [Slot(run_path / "snapshot" / f"rank{rank}" / name) for name in "ab"]
+    return [Slot(Run(run_path).snapshot_dir / f"rank{rank}" / name) for name in "ab"]
+
+
+def _joined(parts: list[arrays.Array]) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([np.empty(0, np.uint8), *parts]))
 
 
 def _parts(array: arrays.Array) -> list[arrays.Array]:

@@ -38,9 +38,11 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         version = int(header["format"])
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
         raise DamagedFile(path, error) from None
-    check_format(path, version)
+    # The checksum comes first, since one flipped bit can raise the version. Every format has the same checksum.
     if metadata.get("sha256") != _checksum(metadata["rlpipe"], tensors):
-        raise DamagedFile(path, "its checksum does not match")
+        claim = f", and it claims format {version} where this rlpipe reads up to {FORMAT}" if version > FORMAT else ""
+        raise DamagedFile(path, f"its checksum does not match{claim}")
+    check_format(path, version)
     return tensors, header
 
 

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 
@@ -37,7 +37,8 @@ class StopRequest:
                 raise KeyboardInterrupt if number == signal.SIGINT else Stopped(number)
             self.signal = number
             if notice:
-                os.write(2, f"\n{notice}\n".encode())  # logging takes locks that the interrupted code may hold
+                with suppress(OSError):  # Ctrl-C also ends a `tee` that was reading
+                    os.write(2, f"\n{notice}\n".encode())  # logging takes locks that the interrupted code may hold
 
         on_main_thread = threading.current_thread() is threading.main_thread()
         wanted = [each for each in _SIGNALS if on_main_thread and signal.getsignal(each) is not None]

@@ -1,0 +1,178 @@
+"""Small runs to break off and resume, and the comparison with one that was never broken off."""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import rlpipe
+from rlpipe.config import compile_config, load_config
+from rlpipe.framework import task
+from rlpipe.framework.router.plan import free_ports
+from rlpipe.framework.supervisor import Supervisor
+from rlpipe.recipes import pipeline
+from rlpipe.run import Run
+from rlpipe.run.snapshot import slots
+from tests.framework.router.helpers import LOOPBACK
+
+STEPS = 640
+
+REPLAY = {
+    "policy.random_collect_size": 48,
+    "policy.learn.update_per_collect": 2,
+    "policy.other.replay_buffer.replay_buffer_size": 150,  # so that the ring wraps
+}
+DQN = {
+    "policy.type": "dqn",
+    **REPLAY,
+    "policy.nstep": 3,
+    "policy.learn.target_update_freq": 7,
+    "policy.other.eps": {"type": "linear", "start": 1.0, "end": 0.1, "decay": 400},
+}
+PPO = {"policy.type": "ppo", "policy.learn.epoch_per_collect": 1}
+PPG = {
+    "policy.type": "ppg",
+    "policy.learn.update_per_collect": 2,
+    "policy.learn.aux_freq": 3,
+    "policy.learn.aux_train_epoch": 1,
+    "policy.other.replay_buffer.policy": {"replay_buffer_size": 16, "max_use": 3},
+    "policy.other.replay_buffer.value": {"replay_buffer_size": 48, "max_use": 9},
+}
+CONTINUOUS = {"env.env_id": "Pendulum-v1", "env.kwargs.max_episode_steps": 30}
+
+ALGORITHMS = {
+    "dqn": DQN,
+    "ppo": PPO,
+    "ppo-continuous": {**PPO, **CONTINUOUS, "policy.model.normalize_obs": True, "policy.learn.lr_schedule": "linear"},
+    "ppg": PPG,
+}
+"""Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""
+
+
+def config(*changes):
+    """CartPole, 16 steps an iteration, and a snapshot after each."""
+    base = {
+        "max_env_step": STEPS,
+        "snapshot": {"every_seconds": 0},
+        "metrics": {"every_steps": 40},
+        "checkpoint": {"train_freq": 15, "keep": 2},
+        "env": {"env_id": "CartPole-v1", "collector_env_num": 2, "evaluator_env_num": 1, "n_evaluator_episode": 1},
+        "policy": {
+            "num_threads": 1,
+            "model": {"encoder_hidden_size_list": [8]},
+            "collect": {"n_sample": 16},
+            "learn": {"batch_size": 8},
+            "eval": {"evaluator": {"eval_freq": 25}},
+        },
+    }
+    return load_config(base, {key: value for change in changes for key, value in change.items()})
+
+
+def outcome(path):
+    """All that a run leaves, times aside."""
+    run = Run(Path(path))
+    return {
+        "weights": {file.name: _tensors_and_header(file) for file in run.checkpoint_dir.glob("*.safetensors")},
+        "metrics": [{**row, "wall_seconds": None} for row in run.metrics],
+        "summary": {key: value for key, value in run.summary.items() if not key.endswith("seconds")},
+    }
+
+
+def _tensors_and_header(file):
+    data = file.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    return data[end:], json.loads(data[8:end])
+
+
+def newest_slot(path, rank=0):
+    written = [slot for slot in slots(Path(path), rank) if slot.path.exists()]
+    return max(written, key=lambda slot: slot.label()["serial"])
+
+
+@contextmanager
+def at_step(env_step, action):
+    """Call `action` after the first iteration to reach `env_step`, before any snapshot of that iteration."""
+    original, pending = Supervisor.after_iteration, [action]
+
+    def after_iteration(self, ctx):
+        if ctx.env_step >= env_step and pending:
+            pending.pop()()
+        original(self, ctx)
+
+    with patch.object(Supervisor, "after_iteration", after_iteration):
+        yield
+
+
+class Crash(Exception):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def crashed(cfg, env_step, out="broken"):
+    """Start or go on in `out`, and fail at `env_step`."""
+    try:
+        with at_step(env_step, crash):
+            rlpipe.train(cfg, out=out, resume=True)
+    except Crash:
+        return Run(Path(out))
+    raise AssertionError("the run ended before its crash")
+
+
+def start(stack, cfg, out, ranks=1, pause_at=float("inf")):
+    """Start or go on in `out`, as real processes. At the step `pause_at` they stop, and wait to be killed.
+
+    They fork from a server that has imported torch, which saves seconds on each.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    job = {"WORLD_SIZE": ranks, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": free_ports(LOOPBACK, 1)[0]}
+    job["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    processes = []
+    for rank in range(ranks):
+        variables = {**os.environ, **{name: str(value) for name, value in {**job, "RANK": rank}.items()}}
+        processes.append(process := context.Process(target=_train, args=[cfg, out, variables, pause_at]))
+        process.start()
+        stack.callback(process.join)
+        stack.callback(process.kill)
+    return processes
+
+
+def statuses(processes):
+    for process in processes:
+        process.join(200)
+    return [process.exitcode for process in processes]
+
+
+def finish(stack, cfg, out, ranks=1):
+    assert statuses(start(stack, cfg, out, ranks)) == [0] * ranks, log(out)
+
+
+def log(out):
+    return Path(f"{out}.log").read_text()
+
+
+def _train(cfg, out, variables, pause_at):
+    os.environ.update(variables)
+    os.dup2(os.open(f"{out}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    with at_step(pause_at, signal.pause):
+        rlpipe.train(cfg, out=out, resume=True)
+
+
+def node():
+    """A script's learner, as node 0, or its collector. The job goes on until the file `end` exists."""
+    os.environ["RLPIPE_RESUME"] = "auto"
+    with task.start():
+        task.add_role("collector" if task.router.node_id else "learner")
+        for middleware in pipeline(compile_config(load_config("dqn.yaml")), exchanges=True):
+            task.use(middleware)
+        if task.has_role("learner"):
+            Path("learner.pid").write_text(str(os.getpid()))
+            task.use(lambda ctx: setattr(task, "finish", Path("end").exists()))
+        task.run()
