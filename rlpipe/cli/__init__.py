@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 
 from rlpipe import __version__
-from rlpipe.cli import config, evaluate, launch, resume, train
+from rlpipe.cli import config, evaluate, launch, report, resume, train
 from rlpipe.utils.errors import RunError, UsageError
 
 __all__ = ["main"]
@@ -20,6 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
         "train": train,
         "resume": resume,
         "eval": evaluate,
+        "report": report,
         "config": config,
         "launch": launch,
     }.items():

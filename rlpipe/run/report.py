@@ -1,0 +1,162 @@
+"""One HTML file about one run or several, which needs no script, network or other file."""
+
+import base64
+import html
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlpipe.run.charts import chart, line_style
+from rlpipe.run.comparison import SPEED, UNSET, Record, differing_keys, read_groups
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.files import write_atomically
+
+Groups = Sequence[Sequence[Record]]
+
+_RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
+_EPISODES = "episode_length", "eval_length", "eval_return_std"
+
+_CSS = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 72rem; margin: 2rem auto;
+  padding: 0 1rem; overflow-wrap: break-word }
+h1 { font-size: 1.6rem } h2 { font-size: 1.15rem; margin: 2rem 0 .6rem } p { color: #555 }
+.table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .2rem 1.6rem .2rem 0; border-bottom: 1px solid #e4e4e4 }
+.charts { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(var(--least), 100%), 1fr)) }
+figure { margin: 0; min-width: 0 } figcaption { font-weight: 600 } img { width: 100% }
+.legend { position: sticky; top: 0; background: #fff; padding: .4rem 0; margin-top: 2rem; font-weight: 600;
+  display: flex; flex-wrap: wrap; gap: 0 1.5rem }
+.line { display: inline-block; width: 1.4rem; margin-right: .4rem; vertical-align: middle }
+.bar { display: inline-block; height: .7rem; margin-right: .4rem }
+"""
+
+
+class Html(str):
+    """Text that is already markup. `_tag` escapes everything else."""
+
+
+def write_report(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None) -> Path:
+    """Write to `out`: by default `report.html`, in the run's folder if there is one run, else in this one."""
+    target = Path(out or Path(paths[0] if len(paths) == 1 else "", "report.html")).expanduser()
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"A report is a web page, so {target} should end in .html")
+    page = _page(read_groups(paths))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(target, page.encode(errors="replace"))
+    return target
+
+
+def _page(groups: Groups) -> str:
+    runs, differing = [run for group in groups for run in group], differing_keys(groups)
+    title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
+    labels = [_label(number, group, differing) for number, group in enumerate(groups)]
+    metrics = list(dict.fromkeys(name for run in runs for name in run.curves))
+    losses = [name for name in metrics if name not in (*_RETURNS, *_EPISODES, SPEED)]
+    changes = [[key, *(_setting(group[0], key) for group in groups)] for key in differing]
+    common = [[key, _setting(runs[0], key)] for key in runs[0].settings if key not in differing]
+    note = (
+        "A bold line is the mean of a group's seeds, as far as all of them have run, and the band is its "
+        "95% confidence interval (Student's t). Faint lines are single runs."
+    )
+    curves = [
+        _tag("div", *labels, class_="legend") if len(runs) > 1 else "",
+        _tag("p", note) if len(runs) > len(groups) else "",
+        _section("Learning curves", _charts(groups, _RETURNS, large=True) or _tag("p", "No episode has ended yet.")),
+        _section("Losses and other training metrics", _charts(groups, losses)),
+        _section("Episodes", _charts(groups, _EPISODES)),
+        _section("Speed", _charts(groups, [SPEED], large=True)),
+    ]
+    body = [
+        _tag("h1", title),
+        _outcomes(groups),
+        _section("Settings that differ", _table(["Setting", *labels], changes)),
+        _tag("div", *curves),
+        _section("Time per middleware", _times(groups, labels)),
+        _section("Settings in common" if differing else "Config", _table(["Setting", "Value"], common)),
+    ]
+    head = Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">')
+    head = _tag("head", head, _tag("title", f"rlpipe: {title}"), _tag("style", Html(_CSS)))
+    return f"<!doctype html>\n{_tag('html', head, _tag('body', *body), lang='en')}\n"
+
+
+def _label(number: int, group: Sequence[Record], differing: list[str]) -> Html:
+    """What sets a group apart, if that is short; else its first run."""
+    text = group[0].name + (f" and {len(group) - 1} more" if len(group) > 1 else "")
+    if 1 <= len(differing) <= 2:
+        text = ", ".join(f"{key.rpartition('.')[2]} {_setting(group[0], key)}" for key in differing)
+    return _tag("span", _line(number), text)
+
+
+def _line(number: int) -> Html:
+    colour, dashes = line_style(number)
+    return _tag("span", class_="line", style=f"border-top: 3px {dashes} {colour}")
+
+
+def _setting(run: Record, key: str) -> str:
+    value = run.settings.get(key, UNSET)
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _outcomes(groups: Groups) -> Html:
+    formats = {"env_step": ",", "train_iter": ",", "best_eval_return": ",.1f", "wall_seconds": ",.1f"}
+    rows = []
+    for number, group in enumerate(groups):
+        for run in group:
+            status = ": ".join(str(run.summary[key]) for key in ("status", "error") if key in run.summary)
+            figures = [
+                "" if run.summary.get(key) is None else f"{run.summary[key]:{how}}" for key, how in formats.items()
+            ]
+            rows.append([_tag("span", _line(number), run.name), "" if run.seed is None else run.seed, status, *figures])
+    return _table(["Run", "Seed", "Status", "Env steps", "Updates", "Best evaluation", "Seconds"], rows)
+
+
+def _charts(groups: Groups, names: Iterable[str], large: bool = False) -> Html:
+    figures = []
+    for name in names:
+        curves = [[run.curves[name] for run in group if name in run.curves] for group in groups]
+        if any(curves):
+            title, svg = _RETURNS.get(name, name), chart(curves, (5.6, 3.2) if large else (3.7, 2.3))
+            image = f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
+            figures.append(_tag("figure", _tag("figcaption", title), Html(image)))
+    return _tag("div", *figures, class_="charts", style=f"--least: {28 if large else 19}rem") if figures else Html()
+
+
+def _times(groups: Groups, labels: list[Html]) -> Html:
+    seconds = [_mean_seconds(group) for group in groups]
+    rows = []
+    for name in sorted(dict.fromkeys(name for each in seconds for name in each), key=lambda name: name == "the rest"):
+        rows.append(row := [name])
+        for number, each in enumerate(seconds):
+            share = each.get(name, 0) / (sum(each.values()) or 1)
+            bar = _tag("span", class_="bar", style=f"width: {8 * share:.2f}rem; background: {line_style(number)[0]}")
+            row.append(_tag("span", bar, f"{each[name]:,.2f} s, {share:.0%}") if name in each else "")
+    return _table(["Middleware", *labels], rows)
+
+
+def _mean_seconds(group: Sequence[Record]) -> dict[str, float]:
+    """Over those of the runs that have ended."""
+    summaries = [run.summary for run in group if "stage_seconds" in run.summary]
+    means: dict[str, float] = {}
+    for summary in summaries:
+        parts = {**summary["stage_seconds"], "snapshots": summary.get("snapshot_seconds", 0)}
+        parts["the rest"] = max(0, summary["wall_seconds"] - sum(parts.values()))
+        for name, seconds in parts.items():
+            means[name] = means.get(name, 0) + seconds / len(summaries)
+    return means
+
+
+def _section(title: str, content: Html) -> Html:
+    return _tag("section", _tag("h2", title), content) if content else Html()
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> Html:
+    lines = [_tag("tr", *(_tag("th", head) for head in heads))]
+    lines += [_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows]
+    return _tag("div", _tag("table", *lines), class_="table") if rows else Html()
+
+
+def _tag(name: str, *children: object, **attributes: str) -> Html:
+    opening = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
+    content = "".join(child if isinstance(child, Html) else html.escape(str(child)) for child in children)
+    return Html(f"<{name}{opening}>{content}</{name}>")
