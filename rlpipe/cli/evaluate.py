@@ -12,12 +12,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
     parser.add_argument("--env", metavar="ID", help="another env with the same spaces")
     parser.add_argument("--seed", type=whole_number(0), default=0, metavar="N", help="of the episodes (default: 0)")
+    parser.add_argument("--video", metavar="FILE", help="film the first episode into an .mp4 or a .gif")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
+    from rlpipe.framework.display import log_to_stderr
     from rlpipe.run.evaluation import evaluate_run
+    from rlpipe.run.video import Video, film_run
 
+    video = None if args.video is None else Video(args.video)
     result = evaluate_run(args.run, args.episodes, args.checkpoint, args.env, args.seed)
     if args.json:
         print(json.dumps(result))
@@ -27,3 +31,6 @@ def run(args: argparse.Namespace) -> None:
             f"Mean return {result['mean_return']:.1f} over {len(returns)} episodes "
             f"(deviation {result['std_return']:.1f}, least {min(returns):.1f}, most {max(returns):.1f})"
         )
+    if video:
+        with log_to_stderr():
+            film_run(args.run, video, args.checkpoint, args.env, args.seed)

@@ -110,7 +110,7 @@ def test_a_setting_may_change_but_not_the_algorithm_the_model_or_the_env(caplog)
     cfg = config(DQN, SHORT)
     weights = torch.nn.utils.parameters_to_vector
     before = weights(rlpipe.load_policy(rlpipe.train(cfg, out="run"), checkpoint="last").policy.model.parameters())
-    for key, value in {"env.env_id": "CartPole-v0", "policy.model.encoder_hidden_size_list": [4]}.items():
+    for key, value in {"env.env_id": "gymnasium:CartPole-v1", "policy.model.encoder_hidden_size_list": [4]}.items():
         with pytest.raises(UsageError, match=f"has {key} .* start a new run"):
             resume("run", overrides={key: value})
     with pytest.raises(UsageError, match=r"has policy\.type dqn"):

@@ -1,0 +1,148 @@
+"""Filming an evaluation episode, with no display."""
+
+import ctypes.util
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlpipe.config.loading import load_config
+from rlpipe.envs.factory import make_env
+from rlpipe.envs.serial import SerialEnvManager
+from rlpipe.envs.settings import EnvSettings
+from rlpipe.run.evaluation import play
+from rlpipe.run.folder import Run
+from rlpipe.run.trained import load_policy
+from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.lazy import missing_extra, require
+from rlpipe.utils.seeding import seed_sequence
+
+log = logging.getLogger(__name__)
+
+_FORMATS = {
+    # Players need even sides and 4:2:0 colour.
+    ".mp4": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-movflags", "+faststart"],
+    # Browsers slow a GIF of over 50 frames a second to 10. A palette for each frame keeps no frames in memory.
+    ".gif": ["-vf", "fps='min(source_fps,50)',split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"],
+}
+
+
+class Video:
+    """A file that frames are streamed into. It appears, whole, on leaving the `with` block without an error."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        if self.path.suffix.lower() not in _FORMATS:
+            raise UsageError(f"A video's name ends in {' or '.join(_FORMATS)}, which {path} does not")
+        self._program = require("imageio_ffmpeg", "video").get_ffmpeg_exe()
+        self._ffmpeg: subprocess.Popen[bytes] | None = None
+        self._stack = ExitStack()
+        _draw_offscreen()  # before any env has imported pygame or MuJoCo
+
+    def __enter__(self) -> "Video":
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=self.path.parent)))
+        self._draft = self._scratch.absolute() / f"video{self.path.suffix.lower()}"
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        with self._stack:
+            if self._ffmpeg:
+                self._ffmpeg.communicate()
+                if not failure:
+                    if self._ffmpeg.returncode:
+                        raise RunError(f"ffmpeg could not write {self.path}: {(self._scratch / 'log').read_text()}")
+                    self._draft.replace(self.path)
+
+    def add(self, frame: Any, rate: float) -> None:
+        if self._ffmpeg is None:
+            self._shape = height, width, _ = frame.shape
+            source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {rate} -i -".split()
+            command = [self._program, "-loglevel", "error", *source, *_FORMATS[self._draft.suffix], self._draft]
+            with (self._scratch / "log").open("wb") as errors:
+                self._ffmpeg = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=errors)
+        if frame.shape != self._shape:
+            raise RunError(f"The env's frames changed in shape from {self._shape} to {frame.shape}; keep to one size")
+        assert self._ffmpeg.stdin
+        with suppress(BrokenPipeError):  # its status and its log say why
+            self._ffmpeg.stdin.write(frame.astype(np.uint8).tobytes())
+
+
+class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Films its first episode."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], video: Video) -> None:
+        super().__init__(env)
+        self._video, self._over = video, False
+
+    def reset(self, **options: Any) -> Any:
+        result = self.env.reset(**options)
+        self._film()
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._film()
+        self._over |= bool(result[2] or result[3])
+        return result
+
+    def _film(self) -> None:
+        if not self._over:
+            self._video.add(_render(self.env), self.metadata.get("render_fps") or 30)
+
+
+def film_run(
+    path: str | os.PathLike[str], video: Video, checkpoint: str | None = None, env_id: str | None = None, seed: int = 0
+) -> None:
+    """Film the episode that `evaluate_run`, given the same arguments, plays first in its first env."""
+    run = Run.open(path)
+    trained = load_policy(run, checkpoint=checkpoint)
+    env_cfg = dict(load_config(run.config_path).get("env", {})) if run.config_path.is_file() else {}
+    own = env_id in (None, trained.env.env_id, env_cfg.get("env_id"))
+    env_cfg["kwargs"] = {**(env_cfg.get("kwargs", {}) if own else {}), "render_mode": "rgb_array"}
+    env_cfg |= {"env_id": env_id or env_cfg.get("env_id") or trained.env.env_id, "is_train": False}
+    try:
+        env = make_env(env_cfg).env
+    except UsageError as error:
+        raise UsageError(f"A video needs an env that takes render_mode='rgb_array'. {error}") from None
+    with video, closing(SerialEnvManager([lambda: _Filmed(env, video)])) as envs:
+        limit = EnvSettings.parse(env_cfg, "env").max_evaluator_steps
+        (episode,) = play(trained.policy.eval_mode, envs, 1, seed_sequence(seed, "final evaluation"), limit)
+    log.info("%s shows an episode of %d steps with return %.1f", video.path, episode.length, episode.score)
+
+
+def _draw_offscreen() -> None:
+    defaults = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
+    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        defaults["MUJOCO_GL"] = "osmesa" if _has_only_osmesa() else "egl"
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def _has_only_osmesa() -> bool:
+    return bool(ctypes.util.find_library("OSMesa")) and not ctypes.util.find_library("EGL")
+
+
+def _render(env: gymnasium.Env[Any, Any]) -> Any:
+    try:
+        frame: Any = env.render()
+    except Exception as error:
+        if isinstance(error, gymnasium.error.DependencyNotInstalled) and "pygame" in str(error):
+            raise missing_extra("pygame", "video") from None
+        if hasattr(env.unwrapped, "mujoco_renderer"):
+            raise UsageError(
+                f"MuJoCo cannot draw with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({error}). Without a display it "
+                "needs EGL or OSMesa; on Debian, install libegl1 and libgl1-mesa-dri"
+            ) from None
+        raise
+    if np.shape(frame)[2:] != (3,):
+        found = f"an array of {frame.shape}" if isinstance(frame, np.ndarray) else repr(type(frame).__name__)
+        raise UsageError(f"A video needs the env's render() to return a [height, width, 3] array, not {found}")
+    return np.asarray(frame)
