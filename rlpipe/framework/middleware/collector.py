@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from rlpipe.data.batch import Batch, tree_map
+from rlpipe.data.buffer.storage import Storage
+from rlpipe.data.memory import check_replay_fits, check_rollout_fits
 from rlpipe.envs.manager import EnvManager, EnvsRestarted
 from rlpipe.envs.player import Episode
 from rlpipe.framework.context import OnlineRLContext
@@ -57,6 +59,10 @@ class _Collector(Random, ABC):
 
     def on_start(self, task: Task) -> None:
         self.policy.check_env(self.envs.description)
+        for stage in task.active():  # of this node, which need not hold the learner's buffer
+            for written in getattr(stage.middleware, "writes", None) or ():
+                if isinstance(written, Storage):
+                    check_replay_fits(written.capacity, self.envs.description.observations.zeros(1)[0])
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         if missing := [name for name in self._needs if name not in ctx.collect_kwargs]:
@@ -135,9 +141,16 @@ class _Collector(Random, ABC):
 class StepCollector(_Collector):
     """Collects `policy.collect.n_sample` transitions into `ctx.trajectories`, as `[steps, envs, ...]`."""
 
+    @property
+    def _steps(self) -> int:
+        return int(-(-self.cfg.policy.collect.n_sample // self.envs.num_envs))
+
+    def on_start(self, task: Task) -> None:
+        super().on_start(task)
+        check_rollout_fits(self._steps, self.envs.num_envs, self.envs.description.observations.zeros(1)[0])
+
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
-        count = -(-self.cfg.policy.collect.n_sample // self.envs.num_envs)
-        steps, episodes = zip(*(self._step(ctx) for _ in range(count)), strict=True)
+        steps, episodes = zip(*(self._step(ctx) for _ in range(self._steps)), strict=True)
         return Batch.stack(steps), [episode for ended in episodes for episode in ended.values()]
 
 
