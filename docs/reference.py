@@ -8,7 +8,7 @@ from collections import defaultdict
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import rlpipe.policy
 from rlpipe.config.schema import RunSettings
@@ -35,6 +35,8 @@ def takes(kind, constraints=()):
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated:
         return takes(arguments[0], [each for note in arguments[1:] for each in getattr(note, "metadata", ())])
+    if kind is Any:
+        return "any"
     if origin is Literal:
         return ", ".join(f"`{choice}`" for choice in arguments)
     if name := NAMES.get(origin or kind):

@@ -14,7 +14,7 @@ IGNORED = frozenset(
     env.manager.connect_timeout env.manager.reset_inplace env.manager.retry_type
     env.manager.retry_waiting_time env.manager.max_retry
     policy.cfg_type policy.on_policy policy.multi_gpu policy.bp_update_sync policy.traj_len_inf policy.action_space
-    policy.transition_with_policy_data policy.import_names policy.priority_IS_weight policy.command
+    policy.transition_with_policy_data policy.import_names policy.command
     policy.learn.multi_gpu policy.learn.update_per_collect policy.learn.epoch_per_collect
     policy.learn.ppo_param_init policy.learn.resume_training
     policy.collect.collector policy.collect.collector_env_num policy.collect.collector_logit
@@ -38,6 +38,9 @@ NOT_HONOURED: dict[str, tuple[Any, ...]] = {
     "env.replay_path": (None,),
     "env.save_replay_gif": (False,),
     "policy.load_path": (None, ""),
+    "policy.priority_IS_weight": (True,),
+    "policy.learn.kappa": (1,),
+    "policy.learn.log_space": (True,),
     "policy.learn.learner": ({},),
     "policy.learn.lr_scheduler": (None,),
     "policy.eval.render": (None,),
@@ -54,11 +57,14 @@ ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "policy.priority": (False,),
     "policy.multi_agent": (False,),
     "policy.noisy_net": (False,),
+    "policy.reward_batch_norm": (False,),
     "policy.random_collect_size": (0,),
     "policy.learn.value_norm": (False,),
+    "policy.learn.reparameterization": (True,),
     "policy.learn.kl_beta": (0,),
     "policy.model.norm_type": (None,),
     "policy.model.dropout": (None, 0),
+    "policy.model.twin_critic": (True,),
     "policy.model.noise": (False,),
     "policy.model.impala_cnn_encoder": (False,),
     "policy.model.share_encoder": (False,),

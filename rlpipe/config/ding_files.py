@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from rlpipe.config.paths import fill, lookup, move, take
+from rlpipe.config.paths import assign, fill, lookup, move, take
 from rlpipe.utils.errors import UsageError
 
 ENV_IDS = {
@@ -43,8 +43,24 @@ _DQN = {
     "other.eps.end": 0.1,
     "other.replay_buffer.replay_buffer_size": 10_000,
 }
+_TWIN = {
+    "learn.update_per_collect": 1,
+    "model.actor_head_hidden_size": 64,
+    "model.actor_head_layer_num": 1,
+    "model.critic_head_hidden_size": 64,
+    "model.critic_head_layer_num": 1,
+}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "dqn": _DQN,
+    "qrdqn": {**_DQN, "model.num_quantiles": 32, "model.dueling": False},
+    "sac": {
+        **_TWIN,
+        "random_collect_size": 10_000,
+        "learn.alpha": 0.2,
+        "collect.n_sample": 1,
+        "other.replay_buffer.replay_buffer_size": 1_000_000,
+    },
+    "td3": {**_TWIN, "random_collect_size": 25_000},
     "ppg_offpolicy": {
         "learn.update_per_collect": 5,
         "learn.learning_rate": 1e-3,
@@ -54,8 +70,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 """By DI-engine's policy type, its defaults where ours differ. A file that leaves a key out relies on them."""
-
-_RENAMED: dict[str, dict[str, str]] = {}
 
 _UNLIMITED = ("env.stop_value", *(f"policy.other.replay_buffer.{view}max_use" for view in ("", "policy.", "value.")))
 
@@ -67,13 +81,41 @@ def translate_policy(config: dict[str, Any], create_config: Mapping[str, Any]) -
     if kind := lookup(create_config, "policy.type"):
         fill(config, "policy.type", kind)
     kind = str(lookup(config, "policy.type")).lower()
-    for theirs, ours in _RENAMED.get(kind, {}).items():
-        move(config, f"policy.{theirs}", f"policy.{ours}")
     for key, value in _DEFAULTS.get(kind, {}).items():
         fill(config, f"policy.{key}", value)
+    if kind == "qrdqn":
+        assign(config, "policy.type", "dqn")
+    if kind in ("sac", "td3"):
+        _translate_twin_critics(config)
+    if kind == "td3":
+        _translate_td3(config)
+    if not lookup(config, "policy.priority_IS_weight"):
+        take(config, "policy.priority_IS_weight")
+        if lookup(config, "policy.priority"):  # with beta at 0, every weight is 1
+            assign(config, "policy.other.replay_buffer.beta", 0)
+            assign(config, "policy.other.replay_buffer.anneal_step", 0)
     for key in _UNLIMITED:
         if lookup(config, key) == math.inf:
             take(config, key)
+
+
+def _translate_twin_critics(config: dict[str, Any]) -> None:
+    move(config, "policy.learn.discount_factor", "policy.discount_factor")
+    if lookup(config, "policy.model.action_space") in ("reparameterization", "regression"):
+        take(config, "policy.model.action_space")  # the algorithm implies it
+    # DI-engine has no encoder for vectors, but one more layer in each head.
+    fill(config, "policy.model.encoder_hidden_size_list", [lookup(config, "policy.model.actor_head_hidden_size")])
+
+
+def _translate_td3(config: dict[str, Any]) -> None:
+    move(config, "policy.learn.learning_rate_actor", "policy.learn.learning_rate_policy")
+    move(config, "policy.learn.learning_rate_critic", "policy.learn.learning_rate_q")
+    if take(config, "policy.learn.noise") is False:
+        assign(config, "policy.learn.noise_sigma", 0)
+    low, high = (lookup(config, f"policy.learn.noise_range.{side}") for side in ("min", "max"))
+    if isinstance(high, int | float) and low == -high:  # a lopsided range stays, and so is listed in the warning
+        take(config, "policy.learn.noise_range")
+        fill(config, "policy.learn.noise_clip", high)
 
 
 def translate_env(config: dict[str, Any], create_config: Mapping[str, Any]) -> None:

@@ -90,7 +90,7 @@ class _Reader:
             key = self._key(event, keys)
             if key in lines and key != "<<":
                 raise _refusal(event, (*keys, key), f"the key is repeated from line {lines[key]}; keep one of them")
-            lines[key] = event.start_mark.line + 1
+            lines[key] = _line(event)
             value = self._value(next(self._events), (*keys, key))
             if key != "<<":
                 own[key] = value
@@ -102,12 +102,12 @@ class _Reader:
         return merged | own
 
     def _key(self, event: Any, keys: tuple[str, ...]) -> str:
+        start = event.start_mark.index
         if not isinstance(event, yaml.ScalarEvent):
             raise _refusal(event, keys, "a key should be a name, not a list, a section or an alias")
         key: str = event.value
         if event.style is None and re.match("[0-9]", key):
             # Inside braces, `a: 0,99` parses as `a: 0` and a key 99.
-            start = event.start_mark.index
             if first := re.search("[-0-9.]+,$", self._text[max(0, start - 30) : start]):
                 raise _refusal(event, keys, f"{first[0]}{key} is ambiguous; {NUMBER_ADVICE}")
             if key.isdigit():
@@ -134,5 +134,9 @@ def _scalar(event: Any, keys: tuple[str, ...]) -> Any:
         raise _refusal(event, keys, str(error)) from None
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 def _refusal(event: Any, keys: tuple[str, ...], cause: str) -> UsageError:
-    return UsageError(f"line {event.start_mark.line + 1}{', ' * bool(keys)}{'.'.join(keys)}: {cause}")
+    return UsageError(f"line {_line(event)}{', ' * bool(keys)}{'.'.join(keys)}: {cause}")

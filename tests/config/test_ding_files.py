@@ -9,6 +9,7 @@ from rlpipe import UsageError
 from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
 from rlpipe.config.retired import successor
+from rlpipe.model import QAC
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is out of date")
 
@@ -77,6 +78,26 @@ def test_keys_that_are_left_out_have_di_engines_defaults_and_overrides_win():
     assert cfg.policy.other.eps == {"type": "exp", "start": 0.95, "end": 0.2, "decay": 10_000}
     assert (cfg.policy.discount_factor, cfg.policy.learn.update_per_collect) == (0.97, 7)
     assert (cfg.env.env_id, cfg.env.stop_value) == ("CartPole-v0", None)
+
+
+def test_sac_and_td3_keep_their_settings_and_networks(caplog):
+    model = "model=dict(twin_critic=True, action_space='reparameterization', actor_head_hidden_size=32)"
+    sac = compiled("pendulum", "sac", "", f"{model}, learn=dict(discount_factor=0.9, reparameterization=True)").policy
+    assert (sac.discount_factor, sac.learn.alpha, sac.random_collect_size) == (0.9, 0.2, 10_000)
+    assert [len(bias) for bias in QAC(**sac.model).actor.parameters() if bias.ndim == 1] == [32, 32, 2]
+    learn = "learning_rate_actor=0.1, learning_rate_critic=0.2, noise=False, noise_range=dict(min=-0.3, max=0.3)"
+    td3 = compiled("pendulum", "td3", "", f"model=dict(action_space='regression'), learn=dict({learn})").policy.learn
+    assert (td3.learning_rate_policy, td3.learning_rate_q, td3.noise_sigma, td3.noise_clip) == (0.1, 0.2, 0, 0.3)
+    assert caplog.messages == []
+    with pytest.raises(UsageError, match="twin_critic is False, but this algorithm supports only True"):
+        compiled("pendulum", "td3", "", "model=dict(twin_critic=False)")
+
+
+@pytest.mark.parametrize(("weighs", "beta_and_steps"), [(True, (0.4, 100_000)), (False, (0, 0))])
+def test_qrdqn_has_quantiles_and_priorities_weigh_the_loss_only_if_asked(weighs, beta_and_steps, caplog):
+    policy = compiled("cartpole", "qrdqn", "", f"priority=True, priority_IS_weight={weighs}").policy
+    assert (policy.type, policy.model.num_quantiles, policy.model.dueling, caplog.messages) == ("dqn", 32, False, [])
+    assert (policy.other.replay_buffer.beta, policy.other.replay_buffer.anneal_step) == beta_and_steps
 
 
 def test_an_envs_own_settings_reach_gymnasium():
