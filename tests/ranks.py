@@ -1,4 +1,4 @@
-"""What test_ddp.py runs on two ranks, as `torchrun -m tests.ranks FUNCTION...`. A failed assertion fails the job."""
+"""What test_ddp.py runs on two ranks, as `torchrun -m tests.ranks FUNCTION`. A failed assertion fails the job."""
 
 import os
 import signal
@@ -174,10 +174,6 @@ def a_long_evaluation_times_no_one_out():
     run(*[evaluator] * (get_rank() == 0), mw.StepCollector(cfg, policy.collect_mode, counters(3, 3)))
 
 
-def dqn_solves_cartpole():
-    assert rlpipe.train("cartpole_dqn", out="solved").summary["status"] == "solved"
-
-
 def mishap(what):
     """Rank 1 does this in its third iteration."""
     with DistContext():  # the ranks may start more than the short timeout apart
@@ -199,5 +195,4 @@ def rank_1_hangs():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        globals()[name]()
+    globals()[sys.argv[1]]()

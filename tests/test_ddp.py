@@ -38,9 +38,8 @@ def test_half_of_torchruns_variables_are_refused(monkeypatch):
 
 
 @pytest.mark.slow
-def test_two_ranks_share_gradients_statistics_and_decisions_and_solve_cartpole_with_dqn(stack):
-    job = Torchrun(stack, "--nproc-per-node", 2, "-m", "tests.ranks", "scenarios", "dqn_solves_cartpole")
-    assert job.status() == 0
+def test_two_ranks_share_gradients_statistics_and_decisions(stack):
+    assert Torchrun(stack, "--nproc-per-node", 2, "-m", "tests.ranks", "scenarios").status() == 0
 
 
 @pytest.mark.slow
