@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import argparse
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ def whole_number(least: int) -> Callable[[str], int]:
     """An argument type that reads 1000000, 1_000_000 and 1e6 alike."""
 
     def parse(text: str) -> int:
+        if re.fullmatch(r"[0-9]{1,3}([.,]000)+", text):
+            raise argparse.ArgumentTypeError(f"{text!r} is ambiguous; write thousands as 100_000 or 1e5")
         try:
             number = int(text) if text.isdigit() else float(text)
             if number >= least and number % 1 == 0:

@@ -39,8 +39,10 @@ def parse_yaml(text: str, causes: dict[str, str] = _YAML_CAUSES) -> Any:
     except yaml.MarkedYAMLError as error:
         lines = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
         context = f" {error.context} from line {lines[-1]}" if error.context and len(set(lines)) > 1 else ""
-        # A line that lacks its colon is noticed only on the next.
-        raise _syntax_error(text, [*lines, lines[0] - 1], f"{error.problem}{context}", causes) from None
+        problem = f"{error.problem}{context}"
+        if problem.startswith("mapping values"):
+            problem = "no key can start here; check the indentation, and that the key above has its colon"
+        raise _syntax_error(text, [*lines, lines[0] - 1], problem, causes) from None  # some slips show a line late
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"line {line}: it has the control character U+{error.character:04X}; delete that") from None

@@ -113,6 +113,12 @@ def test_a_bad_assignment_is_explained(text, message):
         parse_assignment(text)
 
 
+def test_a_flag_refuses_a_point_between_thousands(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "cartpole_dqn", "--steps", "100.000"])
+    assert "'100.000' is ambiguous" in capsys.readouterr().err
+
+
 def test_a_leading_zero_is_not_octal_and_a_name_may_be_digits():
     Path("a.yaml").write_text("seed: 010\nexp_name: 2024\npolicy: {type: dqn}")
     cfg = compile_config(load_config("a.yaml"))
@@ -160,6 +166,7 @@ BAD = [
     ("a.yaml", "max_env_step: 100.000", "100.000 is ambiguous"),
     ("a.yaml", "env: {stop_value:3}", "line 1, env: stop_value:3 is read as one key"),
     ("a.yaml", "seed:3\nenv: {}", "line 1: write `key: value`"),
+    ("a.yaml", "policy:\n  type: dqn\n   nstep: 3", "line 3: no key can start here; check the indentation"),
     ("a.yaml", "policy:\n\ttype: dqn", "line 2: YAML takes no tabs"),
     ("a.yaml", "seed: 1\nexp_name\uff1a a\nenv: {}", "line 2: it has a full-width character"),
     ("a.yaml", 'exp_name: "C:\\Users"', "a backslash is an escape"),
