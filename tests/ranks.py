@@ -194,5 +194,12 @@ def rank_1_hangs():
     mishap(wait_for_ever)
 
 
+def rank_1_never_joins():
+    if os.environ["RANK"] == "1":
+        threading.Event().wait()
+    with DistContext(timeout=1):
+        pass
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

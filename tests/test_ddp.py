@@ -75,6 +75,13 @@ def test_a_stuck_rank_ends_the_job_on_both_nodes_and_says_where_it_is(stack):
 
 
 @pytest.mark.slow
+def test_a_rank_that_never_joins_is_not_awaited_in_silence(stack):
+    job = Torchrun(stack, "--nproc-per-node", 2, "-m", "tests.ranks", "rank_1_never_joins")
+    assert job.status() == 1
+    assert "rank 1 is stuck" in job.log
+
+
+@pytest.mark.slow
 def test_an_actor_learner_job_finds_its_nodes_through_torchrun(stack):
     Path("dqn.yaml").write_text(as_yaml(settings("dqn", {"policy.eval.evaluator.eval_freq": 0, "max_env_step": 800})))
     nodes = Torchrun.two_nodes(stack, "-m", "rlpipe", "train", "dqn.yaml", "--out", "run", "--collectors", 1)
