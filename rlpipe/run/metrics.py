@@ -3,9 +3,15 @@
 import json
 import math
 import os
+import struct
+import time
 from collections.abc import Mapping
+from contextlib import ExitStack
+from io import FileIO
+from typing import Any
 
-from tensorboardX import SummaryWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import masked_crc32c
 
 from rlpipe.run.folder import Run
 
@@ -30,40 +36,50 @@ class Means:
 
 
 class MetricsWriter:
-    """`keep` drops all but that many bytes of the rows that are there, from TensorBoard too."""
+    """`keep` drops all but that many bytes of the rows that are there, from TensorBoard too.
+
+    It does without `SummaryWriter`, whose thread dies on a full disk and leaves the next call waiting for ever.
+    """
 
     def __init__(self, run: Run, keep: int | None = None) -> None:
-        self._file = run.metrics_path.open("ab", buffering=0)
-        folder = run.path / "tensorboard"
-        if keep is not None:
-            self._file.truncate(min(keep, self._file.tell()))
-        # A file's name has the second at which it was made, so a quick reopening would overwrite one anyway.
+        (folder := run.path / "tensorboard").mkdir(exist_ok=True)
         for path in folder.glob(f"*{_SUFFIX}"):
             path.unlink()
-        self._board = SummaryWriter(str(folder), flush_secs=10, filename_suffix=_SUFFIX)
-        for row in run.metrics:
-            self._plot(row)
+        with ExitStack() as files:
+            self._rows = files.enter_context(FileIO(run.metrics_path, "a"))
+            self._events = files.enter_context(FileIO(folder / f"events.out.tfevents.{time.time():.0f}{_SUFFIX}", "w"))
+            if keep is not None:
+                self._rows.truncate(min(keep, self._rows.tell()))
+            self._add_event(file_version="brain.Event:2")
+            for row in run.metrics:
+                self._plot(row)
+            self.close = files.pop_all().close
 
     def write(self, env_step: int, train_iter: int, values: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
         row = {"env_step": env_step, "train_iter": train_iter, **finite}
-        line = json.dumps(row).encode() + b"\n"
-        while line:
-            line = line[self._file.write(line) :]
+        _append(self._rows, json.dumps(row).encode() + b"\n")
         self._plot(row)
 
     def sync(self) -> int:
         """Put the rows on disk, and return their size."""
-        os.fsync(self._file.fileno())
-        return os.fstat(self._file.fileno()).st_size
+        os.fsync(self._rows.fileno())
+        return os.fstat(self._rows.fileno()).st_size
 
-    def close(self) -> None:
-        try:
-            self._file.close()
-        finally:
-            self._board.close()
+    def _plot(self, row: Mapping[str, Any]) -> None:
+        names = [name for name, value in row.items() if value is not None and name not in ("env_step", "train_iter")]
+        scalars = [{"tag": name, "simple_value": row[name]} for name in names]
+        self._add_event(step=int(row["env_step"]), summary={"value": scalars})
 
-    def _plot(self, row: Mapping[str, float | None]) -> None:
-        for name, value in row.items():
-            if value is not None and name not in ("env_step", "train_iter"):
-                self._board.add_scalar(name, value, row["env_step"])
+    def _add_event(self, **fields: Any) -> None:
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        parts = struct.pack("<Q", len(event)), event
+        _append(self._events, b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
+
+
+def _append(file: FileIO, data: bytes) -> None:
+    try:
+        while data:
+            data = data[file.write(data) :]
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(file.name)) from None

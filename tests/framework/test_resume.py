@@ -10,7 +10,6 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from tensorboardX import SummaryWriter
 
 import rlpipe
 from rlpipe import UsageError
@@ -35,6 +34,7 @@ from tests.framework.resuming import (
     newest_slot,
     outcome,
 )
+from tests.run.test_folder import tensorboard_scalars
 from tests.toys import Counter
 
 SHORT = {"max_env_step": 160}
@@ -83,14 +83,12 @@ def test_a_run_that_has_ended_stays_as_it_is_until_told_to_go_further(changes, a
     assert resume("run", steps=192, overrides={"env.stop_value": None}).summary["env_step"] == 192
 
 
-def test_rows_from_after_the_snapshot_are_dropped_from_tensorboard_too(monkeypatch):
+def test_rows_from_after_the_snapshot_are_dropped_from_tensorboard_too():
     cfg = config(PPO, {"snapshot.every_seconds": None})
     rlpipe.train(cfg, steps=96, out="broken")
     assert crashed(cfg, 400).metrics[-1]["env_step"] > 300
     with Path("broken/metrics.jsonl").open("a") as file:
         file.write('{"env_step": 4')
-    plotted = []
-    monkeypatch.setattr(SummaryWriter, "add_scalar", lambda _, name, value, step: plotted.append((name, step)))
     rows = resume("broken", steps=240).metrics
     assert [row["env_step"] for row in rows if "episode_return" in row or "entropy" in row] == [
         48,
@@ -100,8 +98,8 @@ def test_rows_from_after_the_snapshot_are_dropped_from_tensorboard_too(monkeypat
         208,
         240,
     ]
-    assert [step for name, step in plotted if name == "wall_seconds"] == [row["env_step"] for row in rows]
-    assert len(list(Path("broken/tensorboard").iterdir())) == 1
+    plotted = [step for name, step, _ in tensorboard_scalars("broken") if name == "wall_seconds"]
+    assert plotted == [row["env_step"] for row in rows]
     seconds = [row["wall_seconds"] for row in rows]
     assert seconds == sorted(seconds)
 

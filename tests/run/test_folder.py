@@ -1,6 +1,7 @@
 """The run folder, its metrics and TensorBoard."""
 
 import struct
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -33,15 +34,33 @@ def test_metric_rows_are_paced_by_steps_and_the_rest_is_written_at_the_end(run):
     assert rows == [(0, 0, 3, False), (16, 2, None, True), (24, 3, 3, False), (32, 4, None, True), (40, 5, None, True)]
 
 
-def test_tensorboard_holds_the_same_numbers(run):
-    (path,) = (run.path / "tensorboard").iterdir()
+def tensorboard_scalars(run_path):
+    (path,) = Path(run_path, "tensorboard").iterdir()
     data, scalars = path.read_bytes(), []
     while data:  # a record is its length, a checksum, the event and another checksum
         (size,) = struct.unpack_from("<Q", data)
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
         scalars += [(value.tag, event.step, value.simple_value) for value in event.summary.value]
+    return scalars
+
+
+def test_tensorboard_holds_the_same_numbers(run):
+    scalars = tensorboard_scalars(run.path)
     assert [each[1:] for each in scalars if each[0] == "eval_return"] == [(0, 3), (24, 3)]
     assert [each[1:] for each in scalars if each[0] == "episode_length"] == [(16, 3), (32, 3), (40, 3)]
+
+
+def test_a_tensorboard_file_that_cannot_grow_is_an_error_and_no_hang():
+    resource = pytest.importorskip("resource")
+    run, limits = Run.create("full", ""), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with closing(MetricsWriter(run)) as writer:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+        try:
+            with pytest.raises(OSError, match="tfevents"):
+                for step in range(100):
+                    writer.write(step, 0, dict.fromkeys("abcdefghij", 1))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_metrics_stay_readable_with_a_nan_or_a_half_written_line():
