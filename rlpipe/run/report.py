@@ -70,9 +70,9 @@ def _page(groups: Groups) -> str:
     body = [
         _tag("h1", title),
         _outcomes(groups),
-        _section("Settings that differ", _table(["Setting", *labels], changes)),
         _tag("div", *curves),
         _section("Time per middleware", _times(groups, labels)),
+        _section("Settings that differ", _table(["Setting", *labels], changes)),
         _section("Settings in common" if differing else "Config", _table(["Setting", "Value"], common)),
     ]
     head = Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">')

@@ -1,6 +1,7 @@
 """Filming an evaluation episode, with no display."""
 
 import ctypes.util
+import importlib
 import logging
 import os
 import subprocess
@@ -82,15 +83,12 @@ class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._video, self._over = video, False
 
-    def reset(self, **options: Any) -> Any:
-        result = self.env.reset(**options)
-        self._film()
-        return result
-
     def step(self, action: Any) -> Any:
+        self._film()  # rather than at a reset, of which a manager may make several before it plays
         result = self.env.step(action)
-        self._film()
-        self._over |= bool(result[2] or result[3])
+        if result[2] or result[3]:
+            self._film()
+            self._over = True
         return result
 
     def _film(self) -> None:
@@ -112,6 +110,8 @@ def film_run(
         env = make_env(env_cfg).env
     except UsageError as error:
         raise UsageError(f"A video needs an env that takes render_mode='rgb_array'. {error}") from None
+    if hasattr(env.unwrapped, "mujoco_renderer"):
+        _check_opengl()
     with video, closing(SerialEnvManager([lambda: _Filmed(env, video)])) as envs:
         limit = EnvSettings.parse(env_cfg, "env").max_evaluator_steps
         (episode,) = play(trained.policy.eval_mode, envs, 1, seed_sequence(seed, "final evaluation"), limit)
@@ -130,18 +130,24 @@ def _has_only_osmesa() -> bool:
     return bool(ctypes.util.find_library("OSMesa")) and not ctypes.util.find_library("EGL")
 
 
+def _check_opengl() -> None:
+    """For MuJoCo. Gymnasium's own attempt fails obscurely, and again in a destructor."""
+    backend = os.environ.get("MUJOCO_GL")
+    try:
+        if backend in ("egl", "osmesa"):
+            importlib.import_module(f"mujoco.{backend}").GLContext(1, 1).free()
+    except Exception as error:
+        raise UsageError(
+            f"MuJoCo cannot draw with MUJOCO_GL={backend} ({error}). Without a display it needs EGL or OSMesa; "
+            "on Debian, install libegl1 and libgl1-mesa-dri"
+        ) from None
+
+
 def _render(env: gymnasium.Env[Any, Any]) -> Any:
     try:
         frame: Any = env.render()
-    except Exception as error:
-        if isinstance(error, gymnasium.error.DependencyNotInstalled) and "pygame" in str(error):
-            raise missing_extra("pygame", "video") from None
-        if hasattr(env.unwrapped, "mujoco_renderer"):
-            raise UsageError(
-                f"MuJoCo cannot draw with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({error}). Without a display it "
-                "needs EGL or OSMesa; on Debian, install libegl1 and libgl1-mesa-dri"
-            ) from None
-        raise
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise (missing_extra("pygame", "video") if "pygame" in str(error) else UsageError(str(error))) from None
     if np.shape(frame)[2:] != (3,):
         found = f"an array of {frame.shape}" if isinstance(frame, np.ndarray) else repr(type(frame).__name__)
         raise UsageError(f"A video needs the env's render() to return a [height, width, 3] array, not {found}")
