@@ -8,7 +8,7 @@ import numpy as np
 
 from rlpipe.envs.description import EnvDescription
 from rlpipe.envs.manager import Step
-from rlpipe.envs.player import EnvFactory, Player, rows
+from rlpipe.envs.player import EnvFactory, Player
 from rlpipe.envs.records import Array
 from rlpipe.utils.errors import RunError, UsageError
 
@@ -53,7 +53,7 @@ class Group:
         reward, terminated, truncated = np.empty(count, np.float32), np.empty(count, bool), np.empty(count, bool)
         episodes, ended, index = {}, [], 0
         try:
-            for index, action in enumerate(rows(actions)):
+            for index, action in enumerate(actions):
                 next_obs[index], reward[index], terminated[index], truncated[index], over = players[index].step(action)
                 if over:
                     ended.append(index)

@@ -50,9 +50,8 @@ def observation_codec(space: Space) -> ObservationCodec:
 
 
 def _is_image(space: spaces.Box) -> bool:
-    return len(space.shape) == 3 or (
-        _has_pixels(space) and len(space.shape) in (2, 4) and min(space.shape[-3:][:2]) > 4
-    )
+    rank = len(space.shape)
+    return rank == 3 or (_has_pixels(space) and (rank == 4 or (rank == 2 and min(space.shape) > 4)))
 
 
 def _has_pixels(space: spaces.Box) -> bool:

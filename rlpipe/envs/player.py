@@ -35,11 +35,6 @@ class Score:
     """The episode that has just ended was only a life, and the next unseeded `reset` continues the game."""
 
 
-def rows(actions: records.Array) -> list[Any]:
-    """Each env's action. An index is a Python int, which envs check and compare fastest."""
-    return actions.tolist() if actions.ndim == 1 and actions.dtype.kind in "iu" else list(actions.copy())
-
-
 class Player:
     def __init__(self, factory: EnvFactory) -> None:
         env = factory()
@@ -117,9 +112,8 @@ class Player:
         else:
             self._random.state = history["origin"]
             obs = self.reset()
-        for action in rows(
-            np.frombuffer(bytes(history["actions"]), records.record_type(self.description.action_space))
-        ):
+        kind = records.record_type(self.description.action_space)
+        for action in np.frombuffer(bytearray(history["actions"]), kind):
             obs, *_, over = self.step(action)
             if over and not self.between_lives:
                 return None

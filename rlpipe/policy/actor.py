@@ -25,7 +25,6 @@ class Actor:
     def __call__(self, inputs: Batch, generator: torch.Generator = torch.default_generator) -> dict[str, Any]:
         """The `action` for each row of `inputs.obs`, and what else the policy records."""
         policy = self.policy
-        policy.set_training(False)
         if policy.tapes and policy.device.type == "cpu":
             key = self.explores, self._first_weight.data_ptr()  # a tape reads the weights where it found them
             if outputs := policy.tapes.on_arrays(partial(self._act, generator), inputs, key, generator):
@@ -46,4 +45,5 @@ class Actor:
 
     @torch.no_grad()
     def _act(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
+        self.policy.set_training(False)
         return self.policy.explore(inputs, generator) if self.explores else self.policy.greedy(inputs)

@@ -56,7 +56,8 @@ def clipped_policy_loss(
 
 def value_loss(value: Tensor, target: Tensor) -> Tensor:
     """Half the mean squared error. Inputs are `[batch]`."""
-    return 0.5 * torch.nn.functional.mse_loss(value, target)
+    error = value - target
+    return 0.5 * (error * error).mean()
 
 
 class Assessment(NamedTuple):

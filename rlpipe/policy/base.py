@@ -17,7 +17,7 @@ from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.rewards import RewardScale
 from rlpipe.policy.settings import PolicySettings
-from rlpipe.policy.tape import Tapes
+from rlpipe.policy.tapes import Tapes
 from rlpipe.policy.tensors import network_input, to_tensors
 from rlpipe.policy.update import Metrics, UpdateStep
 from rlpipe.utils.errors import UsageError

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, leaves
 from rlpipe.policy.settings import LearnSettings
-from rlpipe.policy.tape import Tapes
+from rlpipe.policy.tapes import Tapes
 from rlpipe.utils.distributed import get_world_size, sum_over_ranks
 from rlpipe.utils.errors import UsageError
 
@@ -34,6 +34,7 @@ class UpdateStep:
         self._inputs = tuple(self._parameters.values())
         size = sum(p.numel() for p in self._inputs)
         self._weights, self._grad, self._mean, self._square = (self._inputs[0].new_zeros(size) for _ in range(4))
+        self._step_size, self._epsilon = self._weights.new_zeros(()), self._weights.new_zeros(())
         self.steps = 0
         self.lr_scale = 1.0
         """What a schedule has left of the learning rate."""
@@ -45,16 +46,12 @@ class UpdateStep:
     def __call__(self, loss: Loss, batch: Batch) -> Metrics:
         """Take one step down `loss(batch)`, and return its metrics."""
         self._adopt()
-        if self.tapes:
-            key = getattr(loss, "__func__", loss), *vars(self._settings).values()
-            metrics = self.tapes.on_tensors(partial(self._differentiate, loss), batch, key)
-        else:
-            metrics = self._differentiate(loss, batch)
-        if (ranks := get_world_size()) > 1:
-            sum_over_ranks(self._grad).div_(ranks)
-        norm = self._clip()
-        self._adam()
-        return {**metrics, "grad_norm": norm}
+        self._count_step()
+        if (ranks := get_world_size()) == 1:
+            return self._run(partial(self._step, loss), batch, loss)
+        metrics = self._run(partial(self._differentiate, loss), batch, loss)
+        sum_over_ranks(self._grad).div_(ranks)
+        return metrics | self._run(lambda _: self._descend(), Batch(), None)
 
     def is_finite(self) -> bool:
         return bool(self._weights.sum().isfinite())
@@ -74,6 +71,17 @@ class UpdateStep:
             if parameter.data_ptr() != weight.data_ptr():
                 parameter.data = weight.copy_(parameter.data)
 
+    def _run(self, function: Callable[[Batch], Metrics], batch: Batch, loss: Loss | None) -> Metrics:
+        if self.tapes is None:
+            return function(batch)
+        key = id(self), getattr(loss, "__func__", loss), *vars(self._settings).values()
+        rows = leaves(batch)[0][1].shape[:1] if self.tapes.compiles and batch.keys() else ()
+        short = bool(rows) and rows[0] < self._settings.batch_size  # a build for each such size would not pay
+        return self.tapes.on_tensors(function, batch, key, compiles=not short)
+
+    def _step(self, loss: Loss, batch: Batch) -> Metrics:
+        return self._differentiate(loss, batch) | self._descend()
+
     def _differentiate(self, loss: Loss, batch: Batch) -> Metrics:
         value, metrics = loss(batch)
         grads = torch.autograd.grad(value, self._inputs, allow_unused=True)
@@ -89,25 +97,26 @@ class UpdateStep:
             offset += parameter.numel()
         return views
 
-    def _clip(self) -> Tensor:
-        norm, limit = self._grad.dot(self._grad).sqrt(), self._settings.grad_clip_value
-        if self._settings.grad_clip_type == "clip_norm":
-            self._grad.div_((norm / limit).clamp_(min=1))
-        elif self._settings.grad_clip_type == "clip_value":
-            self._grad.clamp_(-limit, limit)
-        return norm
-
-    def _adam(self) -> None:
-        """As `torch.optim.Adam`, whose bookkeeping costs more than a small network's whole step."""
-        settings, grad = self._settings, self._grad
+    def _count_step(self) -> None:
+        """What changes from step to step is in tensors, so that one tape serves them all."""
         self.steps += 1
+        correction = (1 - _BETA2**self.steps) ** 0.5
+        learning_rate = (self._learning_rate or self._settings.learning_rate) * self.lr_scale
+        self._step_size.fill_(learning_rate * correction / (1 - _BETA1**self.steps))
+        self._epsilon.fill_(self._settings.adam_eps * correction)
+
+    def _descend(self) -> Metrics:
+        """Clip, then do as `torch.optim.Adam`, whose bookkeeping costs more than a small network's whole step."""
+        settings, grad = self._settings, self._grad
+        norm, limit = grad.dot(grad).sqrt(), settings.grad_clip_value
+        if settings.grad_clip_type == "clip_norm":
+            grad.div_((norm / limit).clamp_(min=1))
+        elif settings.grad_clip_type == "clip_value":
+            grad.clamp_(-limit, limit)
         if settings.weight_decay:
             grad.add_(self._weights, alpha=settings.weight_decay)
         self._mean.lerp_(grad, 1 - _BETA1)
         self._square.mul_(_BETA2).addcmul_(grad, grad, value=1 - _BETA2)
-        correction = (1 - _BETA2**self.steps) ** 0.5
-        step_size = (
-            (self._learning_rate or settings.learning_rate) * self.lr_scale * correction / (1 - _BETA1**self.steps)
-        )
-        deviation = self._square.clamp(min=1e-30).sqrt_()  # the root of 0 takes ten times as long
-        self._weights.addcdiv_(self._mean, deviation.add_(settings.adam_eps * correction), value=-step_size)
+        deviation = self._square.clamp(min=1e-30).sqrt_().add_(self._epsilon)  # the root of 0 takes ten times as long
+        self._weights.addcdiv_(self._mean, deviation.div_(self._step_size), value=-1)
+        return {"grad_norm": norm}

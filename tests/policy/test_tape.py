@@ -5,7 +5,7 @@ from torch import nn
 
 from rlpipe.data import Batch
 from rlpipe.policy import DQNPolicy, PPGOffPolicy, PPOPolicy
-from rlpipe.policy.tape import Tapes
+from rlpipe.policy.tapes import Tapes
 from tests.kit import same_weights
 
 CASES = {

@@ -1,4 +1,4 @@
-"""For a tape: calls that repeat one torch operation into the memory of its first result."""
+"""Functions that repeat a recorded call, into the memory of its first result."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from rlpipe.policy.tapes.recording import Call, Untraceable
 
 Kernel = Callable[[], object]
 
@@ -24,8 +26,11 @@ _UFUNCS: dict[str, np.ufunc] = {
 }
 
 
-def torch_kernels(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Kernel]:
+def torch_kernels(call: Call) -> list[Kernel]:
     """The same kernel again, so the same bits."""
+    op, args, kwargs, result = call
+    if op._schema.is_mutable:
+        return [partial(getattr(Tensor, call.name, op) if call.name.endswith("_") else op, *args, **kwargs)]
     if not isinstance(result, Tensor):
         return [
             lambda: [old.copy_(new) for old, new in zip(result, op(*args, **kwargs), strict=True) if old is not None]
@@ -43,15 +48,15 @@ def torch_kernels(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> li
     return [lambda: result.copy_(op(*args, **kwargs))]
 
 
-def numpy_kernels(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Kernel]:
+def numpy_kernels(call: Call) -> list[Kernel]:
     """NumPy's version where there is one. On a few rows it takes a third of the time, and may round differently."""
-    name = op.overloadpacket.__name__
+    name, (_, args, kwargs, result) = call.name, call
     if (
         kwargs
         or not isinstance(result, Tensor)
         or any(isinstance(a, Tensor) and a.dtype != torch.float32 for a in args)
     ):
-        return torch_kernels(op, args, kwargs, result)
+        return torch_kernels(call)
     arrays, out = [a.numpy() if isinstance(a, Tensor) else a for a in args], result.numpy()
     if name in _UFUNCS and len(args) == _UFUNCS[name].nin:
         return [partial(_UFUNCS[name], *arrays, out)]
@@ -61,7 +66,19 @@ def numpy_kernels(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> li
         return [partial(arrays[0].argmax, args[1], out)]
     if name == "addmm" and out.size * len(arrays[2]) <= 2**18:  # a larger product would wake OpenBLAS's threads
         return [partial(np.dot, *arrays[1:], out), partial(np.add, out, arrays[0], out)]
-    return torch_kernels(op, args, kwargs, result)
+    return torch_kernels(call)
+
+
+def cuda_graph(calls: list[Call]) -> list[Kernel]:
+    """All the kernels in one launch. Capturing them does not run them."""
+    kernels, graph = [kernel for call in calls for kernel in torch_kernels(call)], torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            for kernel in kernels:
+                kernel()
+    except RuntimeError as error:
+        raise Untraceable(f"the CUDA graph could not be captured ({error})") from None
+    return [lambda keep_their_tensors=kernels: graph.replay()]  # type: ignore[misc]
 
 
 def _spellings(op: Any, args: Any, result: Tensor) -> Iterator[tuple[Any, Any]]:

@@ -1,0 +1,75 @@
+"""C++ loops over strided tensors whose shapes are known."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+C_TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.int64: "long long",
+    torch.int32: "int",
+    torch.int16: "short",
+    torch.uint8: "unsigned char",
+    torch.bool: "unsigned char",
+}
+
+
+class Routine(NamedTuple):
+    """Statements, in which `t0`, `t1`, ... point to the first element of each tensor."""
+
+    body: str
+    tensors: Sequence[Tensor]
+
+
+def each_element(statement: str, tensors: Sequence[Tensor], vectorised: bool = True) -> Routine:
+    """Run `statement` throughout the first tensor's shape. In it, `{0}`, `{1}`, ... are the tensors' elements."""
+    loops, elements = _nest(tensors, tensors[0])
+    return Routine(_wrapped(loops, statement.format(*elements), "#pragma omp simd\n" if vectorised else ""), tensors)
+
+
+def accumulate(term: str, total: Tensor, *tensors: Tensor) -> Routine:
+    """Add `term`, in which `{0}`, `{1}`, ... are elements of `tensors`, to `total`, which broadcasts to them."""
+    total = total.expand_as(tensors[0])
+    loops, (*elements, place) = _nest([*tensors, total], tensors[0])
+    term = term.format(*elements)
+    if not loops or f"i{len(loops) - 1}*" in place:
+        return Routine(_wrapped(loops, f"{place} += {term};", "#pragma omp simd\n"), [*tensors, total])
+    inner = _wrapped(loops[-1:], f"sum += {term};", "#pragma omp simd reduction(+:sum)\n")
+    return Routine(
+        _wrapped(loops[:-1], f"{C_TYPES[total.dtype]} sum = 0;\n{inner}\n{place} += sum;"), [*tensors, total]
+    )
+
+
+def each_line(statement: str, dim: int, tensors: Sequence[Tensor]) -> Routine:
+    """Run `statement` for each line along `dim`. In it, `{0}(k)` is element `k` of the first tensor's line."""
+    tensors = [tensor.reshape(1) if tensor.ndim == 0 else tensor for tensor in tensors]
+    starts = [tensor.select(dim, 0) for tensor in tensors]
+    loops, firsts = _nest(starts, starts[0])
+    lines = [
+        f"[&](long k) -> {C_TYPES[tensor.dtype]}& {{ return (&{first})[k * {tensor.stride(dim)}]; }}"
+        for first, tensor in zip(firsts, tensors, strict=True)
+    ]
+    return Routine(_wrapped(loops, statement.format(*[f"({line})" for line in lines])), tensors)
+
+
+def _nest(tensors: Sequence[Tensor], leader: Tensor) -> tuple[list[str], list[str]]:
+    """Loops in the order of `leader`'s memory, merged where every tensor allows; and each tensor's element."""
+    strides = [tensor.expand(leader.shape).stride() for tensor in tensors]
+    dims: list[tuple[int, list[int]]] = []
+    for dim in sorted(range(leader.ndim), key=lambda dim: -leader.stride(dim)):
+        size, steps = leader.shape[dim], [each[dim] for each in strides]
+        if dims and dims[-1][1] == [size * step for step in steps]:
+            dims[-1] = dims[-1][0] * size, steps
+        elif size != 1:
+            dims.append((size, steps))
+    loops = [f"for (long i{n} = 0; i{n} < {size}; i{n}++)" for n, (size, _) in enumerate(dims)]
+    offsets = [[f"i{n}*{steps[t]}" for n, (_, steps) in enumerate(dims) if steps[t]] for t in range(len(tensors))]
+    return loops, [f"t{t}[{' + '.join(terms) or 0}]" for t, terms in enumerate(offsets)]
+
+
+def _wrapped(loops: list[str], statement: str, pragma: str = "") -> str:
+    heads = [*loops[:-1], pragma + loops[-1]] if loops else []
+    return "\n".join([*heads, f"{{ {statement} }}"])

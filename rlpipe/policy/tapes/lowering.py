@@ -1,0 +1,228 @@
+"""Torch's common operations as C++. Whatever is not listed here stays a call to torch."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlpipe.policy.tapes.loops import C_TYPES, Routine, accumulate, each_element, each_line
+from rlpipe.policy.tapes.recording import Call
+
+Arguments = dict[str, Any]
+
+# In the names of each operation's schema. `T` is the type that it computes in, and NaN must come out as NaN.
+_POINTWISE: dict[str, str] = {
+    **dict.fromkeys(["clone", "_to_copy"], "{self}"),
+    **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], "0"),
+    **{name: f"{name}_({{self}})" for name in ("exp", "log", "sqrt", "tanh", "sigmoid")},
+    **{name: f"{{self}} {sign} {{other}}" for name, sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()},
+    "eq": "{self} == {other}",
+    "ne": "{self} != {other}",
+    "copy": "{src}",
+    "fill": "{value}",
+    "neg": "-{self}",
+    "abs": "{self} < 0 ? -{self} : {self}",
+    "add": "{self} + {alpha} * {other}",
+    "sub": "{self} - {alpha} * {other}",
+    "rsub": "{other} - {alpha} * {self}",
+    "mul": "{self} * {other}",
+    "div": "{self} / {other}",
+    "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
+    "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
+    "lerp": "{self} + {weight} * ({end} - {self})",
+    "minimum": "({self} < {other}) | ({self} != {self}) ? {self} : {other}",
+    "maximum": "({self} > {other}) | ({self} != {self}) ? {self} : {other}",
+    "clamp": "clamp_({self}, {min}, {max})",
+    "where": "{condition} != 0 ? {self} : {other}",
+    "masked_fill": "{mask} != 0 ? {value} : {self}",
+    "logical_and": "({self} != 0) & ({other} != 0)",
+    "logical_not": "{self} == 0",
+    "relu": "{self} < 0 ? T(0) : {self}",
+    "threshold_backward": "{self} <= {threshold} ? T(0) : {grad_output}",
+    "tanh_backward": "{grad_output} * (1 - {output} * {output})",
+    "sigmoid_backward": "{grad_output} * (1 - {output}) * {output}",
+    "softplus": "{self} * {beta} > {threshold} ? {self} : log1p_(exp_({self} * {beta})) / {beta}",
+    "softplus_backward": "{grad_output} * ({self} * {beta} > {threshold} ? T(1) : sigmoid_({self} * {beta}))",
+}
+# Those that hold only for one value of an argument.
+_SPECIAL: list[tuple[str, str, Any, str]] = [
+    ("pow", "exponent", 1, "{self}"),
+    ("pow", "exponent", 2, "{self} * {self}"),
+    ("huber_loss", "reduction", 0, "huber_({self} - {target}, {delta})"),
+    ("huber_loss_backward", "reduction", 0, "{grad_output} * clamp_({self} - {target}, -{delta}, {delta})"),
+]
+# Arguments whose whole effect shows in the result's shape, type and strides.
+_DESCRIPTIVE = {"self", "size", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+
+
+def lower(call: Call) -> list[Routine] | None:
+    """Routines that do what `call` did, or None."""
+    result = call.result
+    if not isinstance(result, Tensor) or "out" in call.kwargs:
+        return None
+    if not all(each.dtype in C_TYPES and each.is_cpu and each.numel() for each in [result, *call.tensors]):
+        return None
+    schema = call.op._schema.arguments
+    given = {each.name: each.default_value for each in schema}
+    given |= dict(zip(given, call.args, strict=False)) | call.kwargs
+    name = call.name.removesuffix("_")
+    if name in _OTHERS:
+        return _OTHERS[name](given, result)
+    if name == "bitwise_not" and result.dtype is torch.bool:
+        name = "logical_not"
+    expression, settled = _POINTWISE.get(name), set(_DESCRIPTIVE)
+    for special, argument, value, alternative in _SPECIAL:
+        if special == name and isinstance(given.get(argument), int | float) and given[argument] == value:
+            expression, settled = alternative, {argument, *settled}
+    if expression is None:
+        return None
+    used = list(dict.fromkeys(re.findall(r"{(\w+)}", expression)))
+    if name == "clamp" and result.is_floating_point():
+        given |= {side: far for side, far in (("min", -math.inf), ("max", math.inf)) if given[side] is None}
+    if any(given[each] is not None for each in given.keys() - settled - set(used)):
+        return None
+    return _pointwise(expression, {each: given.get(each) for each in used}, result)
+
+
+def _pointwise(expression: str, operands: Arguments, result: Tensor) -> list[Routine] | None:
+    if not all(isinstance(x, Tensor) or (isinstance(x, int | float) and not math.isnan(x)) for x in operands.values()):
+        return None
+    dtype = result.dtype
+    if dtype is torch.bool and operands:  # a comparison, which computes in its operands' type
+        dtype = reduce(lambda a, b: torch.empty(1, dtype=torch.result_type(a, b)), [*operands.values(), False]).dtype
+    tensors, lines = [result], [f"typedef {C_TYPES[dtype]} T;"]
+    for name, operand in operands.items():
+        if isinstance(operand, Tensor):
+            tensors.append(operand)
+        value = f"{{{len(tensors) - 1}}}" if isinstance(operand, Tensor) else _literal(operand)
+        lines.append(f"T {name}_ = {value};")
+    value = expression.format(**{name: f"{name}_" for name in operands})
+    lines.append(f"{{0}} = ({value}) != 0;" if result.dtype is torch.bool else f"{{0}} = {value};")
+    return [each_element(" ".join(lines), tensors)]
+
+
+def _literal(number: float) -> str:
+    if isinstance(number, int):
+        return f"{int(number)}LL"
+    return repr(float(number)) if math.isfinite(number) else f"{'-' * (number < 0)}__builtin_inf()"
+
+
+def _copy(into: Tensor, source: Tensor | float) -> list[Routine]:
+    return _pointwise("{source}", {"source": source}, into) or []
+
+
+def _floats(*tensors: Tensor) -> bool:
+    return all(tensor.dtype is torch.float32 for tensor in tensors)
+
+
+def _sum(given: Arguments, result: Tensor, mean: bool = False) -> list[Routine] | None:
+    source = given["self"]
+    if not _floats(source, result):
+        return None
+    dims = [dim % max(1, source.ndim) for dim in given.get("dim") or range(source.ndim)]
+    kept = result.view([1 if dim in dims else size for dim, size in enumerate(source.shape)])
+    routines = [*_copy(result, 0), accumulate("{0}", kept, source)]
+    return [*routines, each_element(f"{{0}} /= {source.numel() // result.numel()};", [result])] if mean else routines
+
+
+def _dot(given: Arguments, result: Tensor) -> list[Routine] | None:
+    pair = given["self"], given["tensor"]
+    return [*_copy(result, 0), accumulate("{0} * {1}", result, *pair)] if _floats(result) else None
+
+
+def _product(given: Arguments, result: Tensor) -> list[Routine] | None:
+    """Through the BLAS that torch itself uses. That is column-major, so it computes the transpose."""
+    adds = "mat1" in given
+    left, right = given["mat1" if adds else "self"], given["mat2"]
+    if not adds and 2 < result.shape[1] < 8 <= result.shape[0]:  # MKL takes five times as long over so narrow a result
+        wide = result.new_empty(result.T.shape)
+        routines = _product({"self": right.T, "mat2": left.T}, wide)
+        return routines and [*routines, *_copy(result, wide.T)]
+    layouts = _layout(right), _layout(left)
+    scaled = (given.get("alpha", 1), given.get("beta", 1)) != (1, 1)
+    if None in layouts or scaled or not _floats(left, right, result) or not result.is_contiguous():
+        return None
+    sizes = f"{result.shape[1]}, {result.shape[0]}, {left.shape[1]}"
+    call = Routine(f"gemm_({sizes}, t1, {layouts[0]}, t2, {layouts[1]}, {int(adds)}, t0);", [result, right, left])
+    return [*_copy(result, given["self"]), call] if adds else [call]
+
+
+def _layout(matrix: Tensor) -> str | None:
+    (rows, columns), (down, across) = matrix.shape, matrix.stride()
+    if (across == 1 or columns == 1) and (down >= columns or rows == 1):
+        return f"'N', {max(down, columns)}"
+    if (down == 1 or rows == 1) and (across >= rows or columns == 1):
+        return f"'T', {max(across, rows)}"
+    return None
+
+
+def _cat(given: Arguments, result: Tensor, stacks: bool = False) -> list[Routine]:
+    parts, dim = given["tensors"], given["dim"]
+    places = result.unbind(dim) if stacks else result.split([part.shape[dim] for part in parts], dim)
+    return [routine for place, part in zip(places, parts, strict=True) for routine in _copy(place, part)]
+
+
+def _slice_backward(given: Arguments, result: Tensor) -> list[Routine]:
+    place = torch.ops.aten.slice(result, given["dim"], given["start"], given["end"], given["step"])
+    return [*_copy(result, 0), *_copy(place, given["grad_output"])]
+
+
+def _lines(statement: str, *names: str) -> Callable[[Arguments, Tensor], list[Routine] | None]:
+    """An operation along `dim`, whose statement has the result as `{0}` and then the named float arguments."""
+
+    def lowered(given: Arguments, result: Tensor) -> list[Routine] | None:
+        tensors, dim = [given[name] for name in names], given["dim"]
+        if dim is None or not _floats(*tensors) or not tensors[0].ndim:
+            return None
+        place = result if result.ndim == tensors[0].ndim else result.unsqueeze(dim)
+        return [each_line(f"const long n = {tensors[0].shape[dim]}; {statement}", dim, [place, *tensors])]
+
+    return lowered
+
+
+def _indexed(table: Tensor, given: Arguments, values: Tensor, statement: str) -> list[Routine] | None:
+    """`statement` joins `{0}(at)`, the entry of `table` that each index names, and `{1}(k)`, that index's value."""
+    index, dim = given["index"], given["dim"]
+    if not index.ndim or values.shape != index.shape or table.select(dim, 0).shape != index.select(dim, 0).shape:
+        return None
+    checked = f"long long at = {{2}}(k); if (at < 0 || at >= {table.shape[dim]}) return 1;"
+    loop = f"for (long k = 0; k < {index.shape[dim]}; k++) {{{{ {checked} {statement} }}}}"
+    return [each_line(loop, dim, [table, values, index])]
+
+
+def _scatter_add(given: Arguments, result: Tensor) -> list[Routine] | None:
+    additions = _indexed(result, given, given["src"], "{0}(at) += {1}(k);") if _floats(result) else None
+    return [*_copy(result, given["self"]), *additions] if additions else None
+
+
+_ALL = "for (long k = 0; k < n; k++)"
+_OTHERS: dict[str, Callable[[Arguments, Tensor], list[Routine] | None]] = {
+    "sum": _sum,
+    "mean": lambda given, result: _sum(given, result, mean=True),
+    "dot": _dot,
+    "mm": _product,
+    "addmm": _product,
+    "cat": _cat,
+    "stack": lambda given, result: _cat(given, result, stacks=True),
+    "slice_backward": _slice_backward,
+    "gather": lambda given, result: _indexed(given["self"], given, result, "{1}(k) = {0}(at);"),
+    "scatter_add": _scatter_add,
+    "argmax": _lines(
+        f"long best = 0; {_ALL} if ({{1}}(best) == {{1}}(best) && !({{1}}(k) <= {{1}}(best))) best = k; {{0}}(0) = best;",
+        "self",
+    ),
+    "_log_softmax": _lines(
+        f"float top = {{1}}(0), sum = 0; {_ALL} top = {{1}}(k) > top ? {{1}}(k) : top; "
+        f"{_ALL} sum += exp_({{1}}(k) - top); sum = log_(sum); {_ALL} {{0}}(k) = {{1}}(k) - top - sum;",
+        "self",
+    ),
+    "_log_softmax_backward_data": _lines(
+        f"float sum = 0; {_ALL} sum += {{1}}(k); {_ALL} {{0}}(k) = {{1}}(k) - exp_({{2}}(k)) * sum;",
+        "grad_output",
+        "output",
+    ),
+}
