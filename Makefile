@@ -20,4 +20,5 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/gym-0.25 gym==0.25.2  # the tests need both APIs
 	touch $@

@@ -108,7 +108,7 @@ def test_config_lists_presets_or_fills_in_defaults_and_writes_nothing(rlpipe):
         ("train --algo ppo --env CartPol-v1", "CartPole"),
         ("train --algo ppo --env absent_module:Env-v0", "absent_module"),
         ("train --algo sarsa --env CartPole-v1", "There is no algorithm 'sarsa'"),
-        ("train --algo dqn --env Pendulum-v1", "dqn needs discrete actions"),
+        ("train --algo dqn --env Pendulum-v1", "dqn needs discrete or multi_discrete actions"),
         ("train --algo dqn", "both --algo and --env"),
         ("eval absent", "absent is not a run folder"),
     ],

@@ -5,6 +5,8 @@ from gymnasium import spaces
 from rlpipe import UsageError
 from rlpipe.envs.actions import ActionCodec
 from rlpipe.envs.observations import observation_codec
+from rlpipe.envs.records import unpack
+from rlpipe.policy.tensors import CPU, network_input, to_tensors
 
 
 def test_discrete_spaces_count_from_their_start():
@@ -56,3 +58,28 @@ def test_random_actions_cover_the_space(space):
 def test_an_unsupported_space_is_refused(codec):
     with pytest.raises(UsageError, match="wrap the env"):
         codec(spaces.Text(5))
+
+
+@pytest.mark.parametrize("codec", [observation_codec, ActionCodec])
+def test_an_unsupported_part_is_refused_by_name(codec):
+    with pytest.raises(UsageError, match=r"in Sequence\(Discrete\(2\)"):
+        codec(spaces.Dict(fine=spaces.Discrete(2), odd=spaces.Tuple([spaces.Sequence(spaces.Discrete(2))])))
+
+
+def test_a_stack_of_colour_frames_becomes_one_image():
+    raw = np.random.default_rng(0).integers(256, size=(1, 2, 6, 8, 3), dtype=np.uint8)
+    encoded = observation_codec(spaces.Box(0, 255, (2, 6, 8, 3), np.uint8)).encode(raw)
+    np.testing.assert_array_equal(encoded[0, 4], raw[0, 1, :, :, 1])
+
+
+def test_planes_of_flags_are_not_scaled_like_pixels():
+    encoded = observation_codec(spaces.Box(0, 1, (2, 5, 5), np.uint8)).encode(np.ones((1, 2, 5, 5), np.uint8))
+    assert network_input(to_tensors(encoded, CPU)).unique().tolist() == [1]
+
+
+def test_choices_come_before_dimensions_in_a_composite_action():
+    parts = [spaces.Box(0, 10, (2,)), spaces.Discrete(3, start=1), spaces.MultiBinary(2)]
+    codec = ActionCodec(spaces.Tuple(parts))
+    assert (codec.kind, codec.size) == ("hybrid", [3, 2, 2, 2])
+    box, choice, flags = unpack(spaces.Tuple(parts), codec.decode(np.float32([[2, 1, 0, -0.5, 3]]))[0])
+    assert (box.tolist(), choice, flags.tolist()) == ([2.5, 10], 3, [1, 0])

@@ -8,6 +8,7 @@ from rlpipe import UsageError
 from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher
 from rlpipe.policy import DQNPolicy
+from rlpipe.policy.dqn import quantile_loss
 from rlpipe.policy.epsilon import EpsilonSettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.tensors import network_input, to_tensors
@@ -135,3 +136,29 @@ def test_saved_state_keeps_the_target_network_and_its_period():
         assert_close(resumed.target(transitions()), policy.target(transitions()), rtol=0, atol=0)
         for each in (policy, resumed):
             each.train_on(transitions(), rng())
+
+
+def test_the_quantile_loss_weighs_each_side_of_an_error_by_its_quantile():
+    # tau is 1/4 and 3/4. The errors are 0.5 and 3 for the first quantile, and -1.5 and 1 for the second.
+    loss = quantile_loss(torch.tensor([[0.0, 2.0]]), torch.tensor([[0.5, 3.0]]))
+    assert loss.item() == (0.25 * 0.125 + 0.25 * 2.5) / 2 + (0.25 * 1 + 0.75 * 0.5) / 2
+
+
+def test_quantiles_are_chosen_by_their_mean_and_bootstrapped_one_by_one():
+    class Quantiles(FixedQ):
+        def forward(self, obs):
+            return self.q.expand(len(obs), -1, -1)
+
+    policy = DQNPolicy({"discount_factor": 0.5}, Quantiles([-10, 12], [2, 4]))
+    assert policy.target(transitions()).tolist() == [[2, 3], [1.5, 1.5]]
+
+
+def test_several_choices_are_valued_by_the_mean_of_their_best_options():
+    class Branches(FixedQ):
+        def forward(self, obs):
+            return list(super().forward(obs).split([2, 3], 1))
+
+    policy = DQNPolicy({"discount_factor": 0.5}, Branches(4, 0, 1, 2, 8))
+    assert policy.eval_mode(Batch(obs=np.zeros((1, 1))))["action"].tolist() == [[0, 2]]
+    loss, metrics = policy.loss(Batch(transitions(), action=torch.tensor([[0, 1], [1, 0]])))
+    assert (metrics["q_value"].item(), loss.item()) == ((3 + 0.5) / 2, ((4 - 3) ** 2 + (1.5 - 0.5) ** 2) / 2)

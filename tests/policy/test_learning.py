@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+import rlpipe
 from rlpipe import UsageError
 from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.data.buffer.middleware import sample_range_view
@@ -14,6 +15,8 @@ from rlpipe.envs import EnvAdapter
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher, gae_estimator, multistep_trainer
 from rlpipe.model import DQN, PPG, VAC, Categorical, Gaussian
 from rlpipe.policy import DQNPolicy, PPGOffPolicy, PPOPolicy
+from rlpipe.run.evaluation import evaluate_run
+from tests.kit import settings
 from tests.policy.helpers import FixedQ, ValueIsObs, config, run
 
 STATES = Batch(obs=np.eye(2, dtype=np.float32))
@@ -123,3 +126,55 @@ def test_ppg_learns_both_values_and_the_best_actions(model):
 def test_a_model_that_does_not_suit_the_env_is_refused(algorithm, model, env, message):
     with pytest.raises(UsageError, match=message):
         algorithm({}, model).check_env(EnvAdapter(env()).description)
+
+
+class Gamble(TwoDoors):
+    """One step, which pays 0 or 8 with equal chance."""
+
+    def step(self, action):
+        return 1, 8.0 * self.np_random.integers(2), True, False, {}
+
+
+def test_quantiles_learn_the_spread_of_a_return():
+    learn = {"batch_size": 64, "learning_rate": 0.05, "update_per_collect": 10}
+    cfg = config("dqn", learn=learn, collect={"n_sample": 64})
+    policy, buffer = DQNPolicy(cfg.policy, DQN(2, 2, num_quantiles=2, **SMALL)), ReplayBuffer(2000)
+    make = [lambda seed=seed: _seeded(Gamble(), seed) for seed in range(8)]
+    run(cfg, policy, make, data_pusher(cfg, buffer), OffPolicyLearner(cfg, policy, buffer), iterations=30)
+    # Huber's loss pulls each quantile inwards until 1/4 of the far side balances 3/4 of its distance from the near.
+    np.testing.assert_allclose(policy.model(torch.eye(2))[0].detach(), [[1 / 3, 8 - 1 / 3]] * 2, atol=0.3)
+
+
+def _seeded(env, seed):
+    env.np_random = np.random.default_rng(seed)
+    return env
+
+
+class BothSenses(gymnasium.Env):
+    """Pays for naming both the lit corner of an image and the sign of a number. Either alone earns a half."""
+
+    observation_space = spaces.Dict(image=spaces.Box(0, 255, (3, 3, 1), np.uint8), vector=spaces.Box(-9, 9, (1,)))
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        corner, sign = self.np_random.integers(2, size=2)
+        self.answer, image = 2 * corner + sign, np.zeros((3, 3, 1), np.uint8)
+        image[-corner, -corner] = 255
+        self.obs = {"image": image, "vector": np.float32([9 * (2 * sign - 1)])}
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float(action == self.answer), True, False, {}
+
+
+gymnasium.register("BothSenses-v0", BothSenses)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_dict_task_is_learned_from_its_image_and_its_vector(algo):
+    overrides = {"env.env_id": "BothSenses-v0", "policy.collect.n_sample": 32, "policy.learn.batch_size": 32}
+    model = {"encoder_hidden_size_list": [32], "normalize_obs": True}
+    overrides |= {"policy.model": model, f"policy.learn.{'epoch' if algo == 'ppo' else 'update'}_per_collect": 3}
+    result = rlpipe.train(settings(algo, overrides | {"env.collector_env_num": 16}), steps=1280)
+    assert evaluate_run(result.path, episodes=40, checkpoint="last")["mean_return"] == 1

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+import torch
+
+from rlpipe.data import ReplayBuffer
+from rlpipe.framework.middleware import OffPolicyLearner, data_pusher, gae_estimator, multistep_trainer
+from rlpipe.policy import DQNPolicy, PPOPolicy
+from rlpipe.policy.tensors import to_tensors
+from tests.policy.helpers import FixedQ, ValueIsObs, config, run
+from tests.toys import Counter
+
+DEVIATION = np.std([1, 1.5, 1.75])  # of the discounted sums in an episode of 3 steps, at gamma 0.5
+
+
+@pytest.mark.parametrize("push", [1, 2, 6])
+def test_replayed_rewards_are_scaled_when_learned_from_whatever_the_size_of_a_push(push):
+    learn = {"batch_size": 6, "learning_rate": 1e-9}
+    cfg = config("dqn", reward_norm=True, discount_factor=0.5, collect={"n_sample": push}, learn=learn)
+    policy, buffer = DQNPolicy(cfg.policy, FixedQ(0, 0)), ReplayBuffer(10)
+    later = data_pusher(cfg, buffer), OffPolicyLearner(cfg, policy, buffer)
+    batch = run(cfg, policy, [Counter], *later, iterations=6 // push)[-1].train_data
+    assert batch.reward.tolist() == [1] * 6
+    assert policy.target(to_tensors(batch, policy.device)).ravel().tolist() == pytest.approx([1 / DEVIATION] * 6)
+
+
+def test_the_first_rollout_is_scaled_already_and_counted_once():
+    cfg = config("ppo", reward_norm=True, collect={"n_sample": 3, "discount_factor": 0.5, "gae_lambda": 0})
+    policy = PPOPolicy(cfg.policy, ValueIsObs())
+    ctx = run(cfg, policy, [Counter], gae_estimator(cfg, policy), multistep_trainer(policy))[0]
+    assert ctx.trajectories.value_target.ravel() == pytest.approx(1 / DEVIATION + np.array([0.5, 1, 1.5]))
+    assert policy.state_dict()["reward_scale"]["moments"]["count"] == 3
+    assert policy.reward_scale(torch.tensor([-100.0, 100])).tolist() == [-10, 10]
