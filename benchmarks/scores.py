@@ -1,4 +1,4 @@
-"""Train presets to their budgets, and score the final weights on 20 fresh episodes. It prints rows of docs/scores.md."""
+"""Train presets to their budgets, and score the final weights on 20 fresh episodes. See docs/scores.md."""
 
 import argparse
 import logging

@@ -1,62 +1,72 @@
-"""Steady env steps per second of rlpipe and Stable-Baselines3 on the same work, in alternating runs.
+"""Steady env steps per second of rlpipe and its peers on the same work, in alternating runs.
 
-The peer is installed in a venv of its own under .peers/ on first use. Run this on an otherwise idle machine.
+Run this on an otherwise idle machine. Every compiled run starts with an empty cache.
 """
 
 import argparse
 import json
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from statistics import median
 
 import yaml
+from peers import PACKAGES, peer_python
 
 HERE = Path(__file__).resolve().parent
-WARM_UP_STEPS = {"ppo_cartpole": 2048, "dqn_cartpole": 1200, "ppo_pong": 1024}
-PEER_PACKAGES = {"sb3": ["stable-baselines3", "ale-py", "opencv-python-headless"]}
+WARM_UP_STEPS = {"ppo_cartpole": 2048, "dqn_cartpole": 1200, "sac_pendulum": 300, "ppo_pong": 1024}
+MODES = ["eager", "compiled"]
 
 
-def peer_python(peer: str) -> Path:
-    venv = HERE.parent / ".peers" / peer
-    if not (venv / "installed").exists():
-        print(f"Installing {peer} in {venv}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        pins = ["--constraint", HERE.parent / "constraints.txt"]
-        subprocess.run([venv / "bin/pip", "install", "--quiet", *pins, *PEER_PACKAGES[peer]], check=True)
-        (venv / "installed").touch()
-    return venv / "bin/python"
-
-
-def measure(python: Path | str, library: str, workload: str, seconds: float) -> float:
-    config = json.dumps(yaml.safe_load((HERE / "workloads" / f"{workload}.yaml").read_text()))
-    command = [python, HERE / "runners" / f"run_{library}.py", config, str(WARM_UP_STEPS[workload]), str(seconds)]
+def measure(library: str, workload: str, seconds: float) -> dict[str, float]:
+    config = yaml.safe_load((HERE / "workloads" / f"{workload}.yaml").read_text())
+    config["policy"]["compile"] = library == "compiled"
+    python = sys.executable if library in MODES else peer_python(library)
+    runner = {"eager": "rlpipe", "compiled": "rlpipe", "sbx": "sb3"}.get(library, library)
+    job = {"library": library, "config": config, "warm_up_steps": WARM_UP_STEPS[workload], "seconds": seconds}
     with tempfile.TemporaryDirectory() as scratch:
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
-    if done.returncode:
+        command = [python, HERE / "runners" / f"run_{runner}.py", json.dumps({**job, "launched": time.time()})]
+        env = {**os.environ, "XDG_CACHE_HOME": scratch}
+        done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
+    if done.returncode or "runs eagerly" in done.stderr:
         sys.exit(f"{library} failed on {workload}:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])["steps_per_second"]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def ratio(ours: list[dict[str, float]], theirs: list[dict[str, float]]) -> str:
+    ratios = [a["steps_per_second"] / b["steps_per_second"] for a, b in zip(ours, theirs, strict=True)]
+    return f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WARM_UP_STEPS)}")
+    parser.add_argument("--peers", nargs="*", default=list(PACKAGES), choices=list(PACKAGES))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6, help="timed in each run, after its warm-up")
     args = parser.parse_args()
-    pythons = {"rlpipe": sys.executable, "sb3": peer_python("sb3")}
+    for peer in args.peers:
+        peer_python(peer)
 
-    print("| Workload | rlpipe | SB3 | Ratio, median (range) |\n|---|--:|--:|--:|")
+    print("| Workload | Library | Steps/s | rlpipe eager is | rlpipe compiled is | Start-up | Peak memory |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     for workload in args.workloads or WARM_UP_STEPS:
-        rounds = [
-            [measure(python, library, workload, args.seconds) for library, python in pythons.items()]
-            for _ in range(args.rounds)
-        ]
-        ours, theirs = (statistics.median(rates) for rates in zip(*rounds, strict=True))
-        ratios = [a / b for a, b in rounds]
-        spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-        print(f"| {workload} | {ours:,.0f} | {theirs:,.0f} | {spread} |", flush=True)
+        peers = [peer for peer in args.peers if (peer, workload) != ("sbx", "ppo_pong")]  # its PPO has no CNN
+        runs: dict[str, list[dict[str, float]]] = {library: [] for library in (*MODES, *peers)}
+        for _ in range(args.rounds):
+            for library, results in runs.items():
+                results.append(measure(library, workload, args.seconds))
+        for library, results in runs.items():
+            rate, start_up, build, memory = (median(each[name] for each in results) for name in results[0])
+            ratios = ["" if library in (mode, "compiled") else ratio(runs[mode], results) for mode in MODES]
+            start = f"{start_up:.1f} s" + (f", {build:.1f} s of it compiling" if library == "compiled" else "")
+            print(
+                f"| {workload} | {library} | {rate:,.0f} | {' | '.join(ratios)} | {start} | {memory:,.0f} MB |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

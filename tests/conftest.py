@@ -1,6 +1,9 @@
+import os
 from contextlib import ExitStack
 
 import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and torch's waiting threads spin
 
 
 @pytest.fixture(autouse=True)
@@ -12,9 +15,10 @@ def in_scratch_folder(tmp_path, monkeypatch, request):
 
 @pytest.fixture(autouse=True)
 def with_own_job_secret(tmp_path_factory, monkeypatch):
-    """The user's token is never read or made."""
+    """The user's token and cache are never read or made."""
     monkeypatch.setenv("RLPIPE_TOKEN", "the tests' secret")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 @pytest.fixture

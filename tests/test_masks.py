@@ -128,7 +128,10 @@ def test_a_mask_in_a_dict_observation_binds_each_choice(algo):
     ],
 )
 def test_a_bad_mask_is_explained(mask, error, message):
-    with closing(SerialEnvManager([type("Bad", (Rotating,), {"mask": mask})])) as envs, pytest.raises(error, match=message):
+    with (
+        closing(SerialEnvManager([type("Bad", (Rotating,), {"mask": mask})])) as envs,
+        pytest.raises(error, match=message),
+    ):
         envs.reset([0])
         envs.step(np.zeros(1, int))
 

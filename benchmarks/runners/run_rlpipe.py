@@ -1,7 +1,4 @@
-"""Time rlpipe's standard pipeline. Usage: run_rlpipe.py CONFIG_JSON WARM_UP_STEPS SECONDS"""
-
-import json
-import sys
+"""Time rlpipe's standard pipeline."""
 
 from stopwatch import Stopwatch
 
@@ -11,14 +8,15 @@ from rlpipe.recipes import pipeline
 from rlpipe.utils import set_pkg_seed
 
 if __name__ == "__main__":
-    cfg = compile_config(json.loads(sys.argv[1]))
-    watch = Stopwatch(int(sys.argv[2]), float(sys.argv[3]))
+    watch = Stopwatch()
+    cfg = compile_config(watch.config)
 
     def stop_when_timed(ctx):
         task.finish = watch.lap(ctx.env_step)
+        if task.finish:
+            watch.report()
 
     with task.start():
         set_pkg_seed(cfg.seed)
         task.use(task.serial(*pipeline(cfg), stop_when_timed))
         task.run()
-    watch.report()

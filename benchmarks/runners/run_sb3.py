@@ -1,9 +1,7 @@
-"""Time Stable-Baselines3 on the work of an rlpipe config. Usage: run_sb3.py CONFIG_JSON WARM_UP_STEPS SECONDS"""
+"""Time Stable-Baselines3, or SBX, which is the same on JAX, on the work of an rlpipe config."""
 
-import json
-import sys
+import importlib
 
-import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common import callbacks, env_util, vec_env
 from stopwatch import Stopwatch
@@ -22,15 +20,16 @@ class Timed(callbacks.BaseCallback):
 
 
 def make_envs(env):
+    if "CartPole" in env["env_id"]:
+        torch.set_num_threads(1)  # its best setting for these small networks
     if "NoFrameskip" not in env["env_id"]:
-        torch.set_num_threads(1)  # its best setting for small networks
         return "MlpPolicy", env_util.make_vec_env(env["env_id"], env["collector_env_num"])
     envs = env_util.make_atari_env(f"ale_py:{env['env_id']}", env["collector_env_num"])
     return "CnnPolicy", vec_env.VecFrameStack(envs, env["frame_stack"])
 
 
-def make_agent(config):
-    """Its default networks are those of the PPO workloads."""
+def make_agent(sb3, config):
+    """Its default networks are those of the PPO and SAC workloads."""
     kind, envs = make_envs(config["env"])
     policy = config["policy"]
     learn, steps = policy["learn"], policy["collect"]["n_sample"] // envs.num_envs
@@ -38,6 +37,8 @@ def make_agent(config):
     if policy["type"] == "ppo":
         epochs, entropy = learn["epoch_per_collect"], learn["entropy_weight"]
         return sb3.PPO(kind, envs, n_steps=steps, n_epochs=epochs, ent_coef=entropy, **common)
+    if policy["type"] == "sac":
+        return sb3.SAC(kind, envs, learning_starts=policy["random_collect_size"], **common)
     return sb3.DQN(
         kind,
         envs,
@@ -54,6 +55,7 @@ def make_agent(config):
 
 
 if __name__ == "__main__":
-    watch = Stopwatch(int(sys.argv[2]), float(sys.argv[3]))
-    make_agent(json.loads(sys.argv[1])).learn(10**9, callback=Timed(watch))
+    watch = Stopwatch()
+    library = importlib.import_module("sbx" if watch.job["library"] == "sbx" else "stable_baselines3")
+    make_agent(library, watch.config).learn(10**9, callback=Timed(watch))
     watch.report()

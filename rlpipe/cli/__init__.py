@@ -1,12 +1,13 @@
 """The `rlpipe` command. Each subcommand imports the library only when it runs, so that `--help` is instant."""
 
 import argparse
+import os
 import sys
 import traceback
 from collections.abc import Sequence
 
 from rlpipe import __version__
-from rlpipe.cli import config, evaluate, launch, report, resume, train
+from rlpipe.cli import config, evaluate, export, launch, report, resume, train
 from rlpipe.utils.errors import RunError, UsageError
 
 __all__ = ["main"]
@@ -20,6 +21,7 @@ def build_parser() -> argparse.ArgumentParser:
         "train": train,
         "resume": resume,
         "eval": evaluate,
+        "export": export,
         "report": report,
         "config": config,
         "launch": launch,
@@ -38,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (RunError, OSError) as error:
         if error.__cause__:
             traceback.print_exception(error.__cause__)

@@ -3,13 +3,12 @@
 import argparse
 import json
 
-from rlpipe.cli.options import whole_number
+from rlpipe.cli.options import add_weights_arguments, whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder")
+    add_weights_arguments(parser)
     parser.add_argument("--episodes", type=whole_number(1), default=10, metavar="N", help="how many (default: 10)")
-    parser.add_argument("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
     parser.add_argument("--env", metavar="ID", help="another env with the same spaces")
     parser.add_argument("--seed", type=whole_number(0), default=0, metavar="N", help="of the episodes (default: 0)")
     parser.add_argument("--video", metavar="FILE", help="film the first episode into an .mp4 or a .gif")

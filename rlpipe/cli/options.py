@@ -36,6 +36,11 @@ def add_set_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_weights_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
+
+
 def config_from(args: argparse.Namespace) -> Any:
     """The config that the arguments of `add_config_arguments` describe."""
     from rlpipe.config.loading import load_config, parse_assignment

@@ -90,8 +90,8 @@ class EnvDescription:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvDescription":
-        given = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
-        return cls(data["env_id"], *given, mask_in_info=data["mask_in_info"])  # type: ignore[misc]
+        observations, actions = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
+        return cls(data["env_id"], observations, actions, data["mask_in_info"])
 
     @cached_property
     def _mask_field(self) -> str | None:

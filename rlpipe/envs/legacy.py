@@ -25,8 +25,8 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
         self.observation_space, self.action_space = _converted(env.observation_space), _converted(env.action_space)
         self._takes = inspect.signature(env.unwrapped.reset).parameters
 
-    @property
-    def np_random(self) -> np.random.Generator:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def np_random(self) -> np.random.Generator:
         found = self._env.unwrapped.np_random
         return found if isinstance(found, np.random.Generator) else super().np_random
 

@@ -37,5 +37,4 @@ def mask_field(space: Space, actions: ActionCodec) -> str | None:
 
 def dead_ends(masks: Array, actions: ActionCodec) -> Array:
     """The rows in which some choice has no option left."""
-    stuck: Array = ~np.logical_or.reduceat(masks, [start for start, _ in actions.spans], axis=1).all(1)
-    return stuck
+    return np.asarray(~np.logical_or.reduceat(masks, [start for start, _ in actions.spans], axis=1).all(1))

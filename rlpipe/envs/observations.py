@@ -60,7 +60,9 @@ def _has_pixels(space: spaces.Box) -> bool:
 
 def _storable(rows: Any, stays_uint8: bool) -> Any:
     """In a dtype that torch computes with. A network scales a uint8 image to [0, 1], which suits only pixels."""
-    if stays_uint8 or not isinstance(rows, np.ndarray) or rows.dtype.kind != "u":
+    if not isinstance(rows, np.ndarray):
+        return rows if stays_uint8 else rows.float()
+    if stays_uint8 or rows.dtype.kind != "u":
         return rows
     return rows.astype(np.int16 if rows.dtype == np.uint8 else np.float32)
 
@@ -72,9 +74,10 @@ class _Values(ObservationCodec):
         super().__init__(space)
         shape = space.shape or ()
         self.shape = shape if len(shape) in (1, 2) else (int(np.prod(shape)),)
+        self._is_uint8 = space.dtype == np.uint8
 
     def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
-        return _storable(rows.reshape(-1, *self.shape), self._space.dtype == np.uint8)
+        return _storable(rows if rows.shape[1:] == self.shape else rows.reshape(-1, *self.shape), self._is_uint8)
 
 
 class _Image(ObservationCodec):

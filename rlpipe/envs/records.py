@@ -21,7 +21,7 @@ def is_composite(space: Space) -> bool:
 
 def parts(space: Space) -> list[tuple[str, Any, Space]]:
     """The field, the key and the space of each part of a Dict or Tuple."""
-    pairs = space.items() if isinstance(space, spaces.Dict) else enumerate(space)  # type: ignore[arg-type, var-annotated]
+    pairs = space.items() if isinstance(space, spaces.Dict) else enumerate(space)  # type: ignore[arg-type]
     return [(str(position), key, part) for position, (key, part) in enumerate(pairs)]
 
 

@@ -210,7 +210,10 @@ class Task:
         return [value for value in values if value is not None and isinstance(value, kind)]
 
     def seeds(self, purpose: str, seed: int | None = None) -> np.random.SeedSequence:
-        """A random stream that no other caller, rank or node gets. `seed` defaults to the config's."""
+        """A random stream that no other caller, rank or node gets. `seed` defaults to the config's.
+
+        Ask once, and save your generator's state: a resumed run hands out the same streams again.
+        """
         self._streams[purpose] += 1
         place = get_rank(), self.router.node_id, self.router.incarnation, self._streams[purpose]
         return seed_sequence(self.supervisor.settings.seed if seed is None else seed, purpose, *place)

@@ -54,4 +54,4 @@ class DQN(BundledModel[DQNModelSettings]):
 
     def _shaped(self, output: Tensor) -> Tensor:
         quantiles = self.settings.num_quantiles
-        return output.unflatten(1, (-1, quantiles)) if quantiles else output  # type: ignore[no-any-return]
+        return output.unflatten(1, (-1, quantiles)) if quantiles else output

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlpipe.data.batch import Batch, leaves
+from rlpipe.data.batch import Batch
 from rlpipe.policy.settings import LearnSettings
 from rlpipe.policy.tapes import Tapes
 from rlpipe.utils.distributed import get_world_size, sum_over_ranks
@@ -75,9 +75,7 @@ class UpdateStep:
         if self.tapes is None:
             return function(batch)
         key = id(self), getattr(loss, "__func__", loss), *vars(self._settings).values()
-        rows = leaves(batch)[0][1].shape[:1] if self.tapes.compiles and batch.keys() else ()
-        short = bool(rows) and rows[0] < self._settings.batch_size  # a build for each such size would not pay
-        return self.tapes.on_tensors(function, batch, key, compiles=not short)
+        return self.tapes.on_tensors(function, batch, key, self._settings.batch_size)
 
     def _step(self, loss: Loss, batch: Batch) -> Metrics:
         return self._differentiate(loss, batch) | self._descend()

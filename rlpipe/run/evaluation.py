@@ -15,7 +15,7 @@ from rlpipe.envs.player import Episode
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.actor import Actor
 from rlpipe.run.folder import Run
-from rlpipe.run.trained import load_policy
+from rlpipe.run.trained import TrainedPolicy, load_policy
 from rlpipe.utils.distributed import pulse
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import integer_seeds, seed_sequence
@@ -71,14 +71,7 @@ def evaluate_run(
     seed: int = 0,
 ) -> dict[str, Any]:
     """Score a run's weights on fresh episodes of its env, or of `env_id`."""
-    run = Run.open(path)
-    trained = load_policy(run, checkpoint=checkpoint)
-    env_cfg = dict(load_config(run.config_path).get("env", {})) if run.config_path.is_file() else {}
-    if env_id not in (None, trained.env.env_id, env_cfg.get("env_id")):
-        env_cfg.pop("kwargs", None)
-    env_cfg["env_id"] = env_id or env_cfg.get("env_id") or trained.env.env_id
-    if env_cfg["env_id"] is None:
-        raise UsageError(f"{run.path} was trained on an env that has no Gymnasium id; name one with --env")
+    trained, env_cfg = policy_and_env(path, checkpoint, env_id)
     settings = EnvSettings.parse(env_cfg, "env")
     with closing(make_manager(env_cfg, min(episodes, settings.evaluator_env_num))) as envs:
         _check_same_spaces(trained.env, envs)
@@ -91,6 +84,21 @@ def evaluate_run(
         "returns": returns,
         "lengths": [episode.length for episode in played],
     }
+
+
+def policy_and_env(
+    path: str | os.PathLike[str], checkpoint: str | None, env_id: str | None
+) -> tuple[TrainedPolicy, dict[str, Any]]:
+    """A run's policy, and the `env` section with which to make its env, or `env_id`."""
+    run = Run.open(path)
+    trained = load_policy(run, checkpoint=checkpoint)
+    env_cfg = dict(load_config(run.config_path).get("env", {})) if run.config_path.is_file() else {}
+    if env_id not in (None, trained.env.env_id, env_cfg.get("env_id")):
+        env_cfg.pop("kwargs", None)
+    env_cfg["env_id"] = env_id or env_cfg.get("env_id") or trained.env.env_id
+    if env_cfg["env_id"] is None:
+        raise UsageError(f"{run.path} was trained on an env that has no Gymnasium id; name one with --env")
+    return trained, env_cfg
 
 
 def _check_same_spaces(trained: Any, envs: EnvManager) -> None:

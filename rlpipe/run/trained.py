@@ -13,6 +13,7 @@ from rlpipe.data.batch import Batch
 from rlpipe.envs import records
 from rlpipe.envs.description import EnvDescription
 from rlpipe.policy.base import Policy, algorithm
+from rlpipe.run.export import export_onnx
 from rlpipe.run.folder import Run
 from rlpipe.run.weights import load_weights
 from rlpipe.utils.errors import UsageError
@@ -48,6 +49,10 @@ class TrainedPolicy:
         chosen = self._actor(Batch(env.inputs(encoded) | self._memory))
         self._memory = self._actor.next_memory(chosen, *np.zeros((2, 1), bool))
         return records.unpack(env.action_space, env.actions.decode(chosen["action"])[0])
+
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        """Write this policy as an ONNX graph, with its normalisation and its action mapping inside."""
+        return export_onnx(self.policy, self.env, path)
 
 
 def load_policy(

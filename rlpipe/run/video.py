@@ -14,13 +14,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlpipe.config.loading import load_config
 from rlpipe.envs.factory import make_env
 from rlpipe.envs.serial import SerialEnvManager
 from rlpipe.envs.settings import EnvSettings
-from rlpipe.run.evaluation import play
-from rlpipe.run.folder import Run
-from rlpipe.run.trained import load_policy
+from rlpipe.run.evaluation import play, policy_and_env
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.lazy import missing_extra, require
 from rlpipe.utils.seeding import seed_sequence
@@ -100,12 +97,8 @@ def film_run(
     path: str | os.PathLike[str], video: Video, checkpoint: str | None = None, env_id: str | None = None, seed: int = 0
 ) -> None:
     """Film the episode that `evaluate_run`, given the same arguments, plays first in its first env."""
-    run = Run.open(path)
-    trained = load_policy(run, checkpoint=checkpoint)
-    env_cfg = dict(load_config(run.config_path).get("env", {})) if run.config_path.is_file() else {}
-    own = env_id in (None, trained.env.env_id, env_cfg.get("env_id"))
-    env_cfg["kwargs"] = {**(env_cfg.get("kwargs", {}) if own else {}), "render_mode": "rgb_array"}
-    env_cfg |= {"env_id": env_id or env_cfg.get("env_id") or trained.env.env_id, "is_train": False}
+    trained, env_cfg = policy_and_env(path, checkpoint, env_id)
+    env_cfg |= {"kwargs": {**env_cfg.get("kwargs", {}), "render_mode": "rgb_array"}, "is_train": False}
     try:
         env = make_env(env_cfg).env
     except UsageError as error:

@@ -11,7 +11,7 @@ from rlpipe.envs.factory import make_env, make_manager
 def test_keyword_arguments_and_wrappers_apply_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path])
     (tmp_path / "my_wrappers.py").write_text(
-        "import gymnasium\n\ndef scaled(env, by):\n    return gymnasium.wrappers.TransformReward(env, lambda r: by * r)\n"
+        "from gymnasium import wrappers\nscaled = lambda env, by: wrappers.TransformReward(env, lambda r: by * r)"
     )
     wrappers = [{"ClipReward": {"max_reward": 0.5}}, {"my_wrappers:scaled": {"by": 6}}, "TimeAwareObservation"]
     cfg = {"env_id": "CartPole-v1", "kwargs": {"max_episode_steps": 1}, "wrappers": wrappers}

@@ -53,6 +53,8 @@ ALGORITHMS = {
     "td3": {"policy.type": "td3", **REPLAY, **CONTINUOUS, "policy.learn.actor_update_freq": 3},
     "dqn-priorities-quantiles": {**DQN, "policy.priority": True, "policy.model.num_quantiles": 3},
     "dqn-masks": {**DQN, "env.env_id": "Taxi-v4", "env.kwargs.max_episode_steps": 30},
+    "dqn-compiled": {**DQN, "policy.compile": True},
+    "ppo-compiled": {**PPO, "policy.compile": True, "policy.learn.batch_size": 6, "policy.learn.lr_schedule": "linear"},
     "ppo-recurrent": {**PPO, "policy.model.rnn": "lstm", "policy.learn.sequence_length": 4, "policy.reward_norm": True},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""

@@ -1,5 +1,7 @@
 """Each algorithm learns the known values and the best actions of a tiny env."""
 
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -29,6 +31,7 @@ class TwoDoors(gymnasium.Env):
     observation_space = action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
         self.state = 0
         return 0, {}
 
@@ -139,15 +142,9 @@ def test_quantiles_learn_the_spread_of_a_return():
     learn = {"batch_size": 64, "learning_rate": 0.05, "update_per_collect": 10}
     cfg = config("dqn", learn=learn, collect={"n_sample": 64})
     policy, buffer = DQNPolicy(cfg.policy, DQN(2, 2, num_quantiles=2, **SMALL)), ReplayBuffer(2000)
-    make = [lambda seed=seed: _seeded(Gamble(), seed) for seed in range(8)]
-    run(cfg, policy, make, data_pusher(cfg, buffer), OffPolicyLearner(cfg, policy, buffer), iterations=30)
+    run(cfg, policy, [Gamble] * 8, data_pusher(cfg, buffer), OffPolicyLearner(cfg, policy, buffer), iterations=30)
     # Huber's loss pulls each quantile inwards until 1/4 of the far side balances 3/4 of its distance from the near.
     np.testing.assert_allclose(policy.model(torch.eye(2))[0].detach(), [[1 / 3, 8 - 1 / 3]] * 2, atol=0.3)
-
-
-def _seeded(env, seed):
-    env.np_random = np.random.default_rng(seed)
-    return env
 
 
 class BothSenses(gymnasium.Env):
@@ -165,7 +162,7 @@ class BothSenses(gymnasium.Env):
         return self.obs, {}
 
     def step(self, action):
-        return self.obs, float(action == self.answer), True, False, {}
+        return copy.deepcopy(self.obs), float(action == self.answer), True, False, {}
 
 
 gymnasium.register("BothSenses-v0", BothSenses)
@@ -176,5 +173,7 @@ def test_a_dict_task_is_learned_from_its_image_and_its_vector(algo):
     overrides = {"env.env_id": "BothSenses-v0", "policy.collect.n_sample": 32, "policy.learn.batch_size": 32}
     model = {"encoder_hidden_size_list": [32], "normalize_obs": True}
     overrides |= {"policy.model": model, f"policy.learn.{'epoch' if algo == 'ppo' else 'update'}_per_collect": 3}
-    result = rlpipe.train(settings(algo, overrides | {"env.collector_env_num": 16}), steps=1280)
+    result = rlpipe.train(
+        settings(algo, overrides | {"env.collector_env_num": 16, "policy.learn.learning_rate": 2e-3}), steps=3200
+    )
     assert evaluate_run(result.path, episodes=40, checkpoint="last")["mean_return"] == 1

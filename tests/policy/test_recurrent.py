@@ -55,7 +55,8 @@ def test_learning_sees_the_states_that_acting_saw(rnn, shared):
     policy = PPOPolicy(
         cfg.policy, VAC(1, 2, rnn=rnn, share_encoder=shared, encoder_hidden_size_list=[8], activation="tanh")
     )
-    policy.model.actor_head[-1].weight.data *= 300
+    for parameter in policy.model.parameters():
+        parameter.data.normal_()
     updates = record_updates(policy, "loss")
     later = gae_estimator(cfg, policy), multistep_trainer(policy)
     first, second = run(cfg, policy, [lambda: Counter(3), lambda: Counter(5)], *later, iterations=2)

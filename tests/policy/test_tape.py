@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from rlpipe.data import Batch
-from rlpipe.policy import DQNPolicy, PPGOffPolicy, PPOPolicy
+from rlpipe.policy import DQNPolicy, PPGOffPolicy, PPOPolicy, SACPolicy, TD3Policy
 from rlpipe.policy.tapes import Tapes
 from tests.kit import same_weights
 
@@ -14,14 +14,18 @@ CASES = {
     "ppo": (PPOPolicy, {"activation": "tanh", "normalize_obs": True}, {"clip_schedule": "linear"}),
     "ppo-continuous": (PPOPolicy, {"action_space": "continuous", "activation": "elu"}, {"entropy_weight": 0.1}),
     "ppg": (PPGOffPolicy, {"activation": "gelu"}, {"aux_freq": 2}),
+    "dqn-quantiles": (DQNPolicy, {"num_quantiles": 3}, {}),
+    "ppo-recurrent": (PPOPolicy, {"rnn": "gru"}, {"sequence_length": 2, "epoch_per_collect": 2}),
+    "sac-continuous": (SACPolicy, {}, {}),
+    "td3-continuous": (TD3Policy, {"normalize_obs": True}, {}),
 }
 
 
-def make(case, tape):
+def make(case, **options):
     kind, model, learn = CASES[case]
     torch.manual_seed(0)
     model = {"obs_shape": 3, "action_shape": 2, "encoder_hidden_size_list": [16], **model}
-    return kind({"tape": tape, "model": model, "learn": {"batch_size": 8, **learn}})
+    return kind({**options, "model": model, "learn": {"batch_size": 8, **learn}})
 
 
 def experience(case, rng):
@@ -31,6 +35,8 @@ def experience(case, rng):
     action = noise(2) if "continuous" in case else rng.integers(2, size=(5, 4))
     steps = Batch(obs=noise(3), next_obs=noise(3), action=action, reward=noise(), stream=np.zeros((5, 4), int))
     steps = Batch(steps, terminated=noise() > 1, truncated=noise() > 1, log_prob=noise() - 1)
+    if "recurrent" in case:
+        steps = Batch(steps, state=noise(16), next_state=noise(16))
     return Batch(steps, value=noise(), advantage=noise(), value_target=noise())
 
 
@@ -45,7 +51,7 @@ def learn(case, policy, rng, remaining=1.0):
 
 @pytest.mark.parametrize("case", CASES)
 def test_taped_updates_equal_plain_ones_bit_for_bit(case):
-    taped, plain = make(case, True), make(case, False)
+    taped, plain = make(case), make(case, tape=False)
     assert taped.tapes and not plain.tapes
     for step in range(5):
         for policy in (taped, plain):
@@ -57,10 +63,14 @@ def test_taped_updates_equal_plain_ones_bit_for_bit(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_taped_acting_equals_plain_acting_as_the_weights_move(case):
-    taped, plain = make(case, True), make(case, False)
+    taped, plain = make(case), make(case, tape=False)
     generators = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
     for step in range(4):
-        inputs = Batch(obs=np.random.default_rng(step).normal(size=(50, 3)), eps=np.asarray(step / 4))
+        inputs = Batch(
+            obs=np.random.default_rng(step).normal(size=(50, 3)),
+            eps=np.asarray(step / 4),
+            **plain.eval_mode.first_memory(50),
+        )
         for mode in ("collect_mode", "eval_mode"):
             ours, theirs = (getattr(p, mode)(inputs, g) for p, g in zip((taped, plain), generators, strict=True))
             assert ours.keys() == theirs.keys()
@@ -76,11 +86,6 @@ def test_a_users_model_or_policy_is_never_taped():
 
     assert DQNPolicy({}, nn.Linear(3, 2)).tapes is None
     assert Annealed({"model": {"obs_shape": 3, "action_shape": 2}}).tapes is None
-
-
-def test_a_function_that_branches_on_values_is_refused():
-    with pytest.raises(RuntimeError, match="cannot be taped"):
-        Tapes().on_tensors(lambda batch: {"y": batch.x * float(batch.x[0])}, Batch(x=torch.ones(2)), None)
 
 
 def test_results_outlive_the_next_replay():

@@ -28,6 +28,10 @@ class FramePool:
         self._free: list[int] = []
 
     @property
+    def stacked(self) -> bool:
+        return self._depth > 1
+
+    @property
     def nbytes(self) -> int:
         return self._frames.nbytes + self._index.nbytes + self._last_user.nbytes
 
@@ -38,29 +42,29 @@ class FramePool:
         return self._read(self._index[1, slots])
 
     def write(self, rows: Rows, previous: Rows, obs: NDArray[Any], next_obs: NDArray[Any]) -> NDArray[np.bool_]:
-        """Store one step of several streams, and return where `obs` is the `next_obs` of row `previous`.
+        """Store some rows, and return where `obs` is the `next_obs` of row `previous`.
 
-        `previous` is -1 where a stream has no earlier row that stays in the ring.
+        `previous` is -1 where a stream has no earlier row that stays in the ring. Unless observations are
+        `stacked`, it may be one of `rows`.
         """
         count, slots = len(rows), rows % self._capacity
         obs, next_obs = (array.reshape(count, self._depth, *self._frame_shape) for array in (obs, next_obs))
         if rows[-1] >= self._capacity:
             self._evict(rows[rows >= self._capacity] - self._capacity)
 
-        index = self._index[1, previous % self._capacity]
+        self._index[1, slots, -1:] = self._store(next_obs[:, -1:])
+        index, next_index = self._index[1, previous % self._capacity], self._index[1, slots]
         follows = (previous >= 0) & _same(self._frames[index], obs)
         if not follows.all():
             index[~follows] = self._store(obs[~follows])
 
-        next_index = np.empty_like(index)
-        next_index[:, -1:] = self._store(next_obs[:, -1:])
-        if self._depth > 1:
+        if self.stacked:
             next_index[:, :-1] = index[:, 1:]
             unshifted = ~_same(obs[:, 1:], next_obs[:, :-1])
             next_index[unshifted, :-1] = self._store(next_obs[unshifted, :-1])
 
         self._index[0, slots], self._index[1, slots] = index, next_index
-        self._last_user[index] = self._last_user[next_index] = rows[:, None]
+        self._last_user[next_index] = self._last_user[index] = rows[:, None]  # in this order, so the later row wins
         return follows
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,7 +87,7 @@ class FramePool:
 
     def _evict(self, rows: Rows) -> None:
         index = self._index[:, rows % self._capacity]
-        self._free += np.unique(index[self._last_user[index] == rows[:, None]]).tolist()
+        self._free += sorted(set(index[self._last_user[index] == rows[:, None]].tolist()))
 
     def _store(self, frames: NDArray[Any]) -> NDArray[np.int32]:
         """Copy `[rows, frames, ...]` into free places, and return those."""

@@ -1,6 +1,7 @@
 """The ring of rows behind a replay buffer and all its views."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -55,9 +56,10 @@ class Storage:
         if self._pools is None:
             self._allocate(batch[0, 0])
         first, (steps, envs) = self.stop, batch.reward.shape
-        for t in range(steps):
-            for env in range(0, envs, self.capacity):
-                self._push_step(batch[t, env : env + self.capacity])
+        rows, stacked = batch.flatten(), any(pool.stacked for _, pool in leaves(self._pools))
+        size = min(self.capacity, envs if stacked else steps * envs)
+        for at in range(0, steps * envs, size):
+            self._write(rows if size == steps * envs else rows[at : at + size])
         for listener in self.listeners:
             listener(np.arange(max(first, self.start), self.stop))
 
@@ -128,21 +130,26 @@ class Storage:
         plain.reward = np.float32(0)  # whole-number rewards in the first push must not round the later ones
         self._columns = plain.map(lambda leaf: np.zeros((self.capacity, *leaf.shape), leaf.dtype))
 
-    def _push_step(self, step: Batch) -> None:
-        rows = np.arange(self.stop, self.stop + len(step))
+    def _write(self, batch: Batch) -> None:
+        rows = np.arange(self.stop, self.stop + len(batch))
         slots = rows % self.capacity
         self.stop += len(rows)
-        streams = step.stream.tolist()
-        previous = np.array([self._open_episodes.pop(stream, -1) for stream in streams])
-        previous[previous < self.start] = -1
-
-        matches = tree_map(lambda pool, *pair: pool.write(rows, previous, *pair), self._pools, step.obs, step.next_obs)
-        follows = np.logical_and.reduce([match for _, match in leaves(matches)])
+        previous = self._link(rows, batch)
+        matches = tree_map(
+            lambda pool, *pair: pool.write(rows, previous, *pair), self._pools, batch.obs, batch.next_obs
+        )
+        follows = reduce(np.logical_and, [match for _, match in leaves(matches)])
         self._successor[slots] = 0
         self._successor[previous[follows] % self.capacity] = rows[follows]
-        tree_map(lambda column, new: column.__setitem__(slots, new), self._columns, step.select(*self._columns.keys()))
+        for name, column in self._columns.items():
+            tree_map(lambda into, new: into.__setitem__(slots, new), column, batch[name])
 
-        ended = (step.terminated | step.truncated).tolist()
-        for stream, row, done in zip(streams, rows.tolist(), ended, strict=True):
+    def _link(self, rows: Rows, batch: Batch) -> Rows:
+        """For each row, the one before it in its episode, or -1 if none is held."""
+        previous, start, ended = [], self.start, (batch.terminated | batch.truncated).tolist()
+        for stream, row, done in zip(batch.stream.tolist(), rows.tolist(), ended, strict=True):
+            before = self._open_episodes.pop(stream, -1)
+            previous.append(before if before >= start else -1)
             if not done:
                 self._open_episodes[stream] = row
+        return np.array(previous)

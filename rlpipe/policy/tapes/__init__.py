@@ -42,12 +42,16 @@ class Tapes:
     def __reduce__(self) -> tuple[Any, ...]:
         return Tapes, (self.compiles,)  # a copy of a policy must not replay on the original's tensors
 
-    def on_tensors(self, function: Function, batch: Batch, key: Hashable, compiles: bool = True) -> dict[str, Tensor]:
-        """`function(batch)`: bit for bit, or within rounding if it is compiled."""
+    def on_tensors(self, function: Function, batch: Batch, key: Hashable, usual_rows: int = 0) -> dict[str, Tensor]:
+        """`function(batch)`: bit for bit, or within rounding if it is compiled.
+
+        A batch with fewer than `usual_rows` is not compiled, since a build for each such size would not pay.
+        """
         inputs = leaves(batch)
         key = key, *[(path, tensor.shape, tensor.dtype) for path, tensor in inputs]
         if (tape := self._tapes.get(key, _NEW)) is _NEW:
-            tape = self._add(key, function, batch, torch_kernels, compiles, torch.default_generator)
+            short = any(tensor.ndim and len(tensor) < usual_rows for _, tensor in inputs[:1])
+            tape = self._add(key, function, batch, torch_kernels, not short, torch.default_generator)
         if tape is None:
             return function(batch)
         for place, (_, tensor) in zip(tape.inputs, inputs, strict=True):

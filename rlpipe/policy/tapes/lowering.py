@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import torch
@@ -92,8 +91,11 @@ def _pointwise(expression: str, operands: Arguments, result: Tensor) -> list[Rou
     if not all(isinstance(x, Tensor) or (isinstance(x, int | float) and not math.isnan(x)) for x in operands.values()):
         return None
     dtype = result.dtype
+    if dtype is torch.bool and len(operands) > 2:
+        return None
     if dtype is torch.bool and operands:  # a comparison, which computes in its operands' type
-        dtype = reduce(lambda a, b: torch.empty(1, dtype=torch.result_type(a, b)), [*operands.values(), False]).dtype
+        first, *others = operands.values()
+        dtype = torch.result_type(first, others[-1] if others else first)
     tensors, lines = [result], [f"typedef {C_TYPES[dtype]} T;"]
     for name, operand in operands.items():
         if isinstance(operand, Tensor):
@@ -212,7 +214,7 @@ _OTHERS: dict[str, Callable[[Arguments, Tensor], list[Routine] | None]] = {
     "gather": lambda given, result: _indexed(given["self"], given, result, "{1}(k) = {0}(at);"),
     "scatter_add": _scatter_add,
     "argmax": _lines(
-        f"long best = 0; {_ALL} if ({{1}}(best) == {{1}}(best) && !({{1}}(k) <= {{1}}(best))) best = k; {{0}}(0) = best;",
+        f"long at = 0; {_ALL} if ({{1}}(at) == {{1}}(at) && !({{1}}(k) <= {{1}}(at))) at = k; {{0}}(0) = at;",
         "self",
     ),
     "_log_softmax": _lines(

@@ -1,0 +1,16 @@
+"""Write a run's policy as an ONNX graph, from raw observations to legal actions."""
+
+import argparse
+
+from rlpipe.cli.options import add_weights_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_weights_arguments(parser)
+    parser.add_argument("file", metavar="FILE.onnx", help="the file to write")
+
+
+def run(args: argparse.Namespace) -> None:
+    from rlpipe.run.trained import load_policy
+
+    print(load_policy(args.run, checkpoint=args.checkpoint).export(args.file))

@@ -1,0 +1,104 @@
+"""A trained policy as an ONNX graph, from raw observations to legal actions."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpipe.data.batch import Batch
+from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.records import Space, is_composite, parts
+from rlpipe.policy.base import Policy
+from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.files import write_atomically
+from rlpipe.utils.lazy import require
+
+
+def export_onnx(policy: Policy[Any], env: EnvDescription, path: str | os.PathLike[str]) -> Path:
+    path = Path(path).expanduser()
+    if path.suffix.lower() != ".onnx":
+        raise UsageError(f"The exported file's name must end in .onnx, which {path} does not")
+    require("onnxscript", "onnx")
+    graph = _Graph(policy, env).eval()
+    batch = torch.export.Dim.DYNAMIC
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                graph,
+                (list(graph.examples.values()),),
+                input_names=list(graph.examples),
+                output_names=graph.output_names,
+                dynamic_shapes=([{0: batch} for _ in graph.examples],),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        raise RunError(f"{type(policy.model).__name__} cannot be exported to ONNX: {cause}") from error
+    assert program is not None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, program.model_proto.SerializeToString())
+    return path
+
+
+class _Graph(nn.Module):
+    """What `TrainedPolicy.act` does, through the same codec, for a batch and with a tensor for each part."""
+
+    def __init__(self, policy: Policy[Any], env: EnvDescription) -> None:
+        super().__init__()
+        self.model, self._policy, self._env = policy.model, policy, env
+        examples = {
+            name: np.zeros((2, *(space.shape or ())), space.dtype)
+            for name, space in _leaves(env.observation_space, "obs")
+        }
+        if env.mask_in_info:
+            examples["action_mask"] = np.ones((2, sum(env.actions.choices)), bool)
+        memory = policy.eval_mode.first_memory(2)
+        self.examples = {name: torch.from_numpy(array) for name, array in (examples | memory).items()}
+        self.output_names = [name for name, _ in _leaves(env.action_space, "action")] + ["next_state"] * len(memory)
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        given = iter(tensors)
+        rows = _nested(self._env.raw_space, given)
+        inputs = self._env.inputs(self._env.encode(rows, torch.tensor))
+        outputs = self._policy.greedy(Batch(inputs | dict(zip(["state"], given, strict=False))))
+        actions = self._env.actions.values(outputs.pop("action"), torch.tensor)
+        return [*_flat(self._env.action_space, actions), *outputs.values()]
+
+
+def _leaves(space: Space, name: str) -> Iterator[tuple[str, Space]]:
+    if is_composite(space):
+        for _, key, part in parts(space):
+            yield from _leaves(part, f"{name}.{key}")
+    else:
+        yield name, space
+
+
+def _nested(space: Space, tensors: Iterator[Tensor]) -> Any:
+    """By field, as rows of the space's record type are."""
+    return {field: _nested(part, tensors) for field, _, part in parts(space)} if is_composite(space) else next(tensors)
+
+
+def _flat(space: Space, values: Any) -> list[Tensor]:
+    if is_composite(space):
+        return [tensor for _, key, part in parts(space) for tensor in _flat(part, values[key])]
+    return [values.to(getattr(torch, str(space.dtype)))]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter reports on its own passes and on libraries that we do not use."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,191 @@
+"""Compiled tapes against torch, an operation at a time and an algorithm at a time."""
+
+import logging
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import rlpipe
+from rlpipe import RunError
+from rlpipe.data import Batch
+from rlpipe.policy import DQNPolicy
+from rlpipe.policy.tapes import Tapes, lowering
+from rlpipe.policy.tapes.recording import record
+from tests.kit import same_weights
+from tests.policy.test_tape import CASES, experience, learn, make
+
+pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+
+
+def operations(batch):
+    """All that is lowered, forwards and backwards. `x` and `y` are `[5, 9, 4]`."""
+    x, y, flags, index = batch.x, batch.y, batch.flags, batch.index
+    x = x.transpose(0, 1).contiguous().transpose(0, 1).requires_grad_()
+    matrix, row = x[:, :, 1], y[0, :, :1]
+    smooth = [
+        *(function(x) for function in (torch.exp, torch.tanh, torch.sigmoid, torch.relu, torch.neg, torch.square)),
+        functional.softplus(30 * x),
+        (x * x + 1).sqrt().log(),
+        torch.add(x, row, alpha=3) - 2,
+        1 - x / (y * y + 1),
+        torch.where(flags, x, y[:1]),
+        x.masked_fill(~flags, 2.0),
+        x.clamp(-0.5, 0.3) + x.clamp(min=0.1) + x.clamp(-row.abs(), row.abs()),
+        functional.huber_loss(x, y, reduction="none", delta=0.7),
+        torch.minimum(x, y) + 2 * torch.maximum(x, y),
+        *(x.sum(dims, keepdim=keep) for dims in (0, 1, -1, (0, 2)) for keep in (False, True)),
+        x.mean(1),
+        x.mean(),
+        *(x.log_softmax(dim) for dim in (0, 1, -1)),
+        x.gather(1, index),
+        x[1:4, ::2],
+        torch.cat([x, y[:, :2], x[:, 3:4]], 1),
+        torch.stack([x, y], -1),
+        matrix.contiguous() @ y[0],
+        matrix.contiguous().T @ y[:, 0],
+        torch.addmm(y[0, 0], matrix.contiguous(), y[1]),
+        y[:, :1, 0].contiguous() @ x[0, :1],
+        torch.dot(x[0, 0], y[0, 0]),
+    ]
+    grads = [torch.autograd.grad((each * each).sum(), x, retain_graph=True)[0] for each in smooth]
+    x = x.detach()
+    others = [
+        *(compare(x, 0.1) for compare in (torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne)),
+        index > 2.5,
+        index / 2,
+        index * 3 + 1,
+        (x * 5).clamp(-9, 9).masked_fill(x != x, 0).long(),
+        flags * 0.5,
+        x.bool(),
+        x.double() * 0.1,
+        *(x.argmax(dim) for dim in (0, 1, 2)),
+        x.clone().lerp_(y, 0.1).addcmul_(x, y, value=2).addcdiv_(x, y * y + 1, value=-3),
+        torch.tensor([1.0, 2.0]).add_(x[0, 0, 0]),
+        torch.zeros(4).add_(x[0, 0]),
+        x.clone().fill_(3),
+        torch.div(index, 2, rounding_mode="floor"),
+        x.cumsum(1),
+    ]
+    return {str(number): each.detach() for number, each in enumerate([*smooth, *grads, *others])}
+
+
+def inputs(seed, with_nan=False):
+    generator = torch.Generator().manual_seed(seed)
+    x, y = torch.randn(2, 5, 9, 4, generator=generator)
+    x[0, 0, 0], x[1, 2, :2], y[1, 2, 0] = 0.1, 0, 0
+    if with_nan:
+        x[2, 3, 1] = torch.nan
+    return Batch(x=x, y=y, flags=y.roll(1) > 0, index=torch.randint(9, (5, 3, 4), generator=generator))
+
+
+def test_each_operation_equals_torchs():
+    tapes = Tapes(compiles=True)
+    for seed in range(4):
+        found, expected = tapes.on_tensors(operations, inputs(seed), None), operations(inputs(seed))
+        assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert tapes.compiles
+
+    found, expected = tapes.on_tensors(operations, inputs(0, True), None), operations(inputs(0, True))
+    lost = [name for name in expected if expected[name].isnan().any() and not found[name].isnan().any()]
+    assert not lost, "a NaN must not vanish"
+
+    calls = record(operations, inputs(0), torch.default_generator)[0]
+    lowered = {call.name.removesuffix("_") for call in calls if lowering.lower(call)}
+    assert lowered >= {*lowering._POINTWISE, *lowering._OTHERS} - {
+        "zero",
+        "zeros_like",
+        "new_zeros",
+        "copy",
+        "logical_not",
+    }
+
+
+def test_an_index_out_of_range_is_an_error():
+    tapes, batch = Tapes(compiles=True), inputs(0).select("x", "index")
+    tapes.on_tensors(lambda batch: {"y": batch.x.gather(1, batch.index)}, batch, None)
+    with pytest.raises(RunError, match="out of range"):
+        tapes.on_tensors(None, Batch(batch, index=batch.index + 9), None)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_compiled_updates_agree_with_eager_ones(case, caplog):
+    compiled, eager = make(case, compile=True), make(case, tape=False)
+    for step in range(6):
+        results = [learn(case, policy, np.random.default_rng(step), 1 - step / 6) for policy in (compiled, eager)]
+        assert_close(*results, rtol=1e-3, atol=1e-4)
+    assert_close(compiled.weights(), eager.weights(), rtol=1e-3, atol=1e-4)
+    assert not same_weights(compiled.weights(), make(case).weights())
+    assert compiled.tapes.compiles and "eagerly" not in caplog.text
+
+
+def test_builds_are_announced_cached_and_not_repeated_for_schedules_or_short_minibatches(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    caplog.set_level(logging.INFO)
+
+    def train():
+        policy = make("ppo", compile=True)  # 20 rows, in minibatches of 8, 8 and 4
+        for step in range(3):
+            learn("ppo", policy, np.random.default_rng(step), 1 - step / 3)
+        return policy.weights()
+
+    assert same_weights(first := train(), train())
+    [build] = (tmp_path / "rlpipe").iterdir()
+    assert caplog.text.count("Compiling") == 1
+    damaged = build.read_bytes()[:1000]
+    build.unlink()  # it is still mapped
+    build.write_bytes(damaged)
+    assert same_weights(first, train())
+    assert caplog.text.count("Compiling") == 2
+
+
+def dqn_on(model, steps=4, **settings):
+    torch.manual_seed(0)
+    policy = DQNPolicy({"learn": {"batch_size": 20, "adam_eps": 1e-3}, **settings}, model())
+    for step in range(steps):
+        rows = experience("dqn", np.random.default_rng(step)).flatten()
+        policy.train_on(rows, np.random.default_rng(0))
+        action = policy.eval_mode(rows.select("obs"))["action"]
+    return policy.weights(), action.tolist()
+
+
+def test_a_users_model_compiles_with_its_buffers_and_its_dropout(caplog):
+    def model():
+        image = [nn.Linear(3, 16), nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.Flatten()]
+        return nn.Sequential(*image, nn.Dropout(), nn.GELU(), nn.LayerNorm(18), nn.Linear(18, 2))
+
+    assert_close(dqn_on(model, compile=True), dqn_on(model), rtol=1e-4, atol=1e-5)
+    assert "eagerly" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "odd", [lambda x: x if x.sum() > 0 else -x, lambda x: x + torch.tensor(x.tolist()), lambda x: x + x[x > 0].sum()]
+)
+def test_a_model_that_cannot_be_traced_warns_once_and_runs_eagerly(odd, caplog):
+    class Model(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.BatchNorm1d(3), nn.Linear(3, 2))
+
+        def forward(self, obs):
+            return odd(super().forward(obs))
+
+    assert_close(dqn_on(Model, compile=True), dqn_on(Model), rtol=0, atol=0)
+    assert caplog.text.count("runs eagerly") == 1
+
+
+@pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "no working C"), ("false", "false failed")])
+def test_without_a_compiler_it_warns_once_and_runs_eagerly(compiler, cause, monkeypatch, caplog):
+    monkeypatch.setenv("CXX", compiler)
+    assert same_weights(dqn_on(lambda: nn.Linear(3, 2), compile=True)[0], dqn_on(lambda: nn.Linear(3, 2))[0])
+    assert caplog.text.count("runs eagerly") == 1 and cause in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["cartpole_ppo", "cartpole_dqn"])
+def test_compiled_presets_solve_cartpole(preset, caplog):
+    assert rlpipe.train(preset, overrides={"policy.compile": True}).summary["status"] == "solved"
+    assert "eagerly" not in caplog.text

@@ -1,0 +1,88 @@
+"""The exported graph acts as `load_policy` does."""
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium import spaces
+
+import rlpipe
+from rlpipe import UsageError
+from rlpipe.cli import main
+from tests.kit import settings
+from tests.spaces import Generated
+
+pytestmark = pytest.mark.slow
+
+NORMALISED = {"policy.model.normalize_obs": True, "policy.learn.learning_rate": 0.02}
+
+
+class Pictures(Generated):
+    def __init__(self):
+        super().__init__()
+        self.observation_space, self.action_space = spaces.Box(0, 255, (40, 36, 3), np.uint8), spaces.Box(-2, 5, (2,))
+
+
+class Everything(Generated):
+    def __init__(self):
+        super().__init__()
+        inner = [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([[2, 3]]), spaces.Box(0, 1, (2, 4, 4), np.uint8)]
+        self.observation_space = spaces.Dict(inner=spaces.Tuple(inner), x=spaces.Box(-9, 9, (), np.float64))
+        actions = [spaces.Box(0, 500, (2,), np.int32), spaces.MultiBinary(3), spaces.Discrete(4, start=7)]
+        self.action_space = spaces.Tuple(actions)
+
+
+gymnasium.register("Pictures-v0", Pictures, disable_env_checker=True)
+gymnasium.register("Everything-v0", Everything, disable_env_checker=True)
+
+CASES = {
+    "discrete": ("dqn", "CartPole-v1", {**NORMALISED, "policy.model.num_quantiles": 3}),
+    "continuous": ("sac", "Pendulum-v1", {**NORMALISED, "policy.random_collect_size": 0}),
+    "image": ("ppo", "Pictures-v0", {"policy.model.encoder_hidden_size_list": [4, 4, 4, 8]}),
+    "masked, recurrent": ("ppo", "Taxi-v4", {"policy.model.rnn": "lstm", "policy.learn.sequence_length": 4}),
+    "nested": ("ppo", "Everything-v0", NORMALISED),
+}
+
+
+def flat(value, name):
+    if isinstance(value, dict | tuple):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        return {path: leaf for key, part in parts for path, leaf in flat(part, f"{name}.{key}").items()}
+    return {name: np.asarray(value)}
+
+
+@pytest.mark.parametrize(("algo", "env_id", "overrides"), CASES.values(), ids=CASES)
+def test_onnxruntime_gives_the_same_actions(algo, env_id, overrides):
+    run = rlpipe.train(
+        settings(algo, {"env.env_id": env_id, "policy.eval.evaluator.eval_freq": 0, **overrides}), steps=80
+    )
+    assert main(["export", str(run.path), "new folder/policy.onnx"]) == 0
+    session = onnxruntime.InferenceSession("new folder/policy.onnx")
+    policy, env = rlpipe.load_policy(run.path), gymnasium.make(env_id)
+    memory = {
+        each.name: np.zeros((1, each.shape[1]), np.float32) for each in session.get_inputs() if each.name == "state"
+    }
+    obs, info = env.reset(seed=0)
+    env.action_space.seed(0)
+    seen = set()
+    for _ in range(40):
+        feed = {name: np.stack([leaf] * 3) for name, leaf in flat(obs, "obs").items()}
+        feed |= {"action_mask": np.stack([info["action_mask"] != 0] * 3)} if "action_mask" in info else {}
+        feed |= {name: state[:1].repeat(3, 0) for name, state in memory.items()}
+        outputs = dict(zip([each.name for each in session.get_outputs()], session.run(None, feed), strict=True))
+        memory = {"state": outputs.pop("next_state")} if memory else {}
+        expected = flat(policy.act(obs, info), "action")
+        assert outputs.keys() == expected.keys()
+        for name, action in expected.items():
+            np.testing.assert_allclose(outputs[name][2], action, atol=1e-5, strict=True)
+        seen.add(str(expected))
+        obs, _, terminated, truncated, info = env.step(env.action_space.sample())
+        if terminated or truncated:
+            obs, info = env.reset()
+    assert len(seen) > 1
+
+
+def test_another_file_is_not_overwritten():
+    run = rlpipe.train(settings(), steps=8)
+    with pytest.raises(UsageError, match=r"must end in \.onnx"):
+        rlpipe.load_policy(run.path).export(run.weights_path("last"))
