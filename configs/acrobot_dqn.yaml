@@ -3,13 +3,17 @@ env: {env_id: Acrobot-v1, collector_env_num: 4}
 policy:
   type: dqn
   compile: true
-  discount_factor: 0.99
-  nstep: 3
   random_collect_size: 1000
   model: {encoder_hidden_size_list: [128, 128], head_layer_num: 0, normalize_obs: true}
-  learn: {update_per_collect: 8, batch_size: 128, learning_rate: 1.0e-3, lr_schedule: linear, target_update_freq: 250}
+  learn:
+    update_per_collect: 16
+    batch_size: 128
+    learning_rate: 1.0e-3
+    lr_schedule: linear
+    target_update_freq: 250
+    loss: huber
   collect: {n_sample: 16}
   eval: {evaluator: {eval_freq: 10_000}}
   other:
-    eps: {type: linear, start: 1.0, end: 0.05, decay: 12_000}
-    replay_buffer: {replay_buffer_size: 50_000}
+    eps: {type: linear, start: 1.0, end: 0.1, decay: 12_000}
+    replay_buffer: {replay_buffer_size: 100_000}
