@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check install
+.PHONY: demo test test-slow test-wheel check install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -n 2 -m slow --dist worksteal
+
+test-wheel:
+	PYTHON=$(PYTHON) tests/wheel/run
 
 check: install
 	$(BIN)/ruff check .
