@@ -24,6 +24,7 @@ from rlpipe.policy.actor_critic import ActorCriticPolicy
 from rlpipe.policy.base import Policy, algorithm
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import RESUME_VARIABLE, Origin
+from rlpipe.utils.command import launched_rank
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import set_pkg_seed
@@ -159,6 +160,6 @@ def _folder_name(cfg: Any, out: str | os.PathLike[str] | None, resumes: bool) ->
             raise UsageError("--resume needs --out DIR, the folder in which to start or go on")
         return str(Path("runs", Path(cfg.exp_name).name))
     resumes = resumes or bool(os.environ.get(RESUME_VARIABLE))
-    if not resumes and os.environ.get("RANK", "0") == "0" and not is_vacant(Path(out).expanduser()):
+    if not resumes and launched_rank() == 0 and not is_vacant(Path(out).expanduser()):
         raise UsageError(f"{out} already holds something; name a new or empty folder, or add --resume to go on there")
     return os.fspath(out)

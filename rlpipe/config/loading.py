@@ -44,14 +44,15 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     for key, value in (overrides or {}).items():
         assign(config, key, value)
     loaded = EasyDict(plain_copy(config))
-    if path is not None and source not in presets():
-        vars(loaded)["_origin"] = path, tuple(overrides or ())  # an attribute that is not also a key
+    file, overridden = _origin(source) if path is None or source in presets() else (path, ())
+    if file is not None:
+        vars(loaded)["_origin"] = file, (*overridden, *(overrides or ()))  # an attribute that is not also a key
     return loaded
 
 
 def name_the_file(loaded: Mapping[str, Any], problems: str) -> str:
     """Start each line of `problems` with the file that `loaded` came from, unless an override is to blame."""
-    path, overridden = getattr(loaded, "_origin", (None, ()))
+    path, overridden = _origin(loaded)
     lines = problems.split("\n")
     return "\n".join(line if path is None or line.startswith(overridden) else f"{path}: {line}" for line in lines)
 
@@ -79,6 +80,11 @@ def plain_copy(config: Any) -> dict[str, Any]:
     copy: dict[str, Any] = {}
     _copy_into(copy, config, "")
     return copy
+
+
+def _origin(config: object) -> tuple[Path | None, tuple[str, ...]]:
+    """The file that `load_config` read `config` from, and the keys that were overridden since."""
+    return getattr(config, "_origin", (None, ()))
 
 
 def _copy_into(copy: dict[str, Any], section: Mapping[Any, Any], prefix: str) -> None:

@@ -7,6 +7,8 @@ from rlpipe.data.batch import Batch
 from rlpipe.envs.player import Episode
 from rlpipe.utils.arrays import register
 
+__all__ = ["Context", "OnlineRLContext"]  # DI-engine's scripts import them from here
+
 
 def _input(writer: str, **default: Any) -> Any:
     """A field that is empty until a middleware writes it. `writer` is the scheduler's advice when none does."""

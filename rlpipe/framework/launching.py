@@ -9,7 +9,7 @@ from typing import Any
 from rlpipe.framework.display import log_to_stderr
 from rlpipe.framework.router.launcher import run_workers
 from rlpipe.framework.router.plan import LaunchOptions
-from rlpipe.utils.command import command_line_for_children
+from rlpipe.utils.command import command_line_for_children, launched_processes
 from rlpipe.utils.errors import UsageError
 
 
@@ -27,7 +27,7 @@ def launch(main: Callable[[], Any] | str, *, package: str | os.PathLike[str] = "
     if not (callable(main) or isinstance(main, str)):
         raise UsageError(f"main must be a function or its dotted name, not {main!r}")
     path = [str(Path(package).resolve()), *sys.path]
-    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+    if launched_processes() > 1:
         from rlpipe.framework.rendezvous import run_as_node  # it needs torch, which a launcher does not
 
         sys.path[:] = path

@@ -7,12 +7,13 @@ from typing import Any
 from rlpipe.framework.router.node import Place
 from rlpipe.framework.router.plan import LaunchOptions, free_ports, linked, own_address, tcp_url
 from rlpipe.framework.router.worker import serve
+from rlpipe.utils.command import launched_processes, launched_rank
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.torchrun import launched_processes, open_store
+from rlpipe.utils.torchrun import open_store
 
 
 def run_as_node(main: Callable[[], Any] | str, options: LaunchOptions) -> Any:
-    rank, size = int(os.environ["RANK"]), launched_processes()
+    rank, size = launched_rank(), launched_processes()
     if options.parallel_workers not in (1, size):
         raise UsageError(
             f"This job has {options.parallel_workers} nodes, but torchrun started {size}; start one for each"

@@ -53,6 +53,7 @@ class Task:
         self._wrappers: list[Wrapper] = []
         self._events = Events()
         self._streams: Counter[str] = Counter()
+        self._last_step = math.inf
 
     @property
     def router(self) -> node.Router:
@@ -109,9 +110,10 @@ class Task:
                 "This job has several workers, but this one has no role, so each would train by itself; "
                 "call task.add_role(...) according to task.router.node_id"
             )
-        last_step = math.inf if max_step is None else self.ctx.total_step + max_step
+        # A resumed script repeats its earlier calls, and their iterations are already in the restored counter.
+        self._last_step = min(self.ctx.total_step, self._last_step) + (math.inf if max_step is None else max_step)
         with self._current(), self.supervisor.supervise(lambda: check_order(stages, self.ctx)):
-            while not (self.finish or self.supervisor.stopping) and self.ctx.total_step < last_step:
+            while not (self.finish or self.supervisor.stopping) and self.ctx.total_step < self._last_step:
                 self.dispatch_events()
                 run_stages(stages, self.ctx)
                 self.ctx.total_step += 1
@@ -198,7 +200,7 @@ class Task:
             self._events.emit(*message.value)
         return message is not None
 
-    # What middleware ask of their task
+    # What the bundled middleware ask of their task. Only `seeds` is public.
 
     def active(self, stages: Iterable[Stage] | None = None) -> list[Stage]:
         """The stages whose role this node has."""

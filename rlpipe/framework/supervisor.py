@@ -23,10 +23,10 @@ from rlpipe.policy.base import Policy
 from rlpipe.policy.threads import torch_threads
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
+from rlpipe.utils.command import launched_processes
 from rlpipe.utils.distributed import from_rank_zero, get_rank, in_group, on_any_rank, totals
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.signals import Stopped, StopRequest
-from rlpipe.utils.torchrun import launched_processes
 
 if TYPE_CHECKING:
     from rlpipe.framework.runtime import Task
@@ -117,8 +117,10 @@ class Supervisor:
                 if self._snapshots and self.settings.snapshot.enabled and not self._take_snapshot(self._snapshots):
                     raise RunError("The last snapshot could not be written; free some disk space, and resume")
             except BaseException as error:
-                self._call_hooks("on_failure", error)
-                self._conclude("stopped" if isinstance(error, KeyboardInterrupt | Stopped) else "failed", error)
+                try:
+                    self._call_hooks("on_failure", error)
+                finally:
+                    self._conclude("stopped" if isinstance(error, KeyboardInterrupt | Stopped) else "failed", error)
                 raise
             self._conclude("stopped" if self.stopping and not task.finish else "solved" if self.solved else "finished")
             totals(0)  # no rank goes on to read the summary before it is written

@@ -1,4 +1,4 @@
-"""The command that the user typed, which for a launched worker is its launcher's."""
+"""How this process was started. None of this needs torch, which a launcher does not import."""
 
 import json
 import os
@@ -9,7 +9,18 @@ from contextlib import contextmanager
 _VARIABLE = "RLPIPE_LAUNCHED_BY"
 
 
+def launched_processes() -> int:
+    """How many processes the job has according to torchrun's variables; 1 without them."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def launched_rank() -> int:
+    """This one's index among them, whether or not they form a DDP group."""
+    return int(os.environ["RANK"]) if launched_processes() > 1 else 0
+
+
 def command_line() -> list[str]:
+    """What the user typed, which for a launched worker is its launcher's command."""
     return json.loads(os.environ.get(_VARIABLE, "null")) or [sys.executable, *sys.orig_argv[1:]]
 
 

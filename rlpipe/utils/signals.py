@@ -9,6 +9,13 @@ from contextlib import contextmanager, suppress
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
+def describe_exit(status: int) -> str:
+    """How a child process ended, from its return code."""
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by {signal.Signals(-status).name if -status in set(signal.Signals) else f'signal {-status}'}"
+
+
 class Stopped(SystemExit):
     """Raised once work has been wound up after a signal. Left alone, it exits with 128 plus the signal's number."""
 

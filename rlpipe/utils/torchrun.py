@@ -13,15 +13,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
+from rlpipe.utils.command import launched_processes, launched_rank
 from rlpipe.utils.distributed import in_group, pulse
 from rlpipe.utils.errors import UsageError
 
 _stores_opened = itertools.count()
-
-
-def launched_processes() -> int:
-    """How many processes the job has according to torchrun's variables; 1 without them."""
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
 def open_store() -> Store:
@@ -49,7 +45,7 @@ class DistContext:
     def __enter__(self) -> Self:
         if (size := launched_processes()) == 1 or in_group():
             return self
-        rank, local_rank = int(os.environ["RANK"]), int(os.environ.get("LOCAL_RANK", 0))
+        rank, local_rank = launched_rank(), int(os.environ.get("LOCAL_RANK", 0))
         cuda = torch.cuda.is_available() and dist.is_nccl_available()
         if cuda and local_rank < torch.cuda.device_count():  # the rest can still learn on CPUs
             torch.cuda.set_device(local_rank)

@@ -147,7 +147,7 @@ def test_di_engines_manager_type_is_honoured():
 @pytest.mark.parametrize("module", ["ale_py", "cv2"])
 def test_a_missing_extra_gives_its_install_command(module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(UsageError, match=r"pip install 'rlpipe\[atari\]'"):
+    with pytest.raises(UsageError, match=r"pip install '\.\[atari\]'"):
         make_env({"env_id": PONG})
 
 

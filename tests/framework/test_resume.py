@@ -1,5 +1,6 @@
 """What a snapshot holds, and what resuming makes of it."""
 
+import json
 import logging
 import random
 import shlex
@@ -250,6 +251,30 @@ def test_a_script_resumes_through_its_environment_with_its_own_middleware(value,
     assert outcome("run")["summary"]["bonus_1"] == second.total[0]
     assert (first.events, second.events) == ([Crash], [("resume", 80, 10)])
     assert warnings(caplog) == []
+
+
+def test_a_script_that_runs_in_several_calls_ends_where_it_would_have(monkeypatch):
+    def in_three_calls():
+        cfg = compile_config(config(PPO, {"exp_name": "run", "max_env_step": 10_000}))
+        with Task().start() as task:
+            task.use(mw.StepCollector(cfg, PPOPolicy(cfg.policy).collect_mode, make_manager(cfg.env, 2)))
+            for _ in range(3):
+                task.run(max_step=4)
+        return task.ctx.total_step
+
+    monkeypatch.setenv("RLPIPE_RESUME", "auto")
+    assert in_three_calls() == 12
+    assert in_three_calls() == 12
+
+
+def test_a_hook_that_fails_on_failure_does_not_cost_the_summary():
+    def failing(ctx):
+        crash()
+
+    failing.on_failure = lambda error: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        script(failing)
+    assert json.loads(Path("run/summary.json").read_text())["error"].startswith("Crash")
 
 
 def test_what_middleware_share_is_saved_once_and_comes_back(monkeypatch):

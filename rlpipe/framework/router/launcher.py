@@ -22,7 +22,7 @@ from rlpipe.framework.router.node import Place
 from rlpipe.framework.router.plan import LaunchOptions, plan
 from rlpipe.framework.router.secret import job_secret
 from rlpipe.utils.errors import RunError, UsageError
-from rlpipe.utils.signals import Stopped, StopRequest
+from rlpipe.utils.signals import Stopped, StopRequest, describe_exit
 
 log = logging.getLogger(__name__)
 
@@ -159,8 +159,7 @@ class _Job:
         facts = worker.facts
         if facts.get("job_over") and "learner" not in worker.roles:
             self._hear_learner_out()
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        problem = f"{worker} failed: {facts['error']}" if "error" in facts else f"{worker} {how}"
+        problem = f"{worker} failed: {facts['error']}" if "error" in facts else f"{worker} {describe_exit(status)}"
         if status == 2 and "error" in facts:
             raise UsageError(problem)
         if not worker.roles or "learner" in worker.roles or facts.get("job_over"):
