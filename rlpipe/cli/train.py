@@ -1,17 +1,19 @@
 """Train a preset or a config file."""
 
 import argparse
-import os
 from typing import Any
 
 from rlpipe.cli.launch import add_network_arguments, launch_options
 from rlpipe.cli.options import add_config_arguments, config_from, whole_number
+from rlpipe.utils.command import launched_rank
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--seed", type=whole_number(0), metavar="N", help="the root of every random stream")
-    parser.add_argument("--steps", type=whole_number(1), metavar="N", help="the budget of env steps")
+    parser.add_argument(
+        "--steps", type=whole_number(1), metavar="N", help="the budget of env steps (without a CONFIG: 1e6)"
+    )
     parser.add_argument("--out", metavar="DIR", help="the run folder, absent or empty (default: a new one in runs/)")
     parser.add_argument(
         "--collectors", type=whole_number(0), default=0, metavar="N", help="collect in N processes beside the learner"
@@ -21,10 +23,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from rlpipe.config.ending import add_ending
+    from rlpipe.framework.display import log_to_stderr
     from rlpipe.recipes import train
 
+    config = config_from(args)
+    if args.config is None and args.steps is None:
+        with log_to_stderr():
+            add_ending(config)
     options = {name: getattr(args, name) for name in ("seed", "steps", "out", "resume", "collectors")}
-    result = train(config_from(args), **options, **launch_options(args))
+    result = train(config, **options, **launch_options(args))
     if args.attach_to:
         print("The job has ended; its run folder is on the learner's machine")
     else:
@@ -32,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def print_outcome(result: Any) -> None:
-    if os.environ.get("RANK", "0") != "0":
+    if launched_rank() != 0:
         return
     summary = result.summary
     best = summary["best_eval_return"]

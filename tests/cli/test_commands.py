@@ -46,6 +46,38 @@ def test_train_takes_an_algorithm_and_an_env_from_the_current_folder(rlpipe, mon
     assert rlpipe("eval runs/local-v0_dqn")[1].startswith("Mean return 3.0 over 10 episodes")
 
 
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [
+        ("--env CartPole-v1", (1_000_000, 475)),
+        ("--env gymnasium:CartPole-v1", (1_000_000, 475)),
+        ("--env Taxi-v1", (1_000_000, 8)),
+        ("--env Pendulum-v1", (1_000_000, None)),
+        ("--env CartPole-v1 --steps 8", (None, None)),
+        ("--env CartPole-v1 --set max_env_step=null", (None, None)),
+        ("--env CartPole-v1 --set env.stop_value=30", (None, 30)),
+        ("--env CartPole-v1 --set env.stop_value=null", (None, None)),
+        ("--env CartPole-v1 tiny.yaml", (None, None)),
+    ],
+)
+def test_only_a_bare_algorithm_and_env_get_a_default_ending(rlpipe, monkeypatch, caplog, options, ending):
+    trained = []
+    monkeypatch.setattr("sys.path", list(sys.path))
+    monkeypatch.setattr("rlpipe.recipes.train", lambda config, **_: trained.append(config) or sys.exit())
+    caplog.set_level("INFO")
+    rlpipe(f"train --algo ppo {options}")
+    assert (trained[0].get("max_env_step"), trained[0].env.get("stop_value")) == ending
+    assert ("ends after 1,000,000 env steps" in caplog.text) == bool(ending[0])
+
+
+@pytest.mark.parametrize("command", ["train --seed 1", "config"])
+def test_a_bad_value_is_blamed_on_its_file_unless_it_was_set(rlpipe, command):
+    Path("bad.yaml").write_text("env: {env_id: CartPole-v1}\npolicy: {type: dqn, nstep: 0}")
+    err = rlpipe(f"{command} bad.yaml --set policy.discount_factor=2")[2]
+    problems = {line.partition(" is ")[0] for line in err.removeprefix("error: ").splitlines()}
+    assert problems == {"bad.yaml: policy.nstep", "policy.discount_factor"}
+
+
 def test_out_is_the_run_folder_and_must_be_absent_or_empty(rlpipe):
     Path("here").mkdir()
     assert rlpipe("train tiny.yaml --steps 8 --out here")[0] == 0

@@ -1,0 +1,31 @@
+"""An end for a run that was given only an algorithm and an env."""
+
+import logging
+from contextlib import closing
+from typing import Any
+
+from rlpipe.config.retired import successor
+from rlpipe.envs.factory import make_env
+from rlpipe.envs.settings import EnvSettings
+
+log = logging.getLogger(__name__)
+
+_BUDGET = 1_000_000
+
+
+def add_ending(config: Any) -> None:
+    """Set a budget, and the env's registered reward threshold as the stop value, unless either key is there.
+
+    A key that is there as null asks for a run without an end.
+    """
+    settings = EnvSettings.parse(config.get("env"), "env")
+    if "max_env_step" in config or "stop_value" in settings.model_fields_set:
+        return
+    settings.env_id = successor(settings.env_id or "") or settings.env_id
+    with closing(make_env(settings.model_dump())) as env:  # `module:Id` is registered only by making it
+        threshold = getattr(env.unwrapped.spec, "reward_threshold", None)
+    config["max_env_step"], ending = _BUDGET, f"after {_BUDGET:,} env steps"
+    if threshold is not None:
+        config["env"]["stop_value"] = float(threshold)
+        ending += f", or at the env's reward threshold of {threshold:g}"
+    log.info("This run ends %s; --steps sets another budget", ending)
