@@ -2,7 +2,7 @@
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import AtariEnv
-from rlpipe.envs.manager import EnvManager
+from rlpipe.envs.manager import EnvManager, EnvsRestarted
 from rlpipe.envs.serial import SerialEnvManager
 from rlpipe.envs.subprocess import SubprocessEnvManager
 from rlpipe.envs.vector import VectorEnvManager
@@ -17,6 +17,7 @@ __all__ = [
     "DingEnvWrapper",
     "EnvAdapter",
     "EnvManager",
+    "EnvsRestarted",
     "SerialEnvManager",
     "SubprocessEnvManager",
     "SubprocessEnvManagerV2",

@@ -1,5 +1,12 @@
 """The run folder: its metrics and weights, and what can be done with them."""
 
-from rlpipe.run.folder import Run
+from typing import TYPE_CHECKING
 
-__all__ = ["Run"]
+from rlpipe.run.folder import Run
+from rlpipe.utils.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from rlpipe.run.trained import TrainedPolicy
+
+__all__ = ["Run", "TrainedPolicy"]
+__getattr__ = lazy_exports(__name__, {"rlpipe.run.trained": ["TrainedPolicy"]})

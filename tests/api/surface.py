@@ -1,0 +1,115 @@
+"""Rewrite surface.txt, the list of what users may rely on: `python tests/api/surface.py`."""
+
+import argparse
+import importlib
+import inspect
+import re
+from pathlib import Path
+from typing import get_overloads
+
+import rlpipe
+import rlpipe.policy
+from rlpipe.cli import build_parser
+from rlpipe.config.keys import schema_keys
+from rlpipe.config.loading import presets
+from rlpipe.config.schema import RunSettings
+from rlpipe.framework.router.plan import LaunchOptions
+
+PIN = Path(__file__).with_name("surface.txt")
+
+# Of these classes, only the members named are public; the package's other modules need the rest.
+# Their subclasses add nothing but a constructor.
+ONLY = {
+    "Bundled": "",
+    "BundledModel": "",
+    "EnvManager": "close reset step",
+    "Policy": "Model Settings action_kinds build collect_mode eval_mode explore explores_with greedy learn learn_mode"
+    " load_state_dict model names on_policy output_problem settings state_dict views",
+    "ReplayBuffer": "count learned load_state_dict push sample size state_dict use view",
+    "Run": "config_path metrics open path summary weights_path",
+    "Task": "add_role ctx emit finish has_role labels match_labels off on once role router.is_active router.node_id"
+    " run run_path seeds serial start use use_wrapper wait_for wrap",
+    "UpdateStep": "__call__",
+}
+
+
+def public_modules():
+    root = Path(rlpipe.__file__).parent
+    for path in sorted(root.rglob("*.py")):
+        if "\n__all__ = " in path.read_text(encoding="utf-8"):
+            parts = path.relative_to(root.parent).with_suffix("").parts
+            yield importlib.import_module(".".join(parts).removesuffix(".__init__"))
+
+
+def signature(function):
+    """Each form of it, without annotations, whose text varies with the libraries' versions."""
+    forms = []
+    for form in map(inspect.signature, get_overloads(function) or [function]):
+        public = [each for name, each in form.parameters.items() if name != "self" and not name.startswith("_")]
+        bare = [each.replace(annotation=each.empty) for each in public]
+        forms.append(str(form.replace(parameters=bare, return_annotation=form.empty)))
+    return " or ".join(forms)
+
+
+def members(kind):
+    declared = {name for base in kind.__mro__ for name in [*vars(base), *inspect.get_annotations(base)]}
+    if kind.__name__ in ONLY:
+        names = ONLY[kind.__name__].split()
+    elif any(base.__name__ in ONLY for base in kind.__mro__):
+        names = []
+    else:
+        own = {*vars(kind), *inspect.get_annotations(kind)}
+        names = sorted(name for name in own if name == "__call__" or not name.startswith("_"))
+    for name in names:
+        if name.partition(".")[0] in declared or re.search(rf"\bself\.{name}\b", inspect.getsource(kind)):
+            value = getattr(kind, name, None)
+            yield f"    .{name}{signature(value) if inspect.isfunction(value) or inspect.ismethod(value) else ''}"
+
+
+def python_lines():
+    exported = {f"{each.__name__}.{name}": getattr(each, name) for each in public_modules() for name in each.__all__}
+    for name, value in exported.items():
+        spellings = [each for each in exported if exported[each] is value]
+        first = min(spellings, key=lambda each: (not each.endswith(f".{getattr(value, '__name__', '')}"), len(each)))
+        if first != name:
+            yield f"{name} = {first}"
+        elif not inspect.isclass(value):
+            yield name + signature(value) if callable(value) else name
+        else:
+            constructs = inspect.isfunction(value.__init__) and value.__init__.__module__.startswith("rlpipe.")
+            yield name + signature(value.__init__) if constructs else name
+            yield from members(value)
+    yield f"rlpipe.framework.launch takes {', '.join(LaunchOptions.model_fields)}"
+
+
+def commands():
+    """Each command's parser, by name."""
+    return next(each for each in build_parser()._actions if isinstance(each, argparse._SubParsersAction)).choices
+
+
+def command_lines():
+    for name, parser in commands().items():
+        yield f"rlpipe {name}"
+        for action in parser._actions[1:]:
+            value = "" if action.nargs == 0 else "|".join(action.choices or [action.metavar or action.dest.upper()])
+            yield "    " + " ".join(filter(None, [*action.option_strings, value, "(required)" * action.required]))
+
+
+def config_lines():
+    yield from sorted(schema_keys(RunSettings))
+    exported = (getattr(rlpipe.policy, name) for name in rlpipe.policy.__all__)
+    algorithms = sorted((each for each in exported if getattr(each, "names", None)), key=lambda each: each.names)
+    yield f"policy.type is one of {', '.join(name for each in algorithms for name in each.names)}"
+    keys = {each.names[0]: set(schema_keys(each.Settings, "policy.")) for each in algorithms}
+    for key in sorted(set().union(*keys.values())):
+        yield f"{key}: {' '.join(name for name in keys if key in keys[name])}"
+
+
+def surface():
+    sections = {"Python": python_lines(), "Commands": command_lines(), "Config keys": config_lines()}
+    sections["Presets"] = presets()
+    return "\n".join("\n".join([f"# {title}", *lines, ""]) for title, lines in sections.items())
+
+
+if __name__ == "__main__":
+    PIN.write_text(surface(), encoding="utf-8")

@@ -1,0 +1,31 @@
+import ast
+import importlib
+import re
+
+from tests.api.surface import PIN, surface
+from tests.test_manual import PAGES, ROOT, python_of
+
+
+def test_the_public_surface_is_the_pinned_one():
+    advice = "a line that is gone or changed may break users; if it is meant, run `python tests/api/surface.py`"
+    assert surface().splitlines() == PIN.read_text(encoding="utf-8").splitlines(), advice
+
+
+def test_the_manual_and_the_examples_import_only_public_names():
+    programs = {path: path.read_text(encoding="utf-8") for path in (ROOT / "examples").glob("*.py")}
+    programs |= {page: python_of(page) for page in PAGES}
+    private = [
+        f"{path.name}:{node.lineno} {node.module}.{alias.name}"
+        for path, source in programs.items()
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "rlpipe"
+        for alias in node.names
+        if alias.name not in getattr(importlib.import_module(node.module), "__all__", ())
+    ]
+    assert private == []
+
+
+def test_the_dotted_names_in_the_manual_are_public():
+    public = re.findall(r"(?m)^rlpipe\.[\w.]+", PIN.read_text(encoding="utf-8"))
+    named = {name for page in PAGES for name in re.findall(r"`(rlpipe\.[\w.]*\w)", page.read_text(encoding="utf-8"))}
+    assert {name for name in named if not any(f"{each}.".startswith(f"{name}.") for each in public)} == set()
