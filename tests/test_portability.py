@@ -15,7 +15,7 @@ for name in "fcntl grp pty pwd resource termios".split():
     sys.modules[name] = None
 POSIX_ONLY = {
     os: "fork killpg getuid geteuid getpgid setsid sched_getaffinity sysconf uname memfd_create fdatasync pread"
-    " posix_fallocate register_at_fork O_ASYNC O_DIRECTORY O_NONBLOCK WNOHANG",
+    " posix_fallocate register_at_fork O_ASYNC O_DIRECTORY WNOHANG",
     signal: "SIGKILL SIGHUP SIGALRM SIGPIPE SIGCHLD SIGSTOP SIGCONT SIGUSR1 SIGQUIT alarm setitimer pthread_sigmask",
     select: "poll epoll POLLIN",
     socket: "AF_UNIX",
