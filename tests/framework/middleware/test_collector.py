@@ -4,6 +4,7 @@ import pytest
 
 from rlpipe import UsageError
 from rlpipe.envs import SerialEnvManager
+from rlpipe.envs.manager import EnvsRestarted
 from rlpipe.framework import Task
 from rlpipe.framework.middleware import EpisodeCollector, StepCollector, eps_greedy_handler, interaction_evaluator
 from rlpipe.run import Run
@@ -27,6 +28,24 @@ def test_trajectories_are_time_major_and_keep_final_observations():
     assert second.trajectories.obs[0, :, 0].tolist() == [1, 4]
     assert (second.env_step, second.env_episode) == (16, 2)
     assert (second.trajectories.stream == batch.stream[0]).all()
+
+
+def test_each_restart_of_an_env_begins_a_stream_of_its_own_with_no_memory():
+    class Failing(SerialEnvManager):
+        failures = iter([[], [0], [], [1], [], [0], []])
+
+        def step(self, actions):
+            if indices := next(self.failures):
+                raise EnvsRestarted(indices, np.full((2, 1), 9, np.float32))
+            return super().step(actions)
+
+    cfg, policy = build("ppo", {"policy.model.rnn": "gru", "policy.learn.sequence_length": 2})
+    for parameter in policy.model.parameters():
+        parameter.data.fill_(0.1)
+    steps = run(StepCollector(cfg, policy.collect_mode, Failing([lambda: Counter(10)] * 2)))[0].trajectories
+    assert steps.obs[..., 0].T.tolist() == [[0, 9, 2, 9], [0, 1, 9, 3]]
+    assert steps.state.any(2).T.tolist() == [[False, False, True, False], [False, True, False, True]]
+    assert len(np.unique(steps.stream)) == 5
 
 
 def test_n_sample_rounds_up_to_a_multiple_of_the_env_count():
