@@ -88,7 +88,7 @@ class Policy(ABC, Generic[S]):
         taped = (
             settings.tape and ours and type(self.model) is self.Model and self.is_small and self.device.type == "cpu"
         )
-        self.tapes = Tapes(settings.compile) if taped or settings.compile else None
+        self.tapes = Tapes(settings.compile, None if ours else self.model) if taped or settings.compile else None
         for update in self._update_steps():
             update.tapes = self.tapes
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.policy.tapes.kernels import Kernel, cuda_graph, numpy_kernels, torch_kernels
 from rlpipe.policy.tapes.native import native_kernels
-from rlpipe.policy.tapes.recording import Call, Untraceable, record
+from rlpipe.policy.tapes.recording import Attributes, Call, Untraceable, record
 from rlpipe.policy.tensors import CPU, to_tensors
 
 log = logging.getLogger(__name__)
@@ -32,21 +32,25 @@ class Tapes:
 
     A function must depend on nothing but the batch, the key, and tensors that change only in place.
     Even its first result comes from a replay, or a resumed run would round differently.
+    While an attribute of the `watched` model is not the one it began with, no tape is used.
     """
 
-    def __init__(self, compiles: bool = False) -> None:
-        self.compiles = compiles
+    def __init__(self, compiles: bool = False, watched: nn.Module | None = None) -> None:
+        self.compiles, self._watched = compiles, watched
+        self._attributes = None if watched is None else Attributes(watched)
         self._tapes: dict[Hashable, _Tape | None] = {}
         self._warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tapes, (self.compiles,)  # a copy of a policy must not replay on the original's tensors
+        return Tapes, (self.compiles, self._watched)  # a policy's copy must not replay on the original's tensors
 
     def on_tensors(self, function: Function, batch: Batch, key: Hashable, usual_rows: int = 0) -> dict[str, Tensor]:
         """`function(batch)`: bit for bit, or within rounding if it is compiled.
 
         A batch with fewer than `usual_rows` is not compiled, since a build for each such size would not pay.
         """
+        if self._attributes and self._is_stale(self._attributes):
+            return function(batch)
         inputs = leaves(batch)
         key = key, *[(path, tensor.shape, tensor.dtype) for path, tensor in inputs]
         if (tape := self._tapes.get(key, _NEW)) is _NEW:
@@ -63,6 +67,8 @@ class Tapes:
         self, function: Function, batch: Batch, key: Hashable, generator: torch.Generator
     ) -> dict[str, Any] | None:
         """`function(batch)` from arrays to arrays, within rounding, or None if it is not taped."""
+        if self._attributes and self._is_stale(self._attributes):
+            return None
         inputs = leaves(batch)
         key = key, generator, *[(path, array.shape, array.dtype) for path, array in inputs]
         if (tape := self._tapes.get(key, _NEW)) is _NEW:
@@ -100,6 +106,11 @@ class Tapes:
             self.compiles = False
             self._warn(error)
             return None
+
+    def _is_stale(self, attributes: Attributes) -> bool:
+        if name := attributes.replaced():
+            self._warn(Untraceable(f"the model's {name} was replaced; keep it in a tensor, and change that in place"))
+        return name is not None
 
     def _warn(self, error: Untraceable) -> None:
         if not self._warned:

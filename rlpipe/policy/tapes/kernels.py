@@ -29,13 +29,12 @@ _UFUNCS: dict[str, np.ufunc] = {
 def torch_kernels(call: Call) -> list[Kernel]:
     """The same kernel again, so the same bits."""
     op, args, kwargs, result = call
-    if op._schema.is_mutable:
-        return [partial(getattr(Tensor, call.name, op) if call.name.endswith("_") else op, *args, **kwargs)]
+    if op._schema.is_mutable and all(each.alias_info for each in op._schema.returns):
+        has_method = call.name.endswith("_") and call.name != "index_put_"  # whose method refuses a skipped dimension
+        return [partial(getattr(Tensor, call.name, op) if has_method else op, *args, **kwargs)]
     if not isinstance(result, Tensor):
-        return [
-            lambda: [old.copy_(new) for old, new in zip(result, op(*args, **kwargs), strict=True) if old is not None]
-        ]
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return [lambda: _copy_each(result, op(*args, **kwargs))]
+    if op.namespace == "aten" and not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags:
         for function, arguments in _spellings(op, args, result):
             trial = torch.empty_like(result)
             try:
@@ -79,6 +78,12 @@ def cuda_graph(calls: list[Call]) -> list[Kernel]:
     except RuntimeError as error:
         raise Untraceable(f"the CUDA graph could not be captured ({error})") from None
     return [lambda keep_their_tensors=kernels: graph.replay()]  # type: ignore[misc]
+
+
+def _copy_each(places: Any, results: Any) -> None:
+    for place, result in zip(places, results, strict=True):
+        if isinstance(place, Tensor):
+            place.copy_(result)
 
 
 def _spellings(op: Any, args: Any, result: Tensor) -> Iterator[tuple[Any, Any]]:

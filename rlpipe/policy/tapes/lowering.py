@@ -13,14 +13,13 @@ from rlpipe.policy.tapes.recording import Call
 
 Arguments = dict[str, Any]
 
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 # In the names of each operation's schema. `T` is the type that it computes in, and NaN must come out as NaN.
 _POINTWISE: dict[str, str] = {
     **dict.fromkeys(["clone", "_to_copy"], "{self}"),
     **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], "0"),
     **{name: f"{name}_({{self}})" for name in ("exp", "log", "sqrt", "tanh", "sigmoid")},
-    **{name: f"{{self}} {sign} {{other}}" for name, sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()},
-    "eq": "{self} == {other}",
-    "ne": "{self} != {other}",
+    **{name: f"{{self}} {sign} {{other}}" for name, sign in _COMPARISONS.items()},
     "copy": "{src}",
     "fill": "{value}",
     "neg": "-{self}",
@@ -69,6 +68,8 @@ def lower(call: Call) -> list[Routine] | None:
     given = {each.name: each.default_value for each in schema}
     given |= dict(zip(given, call.args, strict=False)) | call.kwargs
     name = call.name.removesuffix("_")
+    if name in _COMPARISONS and result.dtype is not torch.bool:  # in place, so the result does not tell the type
+        return None
     if name in _OTHERS:
         return _OTHERS[name](given, result)
     if name == "bitwise_not" and result.dtype is torch.bool:
@@ -189,7 +190,9 @@ def _lines(statement: str, *names: str) -> Callable[[Arguments, Tensor], list[Ro
 def _indexed(table: Tensor, given: Arguments, values: Tensor, statement: str) -> list[Routine] | None:
     """`statement` joins `{0}(at)`, the entry of `table` that each index names, and `{1}(k)`, that index's value."""
     index, dim = given["index"], given["dim"]
-    if not index.ndim or values.shape != index.shape or table.select(dim, 0).shape != index.select(dim, 0).shape:
+    if not index.ndim or not table.ndim or values.shape != index.shape:
+        return None
+    if table.select(dim, 0).shape != index.select(dim, 0).shape:
         return None
     checked = f"long long at = {{2}}(k); if (at < 0 || at >= {table.shape[dim]}) return 1;"
     loop = f"for (long k = 0; k < {index.shape[dim]}; k++) {{{{ {checked} {statement} }}}}"

@@ -31,7 +31,9 @@ _BUILD_SECONDS = 300
 
 def native_kernels(calls: list[Call], bind: Callable[[Call], list[Kernel]]) -> list[Kernel]:
     """One native function for each run of calls that we can lower, and `bind`'s kernels for the calls between."""
-    lowered = [(call, None if call.name in ("mm", "addmm") and not _sgemm() else lower(call)) for call in calls]
+    lowered = [
+        (call, None if call.name in ("mm", "addmm", "addmm_") and not _sgemm() else lower(call)) for call in calls
+    ]
     runs = [list(run) for _, run in groupby(lowered, lambda pair: pair[1] is None)]
     routines = [[routine for _, each in run for routine in each or ()] for run in runs]
     library = _load(_source(routines))
