@@ -1,11 +1,13 @@
 """What test_ddp.py runs on two ranks, as `torchrun -m tests.ranks FUNCTION`. A failed assertion fails the job."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
 import time
 import zlib
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -49,11 +51,13 @@ def transitions(steps, envs):
     return data
 
 
-def learned(algo, data, rows):
+def learned(algo, compiles, data, rows):
     """The weights and gradient norms after three updates, each on all of `data`."""
-    _, policy = build(algo, {"policy.learn.batch_size": rows, "policy.learn.learning_rate": 0.01})
+    overrides = {"policy.learn.batch_size": rows, "policy.learn.learning_rate": 0.01, "policy.compile": compiles}
+    _, policy = build(algo, overrides)
     data = data if policy.on_policy else data.flatten()
     norms = [float(each["grad_norm"]) for _ in range(3) for each in policy.train_on(data, np.random.default_rng(0))]
+    assert policy.tapes.compiles == compiles
     return policy.weights(), norms
 
 
@@ -62,7 +66,7 @@ def scenarios():
     with pytest.raises(rlpipe.UsageError, match=r"with rlpipe.utils.DistContext\(\)"):
         run(*pipeline(cfg, policy))
     assert not Path(cfg.exp_name).exists()
-    alone = {algo: learned(algo, transitions(8, 4), 32) for algo in ("dqn", "ppo")}
+    alone = {algo: learned(algo, False, transitions(8, 4), 32) for algo in ("dqn", "ppo")}
 
     with DistContext():
         assert (get_rank(), get_world_size()) == (int(os.environ["RANK"]), 2)
@@ -72,7 +76,11 @@ def scenarios():
         one_rank_ends_the_run_for_both()
         uneven_rollouts_make_the_same_number_of_updates()
         for algo in ("dqn", "ppo", "ppg"):
-            ranks_that_were_seeded_apart_learn_the_same_weights(algo)
+            ranks_that_were_seeded_apart_learn_the_same_weights(algo, {"env.env_id": "CartPole-v1"})
+        sac = {"env.env_id": "Pendulum-v1", "policy.random_collect_size": 8, "policy.priority": True}
+        ranks_that_were_seeded_apart_learn_the_same_weights("sac", sac)
+        recurrent = {"env.env_id": "CartPole-v1", "policy.model.rnn": "lstm", "policy.learn.sequence_length": 2}
+        ranks_that_were_seeded_apart_learn_the_same_weights("ppo", recurrent, "recurrent")
         each_env_of_each_rank_starts_elsewhere_and_a_seed_repeats_that()
         pong_gives_different_frames_and_identical_weights()
     assert get_world_size() == 1
@@ -81,8 +89,9 @@ def scenarios():
 
 
 def half_a_batch_each_is_the_update_of_the_whole(alone):
-    for algo, (weights, norms) in alone.items():
-        our_weights, our_norms = learned(algo, transitions(8, 4)[:, 2 * get_rank() : 2 * get_rank() + 2], 16)
+    half = transitions(8, 4)[:, 2 * get_rank() : 2 * get_rank() + 2]
+    for (algo, (weights, norms)), compiles in product(alone.items(), [False, bool(shutil.which("c++"))]):
+        our_weights, our_norms = learned(algo, compiles, half, 16)
         assert our_norms == pytest.approx(norms, rel=1e-4)  # Adam alone would hide a sum in place of a mean
         torch.testing.assert_close(our_weights, weights)
 
@@ -120,16 +129,18 @@ def uneven_rollouts_make_the_same_number_of_updates():
     assert alike(policy)
 
 
-def ranks_that_were_seeded_apart_learn_the_same_weights(algo):
-    overrides = {"env.env_id": "CartPole-v1", "max_env_step": 160, "exp_name": f"{algo}/run"}
+def ranks_that_were_seeded_apart_learn_the_same_weights(algo, overrides, name=None):
+    parent = Path(name or algo)
+    overrides = {**overrides, "max_env_step": 160, "exp_name": str(parent / "run"), "policy.reward_norm": True}
     cfg = compile_config(settings(algo, {**overrides, "policy.model.normalize_obs": True}))
     set_pkg_seed(get_rank())
     policy = algorithm(algo)(cfg.policy)
     assert not alike(policy)
     contexts = run(*pipeline(cfg, policy), steps=100)
     assert alike(policy)
+    assert algo != "sac" or len(set(on_each_rank(policy.alpha.item()))) == 1
     assert [(ctx.env_step, ctx.train_iter) for ctx in contexts] == [(16 * n, n) for n in range(1, 11)]
-    (folder,) = Path(algo).iterdir()
+    (folder,) = parent.iterdir()
     assert same_weights(rlpipe.load_policy(folder, checkpoint="last").policy.weights(), policy.weights())
 
 

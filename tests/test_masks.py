@@ -16,7 +16,9 @@ from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.envs import SerialEnvManager, VectorEnvManager
 from rlpipe.framework.middleware import data_pusher
 from rlpipe.policy import DQNPolicy, PPOPolicy
+from rlpipe.recipes import pipeline
 from rlpipe.run.evaluation import evaluate_run
+from tests import kit
 from tests.kit import settings
 from tests.policy.helpers import FixedQ, ValueIsObs, config, run, tensors
 from tests.toys import Counter
@@ -85,6 +87,13 @@ def test_ppos_loss_sees_only_the_legal_actions():
     assert metrics["approx_kl"].item() == pytest.approx(0, abs=1e-6)
     assert metrics["entropy"].item() == pytest.approx(0.5623, abs=1e-4)
     assert torch.autograd.grad(loss, policy.model.logits)[0].tolist() == pytest.approx([0.25, -0.25, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "ppg"])
+def test_a_policy_with_one_legal_action_has_nothing_to_learn(algo):
+    overrides = {"env.env_id": "MaskInObservation-v0"} | ({"policy.learn.aux_freq": 1} if algo == "ppg" else {})
+    metrics = kit.run(*pipeline(*kit.build(algo, overrides)))[0].train_output
+    assert (metrics["entropy"], metrics["approx_kl"], metrics.get("cloning_loss", 0)) == (0, 0, 0)
 
 
 def test_exploration_is_uniform_over_the_legal_actions():

@@ -62,6 +62,15 @@ def test_beta_rises_to_one():
     assert [buffer.take(np.array([1])).weight[0] for _ in range(4)] == [1 / 4, 1 / 8, 1 / 16, 1 / 16]
 
 
+def test_saved_state_keeps_the_priorities_the_highest_and_the_annealing():
+    options = {"alpha": 1, "beta": 0, "anneal_step": 2}
+    saved, resumed = prioritised([1, 4], **options)[0], prioritised([1, 1], **options)[0]
+    saved.sample(1)
+    resumed.load_state_dict(saved.state_dict())
+    resumed.push(counting(2, 3))
+    assert resumed.take(np.arange(3)).weight == pytest.approx([1, 0.5, 0.5])
+
+
 def test_weights_reach_the_loss():
     rows = {"obs": [[0.0]] * 3, "next_obs": [[0.0]] * 3, "action": [0] * 3, "terminated": [True] * 3}
     batch = tensors(**rows, reward=[1.0, 2.0, -4.0], weight=[1, 0.25, 0.25])

@@ -29,6 +29,7 @@ def operations(batch):
     matrix, row = x[:, :, 1], y[0, :, :1]
     smooth = [
         *(function(x) for function in (torch.exp, torch.tanh, torch.sigmoid, torch.relu, torch.neg, torch.square)),
+        x.relu() + 1,  # whose square has a slope where x is 0
         functional.softplus(30 * x),
         (x * x + 1).sqrt().log(),
         torch.add(x, row, alpha=3) - 2,

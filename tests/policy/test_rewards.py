@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from rlpipe.data import ReplayBuffer
+from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher, gae_estimator, multistep_trainer
 from rlpipe.policy import DQNPolicy, PPOPolicy
+from rlpipe.policy.rewards import RewardScale
 from rlpipe.policy.tensors import to_tensors
 from tests.policy.helpers import FixedQ, ValueIsObs, config, run
 from tests.toys import Counter
@@ -30,3 +31,13 @@ def test_the_first_rollout_is_scaled_already_and_counted_once():
     assert ctx.trajectories.value_target.ravel() == pytest.approx(1 / DEVIATION + np.array([0.5, 1, 1.5]))
     assert policy.state_dict()["reward_scale"]["moments"]["count"] == 3
     assert policy.reward_scale(torch.tensor([-100.0, 100])).tolist() == [-10, 10]
+
+
+def test_saved_state_keeps_the_sums_of_the_episodes_under_way():
+    never = np.zeros((1, 1), bool)
+    step = Batch(reward=np.ones((1, 1)), terminated=never, truncated=never, stream=np.zeros((1, 1), int))
+    saved, resumed = (RewardScale(True, 0.5, torch.device("cpu")) for _ in range(2))
+    saved.observe(step)
+    resumed.load_state_dict(saved.state_dict())
+    resumed.observe(step)
+    assert resumed(torch.ones(())).item() == pytest.approx(1 / np.std([1, 1.5]))

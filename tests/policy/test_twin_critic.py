@@ -96,6 +96,11 @@ def test_td3s_target_smooths_the_target_actors_action_within_limits(mean, noise,
     assert policy.next_value(batch.next_obs, batch.noise).tolist() == pytest.approx([6 + action] * 2)
 
 
+def test_the_errors_of_the_two_critics_do_not_cancel_in_a_priority():
+    batch = Batch(rows(), reward=torch.full((2,), 6.0), weight=torch.ones(2))  # between their 7 and 5
+    assert known(TD3Policy).critic_loss(batch)[1]["td_error"][1] == 1
+
+
 def test_td3_delays_its_actor_and_its_targets():
     policy = known(TD3Policy, target_theta=0.5, learning_rate_policy=0.25, actor_update_freq=3)
     means = []
