@@ -132,8 +132,7 @@ class _Collector(Random, ABC):
 
     def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
         """Give these envs new streams. Returns bootstrap where a stream ends, as they do at a time limit."""
-        purpose = f"streams from {ctx.env_step} after {self._streams.tolist()}"  # a collection may hold several cuts
-        ids = self.seeds(purpose).generate_state(len(envs), np.uint64)
+        ids = self.seeds(f"streams from {ctx.env_step}").generate_state(len(envs), np.uint64)
         self._memory = _with_rows(Batch(self._memory), Batch(self._actor.first_memory(self.envs.num_envs)), envs)
         self._streams = self._streams.copy()
         self._streams[envs] = ids >> 1  # at 63 random bits, no two in a job are alike
