@@ -26,7 +26,8 @@ class Actor:
         """The `action` for each row of `inputs.obs`, and what else the policy records."""
         policy = self.policy
         if policy.tapes and policy.device.type == "cpu":
-            key = self.explores, self._first_weight.data_ptr()  # a tape reads the weights where it found them
+            # A tape reads the weights where it found them, and keeps the settings that it saw.
+            key = self.explores, self._first_weight.data_ptr(), *vars(policy.settings.collect).values()
             if outputs := policy.tapes.on_arrays(partial(self._act, generator), inputs, key, generator):
                 return outputs
         tensors = self._act(generator, to_tensors(inputs, policy.device))

@@ -80,6 +80,14 @@ def test_taped_acting_equals_plain_acting_as_the_weights_move(case):
             learn(case, policy, np.random.default_rng(step))
 
 
+def test_taped_acting_follows_a_change_of_the_exploration_noise():
+    policy, inputs = make("td3-continuous"), Batch(obs=np.zeros((4, 3)))
+    greedy = policy.eval_mode(inputs)["action"]
+    assert not np.array_equal(policy.collect_mode(inputs)["action"], greedy)
+    policy.settings.collect.noise_sigma = 0.0
+    assert np.array_equal(policy.collect_mode(inputs)["action"], greedy)
+
+
 def test_a_users_model_or_policy_is_never_taped():
     class Annealed(DQNPolicy):
         pass

@@ -153,19 +153,19 @@ def test_what_a_tape_would_freeze_is_refused(habit, caplog):
     assert habit.startswith("lists") or not torch.equal(*results)
 
 
-@pytest.mark.parametrize("new", [2.0, torch.tensor(2.0)])
-def test_an_attribute_that_is_replaced_between_updates_is_not_frozen(new, caplog):
+@pytest.mark.parametrize("kind", ["number", "tensor", "data"])
+def test_an_attribute_that_is_replaced_between_updates_is_not_frozen(kind, caplog):
     class Scaled(nn.Linear):
         def forward(self, obs):
             return super().forward(obs) * self.scale
 
     def losses(compiles):
         model = seeded(0, Scaled, 3, 2)
-        model.scale = new / 2
+        model.scale = 1.0 if kind == "number" else torch.ones(())
         policy = DQNPolicy({"compile": compiles}, model)  # its batches are short, and so taped without a build
         before = learn("dqn", policy, np.random.default_rng(0))
         assert "eagerly" not in caplog.text
-        model.scale = new
+        setattr(*((model.scale, "data") if kind == "data" else (model, "scale")), model.scale * 2)
         return before, learn("dqn", policy, np.random.default_rng(1))
 
     assert losses(False) == losses(True)

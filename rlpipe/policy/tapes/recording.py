@@ -52,16 +52,16 @@ class Attributes:
     def __init__(self, model: nn.Module) -> None:
         holders: list[dict[str, Any]] = [x for m in model.modules() for x in (vars(m), m._buffers, m._parameters)]
         self._found = [
-            (holder, name, value)
+            (holder, name, value, value.data_ptr() if isinstance(value, Tensor) else None)
             for holder in holders
             for name, value in holder.items()
             if isinstance(value, Tensor | np.generic | int | float | str | None) and name != "training"
         ]
 
     def replaced(self) -> str | None:
-        for holder, name, value in self._found:
-            now = holder.get(name)
-            if now is not value and (isinstance(value, Tensor) or type(now) is not type(value) or now != value):
+        for holder, name, value, address in self._found:
+            now: Any = holder.get(name)
+            if type(now) is not type(value) or (now != value if address is None else now.data_ptr() != address):
                 return name
         return None
 
