@@ -59,7 +59,7 @@ def _nest(tensors: Sequence[Tensor], leader: Tensor) -> tuple[list[str], list[st
     """Loops in the order of `leader`'s memory, merged where every tensor allows; and each tensor's element."""
     strides = [tensor.expand(leader.shape).stride() for tensor in tensors]
     dims: list[tuple[int, list[int]]] = []
-    for dim in sorted(range(leader.ndim), key=lambda dim: -leader.stride(dim)):
+    for dim in sorted(range(leader.ndim), key=lambda dim: -leader.stride()[dim]):
         size, steps = leader.shape[dim], [each[dim] for each in strides]
         if dims and dims[-1][1] == [size * step for step in steps]:
             dims[-1] = dims[-1][0] * size, steps

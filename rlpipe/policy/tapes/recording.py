@@ -51,7 +51,7 @@ class Attributes:
 
     def __init__(self, model: nn.Module) -> None:
         holders: list[dict[str, Any]] = [x for m in model.modules() for x in (vars(m), m._buffers, m._parameters)]
-        self._found = [
+        self._found: list[tuple[dict[str, Any], str, Any, int | None]] = [
             (holder, name, value, value.data_ptr() if isinstance(value, Tensor) else None)
             for holder in holders
             for name, value in holder.items()
@@ -61,7 +61,10 @@ class Attributes:
     def replaced(self) -> str | None:
         for holder, name, value, address in self._found:
             now: Any = holder.get(name)
-            if type(now) is not type(value) or (now != value if address is None else now.data_ptr() != address):
+            if now is value:
+                if address and value.data_ptr() != address:
+                    return name
+            elif address is not None or type(now) is not type(value) or now != value:
                 return name
         return None
 
@@ -111,7 +114,7 @@ class _Recorder(TorchDispatchMode):
             raise Untraceable(f"{op} makes what follows depend on a tensor's values")
         for tensor in _tensors([args, list(kwargs.values())]):
             if (place := _place(tensor)) not in self._made and place not in self.given:
-                self.given[place] = tensor.untyped_storage(), tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
+                self.given[place] = tensor.untyped_storage(), tensor.untyped_storage().clone()  # type: ignore[no-untyped-call, unused-ignore]
         if op is _aten.lift_fresh.default:  # a new `torch.tensor(...)`, which may then be changed in place
             op, self._literals[_place(args[0])] = _aten.clone.default, _contents(args[0])
         result = op(*args, **kwargs)
