@@ -13,6 +13,7 @@ from typing import Any
 
 from rlpipe.envs.channel import Channel, nameless_memory
 from rlpipe.utils.errors import RunError
+from rlpipe.utils.signals import describe_exit
 
 _TICK = 0.1  # seconds between looks at a worker that has not answered
 
@@ -87,8 +88,7 @@ class WorkerProcess:
 
     def _death(self) -> RunError:
         try:
-            status = self._process.wait(5)
-            how = f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
+            how = describe_exit(self._process.wait(5))
         except subprocess.TimeoutExpired:
             how = "closed its connection"
         return RunError(
@@ -103,7 +103,3 @@ def end_all(workers: Collection[WorkerProcess], grace: float) -> None:
         worker.hang_up()
     for worker in workers:
         worker.end(max(0, deadline - time.monotonic()))
-
-
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

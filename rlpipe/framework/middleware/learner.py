@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, overload
 
 import torch
 
@@ -98,6 +98,10 @@ class multistep_trainer(trainer):
     It takes `(policy.learn_mode, log_freq=...)`, or the config first as `trainer` does.
     """
 
+    @overload
+    def __init__(self, policy: Policy[Any], log_freq: int | None = None) -> None: ...
+    @overload
+    def __init__(self, cfg: Config, policy: Policy[Any], log_freq: int | None = None) -> None: ...
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if "cfg" not in kwargs and not (args and isinstance(args[0], Mapping)):
             args = (None, *args)
