@@ -1,3 +1,4 @@
+# With a discount of 0.995, two seeds in three end near 1,000, which is what standing still earns.
 max_env_step: 1_000_000
 env: {env_id: Hopper-v5, collector_env_num: 8}
 policy:
@@ -12,5 +13,5 @@ policy:
     normalize_obs: true
     log_std_init: -0.5
   learn: {epoch_per_collect: 10, batch_size: 64, learning_rate: 3.0e-4, lr_schedule: linear}
-  collect: {n_sample: 2048, discount_factor: 0.995, gae_lambda: 0.95}
+  collect: {n_sample: 2048, discount_factor: 0.99, gae_lambda: 0.95}
   eval: {evaluator: {eval_freq: 32_000}}
