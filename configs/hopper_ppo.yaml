@@ -1,9 +1,10 @@
-# With a discount of 0.995, two seeds in three end near 1,000, which is what standing still earns.
 max_env_step: 1_000_000
 env: {env_id: Hopper-v5, collector_env_num: 8}
 policy:
   type: ppo
   compile: true
+  recompute_adv: false
+  reward_norm: true
   model:
     encoder_hidden_size_list: [64, 64]
     activation: tanh
@@ -11,7 +12,6 @@ policy:
     actor_head_layer_num: 0
     critic_head_layer_num: 0
     normalize_obs: true
-    log_std_init: -0.5
-  learn: {epoch_per_collect: 10, batch_size: 64, learning_rate: 3.0e-4, lr_schedule: linear}
+  learn: {epoch_per_collect: 10, batch_size: 64, learning_rate: 3.0e-4, lr_schedule: linear, value_norm: false}
   collect: {n_sample: 2048, discount_factor: 0.99, gae_lambda: 0.95}
   eval: {evaluator: {eval_freq: 32_000}}

@@ -50,8 +50,7 @@ def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) 
         make = make_vector_atari if atari else _make_vector
         return VectorEnvManager(partial(make, settings), count, clip_rewards=atari and training)
     if kind == "auto":
-        # On two cores workers gain nothing, since torch's second thread spins on one of them after acting.
-        pays = atari and count > 1 and usable_cores() > 2 and os.name == "posix"
+        pays = atari and count > 1 and usable_cores() > 1 and os.name == "posix"
         kind = "subprocess" if pays or settings.manager.max_restarts else "base"
     manager = SubprocessEnvManager if kind == "subprocess" else SerialEnvManager
     return manager([partial(make_env, cfg)] * count, cfg.get("manager"))

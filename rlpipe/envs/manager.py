@@ -63,6 +63,8 @@ class EnvManager(ABC):
     """
 
     num_envs: int
+    spare_cores: int | None = None
+    """The cores that its worker processes leave free, if it has any workers."""
 
     @property
     @abstractmethod

@@ -50,6 +50,7 @@ class SubprocessEnvManager(EnvManager):
         self.settings = ManagerSettings.parse(cfg, "env.manager")
         self.num_envs = len(env_fn)
         count = min(self.num_envs, self.settings.workers or usable_cores())
+        self.spare_cores = max(0, usable_cores() - count)
         self._shares = [Share(*edges) for edges in pairwise(self.num_envs * i // count for i in range(count + 1))]
         self._workers: dict[Share, WorkerProcess] = {}
         self._seeds: Sequence[int] = ()

@@ -20,7 +20,7 @@ from rlpipe.framework.scheduler import Role
 from rlpipe.framework.snapshots import Snapshots
 from rlpipe.framework.state import TaskState, named_stages
 from rlpipe.policy.base import Policy
-from rlpipe.policy.threads import torch_threads
+from rlpipe.policy.threads import suitable_threads, torch_threads
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.utils.command import launched_processes
@@ -98,7 +98,7 @@ class Supervisor:
         with ExitStack() as stack:
             if self.cfg is not None:
                 stack.enter_context(log_to_stderr())
-            stack.enter_context(torch_threads(self.policies, learns=task.has_role(Role.LEARNER)))
+            stack.enter_context(torch_threads(suitable_threads(self.policies, learns=task.has_role(Role.LEARNER))))
             if launched_processes() > 1 and not (in_group() or task.router.is_active):
                 raise UsageError(
                     "This process is one of several that torchrun started, but each would train by itself; "

@@ -80,14 +80,15 @@ class Policy(ABC, Generic[S]):
         """The numbers that it remembers from one step of an episode to the next."""
         self._normalizers = [m for m in self.model.modules() if isinstance(m, ObservationNormalizer)]
         convolves = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
-        self.is_small = not convolves and sum(p.numel() for p in self.model.parameters()) < 500_000
-        """Whether overhead, rather than arithmetic, takes the model's time."""
+        size = sum(p.numel() for p in self.model.parameters())
+        small = not convolves and size < 500_000
+        busy = size * settings.learn.batch_size > 2**25 and not settings.compile
+        self.useful_threads = (2 if busy else 1) if small else None
+        """The most that an update has enough arithmetic for, or None for any number."""
         self.build()
         # Your own code may keep state in Python, which a tape would freeze in silence. Ours is known not to.
         ours = all(type(each).__module__.startswith(("rlpipe.", "torch.nn.")) for each in (self, *self.model.modules()))
-        taped = (
-            settings.tape and ours and type(self.model) is self.Model and self.is_small and self.device.type == "cpu"
-        )
+        taped = settings.tape and ours and small and type(self.model) is self.Model and self.device.type == "cpu"
         self.tapes = Tapes(settings.compile, None if ours else self.model) if taped or settings.compile else None
         for update in self._update_steps():
             update.tapes = self.tapes

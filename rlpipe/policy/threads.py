@@ -9,13 +9,18 @@ import torch
 from rlpipe.policy.base import Policy
 
 
+def suitable_threads(policies: Sequence[Policy[Any]], learns: bool) -> int:
+    """For a small model, waking a second thread costs more than it saves. Nodes that only act share the cores."""
+    now = torch.get_num_threads()
+    wanted = [p.settings.num_threads or (min(now, p.useful_threads or now) if learns else 1) for p in policies]
+    return max(wanted, default=now)
+
+
 @contextmanager
-def torch_threads(policies: Sequence[Policy[Any]], learns: bool) -> Iterator[None]:
-    """Use the threads that suit these policies, and then those that were set before."""
+def torch_threads(count: int) -> Iterator[None]:
+    """Use that many, and then as many as before."""
     before = torch.get_num_threads()
-    # For a small model, waking a second thread costs more than it saves. Nodes that only act share the cores.
-    wanted = [p.settings.num_threads or (before if learns and not p.is_small else 1) for p in policies]
-    torch.set_num_threads(max(wanted, default=before))
+    torch.set_num_threads(count)
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """The one place where a loss becomes a change of weights."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -54,7 +55,7 @@ class UpdateStep:
         return metrics | self._run(lambda _: self._descend(), Batch(), None)
 
     def is_finite(self) -> bool:
-        return bool(self._weights.sum().isfinite())
+        return math.isfinite(self._weights.sum().item())
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "mean": self._views(self._mean), "square": self._views(self._square)}

@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +20,7 @@ from rlpipe.framework.runtime import Task
 from rlpipe.framework.scheduler import Role
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
+from rlpipe.policy.threads import torch_threads
 from rlpipe.utils.distributed import pulse, totals
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import integer_seeds
@@ -69,7 +71,9 @@ class _Collector(Random, ABC):
             raise UsageError(f"ctx.collect_kwargs lacks {missing[0]!r}; add eps_greedy_handler before the collector")
         if self._obs is None:
             self._start_episodes(ctx)
-        ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
+        spare = self.envs.spare_cores  # after acting, torch's other threads spin on cores that the workers need
+        with nullcontext() if spare is None else torch_threads(min(torch.get_num_threads(), 1 + spare)):
+            ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
         steps, episodes = totals(ctx.trajectories.reward.size, len(ctx.finished_episodes))
         ctx.env_step += int(steps)
         ctx.env_episode += int(episodes)

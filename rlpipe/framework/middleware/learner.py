@@ -155,7 +155,8 @@ def format_metrics(metrics: dict[str, float]) -> str:
 
 def _means(updates: list[Metrics]) -> dict[str, float]:
     """The mean of each metric, in one transfer from the device."""
-    values = iter(torch.stack([value for metrics in updates for value in metrics.values()]).tolist())
+    tensors = [value for metrics in updates for value in metrics.values()]
+    values = map(float, tensors if tensors and tensors[0].is_cpu else torch.stack(tensors).tolist())
     series: dict[str, list[float]] = {}
     for metrics in updates:
         for name in metrics:

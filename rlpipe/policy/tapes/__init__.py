@@ -24,6 +24,7 @@ Function = Callable[[Batch], dict[str, Tensor]]
 Binder = Callable[[Call], list[Kernel]]
 
 _MAX_INPUT = 2**20  # numbers; beyond this on a CPU, arithmetic takes the time and the intermediates take memory
+_PIXEL = 32  # what a pixel counts as, since convolutions use each many times
 _MAX_TAPES = 32
 
 
@@ -58,10 +59,16 @@ class Tapes:
             tape = self._add(key, function, batch, torch_kernels, not short, torch.default_generator)
         if tape is None:
             return function(batch)
-        for place, (_, tensor) in zip(tape.inputs, inputs, strict=True):
-            place.copy_(tensor)
+        if not tape.output_arrays:
+            for place, (_, tensor) in zip(tape.inputs, inputs, strict=True):
+                place.copy_(tensor)
+            tape.replay()
+            return {name: tensor.clone() for name, tensor in tape.outputs.items()}
+        # A replay pushes torch's long code paths out of the CPU's caches, and NumPy's are shorter.
+        for array, (_, tensor) in zip(tape.input_arrays, inputs, strict=True):
+            array[...] = tensor.numpy(force=tensor.requires_grad)
         tape.replay()
-        return {name: tensor.clone() for name, tensor in tape.outputs.items()}
+        return {name: torch.from_numpy(array.copy()) for name, array in tape.output_arrays.items()}
 
     def on_arrays(
         self, function: Function, batch: Batch, key: Hashable, generator: torch.Generator
@@ -86,7 +93,7 @@ class Tapes:
         if len(self._tapes) >= _MAX_TAPES:
             del self._tapes[next(iter(self._tapes))]
         self._tapes[key] = None
-        if sum(tensor.numel() for _, tensor in leaves(batch) if tensor.is_cpu) > _MAX_INPUT:
+        if sum(x.numel() * (_PIXEL if x.ndim == 4 else 1) for _, x in leaves(batch) if x.is_cpu) > _MAX_INPUT:
             return None
         batch = batch.map(lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format))
         try:
