@@ -97,7 +97,7 @@ class Group:
         try:
             return getattr(self._players[index], method)(*arguments)
         except UsageError as error:
-            raise UsageError(f"Env {self._first + index}: {error}") from None
+            raise UsageError(f"Env {self._first + index} cannot be used: {error}") from None
         except Exception as error:
             raise self._blame(index, error) from error
 

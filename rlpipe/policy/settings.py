@@ -73,7 +73,7 @@ class PolicySettings(Settings):
     cuda: bool = False
     """Learn on a GPU if there is one."""
     num_threads: PositiveCount | None = None
-    """Torch's CPU threads. Left out, a small model gets one or two, which is fastest, and a large one torch's default."""
+    """Torch's CPU threads. Left out, a small model gets one or two, and a large one torch's default."""
     tape: bool = True
     """Replay a small bundled model's recorded kernels, which is much faster. Turn it off for hooks or a debugger."""
     compile: bool = False
