@@ -82,7 +82,7 @@ class Policy(ABC, Generic[S]):
         convolves = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
         size = sum(p.numel() for p in self.model.parameters())
         small = not convolves and size < 500_000
-        busy = size * settings.learn.batch_size > 2**25 and not settings.compile
+        busy = size * settings.learn.batch_size > 2**25
         self.useful_threads = (2 if busy else 1) if small else None
         """The most that an update has enough arithmetic for, or None for any number."""
         self.build()

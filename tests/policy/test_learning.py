@@ -168,12 +168,13 @@ class BothSenses(gymnasium.Env):
 gymnasium.register("BothSenses-v0", BothSenses)
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn"])
-def test_a_dict_task_is_learned_from_its_image_and_its_vector(algo):
+@pytest.mark.slow
+@pytest.mark.parametrize(("algo", "steps"), [("ppo", 3200), ("dqn", 1280)])
+def test_a_dict_task_is_learned_from_its_image_and_its_vector(algo, steps):
     overrides = {"env.env_id": "BothSenses-v0", "policy.collect.n_sample": 32, "policy.learn.batch_size": 32}
     model = {"encoder_hidden_size_list": [32], "normalize_obs": True}
     overrides |= {"policy.model": model, f"policy.learn.{'epoch' if algo == 'ppo' else 'update'}_per_collect": 3}
     result = rlpipe.train(
-        settings(algo, overrides | {"env.collector_env_num": 16, "policy.learn.learning_rate": 2e-3}), steps=3200
+        settings(algo, overrides | {"env.collector_env_num": 16, "policy.learn.learning_rate": 2e-3}), steps=steps
     )
     assert evaluate_run(result.path, episodes=40, checkpoint="last")["mean_return"] == 1
