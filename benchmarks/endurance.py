@@ -15,16 +15,17 @@ STEPS = 1_000_000
 
 
 def tenths(preset: str) -> list[tuple[float, int, float]]:
-    """The time, the env step and the megabytes, at the start and after each tenth."""
+    """The CPU time, the env step and the megabytes, at the start and after each tenth."""
     marks: list[tuple[float, int, float]] = []
 
     def mark(ctx):
         if ctx.env_step >= len(marks) * STEPS / 10:
             pages = int(Path("/proc/self/statm").read_text().split()[1])
-            marks.append((time.perf_counter(), ctx.env_step, pages * getpagesize() / 1e6))
+            marks.append((time.process_time(), ctx.env_step, pages * getpagesize() / 1e6))
 
     with tempfile.TemporaryDirectory() as scratch, Task().start() as task:
         changes = {"max_env_step": STEPS, "env.stop_value": None, "policy.compile": True, "exp_name": f"{scratch}/run"}
+        changes["policy.eval.evaluator.eval_freq"] = 0  # its cost follows the length of the episodes
         task.use(task.serial(*pipeline(compile_config(load_config(preset, changes))), mark))
         task.run()
     return marks
