@@ -35,8 +35,7 @@ def space_from_json(data: dict[str, Any]) -> Space:
         return spaces.MultiBinary(data["n"])
     dtype = np.dtype(data["dtype"])
     if kind == "Discrete":
-        narrow: Any = {} if dtype == np.int64 else {"dtype": dtype}  # which Gymnasium takes from 1.2 on
-        return spaces.Discrete(data["n"], start=data["start"], **narrow)
+        return spaces.Discrete(data["n"], start=data["start"], dtype=dtype.type)
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(data["nvec"], dtype.type, start=data["start"])
     low, high = (np.resize(np.array(data[side], object).astype(dtype), data["shape"]) for side in ("low", "high"))
