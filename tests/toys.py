@@ -29,3 +29,27 @@ class Counter(gymnasium.Env):
 
 
 gymnasium.register("Counter-v0", Counter)
+
+
+class Board(gymnasium.Env):
+    """Random planes of the given shape. The action to take is whether the first number is set."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, shape=(4, 4, 6)):
+        self.observation_space = spaces.Box(0, 1, tuple(shape), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.deal(), {}
+
+    def step(self, action):
+        reward = float(action == self.board.flat[0])
+        return self.deal(), reward, False, False, {}
+
+    def deal(self):
+        self.board = self.np_random.integers(2, size=self.observation_space.shape).astype(np.float32)
+        return self.board
+
+
+gymnasium.register("Board-v0", Board, max_episode_steps=10)
