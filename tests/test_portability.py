@@ -26,7 +26,7 @@ for module, names in POSIX_ONLY.items():
 
 import rlpipe
 
-PROGRAMS = ("rlpipe.__main__", "rlpipe.envs.worker")  # the second is started only where the system is POSIX
+PROGRAMS = ("rlpipe.__main__", "rlpipe.envs.managers.worker")  # the second is started only where the system is POSIX
 for module in pkgutil.walk_packages(rlpipe.__path__, "rlpipe."):
     if module.name not in PROGRAMS:
         importlib.import_module(module.name)

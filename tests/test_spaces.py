@@ -13,7 +13,7 @@ import rlpipe
 from rlpipe.data import Batch
 from rlpipe.data.batch import leaves
 from rlpipe.envs import SerialEnvManager, SubprocessEnvManager, VectorEnvManager
-from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.run.weights import load_weights
 from tests.envs.helpers import trajectory
 from tests.kit import same_weights, settings

@@ -2,10 +2,10 @@
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import AtariEnv
-from rlpipe.envs.manager import EnvManager, EnvsRestarted
-from rlpipe.envs.serial import SerialEnvManager
-from rlpipe.envs.subprocess import SubprocessEnvManager
-from rlpipe.envs.vector import VectorEnvManager
+from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
+from rlpipe.envs.managers.serial import SerialEnvManager
+from rlpipe.envs.managers.subprocess import SubprocessEnvManager
+from rlpipe.envs.managers.vector import VectorEnvManager
 
 DingEnvWrapper = EnvAdapter
 BaseEnvManagerV2 = SerialEnvManager

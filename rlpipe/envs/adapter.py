@@ -4,8 +4,8 @@ from typing import Any
 
 import gymnasium
 
-from rlpipe.envs.description import EnvDescription
 from rlpipe.envs.legacy import LegacyEnv, is_legacy
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.utils.errors import UsageError
 
 

@@ -8,9 +8,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rlpipe.envs.player import Score
-from rlpipe.envs.records import Array
+from rlpipe.envs.managers.player import Score
 from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.lazy import require
 

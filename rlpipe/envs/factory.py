@@ -12,12 +12,12 @@ import gymnasium
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import AtariEnv, is_atari, make_vector_atari
-from rlpipe.envs.autoreset import Vector
-from rlpipe.envs.manager import EnvManager
-from rlpipe.envs.serial import SerialEnvManager
+from rlpipe.envs.managers.autoreset import Vector
+from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.managers.serial import SerialEnvManager
+from rlpipe.envs.managers.subprocess import SubprocessEnvManager, usable_cores
+from rlpipe.envs.managers.vector import VectorEnvManager
 from rlpipe.envs.settings import EnvSettings
-from rlpipe.envs.subprocess import SubprocessEnvManager, usable_cores
-from rlpipe.envs.vector import VectorEnvManager
 from rlpipe.envs.wrappers import Env, wrapper
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.lazy import missing_extra

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rlpipe.envs.records import Space
+from rlpipe.envs.spaces.records import Space
 
 
 def is_legacy(env: object) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs.player import Episode
+from rlpipe.envs.managers.player import Episode
 from rlpipe.utils.arrays import register
 
 __all__ = ["Context", "OnlineRLContext"]  # DI-engine's scripts import them from here

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from rlpipe.config.compile import is_compiled
 from rlpipe.config.dump import as_data
 from rlpipe.config.schema import RunSettings
-from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.manager import EnvManager
+from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.framework.archive import Archive
 from rlpipe.framework.context import Context, Evaluation, OnlineRLContext
 from rlpipe.framework.display import Progress, log_to_stderr, time_table

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 from torch import nn
 
-from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import PositiveCount, Settings
 

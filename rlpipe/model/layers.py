@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlpipe.envs.observations import in_order
+from rlpipe.envs.spaces.observations import in_order
 from rlpipe.model.base import ModelSettings
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.utils.errors import UsageError

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from rlpipe.envs.actions import ActionKind
+from rlpipe.envs.spaces.actions import ActionKind
 from rlpipe.model.base import BundledModel, ModelSettings
 from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Joint
 from rlpipe.model.layers import encoder, head, init_orthogonal

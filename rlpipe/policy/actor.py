@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs.records import Array
+from rlpipe.envs.spaces.records import Array
 from rlpipe.policy.tensors import to_tensors
 
 if TYPE_CHECKING:

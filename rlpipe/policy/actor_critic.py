@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlpipe.data.batch import Batch
 from rlpipe.data.returns import continues, gae
-from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.distributions import Distribution
 from rlpipe.policy.base import Policy
 from rlpipe.policy.settings import LearnSettings, PolicySettings, RolloutSettings

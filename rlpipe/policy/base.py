@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.data.batch import Batch, leaves
-from rlpipe.envs.actions import ActionKind
-from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.spaces.actions import ActionKind
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.base import BundledModel
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.policy.actor import Actor

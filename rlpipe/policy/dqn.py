@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.distributions import uniform
 from rlpipe.model.dqn import DQN, DQNModelSettings
 from rlpipe.policy.action_values import best_action, branches, expected, value_of

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.distributions import Gaussian
 from rlpipe.model.qac import QAC, QACSettings, QActorCritic
 from rlpipe.policy.settings import GradClipType, ReplayLearnSettings

@@ -10,8 +10,8 @@ import numpy as np
 from rlpipe.config.loading import load_config
 from rlpipe.data.batch import Batch
 from rlpipe.envs.factory import make_manager
-from rlpipe.envs.manager import EnvManager, EnvsRestarted
-from rlpipe.envs.player import Episode
+from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
+from rlpipe.envs.managers.player import Episode
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.actor import Actor
 from rlpipe.run.folder import Run

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.records import Space, is_composite, parts
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Space, is_composite, parts
 from rlpipe.policy.base import Policy
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.files import write_atomically

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs import records
-from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.spaces import records
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy, algorithm
 from rlpipe.run.export import export_onnx
 from rlpipe.run.folder import Run

@@ -15,7 +15,7 @@ import gymnasium
 import numpy as np
 
 from rlpipe.envs.factory import make_env
-from rlpipe.envs.serial import SerialEnvManager
+from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.run.evaluation import play, policy_and_env
 from rlpipe.utils.errors import RunError, UsageError

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from rlpipe.config.dump import as_data
-from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.run.tensorfile import DamagedFile, read_tensors, write_tensors
 from rlpipe.utils.errors import RunError

@@ -13,7 +13,7 @@ from rlpipe.config import compile_config, load_config
 from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.envs import AtariEnv
 from rlpipe.envs.factory import make_env, make_manager
-from rlpipe.envs.player import Player
+from rlpipe.envs.managers.player import Player
 from tests.envs.helpers import assert_same_trajectory, trajectory
 
 PONG, BREAKOUT, INVADERS = (f"{game}NoFrameskip-v4" for game in ("Pong", "Breakout", "SpaceInvaders"))

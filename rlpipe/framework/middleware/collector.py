@@ -12,8 +12,8 @@ import torch
 from rlpipe.data.batch import Batch, tree_map
 from rlpipe.data.buffer.storage import Storage
 from rlpipe.data.memory import check_replay_fits, check_rollout_fits
-from rlpipe.envs.manager import EnvManager, EnvsRestarted
-from rlpipe.envs.player import Episode
+from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
+from rlpipe.envs.managers.player import Episode
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
 from rlpipe.framework.runtime import Task

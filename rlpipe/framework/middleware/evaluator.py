@@ -4,7 +4,7 @@ import logging
 import math
 from typing import Any
 
-from rlpipe.envs.manager import EnvManager
+from rlpipe.envs.managers.base import EnvManager
 from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config
 from rlpipe.framework.middleware.collector import as_manager

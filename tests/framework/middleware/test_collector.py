@@ -4,7 +4,7 @@ import pytest
 
 from rlpipe import UsageError
 from rlpipe.envs import SerialEnvManager
-from rlpipe.envs.manager import EnvsRestarted
+from rlpipe.envs.managers.base import EnvsRestarted
 from rlpipe.framework import Task
 from rlpipe.framework.middleware import EpisodeCollector, StepCollector, eps_greedy_handler, interaction_evaluator
 from rlpipe.run import Run

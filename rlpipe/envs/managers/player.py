@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from rlpipe.envs import masks, records
 from rlpipe.envs.adapter import EnvAdapter
-from rlpipe.envs.description import EnvDescription
+from rlpipe.envs.spaces import masks, records
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.utils.errors import UsageError
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.manager import Step
-from rlpipe.envs.player import EnvFactory, Player
-from rlpipe.envs.records import Array
+from rlpipe.envs.managers.base import Step
+from rlpipe.envs.managers.player import EnvFactory, Player
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import RunError, UsageError
 
 

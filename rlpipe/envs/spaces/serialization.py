@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlpipe.envs.records import Array, Space, parts
+from rlpipe.envs.spaces.records import Array, Space, parts
 
 
 def space_to_json(space: Space) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from rlpipe.envs.channel import Channel, nameless_memory
+from rlpipe.envs.managers.channel import Channel, nameless_memory
 from rlpipe.utils.errors import RunError
 from rlpipe.utils.signals import describe_exit
 
@@ -32,7 +32,7 @@ class WorkerProcess:
         descriptors = theirs.fileno(), memory, lifeline
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "rlpipe.envs.worker", *map(str, descriptors)],
+                [sys.executable, "-P", "-m", "rlpipe.envs.managers.worker", *map(str, descriptors)],
                 env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs.records import Space, is_composite, parts, record_type
+from rlpipe.envs.spaces.records import Space, is_composite, parts, record_type
 from rlpipe.utils.errors import UsageError
 
 Shape = tuple[int, ...]

@@ -3,9 +3,9 @@ import pytest
 from gymnasium import spaces
 
 from rlpipe import UsageError
-from rlpipe.envs.actions import ActionCodec
-from rlpipe.envs.observations import observation_codec
-from rlpipe.envs.records import unpack
+from rlpipe.envs.spaces.actions import ActionCodec
+from rlpipe.envs.spaces.observations import observation_codec
+from rlpipe.envs.spaces.records import unpack
 from rlpipe.policy.tensors import CPU, network_input, to_tensors
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlpipe.envs.actions import ActionCodec
-from rlpipe.envs.records import Array, Space, parts
+from rlpipe.envs.spaces.actions import ActionCodec
+from rlpipe.envs.spaces.records import Array, Space, parts
 from rlpipe.utils.errors import UsageError
 
 KEY = "action_mask"

@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rlpipe.envs import masks, records
-from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.manager import Step
-from rlpipe.envs.records import Array
+from rlpipe.envs.managers.base import Step
+from rlpipe.envs.spaces import masks, records
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import UsageError
 
 Vector = VectorEnv[Any, Any, Any]

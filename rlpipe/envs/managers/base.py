@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlpipe.data.batch import leaves
-from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.player import MAX_HISTORY, Episode
-from rlpipe.envs.records import Array
+from rlpipe.envs.managers.player import MAX_HISTORY, Episode
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import RunError
 
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.group import Group, check_factories
-from rlpipe.envs.manager import EnvManager, Step
-from rlpipe.envs.player import EnvFactory
-from rlpipe.envs.records import Array
+from rlpipe.envs.managers.base import EnvManager, Step
+from rlpipe.envs.managers.group import Group, check_factories
+from rlpipe.envs.managers.player import EnvFactory
 from rlpipe.envs.settings import ManagerSettings
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Array
 
 
 class SerialEnvManager(EnvManager):

@@ -17,10 +17,10 @@ from typing import Any
 
 import gymnasium
 
-from rlpipe.envs.channel import Channel
-from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.group import Group
-from rlpipe.envs.player import EnvFactory, Player
+from rlpipe.envs.managers.channel import Channel
+from rlpipe.envs.managers.group import Group
+from rlpipe.envs.managers.player import EnvFactory, Player
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.utils.errors import RunError, UsageError
 
 

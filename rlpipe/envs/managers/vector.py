@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from rlpipe.envs.autoreset import Driver, Vector, driver_for
-from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.manager import EnvManager, Step, join_steps
-from rlpipe.envs.player import Episode
-from rlpipe.envs.records import Array
+from rlpipe.envs.managers.autoreset import Driver, Vector, driver_for
+from rlpipe.envs.managers.base import EnvManager, Step, join_steps
+from rlpipe.envs.managers.player import Episode
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import RunError, UsageError
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from rlpipe.envs.records import Array, Space, is_composite, pack_batch, parts
+from rlpipe.envs.spaces.records import Array, Space, is_composite, pack_batch, parts
 from rlpipe.utils.errors import UsageError
 
 ActionKind = Literal["discrete", "multi_discrete", "continuous", "hybrid"]

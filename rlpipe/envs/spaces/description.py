@@ -9,11 +9,11 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs import masks, records
-from rlpipe.envs.actions import ActionCodec
-from rlpipe.envs.observations import ObservationCodec, observation_codec
-from rlpipe.envs.records import Array, Space
-from rlpipe.envs.space_json import space_from_json, space_to_json
+from rlpipe.envs.spaces import masks, records
+from rlpipe.envs.spaces.actions import ActionCodec
+from rlpipe.envs.spaces.observations import ObservationCodec, observation_codec
+from rlpipe.envs.spaces.records import Array, Space
+from rlpipe.envs.spaces.serialization import space_from_json, space_to_json
 from rlpipe.utils.errors import UsageError
 
 

@@ -13,13 +13,13 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
-from rlpipe.envs.description import EnvDescription
-from rlpipe.envs.group import check_factories
-from rlpipe.envs.manager import EnvManager, EnvsRestarted, Step, join_steps
-from rlpipe.envs.player import EnvFactory
-from rlpipe.envs.process import WorkerProcess, end_all
-from rlpipe.envs.records import Array
+from rlpipe.envs.managers.base import EnvManager, EnvsRestarted, Step, join_steps
+from rlpipe.envs.managers.group import check_factories
+from rlpipe.envs.managers.player import EnvFactory
+from rlpipe.envs.managers.process import WorkerProcess, end_all
 from rlpipe.envs.settings import ManagerSettings
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.seeding import integer_seeds, seed_sequence
 
