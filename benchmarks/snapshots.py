@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 from rlpipe.config import compile_config, load_config
 from rlpipe.framework import Task
-from rlpipe.framework.snapshots import Snapshots
+from rlpipe.framework.session.recovery import Snapshots
 from rlpipe.recipes import pipeline
 from rlpipe.run import Run
 
@@ -32,7 +32,7 @@ def measure(preset: str, seconds: float, overrides: dict, folder: str) -> str:
         return whole
 
     def stop(ctx):
-        task.finish = task.supervisor.wall_seconds >= seconds
+        task.finish = task.session.wall_seconds >= seconds
 
     with patch.object(Snapshots, "take", timed), task.start():
         for middleware in [*pipeline(cfg), stop]:

@@ -16,10 +16,10 @@ from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
 from rlpipe.envs.factory import make_manager
 from rlpipe.framework import Role, Task, launch
 from rlpipe.framework import middleware as mw
-from rlpipe.framework.archive import AUTO
-from rlpipe.framework.display import log_to_stderr
 from rlpipe.framework.router.plan import LaunchOptions
 from rlpipe.framework.scheduler import Middleware
+from rlpipe.framework.session.archive import AUTO
+from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.policy.actor_critic import ActorCriticPolicy
 from rlpipe.policy.base import Policy, algorithm
 from rlpipe.run.folder import Run, is_vacant
@@ -90,7 +90,7 @@ def _run_node(
 ) -> Path:
     """Be the whole run, or the node that `roles` has a role for."""
     with log_to_stderr(), Task().start() as task:
-        task.supervisor.recipe, task.supervisor.resume = recipe, AUTO if resumes else None
+        task.session.recipe, task.session.resume = recipe, AUTO if resumes else None
         if roles:
             task.add_role(roles[task.router.node_id])
         set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)

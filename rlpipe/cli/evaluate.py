@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlpipe.framework.display import log_to_stderr
+    from rlpipe.framework.session.display import log_to_stderr
     from rlpipe.run.evaluation import evaluate_run
     from rlpipe.run.video import Video, film_run
 

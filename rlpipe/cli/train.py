@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from rlpipe.config.ending import add_ending
-    from rlpipe.framework.display import log_to_stderr
+    from rlpipe.framework.session.display import log_to_stderr
     from rlpipe.recipes import train
 
     config = config_from(args)

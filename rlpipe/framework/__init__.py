@@ -7,7 +7,7 @@ from rlpipe.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from rlpipe.framework.context import Context, OnlineRLContext
-    from rlpipe.framework.launching import launch
+    from rlpipe.framework.job import launch
     from rlpipe.framework.runtime import Task, current_task, task
     from rlpipe.framework.scheduler import Role, SkipRest
 
@@ -27,7 +27,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "rlpipe.framework.context": ["Context", "OnlineRLContext"],
-        "rlpipe.framework.launching": ["launch"],
+        "rlpipe.framework.job": ["launch"],
         "rlpipe.framework.runtime": ["Task", "current_task", "task"],
         "rlpipe.framework.scheduler": ["Role", "SkipRest"],
     },

@@ -16,7 +16,7 @@ from rlpipe.framework.context import Context, OnlineRLContext
 from rlpipe.framework.events import Arguments, Events, Handler
 from rlpipe.framework.router import node
 from rlpipe.framework.scheduler import Middleware, Role, Stage, as_role, check_order, run_stages
-from rlpipe.framework.supervisor import Supervisor
+from rlpipe.framework.session.session import Session
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.pacing import Reminder
@@ -47,7 +47,7 @@ class Task:
         """The job's run folder, once `run` has begun, as the process that writes it names it."""
         self._labels = {labels} if isinstance(labels, str) else set(labels)
         self.roles: set[Role] = set()
-        self.supervisor = Supervisor(self)
+        self.session = Session(self)
         self._pipeline: list[Stage] = []
         self._stages: list[Stage] = []  # those, and the ones that are only called through a composed pipeline
         self._wrappers: list[Wrapper] = []
@@ -112,13 +112,13 @@ class Task:
             )
         # A resumed script repeats its earlier calls, and their iterations are already in the restored counter.
         self._last_step = min(self.ctx.total_step, self._last_step) + (math.inf if max_step is None else max_step)
-        with self._current(), self.supervisor.supervise(lambda: check_order(stages, self.ctx)):
-            while not (self.finish or self.supervisor.stopping) and self.ctx.total_step < self._last_step:
+        with self._current(), self.session.supervise(lambda: check_order(stages, self.ctx)):
+            while not (self.finish or self.session.stopping) and self.ctx.total_step < self._last_step:
                 self.dispatch_events()
                 run_stages(stages, self.ctx)
                 self.ctx.total_step += 1
                 finished, self.ctx = self.ctx, self.ctx.renew()
-                self.supervisor.after_iteration(finished)
+                self.session.after_iteration(finished)
 
     def close(self) -> None:
         """Close every middleware, last first, even if some fail to."""
@@ -179,7 +179,7 @@ class Task:
         while (arguments := self._events.claim(event, 0)) is None:
             if self._dispatch_one():
                 continue
-            self.supervisor.stop.abandon_wait()
+            self.session.stop.abandon_wait()
             if (left := timeout - reminder.waited) <= 0:
                 raise TimeoutError(f"The event {event!r} did not come within {timeout} s")
             if reminder.due():
@@ -218,7 +218,7 @@ class Task:
         """
         self._streams[purpose] += 1
         place = get_rank(), self.router.node_id, self.router.incarnation, self._streams[purpose]
-        return seed_sequence(self.supervisor.settings.seed if seed is None else seed, purpose, *place)
+        return seed_sequence(self.session.settings.seed if seed is None else seed, purpose, *place)
 
     def _adopt(self, middleware: Middleware) -> list[Stage]:
         if isinstance(middleware, Pipeline) and middleware.task is self:

@@ -13,7 +13,7 @@ import rlpipe
 from rlpipe.config import compile_config, load_config
 from rlpipe.framework import task
 from rlpipe.framework.router.plan import free_ports
-from rlpipe.framework.supervisor import Supervisor
+from rlpipe.framework.session.session import Session
 from rlpipe.recipes import pipeline
 from rlpipe.run import Run
 from rlpipe.run.snapshot import slots
@@ -103,14 +103,14 @@ def newest_slot(path, rank=0):
 @contextmanager
 def at_step(env_step, action):
     """Call `action` after the first iteration to reach `env_step`, before any snapshot of that iteration."""
-    original, pending = Supervisor.after_iteration, [action]
+    original, pending = Session.after_iteration, [action]
 
     def after_iteration(self, ctx):
         if ctx.env_step >= env_step and pending:
             pending.pop()()
         original(self, ctx)
 
-    with patch.object(Supervisor, "after_iteration", after_iteration):
+    with patch.object(Session, "after_iteration", after_iteration):
         yield
 
 

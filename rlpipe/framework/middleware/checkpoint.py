@@ -46,7 +46,7 @@ class CkptSaver(Bundled):
         self._best_return = -math.inf
 
     def on_start(self, task: Task) -> None:
-        settings = task.supervisor.settings.checkpoint
+        settings = task.session.settings.checkpoint
         self._due.period = settings.train_freq if self._train_freq is None else self._train_freq
         self._keep = settings.keep
 
@@ -59,7 +59,7 @@ class CkptSaver(Bundled):
             self._prune()
 
     def on_finish(self, ctx: OnlineRLContext) -> None:
-        self._save_if_best(current_task().supervisor.best)
+        self._save_if_best(current_task().session.best)
         self._save("last", self.policy.weights(), ctx)
 
     def on_resume(self, ctx: OnlineRLContext) -> None:
@@ -77,16 +77,16 @@ class CkptSaver(Bundled):
             self._save("best", result.weights, result, eval_return=result.mean_return)
 
     def _folder(self) -> Path | None:
-        supervisor = current_task().supervisor
-        if not supervisor.writes_files:
+        session = current_task().session
+        if not session.writes_files:
             return None
-        exp_name = Path(supervisor.settings.exp_name)
+        exp_name = Path(session.settings.exp_name)
         save_dir = exp_name if self._save_dir is None else Path(self._save_dir)
-        return (supervisor.run if supervisor.run and save_dir == exp_name else Run(save_dir)).checkpoint_dir
+        return (session.run if session.run and save_dir == exp_name else Run(save_dir)).checkpoint_dir
 
     def _save(self, name: str, weights: dict[str, Any], counters: Any, **more: float) -> None:
         if folder := self._folder():
-            header = describe(self.policy, current_task().supervisor.env)
+            header = describe(self.policy, current_task().session.env)
             header |= {"env_step": counters.env_step, "train_iter": counters.train_iter, **more}
             save_weights(folder / f"{name}.safetensors", weights, header)
 

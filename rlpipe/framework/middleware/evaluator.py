@@ -51,7 +51,7 @@ class interaction_evaluator(Bundled):
         if env.stop_value is not None and ctx.eval_value >= env.stop_value:
             log.info("Solved at env step %d: evaluation returned %.1f", ctx.env_step, ctx.eval_value)
             task = current_task()
-            task.finish = task.supervisor.solved = True
+            task.finish = task.session.solved = True
 
     def state_dict(self) -> dict[str, Any]:
         return {"last": self._due.last}

@@ -35,7 +35,7 @@ class trainer(Random):
         self._log_due = Every(log_freq)
 
     def on_start(self, task: Task) -> None:
-        if task.supervisor.max_env_step is None and self.policy.has_schedule:
+        if task.session.max_env_step is None and self.policy.has_schedule:
             raise UsageError("A linear schedule needs a step budget; set max_env_step, or make the schedule constant")
         if get_world_size() > 1:  # ranks that start alike and average their gradients stay alike
             self.policy.load_state_dict(from_rank_zero(self.policy.state_dict()))
@@ -52,7 +52,7 @@ class trainer(Random):
         if ctx.train_data is None:
             return []
         self._check_data(ctx.train_data)
-        return self.policy.train_on(ctx.train_data, self.rng, current_task().supervisor.remaining)
+        return self.policy.train_on(ctx.train_data, self.rng, current_task().session.remaining)
 
     def _check_data(self, data: Batch) -> None:
         name, views = self.policy.names[0], self.policy.views

@@ -50,7 +50,7 @@ class ContextExchanger(Bundled):
         if first.middleware is not self:
             raise UsageError(f"{first.name} runs before ContextExchanger has brought what it needs; put that first")
         models = [exchanger.model for exchanger in task.declared("exchanger", ModelExchanger)]
-        if task.supervisor.policies and not models:
+        if task.session.policies and not models:
             raise UsageError("Without ModelExchanger(model), the learner's weights would reach no other node; add it")
         self._side = (Leader if task.has_role(Role.LEARNER) else Follower)(task, models)
 

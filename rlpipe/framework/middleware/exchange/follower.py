@@ -53,7 +53,7 @@ class Follower(Side):
     def finish(self) -> None:
         if self._learner:
             if self.task.finish and not self._dismissed:  # as in one process, any middleware may end the run
-                self.send(self._learner, "finish", solved=self.task.supervisor.solved)
+                self.send(self._learner, "finish", solved=self.task.session.solved)
             self.send(self._learner, "done", sent=self._sent)
 
     def handle(self, link: Link, kind: str, message: dict[str, Any]) -> None:

@@ -42,7 +42,7 @@ class Leader(Side):
         self._members: dict[Link, _Member] = {}
         self._batches: deque[tuple[int | None, _Member | None, dict[str, Any]]] = deque()
         self._evaluations: deque[Evaluation] = deque()
-        self._on_policy = any(p.on_policy or isinstance(p, ActorCriticPolicy) for p in task.supervisor.policies)
+        self._on_policy = any(p.on_policy or isinstance(p, ActorCriticPolicy) for p in task.session.policies)
         self._collects_itself = task.has_role(Role.COLLECTOR)
         self._over = False
 
@@ -61,7 +61,7 @@ class Leader(Side):
 
     def finish(self) -> None:
         """End the job. After a signal the others are not told so, and wait for a learner that resumes."""
-        if not self.task.supervisor.stop.signal:
+        if not self.task.session.stop.signal:
             self._over = True
             self.router.report(job_over=True)
             for link in self.router.links:
@@ -70,7 +70,7 @@ class Leader(Side):
             self.wait_until(lambda: not self._members or time.monotonic() > deadline, lambda: "the last reports")
         self.serve()
         while self._evaluations:
-            self.task.supervisor.note_evaluation(self._evaluations.popleft())
+            self.task.session.note_evaluation(self._evaluations.popleft())
 
     def abort(self, error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -100,7 +100,7 @@ class Leader(Side):
             self._enqueue(member, message)
         elif kind == "finish":
             self.task.finish = True
-            self.task.supervisor.solved |= message["solved"]
+            self.task.session.solved |= message["solved"]
         else:  # `done`, or the link's end
             self._count_sent(member, message.get("sent", member.sent))
             del self._members[link]

@@ -28,7 +28,7 @@ class Side(ABC):
 
     @property
     def ending(self) -> bool:
-        return self.task.finish or bool(self.task.supervisor.stop.signal)
+        return self.task.finish or bool(self.task.session.stop.signal)
 
     def send(self, link: Link, kind: str, **content: Any) -> None:
         self.router.send(link, WATCH, {"kind": kind, **content})
@@ -54,12 +54,12 @@ class Side(ABC):
 
     def build(self) -> dict[str, Any]:
         """What two nodes must agree on for one to use the other's experience."""
-        supervisor = self.task.supervisor
+        session = self.task.session
         tensors = [(name, list(tensor.shape)) for model in self.models for name, tensor in model.state_dict().items()]
         build: dict[str, Any] = {"the model's checksum of shapes": zlib.crc32(repr(tensors).encode())}
-        for policy in supervisor.policies[:1]:
+        for policy in session.policies[:1]:
             build |= {"policy.type": policy.names[0], "policy.collect.n_sample": policy.settings.collect.n_sample}
             build["policy.model.activation"] = policy.settings.model.activation
-        if env := supervisor.env:
+        if env := session.env:
             build |= {"the env": env.env_id, "the spaces": f"{env.observation_space} to {env.action_space}"}
         return build

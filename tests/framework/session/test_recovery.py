@@ -20,7 +20,7 @@ import rlpipe
 from rlpipe import RunError, UsageError
 from rlpipe.cli import main
 from rlpipe.config.schema import SnapshotSettings
-from rlpipe.framework.snapshots import Snapshots
+from rlpipe.framework.session.recovery import Snapshots
 from rlpipe.recipes import resume
 from rlpipe.run import Run
 from rlpipe.run.snapshot import Slot
@@ -203,7 +203,7 @@ def test_nothing_is_unpickled(monkeypatch):
 def test_by_default_the_pause_grows_with_the_cost(every_seconds, cost, pause, monkeypatch):
     clock = SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
-    monkeypatch.setattr("rlpipe.framework.snapshots.time", clock)
+    monkeypatch.setattr("rlpipe.framework.session.recovery.time", clock)
 
     def gather():
         clock.now += cost

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config.schema import SnapshotSettings
-from rlpipe.framework.state import TaskState, common_to_ranks
+from rlpipe.framework.session.state import TaskState, common_to_ranks
 from rlpipe.run.snapshot import slots
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.utils.distributed import from_rank_zero, get_rank, get_world_size, on_any_rank

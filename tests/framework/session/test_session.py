@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from rlpipe.framework import Task, ding_init, init_run
-from rlpipe.framework.display import log_to_stderr, time_table
 from rlpipe.framework.middleware import StepCollector, middleware
+from rlpipe.framework.session.display import log_to_stderr, time_table
 from rlpipe.run import Run
 from tests.kit import build, counters, run
 

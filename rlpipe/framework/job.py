@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rlpipe.framework.display import log_to_stderr
 from rlpipe.framework.router.launcher import run_workers
 from rlpipe.framework.router.plan import LaunchOptions
+from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.utils.command import command_line_for_children, launched_processes
 from rlpipe.utils.errors import UsageError
 

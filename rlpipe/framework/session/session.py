@@ -13,12 +13,12 @@ from rlpipe.config.dump import as_data
 from rlpipe.config.schema import RunSettings
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.spaces.description import EnvDescription
-from rlpipe.framework.archive import Archive
 from rlpipe.framework.context import Context, Evaluation, OnlineRLContext
-from rlpipe.framework.display import Progress, log_to_stderr, time_table
 from rlpipe.framework.scheduler import Role
-from rlpipe.framework.snapshots import Snapshots
-from rlpipe.framework.state import TaskState, named_stages
+from rlpipe.framework.session.archive import Archive
+from rlpipe.framework.session.display import Progress, log_to_stderr, time_table
+from rlpipe.framework.session.recovery import Snapshots
+from rlpipe.framework.session.state import TaskState, named_stages
 from rlpipe.policy.base import Policy
 from rlpipe.policy.threads import suitable_threads, torch_threads
 from rlpipe.run.folder import Run
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Supervisor:
+class Session:
     """Keeps the run folder, the step budget and the snapshots, and has the ranks agree.
 
     It finds the config through the task's middleware. A task whose middleware have none writes nothing.

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlpipe.config.dump import as_yaml, differences
 from rlpipe.config.loading import load_config
-from rlpipe.framework.recorder import Recorder
+from rlpipe.framework.session.recorder import Recorder
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import RESUME_VARIABLE, Origin
 from rlpipe.utils.errors import UsageError
