@@ -9,7 +9,7 @@ from pathlib import Path
 
 import rlpipe
 from rlpipe.config.loading import parse_assignment
-from rlpipe.run.evaluation import evaluate_run
+from rlpipe.tools.evaluate import evaluate_run
 
 PRESETS = [
     *("acrobot_ppo", "acrobot_dqn", "mountaincar_dqn", "pendulum_sac", "pendulum_td3"),

@@ -7,8 +7,8 @@ from rlpipe.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from rlpipe.recipes import resume, train
-    from rlpipe.run.trained import load_policy
+    from rlpipe.tools.trained import load_policy
 
 __version__ = "0.1.0"
 __all__ = ["RunError", "UsageError", "load_policy", "resume", "train"]
-__getattr__ = lazy_exports(__name__, {"rlpipe.recipes": ["resume", "train"], "rlpipe.run.trained": ["load_policy"]})
+__getattr__ = lazy_exports(__name__, {"rlpipe.recipes": ["resume", "train"], "rlpipe.tools.trained": ["load_policy"]})

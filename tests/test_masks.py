@@ -17,7 +17,7 @@ from rlpipe.envs import SerialEnvManager, VectorEnvManager
 from rlpipe.framework.middleware import data_pusher
 from rlpipe.policy import DQNPolicy, PPOPolicy
 from rlpipe.recipes import pipeline
-from rlpipe.run.evaluation import evaluate_run
+from rlpipe.tools.evaluate import evaluate_run
 from tests import kit
 from tests.kit import settings
 from tests.policy.helpers import FixedQ, ValueIsObs, config, run, tensors

@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from rlpipe.framework.session.display import log_to_stderr
-    from rlpipe.run.evaluation import evaluate_run
-    from rlpipe.run.video import Video, film_run
+    from rlpipe.tools.evaluate import evaluate_run
+    from rlpipe.tools.video import Video, film_run
 
     video = None if args.video is None else Video(args.video)
     result = evaluate_run(args.run, args.episodes, args.checkpoint, args.env, args.seed)

@@ -11,6 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlpipe.run.trained import load_policy
+    from rlpipe.tools.trained import load_policy
 
     print(load_policy(args.run, checkpoint=args.checkpoint).export(args.file))

@@ -13,6 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlpipe.run.report import write_report
+    from rlpipe.tools.report import write_report
 
     print(write_report(args.runs, args.out))

@@ -6,7 +6,7 @@ from rlpipe.run.folder import Run
 from rlpipe.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from rlpipe.run.trained import TrainedPolicy
+    from rlpipe.tools.trained import TrainedPolicy
 
 __all__ = ["Run", "TrainedPolicy"]
-__getattr__ = lazy_exports(__name__, {"rlpipe.run.trained": ["TrainedPolicy"]})
+__getattr__ = lazy_exports(__name__, {"rlpipe.tools.trained": ["TrainedPolicy"]})

@@ -17,7 +17,7 @@ from rlpipe.envs import EnvAdapter
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher, gae_estimator, multistep_trainer
 from rlpipe.model import DQN, PPG, VAC, Categorical, Gaussian
 from rlpipe.policy import DQNPolicy, PPGOffPolicy, PPOPolicy
-from rlpipe.run.evaluation import evaluate_run
+from rlpipe.tools.evaluate import evaluate_run
 from tests.kit import settings
 from tests.policy.helpers import FixedQ, ValueIsObs, config, run
 

@@ -10,7 +10,7 @@ from rlpipe import UsageError
 from rlpipe.framework.middleware import gae_estimator, multistep_trainer
 from rlpipe.model import VAC, Recurrent
 from rlpipe.policy import PPOPolicy
-from rlpipe.run.evaluation import evaluate_run
+from rlpipe.tools.evaluate import evaluate_run
 from tests.kit import settings
 from tests.policy.helpers import config, record_updates, run
 from tests.toys import Counter

@@ -7,7 +7,7 @@ import pytest
 
 import rlpipe
 from rlpipe.run import Run
-from rlpipe.run.evaluation import evaluate_run
+from rlpipe.tools.evaluate import evaluate_run
 
 
 @pytest.mark.parametrize(

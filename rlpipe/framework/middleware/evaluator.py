@@ -12,7 +12,7 @@ from rlpipe.framework.runtime import Task, current_task
 from rlpipe.framework.scheduler import Role
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
-from rlpipe.run.evaluation import play
+from rlpipe.tools.evaluate import play
 from rlpipe.utils.pacing import Every
 from rlpipe.utils.seeding import seed_sequence
 

@@ -15,7 +15,7 @@ from rlpipe.envs.managers.player import Episode
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.actor import Actor
 from rlpipe.run.folder import Run
-from rlpipe.run.trained import TrainedPolicy, load_policy
+from rlpipe.tools.trained import TrainedPolicy, load_policy
 from rlpipe.utils.distributed import pulse
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import integer_seeds, seed_sequence

@@ -13,9 +13,9 @@ from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces import records
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy, algorithm
-from rlpipe.run.export import export_onnx
 from rlpipe.run.folder import Run
 from rlpipe.run.weights import load_weights
+from rlpipe.tools.export import export_onnx
 from rlpipe.utils.errors import UsageError
 
 

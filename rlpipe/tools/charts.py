@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 
-from rlpipe.run.comparison import Curve, mean_and_interval
+from rlpipe.tools.comparison import Curve, mean_and_interval
 from rlpipe.utils.lazy import require
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlpipe.run.charts import chart, line_style
-from rlpipe.run.comparison import SPEED, UNSET, Record, differing_keys, read_groups
+from rlpipe.tools.charts import chart, line_style
+from rlpipe.tools.comparison import SPEED, UNSET, Record, differing_keys, read_groups
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 

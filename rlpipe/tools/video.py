@@ -17,7 +17,7 @@ import numpy as np
 from rlpipe.envs.factory import make_env
 from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.settings import EnvSettings
-from rlpipe.run.evaluation import play, policy_and_env
+from rlpipe.tools.evaluate import play, policy_and_env
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.lazy import missing_extra, require
 from rlpipe.utils.seeding import seed_sequence

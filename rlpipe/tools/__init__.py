@@ -1,0 +1,1 @@
+"""What is done with finished runs: loading a policy, evaluation, video, export and reports."""
