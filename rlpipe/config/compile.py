@@ -8,7 +8,7 @@ from typing import Any
 
 from easydict import EasyDict
 
-from rlpipe.config.ding_files import translate_policy
+from rlpipe.config.ding.files import translate_policy
 from rlpipe.config.keys import review_keys
 from rlpipe.config.loading import name_the_file, plain_copy
 from rlpipe.config.paths import lookup

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlpipe.config import ding
+from rlpipe.config.ding import keys as ding_keys
 from rlpipe.utils.settings import Settings, folded
 
 
@@ -21,11 +21,11 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
     known = list(schema_keys(schema))
     for path, section, siblings in list(_unknown_keys(config, schema)):
         prefix, _, key = path.rpartition(".")
-        allowed = ding.ONLY_VALUES.get(path)
+        allowed = ding_keys.ONLY_VALUES.get(path)
         if allowed and section[key] not in allowed:
             findings.errors.append(f"{path} is {section[key]!r}, but this algorithm supports only {allowed[0]!r}")
-        elif allowed or path in ding.IGNORED or path in ding.NOT_HONOURED:
-            if path in ding.NOT_HONOURED and section[key] not in ding.NOT_HONOURED[path]:
+        elif allowed or path in ding_keys.IGNORED or path in ding_keys.NOT_HONOURED:
+            if path in ding_keys.NOT_HONOURED and section[key] not in ding_keys.NOT_HONOURED[path]:
                 findings.unused.append(path)
             if prefix == "policy.model":
                 del section[key]

@@ -9,7 +9,8 @@ from typing import Any
 
 from easydict import EasyDict
 
-from rlpipe.config import ding_files, formats
+from rlpipe.config import formats
+from rlpipe.config.ding import files as ding_files
 from rlpipe.config.limits import check_limits
 from rlpipe.config.paths import assign
 from rlpipe.config.schema import TOP_LEVEL_KEYS

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlpipe.config.ding_files import ENV_IDS
+from rlpipe.config.ding.files import ENV_IDS
 
 IGNORED = frozenset(
     """
