@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlpipe.compute.tensors import to_tensors
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces.records import Array
-from rlpipe.policy.tensors import to_tensors
 
 if TYPE_CHECKING:
     from rlpipe.policy.base import Policy

@@ -8,14 +8,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input, to_tensors
+from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch
-from rlpipe.data.returns import continues, gae
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.functional.returns import continues, gae
 from rlpipe.model.distributions import Distribution
 from rlpipe.policy.base import Policy
 from rlpipe.policy.settings import LearnSettings, PolicySettings, RolloutSettings
-from rlpipe.policy.tensors import network_input, to_tensors
-from rlpipe.policy.update import Metrics
 from rlpipe.utils.settings import NonNegative, Positive
 
 _CHUNK = 1024  # observations valued at once, which bounds the memory that images take

@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlpipe.compute.capture.tapes import Tapes
+from rlpipe.compute.tensors import network_input, to_tensors
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.envs.spaces.actions import ActionKind
 from rlpipe.envs.spaces.description import EnvDescription
@@ -17,9 +20,6 @@ from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.rewards import RewardScale
 from rlpipe.policy.settings import PolicySettings
-from rlpipe.policy.tapes import Tapes
-from rlpipe.policy.tensors import network_input, to_tensors
-from rlpipe.policy.update import Metrics, UpdateStep
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from rlpipe.compute.tensors import to_tensors
 from rlpipe.data.batch import Batch
-from rlpipe.data.returns import continues
-from rlpipe.policy.tensors import to_tensors
+from rlpipe.functional.returns import continues
 from rlpipe.utils.distributed import largest
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.data.batch import Batch
-from rlpipe.data.returns import continues
+from rlpipe.functional.returns import continues
 from rlpipe.model.normalizer import RunningMoments
 
 _LIMIT = 10.0

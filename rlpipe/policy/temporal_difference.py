@@ -5,10 +5,10 @@ from typing import TypeVar
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch
 from rlpipe.policy.base import Policy
 from rlpipe.policy.settings import PolicySettings, ReplayLearnSettings, ReplaySettings
-from rlpipe.policy.update import Metrics
 from rlpipe.utils.settings import Count, Fraction, PositiveCount, Settings
 
 

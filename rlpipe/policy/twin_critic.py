@@ -9,6 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input, to_tensors
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.distributions import Gaussian
@@ -16,8 +18,6 @@ from rlpipe.model.qac import QAC, QACSettings, QActorCritic
 from rlpipe.policy.settings import GradClipType, ReplayLearnSettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.temporal_difference import TDPolicy, TDSettings, weighted_loss
-from rlpipe.policy.tensors import network_input, to_tensors
-from rlpipe.policy.update import Metrics, UpdateStep
 from rlpipe.utils.settings import Count, Fraction, Positive, PositiveCount
 
 log = logging.getLogger(__name__)

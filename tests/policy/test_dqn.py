@@ -5,13 +5,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from rlpipe import UsageError
+from rlpipe.compute.tensors import network_input, to_tensors
 from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher
 from rlpipe.policy import DQNPolicy
-from rlpipe.policy.dqn import quantile_loss
+from rlpipe.policy.algorithms.dqn import quantile_loss
 from rlpipe.policy.epsilon import EpsilonSettings
 from rlpipe.policy.target import TargetNetwork
-from rlpipe.policy.tensors import network_input, to_tensors
 from tests.policy.helpers import FixedQ, config, rng, run, tensors
 from tests.toys import Counter
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from rlpipe.compute.tensors import to_tensors
 from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher, gae_estimator, multistep_trainer
 from rlpipe.policy import DQNPolicy, PPOPolicy
 from rlpipe.policy.rewards import RewardScale
-from rlpipe.policy.tensors import to_tensors
 from tests.policy.helpers import FixedQ, ValueIsObs, config, run
 from tests.toys import Counter
 

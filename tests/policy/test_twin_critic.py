@@ -14,7 +14,7 @@ from rlpipe.envs import EnvAdapter
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher
 from rlpipe.model import QAC, Gaussian
 from rlpipe.policy import SACPolicy, TD3Policy
-from rlpipe.policy.sac import squashed_sample
+from rlpipe.policy.algorithms.sac import squashed_sample
 from tests.policy.helpers import config, rng, run, tensors
 from tests.policy.test_learning import STATES, TwoDials, TwoDoors
 

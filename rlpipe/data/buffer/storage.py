@@ -9,7 +9,7 @@ import numpy as np
 from rlpipe.data.batch import Batch, leaves, tree_map
 from rlpipe.data.buffer.frames import FramePool, Rows
 from rlpipe.data.memory import check_replay_fits
-from rlpipe.data.returns import n_step_return
+from rlpipe.functional.returns import n_step_return
 from rlpipe.utils.errors import UsageError
 
 REQUIRED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "stream")

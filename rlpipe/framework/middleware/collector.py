@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlpipe.compute.threads import torch_threads
 from rlpipe.data.batch import Batch, tree_map
 from rlpipe.data.buffer.storage import Storage
 from rlpipe.data.memory import check_replay_fits, check_rollout_fits
@@ -20,7 +21,6 @@ from rlpipe.framework.runtime import Task
 from rlpipe.framework.scheduler import Role
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
-from rlpipe.policy.threads import torch_threads
 from rlpipe.utils.distributed import pulse, totals
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import integer_seeds

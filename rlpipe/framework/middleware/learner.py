@@ -7,6 +7,7 @@ from typing import Any, overload
 
 import torch
 
+from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
@@ -14,7 +15,6 @@ from rlpipe.framework.middleware.replay import Buffers, offpolicy_data_fetcher
 from rlpipe.framework.runtime import Task, current_task
 from rlpipe.policy.actor_critic import ActorCriticPolicy
 from rlpipe.policy.base import Policy, policy_of
-from rlpipe.policy.update import Metrics
 from rlpipe.utils.distributed import copy_from_rank_zero, from_rank_zero, get_world_size
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.pacing import Every

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from rlpipe.compute.threads import suitable_threads, torch_threads
 from rlpipe.config.compile import is_compiled
 from rlpipe.config.dump import as_data
 from rlpipe.config.schema import RunSettings
@@ -20,7 +21,6 @@ from rlpipe.framework.session.display import Progress, log_to_stderr, time_table
 from rlpipe.framework.session.recovery import Snapshots
 from rlpipe.framework.session.state import TaskState, named_stages
 from rlpipe.policy.base import Policy
-from rlpipe.policy.threads import suitable_threads, torch_threads
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.utils.command import launched_processes

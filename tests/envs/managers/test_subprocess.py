@@ -14,11 +14,11 @@ import pynng
 import pytest
 
 from rlpipe import RunError, UsageError
-from rlpipe.data.returns import continues
 from rlpipe.envs import SerialEnvManager, SubprocessEnvManager
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.managers.base import EnvsRestarted
 from rlpipe.framework.middleware import StepCollector, eps_greedy_handler
+from rlpipe.functional.returns import continues
 from tests.envs.faulty import Faulty
 from tests.envs.helpers import assert_same_trajectory, trajectory
 from tests.kit import build, run

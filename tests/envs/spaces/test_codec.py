@@ -3,10 +3,10 @@ import pytest
 from gymnasium import spaces
 
 from rlpipe import UsageError
+from rlpipe.compute.tensors import CPU, network_input, to_tensors
 from rlpipe.envs.spaces.actions import ActionCodec
 from rlpipe.envs.spaces.observations import observation_codec
 from rlpipe.envs.spaces.records import unpack
-from rlpipe.policy.tensors import CPU, network_input, to_tensors
 
 
 def test_discrete_spaces_count_from_their_start():

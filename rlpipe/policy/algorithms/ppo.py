@@ -7,6 +7,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import to_tensors
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data.batch import Batch
 from rlpipe.model.normalizer import RunningMoments, standardize
 from rlpipe.model.vac import VAC, VACSettings
@@ -21,8 +23,6 @@ from rlpipe.policy.actor_critic import (
 )
 from rlpipe.policy.minibatches import as_sequences, minibatches
 from rlpipe.policy.settings import Schedule
-from rlpipe.policy.tensors import to_tensors
-from rlpipe.policy.update import Metrics, UpdateStep
 from rlpipe.utils.distributed import on_any_rank
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Positive, PositiveCount

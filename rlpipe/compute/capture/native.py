@@ -16,10 +16,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rlpipe.policy.tapes.kernels import Kernel
-from rlpipe.policy.tapes.loops import C_TYPES, Routine
-from rlpipe.policy.tapes.lowering import lower
-from rlpipe.policy.tapes.recording import Call, Untraceable
+from rlpipe.compute.capture.kernels import Kernel
+from rlpipe.compute.capture.loops import C_TYPES, Routine
+from rlpipe.compute.capture.lowering import lower
+from rlpipe.compute.capture.recording import Call, Untraceable
 from rlpipe.utils.errors import RunError
 
 log = logging.getLogger(__name__)

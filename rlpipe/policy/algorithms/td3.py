@@ -8,13 +8,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch
 from rlpipe.model.distributions import normal
 from rlpipe.policy.settings import CollectSettings
 from rlpipe.policy.target import TargetNetwork
-from rlpipe.policy.tensors import network_input
 from rlpipe.policy.twin_critic import TwinCriticPolicy, TwinLearnSettings, TwinSettings
-from rlpipe.policy.update import Metrics
 from rlpipe.utils.settings import NonNegative, PositiveCount
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlpipe.compute.capture.tapes import Tapes
 from rlpipe.data.batch import Batch
 from rlpipe.policy.settings import LearnSettings
-from rlpipe.policy.tapes import Tapes
 from rlpipe.utils.distributed import get_world_size, sum_over_ranks
 from rlpipe.utils.errors import UsageError
 

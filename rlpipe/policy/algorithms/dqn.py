@@ -8,6 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.distributions import uniform
@@ -17,8 +19,6 @@ from rlpipe.policy.epsilon import EpsilonSettings
 from rlpipe.policy.settings import ReplayLearnSettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.temporal_difference import TDOtherSettings, TDPolicy, TDSettings, weighted_loss
-from rlpipe.policy.tensors import network_input
-from rlpipe.policy.update import Metrics, UpdateStep
 from rlpipe.utils.settings import PositiveCount
 
 

@@ -10,11 +10,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data.batch import Batch
 from rlpipe.model.distributions import Gaussian
-from rlpipe.policy.tensors import network_input
 from rlpipe.policy.twin_critic import TwinCriticPolicy, TwinLearnSettings, TwinSettings
-from rlpipe.policy.update import Metrics, UpdateStep
 from rlpipe.utils.settings import Number, Positive
 
 

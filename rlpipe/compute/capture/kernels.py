@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.policy.tapes.recording import Call, Untraceable
+from rlpipe.compute.capture.recording import Call, Untraceable
 
 Kernel = Callable[[], object]
 

@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
+from rlpipe.compute.capture.tapes import Tapes
 from rlpipe.data import Batch
 from rlpipe.policy import DQNPolicy
-from rlpipe.policy.tapes import Tapes
-from tests.policy.test_tape import learn
+from tests.compute.test_tape import learn
 
 LIBRARY = torch.library.Library("tests", "DEF")
 LIBRARY.define("relu(Tensor self) -> Tensor")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rlpipe.data import Batch
-from rlpipe.data.returns import continues, gae, n_step_return
+from rlpipe.functional.returns import continues, gae, n_step_return
 
 
 @pytest.mark.parametrize(("steps", "gamma", "lam"), [(1, 0.9, 0.8), (40, 0.9, 0.8), (40, 1, 1), (40, 0.5, 0)])

@@ -8,6 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input, to_tensors
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data.batch import Batch, tree_map
 from rlpipe.model.normalizer import standardize
 from rlpipe.model.ppg import PPG, PhasicNetworks
@@ -23,8 +25,6 @@ from rlpipe.policy.actor_critic import (
 )
 from rlpipe.policy.minibatches import minibatches
 from rlpipe.policy.settings import ReplayLearnSettings, ReplaySettings
-from rlpipe.policy.tensors import network_input, to_tensors
-from rlpipe.policy.update import Metrics, UpdateStep
 from rlpipe.utils.settings import NonNegative, PositiveCount, Settings
 
 

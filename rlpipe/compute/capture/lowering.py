@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlpipe.policy.tapes.loops import C_TYPES, Routine, accumulate, each_element, each_line
-from rlpipe.policy.tapes.recording import Call
+from rlpipe.compute.capture.loops import C_TYPES, Routine, accumulate, each_element, each_line
+from rlpipe.compute.capture.recording import Call
 
 Arguments = dict[str, Any]
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlpipe.compute.capture.kernels import Kernel, cuda_graph, numpy_kernels, torch_kernels
+from rlpipe.compute.capture.native import native_kernels
+from rlpipe.compute.capture.recording import Attributes, Call, Untraceable, record
+from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.data.batch import Batch, leaves
-from rlpipe.policy.tapes.kernels import Kernel, cuda_graph, numpy_kernels, torch_kernels
-from rlpipe.policy.tapes.native import native_kernels
-from rlpipe.policy.tapes.recording import Attributes, Call, Untraceable, record
-from rlpipe.policy.tensors import CPU, to_tensors
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch import nn
 
+from rlpipe.compute.capture.tapes import Tapes
 from rlpipe.data import Batch
 from rlpipe.policy import DQNPolicy, PPGOffPolicy, PPOPolicy, SACPolicy, TD3Policy
-from rlpipe.policy.tapes import Tapes
 from tests.kit import same_weights
 
 CASES = {

@@ -12,12 +12,13 @@ from torch.testing import assert_close
 
 import rlpipe
 from rlpipe import RunError
+from rlpipe.compute.capture import lowering
+from rlpipe.compute.capture.recording import record
+from rlpipe.compute.capture.tapes import Tapes
 from rlpipe.data import Batch
 from rlpipe.policy import DQNPolicy
-from rlpipe.policy.tapes import Tapes, lowering
-from rlpipe.policy.tapes.recording import record
+from tests.compute.test_tape import CASES, experience, learn, make
 from tests.kit import same_weights
-from tests.policy.test_tape import CASES, experience, learn, make
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 

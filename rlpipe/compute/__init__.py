@@ -1,0 +1,1 @@
+"""How tensors are computed: the device, threads, capture, optimisers and the update step."""

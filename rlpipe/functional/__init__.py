@@ -1,0 +1,1 @@
+"""RL formulas as pure functions."""

@@ -1,0 +1,1 @@
+"""The bundled algorithms, a file each."""
