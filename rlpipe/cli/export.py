@@ -1,4 +1,4 @@
-"""Write a run's policy as an ONNX graph, from raw observations to legal actions."""
+"""Export a run's policy as an ONNX graph that maps raw observations to valid env actions."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Run a function of yours as several linked processes."""
+"""Run a Python function in several connected worker processes."""
 
 import argparse
 from typing import Any
@@ -10,23 +10,57 @@ _OPTIONS = "parallel_workers topology protocol labels node_ids ports address att
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--package", "-p", default=".", metavar="DIR", help="the folder that holds the module (default: this one)")
-    add("--main", "-m", required=True, metavar="MODULE.FUNCTION", help="what each worker calls")
-    add("--parallel-workers", type=whole_number(1), metavar="N", help="processes to start (default: 1)")
-    add("--topology", choices=["mesh", "star", "alone"], help="link all workers, each to the first, or none")
-    add("--protocol", choices=["tcp", "ipc"], help="default: tcp with --ports or --address, else ipc")
-    add("--labels", metavar="A,B", help="for task.labels")
+    add(
+        "--package",
+        "-p",
+        default=".",
+        metavar="DIR",
+        help="the folder that holds the module (default: the current one)",
+    )
+    add("--main", "-m", required=True, metavar="MODULE.FUNCTION", help="the function that each worker calls")
+    add(
+        "--parallel-workers", type=whole_number(1), metavar="N", help="number of worker processes to start (default: 1)"
+    )
+    add(
+        "--topology",
+        choices=["mesh", "star", "alone"],
+        help="connect all workers to each other (mesh, the default), each to the first (star), or none (alone)",
+    )
+    add(
+        "--protocol",
+        choices=["tcp", "ipc"],
+        help="transport between workers (default: tcp with --ports or --address, else ipc)",
+    )
+    add("--labels", metavar="A,B", help="comma-separated labels of the workers, for task.labels and task.match_labels")
     add_network_arguments(parser)
 
 
 def add_network_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("several machines").add_argument
-    add("--ports", metavar="P[,P...]", help="a TCP port for each worker, or the first; alone, it opens all interfaces")
+    add(
+        "--ports",
+        metavar="P[,P...]",
+        help="a TCP port for each worker, or the first of a range; without --address, they listen on all interfaces",
+    )
     add("--address", metavar="HOST", help="the address to listen on")
-    add("--attach-to", metavar="URL[,URL...]", help="nodes of a job to link to, as tcp://HOST:PORT")
-    add("--node-ids", metavar="N[,N...]", help="an id for each worker, or the first")
-    add("--peer-timeout", type=float, metavar="SECONDS", help="the silence after which a node is gone (default: 30)")
-    add("--max-restarts", type=whole_number(0), metavar="N", help="of a crashed collector or evaluator (default: 3)")
+    add("--attach-to", metavar="URL[,URL...]", help="addresses of a job's nodes to connect to, as tcp://HOST:PORT")
+    add(
+        "--node-ids",
+        metavar="N[,N...]",
+        help="a node id for each worker, or the first of a range; unique in the job (default: 0)",
+    )
+    add(
+        "--peer-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="seconds without a message after which a node is considered dead (default: 30)",
+    )
+    add(
+        "--max-restarts",
+        type=whole_number(0),
+        metavar="N",
+        help="how many times in a row to restart a crashed collector or evaluator (default: 3)",
+    )
 
 
 def launch_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Write one HTML page of curves, times and settings for one run or several."""
+"""Write an HTML report of the learning curves, timings and settings of one or more runs."""
 
 import argparse
 
@@ -8,7 +8,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "runs", nargs="+", metavar="RUN", help="run folders; those that differ only in seed are grouped"
     )
     parser.add_argument(
-        "--out", metavar="FILE.html", help="default: report.html, in the folder of a single run or here"
+        "--out",
+        metavar="FILE.html",
+        help="the file to write (default: report.html in a single run's folder, else in the current one)",
     )
 
 

@@ -7,8 +7,10 @@ from rlpipe.cli.train import print_outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument("--steps", type=whole_number(1), metavar="N", help="the total budget of env steps, from step 0")
+    parser.add_argument("run", metavar="RUN", help="the folder of the run to resume")
+    parser.add_argument(
+        "--steps", type=whole_number(1), metavar="N", help="total env steps to train for, including those already taken"
+    )
     add_set_argument(parser)
 
 

@@ -1,4 +1,4 @@
-"""One env, behind the Gymnasium API."""
+"""Adapt a single env to the Gymnasium API."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ from rlpipe.utils.errors import UsageError
 
 
 class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Checks that an env of Gymnasium or of legacy `gym` is one that rlpipe can train on.
+    """Wraps a Gymnasium or legacy `gym` env, and checks that rlpipe supports its spaces.
 
-    Managers add it to an env that comes without.
+    Env managers add this wrapper to any env that lacks it.
     """
 
     def __init__(self, env: Any) -> None:

@@ -20,18 +20,18 @@ _ATARI_ID = re.compile(r"ale_py:.*|ALE/.*|\w+NoFrameskip-v[04]")
 
 
 def is_atari(env_id: str | None) -> bool:
-    """Whether `env_id` names a game, as `ALE/Pong-v5` and `PongNoFrameskip-v4` do. It needs no ale-py."""
+    """Whether `env_id` is an Atari id, such as `ALE/Pong-v5` or `PongNoFrameskip-v4`. Works without ale-py."""
     return bool(env_id and _ATARI_ID.fullmatch(env_id))
 
 
 class AtariEnv(gymnasium.Env[Array, Any]):
-    """A game as stacks of grey 84x84 frames, each the brighter of the last two of four. `cfg` is the `env` section.
+    """An Atari game with frame skip, max-pooling, 84x84 greyscale frames and frame stacking.
 
-    The frames are those of Gymnasium's `AtariPreprocessing` and `FrameStackObservation`. Driving the emulator
-    directly spares the colour screen and the info that they build for every skipped frame.
+    `cfg` is the config's `env` section. The frames match Gymnasium's `AtariPreprocessing` and `FrameStackObservation`.
+    Driving the emulator directly avoids the colour screen and the info that they build for every skipped frame.
 
-    With `is_train`, a reward is its sign and a lost life ends the episode; an unseeded `reset` then carries on
-    with the same game. `game` has the true score either way.
+    With `is_train`, rewards are clipped to their sign and a lost life ends the episode (episodic life); an unseeded
+    `reset` then continues the same game. `game` always holds the unclipped score of the whole game.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}  # noqa: RUF012
@@ -52,8 +52,8 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         self.game = Score()
         self._start = None
         if not self._ale.getFloat("repeat_action_probability"):
-            # Going back to this state leaves `np_random` as the only randomness, and spares reloading the ROM.
-            # Gymnasium resets the console as it stands, so a few games, such as Q*bert, recall the one before.
+            # Without sticky actions, restoring this state leaves `np_random` as the only randomness, with no ROM
+            # reload. Gymnasium resets the console in place, so a few games, such as Q*bert, depend on the last game.
             self._ale.reset_game()
             self._start = self._ale.cloneState(include_rng=True)
             self._start_screen = self._ale.getScreenGrayscale()
@@ -86,7 +86,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
 
     def _new_game(self, seed: int | None) -> None:
         ale = self._ale
-        if seed is None and self._start is None:  # so that `np_random` decides the sticky actions too, for a resume
+        if seed is None and self._start is None:  # seed sticky actions from `np_random`, so a resume repeats them
             seed = int(self.np_random.integers(2**31))
         if seed is not None:
             self._console.seed_game(seed)
@@ -110,10 +110,10 @@ class AtariEnv(gymnasium.Env[Array, Any]):
             self._ale.getScreenGrayscale(self._last)
         else:
             self._ale.restoreState(self._start)
-            self._last[:] = self._start_screen  # which a state does not hold
+            self._last[:] = self._start_screen  # an emulator state does not include the screen
 
     def _hold(self, action: Any) -> int:
-        """Hold `action` for `FRAME_SKIP` frames, or until the game is over, and return the points won."""
+        """Repeat `action` for `FRAME_SKIP` frames, or until the game is over, and return the summed reward."""
         ale, points = self._ale, 0
         for screen in (*[None] * (FRAME_SKIP - 2), self._before_last, self._last):
             points += ale.act(action)
@@ -124,7 +124,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         return points
 
     def _push_frame(self) -> None:
-        """Into a new stack, since the caller may keep the old one."""
+        """Max-pool, resize and append the newest frame. The stack is a new array: the caller may keep the old one."""
         np.maximum(self._last, self._before_last, out=self._last)
         stack = np.empty_like(self._stack)
         stack[:-1] = self._stack[1:]
@@ -133,7 +133,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
 
 
 def make_vector_atari(settings: EnvSettings, count: int) -> Any:
-    """ale-py's C++ vector env, with the id's own sticky actions and as near to `AtariEnv` as it goes."""
+    """Make ale-py's C++ vector env, with the id's sticky actions and preprocessing as close to `AtariEnv` as it can."""
     spec = _make_console(settings).spec
     try:
         env = require("ale_py", "atari").AtariVectorEnv(
@@ -153,7 +153,7 @@ def make_vector_atari(settings: EnvSettings, count: int) -> Any:
 
 
 def _make_console(settings: EnvSettings) -> Any:
-    """ale-py's own env, which knows each id's ROM, mode and sticky actions."""
+    """Make ale-py's unwrapped env, which knows each id's ROM, mode and sticky actions."""
     ale_py = require("ale_py", "atari")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     if fixed := sorted(settings.kwargs.keys() & {"frameskip", "obs_type", "continuous", "sound_obs"}):

@@ -1,4 +1,4 @@
-"""Envs of `gym` 0.25 and 0.26, behind the Gymnasium API."""
+"""Adapt envs of legacy `gym` 0.25 and 0.26 to the Gymnasium API."""
 
 import inspect
 from typing import Any
@@ -15,7 +15,7 @@ def is_legacy(env: object) -> bool:
 
 
 class LegacyEnv(gymnasium.Env[Any, Any]):
-    """Takes either form of `reset` and of `step`."""
+    """Wraps a `gym` env, whose `reset` may omit the info and whose `step` may return four values or five."""
 
     def __init__(self, env: Any) -> None:
         for name, replacement in (("bool8", np.bool_), ("float_", np.float64)):  # gym uses what NumPy 2 removed
@@ -54,13 +54,13 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
         self._env.close()
 
     def _has_info(self, result: Any) -> bool:
-        """Whether this is `(observation, info)`, and not itself an observation of a Tuple that ends in a Dict."""
+        """Whether `result` is `(observation, info)`, rather than a Tuple observation whose second part is a Dict."""
         pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         return pair and not (isinstance(self.observation_space, spaces.Tuple) and result in self.observation_space)
 
 
 def _converted(space: Any) -> Space:
-    """One that has no counterpart is returned as it is, for the codec to refuse by name."""
+    """Convert a `gym` space to Gymnasium's. An unsupported one is returned as it is, for the codec to report."""
     kinds = {kind.__name__ for kind in type(space).__mro__ if kind.__module__.startswith("gym.")}
     if "Box" in kinds:
         return spaces.Box(space.low, space.high, space.shape, space.dtype)

@@ -1,4 +1,4 @@
-"""Curves as SVG. No text from a run enters a chart, so there is nothing here to escape."""
+"""Plot learning curves as SVG. No text from a run enters a chart, so there is nothing here to escape."""
 
 import io
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rlpipe.tools.comparison import Curve, mean_and_interval
 from rlpipe.utils.lazy import require
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"
 _DASHES = "solid", "dashed", "dotted"
 _STYLE = {
@@ -22,12 +22,12 @@ _STYLE = {
 
 
 def line_style(group: int) -> tuple[str, str]:
-    """The colour and the dashes of a group, in words that CSS and matplotlib share."""
+    """The colour and dash style of a group, in names that both CSS and matplotlib accept."""
     return _COLOURS[group % len(_COLOURS)], _DASHES[group // len(_COLOURS) % len(_DASHES)]
 
 
 def chart(groups: Sequence[Sequence[Curve]], inches: tuple[float, float]) -> bytes:
-    """A line for each group. One of several curves gets their mean and its interval, over a faint line for each."""
+    """Plot a line for each group. Several curves are drawn faintly, under their mean and its confidence interval."""
     with require("matplotlib.style", "report").context(["default", _STYLE]):
         figure = require("matplotlib.figure", "report").Figure(inches, layout="constrained")
         axes, bands = figure.subplots(), []
@@ -42,7 +42,7 @@ def chart(groups: Sequence[Sequence[Curve]], inches: tuple[float, float]) -> byt
                 bands.append((mean.steps, mean.values - half, mean.values + half, colour))
             for curve in bold:
                 axes.plot(*curve, color=colour, linestyle=dashes, linewidth=1.7, marker=_marker(curve), zorder=3)
-        axes.set_ylim(axes.get_ylim())  # the interval of two or three seeds is wide enough to flatten the curves
+        axes.set_ylim(axes.get_ylim())  # fix the limits first: a wide band from few seeds would flatten the curves
         for *band, colour in bands:
             axes.fill_between(*band, color=colour, alpha=0.13, linewidth=0)
         axes.set_xlim(left=0)

@@ -1,4 +1,4 @@
-"""Runs side by side: which are seeds of one experiment, and the mean of their curves."""
+"""Compare runs: group the seeds of each experiment, and average their curves."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -37,13 +37,13 @@ class Record:
     name: str
     seed: Any
     settings: dict[str, Any]
-    """By dotted key, less those that differ between the seeds of an experiment."""
+    """The config by dotted key, without the keys that differ between seeds of one experiment."""
     summary: dict[str, Any]
     curves: dict[str, Curve]
 
 
 def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[list[Record]]:
-    """The runs, in groups of equal settings."""
+    """Read the runs, and group those with equal settings."""
     runs = list(dict.fromkeys(map(Run.open, paths)))
     root = Path(os.path.commonpath([run.path.parent for run in runs]))
     groups: dict[str, list[Record]] = {}
@@ -60,9 +60,9 @@ def differing_keys(groups: Sequence[Sequence[Record]]) -> list[str]:
 
 
 def mean_and_interval(curves: Sequence[Curve]) -> tuple[Curve, Floats]:
-    """The mean of two or more curves, and half the width of its 95% interval by Student's t.
+    """The mean of two or more curves, and the half-width of its 95% confidence interval (Student's t).
 
-    It spans only the steps that all of them do: the runs that go on longest are no fair sample of the rest.
+    It covers only the steps that all curves share, since the longest runs are a biased sample.
     """
     first, last = max(curve.steps[0] for curve in curves), min(curve.steps[-1] for curve in curves)
     steps = np.unique(np.concatenate([curve.steps for curve in curves]))
@@ -73,7 +73,10 @@ def mean_and_interval(curves: Sequence[Curve]) -> tuple[Curve, Floats]:
 
 
 def _t_95(freedom: int) -> float:
-    """With t = sqrt(freedom) tan(angle), the angle has a density proportional to cos(angle) ** (freedom - 1)."""
+    """The two-sided 95% critical value of Student's t with `freedom` degrees of freedom, by numerical integration.
+
+    With t = sqrt(freedom) tan(angle), the angle has a density proportional to cos(angle) ** (freedom - 1).
+    """
     edges = np.linspace(0, np.pi / 2, 10_001)
     mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
     return float(np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))

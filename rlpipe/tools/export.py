@@ -1,4 +1,4 @@
-"""A trained policy as an ONNX graph, from raw observations to legal actions."""
+"""Export a trained policy as an ONNX graph that maps raw observations to valid env actions."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ from rlpipe.utils.lazy import require
 def export_onnx(policy: Policy[Any], env: EnvDescription, path: str | os.PathLike[str]) -> Path:
     path = Path(path).expanduser()
     if path.suffix.lower() != ".onnx":
-        raise UsageError(f"The exported file's name must end in .onnx, which {path} does not")
+        raise UsageError(f"Cannot export to {path}: the file's name must end in .onnx")
     require("onnxscript", "onnx")
     graph = _Graph(policy, env).eval()
     batch = torch.export.Dim.DYNAMIC
@@ -49,7 +49,7 @@ def export_onnx(policy: Policy[Any], env: EnvDescription, path: str | os.PathLik
 
 
 class _Graph(nn.Module):
-    """What `TrainedPolicy.act` does, through the same codec, for a batch and with a tensor for each part."""
+    """A batched `TrainedPolicy.act` with the same codec, and a tensor for each part of the observation and action."""
 
     def __init__(self, policy: Policy[Any], env: EnvDescription) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ def _leaves(space: Space, name: str) -> Iterator[tuple[str, Space]]:
 
 
 def _nested(space: Space, tensors: Iterator[Tensor]) -> Any:
-    """By field, as rows of the space's record type are."""
+    """Nest flat tensors by record field, like rows of the space's `record_type`."""
     return {field: _nested(part, tensors) for field, _, part in parts(space)} if is_composite(space) else next(tensors)
 
 
@@ -94,7 +94,7 @@ def _flat(space: Space, values: Any) -> list[Tensor]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter reports on its own passes and on libraries that we do not use."""
+    """Silence the ONNX exporter's logs and warnings, which concern its own passes and libraries that we do not use."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

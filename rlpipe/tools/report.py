@@ -1,4 +1,4 @@
-"""One HTML file about one run or several, which needs no script, network or other file."""
+"""Write a self-contained HTML report on one or more runs. It needs no JavaScript, network or other file."""
 
 import base64
 import html
@@ -37,7 +37,7 @@ class Html(str):
 
 
 def write_report(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None) -> Path:
-    """Write to `out`: by default `report.html`, in the run's folder if there is one run, else in this one."""
+    """Write the report to `out`: by default `report.html` in a single run's folder, else in the working directory."""
     target = Path(out or Path(paths[0] if len(paths) == 1 else "", "report.html")).expanduser()
     if target.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"A report is a web page, so {target} should end in .html")
@@ -81,7 +81,7 @@ def _page(groups: Groups) -> str:
 
 
 def _label(number: int, group: Sequence[Record], differing: list[str]) -> Html:
-    """What sets a group apart, if that is short; else its first run."""
+    """A group's legend label: the settings that differ if there are at most two, else its first run's name."""
     text = group[0].name + (f" and {len(group) - 1} more" if len(group) > 1 else "")
     if 1 <= len(differing) <= 2:
         text = ", ".join(f"{key.rpartition('.')[2]} {_setting(group[0], key)}" for key in differing)
@@ -135,7 +135,7 @@ def _times(groups: Groups, labels: list[Html]) -> Html:
 
 
 def _mean_seconds(group: Sequence[Record]) -> dict[str, float]:
-    """Over those of the runs that have ended."""
+    """The mean seconds spent in each middleware, over the group's runs that have ended."""
     summaries = [run.summary for run in group if "stage_seconds" in run.summary]
     means: dict[str, float] = {}
     for summary in summaries:

@@ -1,4 +1,4 @@
-"""Filming an evaluation episode, with no display."""
+"""Record a video of an evaluation episode, without needing a display."""
 
 import ctypes.util
 import importlib
@@ -25,20 +25,20 @@ from rlpipe.utils.seeding import seed_sequence
 log = logging.getLogger(__name__)
 
 _FORMATS = {
-    # Players need even sides and 4:2:0 colour.
+    # Video players need an even width and height, and 4:2:0 chroma subsampling.
     ".mp4": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-movflags", "+faststart"],
-    # Browsers slow a GIF of over 50 frames a second to 10. A palette for each frame keeps no frames in memory.
+    # Browsers slow a GIF of over 50 frames a second to 10. A palette per frame avoids buffering frames.
     ".gif": ["-vf", "fps='min(source_fps,50)',split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"],
 }
 
 
 class Video:
-    """A file that frames are streamed into. It appears, whole, on leaving the `with` block without an error."""
+    """Streams frames to an .mp4 or .gif file, which appears only when the `with` block exits without an error."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         if self.path.suffix.lower() not in _FORMATS:
-            raise UsageError(f"A video's name ends in {' or '.join(_FORMATS)}, which {path} does not")
+            raise UsageError(f"Cannot write a video to {path}; use a name that ends in {' or '.join(_FORMATS)}")
         self._program = require("imageio_ffmpeg", "video").get_ffmpeg_exe()
         self._ffmpeg: subprocess.Popen[bytes] | None = None
         self._stack = ExitStack()
@@ -69,19 +69,19 @@ class Video:
         if frame.shape != self._shape:
             raise RunError(f"The env's frames changed in shape from {self._shape} to {frame.shape}; keep to one size")
         assert self._ffmpeg.stdin
-        with suppress(BrokenPipeError):  # its status and its log say why
+        with suppress(BrokenPipeError):  # ffmpeg has exited, and `__exit__` reports its log
             self._ffmpeg.stdin.write(frame.astype(np.uint8).tobytes())
 
 
 class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Films its first episode."""
+    """Records the env's first episode."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], video: Video) -> None:
         super().__init__(env)
         self._video, self._over = video, False
 
     def step(self, action: Any) -> Any:
-        self._film()  # rather than at a reset, of which a manager may make several before it plays
+        self._film()  # not in `reset`, which a manager may call several times before the first step
         result = self.env.step(action)
         if result[2] or result[3]:
             self._film()
@@ -96,7 +96,7 @@ class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
 def film_run(
     path: str | os.PathLike[str], video: Video, checkpoint: str | None = None, env_id: str | None = None, seed: int = 0
 ) -> None:
-    """Film the episode that `evaluate_run`, given the same arguments, plays first in its first env."""
+    """Record the episode that `evaluate_run`, given the same arguments, plays first in its first env."""
     trained, env_cfg = policy_and_env(path, checkpoint, env_id)
     env_cfg |= {"kwargs": {**env_cfg.get("kwargs", {}), "render_mode": "rgb_array"}, "is_train": False}
     try:
@@ -124,7 +124,7 @@ def _has_only_osmesa() -> bool:
 
 
 def _check_opengl() -> None:
-    """For MuJoCo. Gymnasium's own attempt fails obscurely, and again in a destructor."""
+    """Check that MuJoCo can render offscreen. Gymnasium's own error is obscure, and repeats in a destructor."""
     backend = os.environ.get("MUJOCO_GL")
     try:
         if backend in ("egl", "osmesa"):

@@ -1,4 +1,4 @@
-"""Turning DI-engine's `main_config` and `create_config` into one config of ours."""
+"""Translate DI-engine's `main_config` and `create_config` into one rlpipe config."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from rlpipe.utils.errors import UsageError
 
 ENV_IDS = {
     "acrobot": "Acrobot-v1",
-    "atari": None,  # the file names it
+    "atari": None,  # the config file sets env.env_id
     "bipedalwalker": "BipedalWalker-v3",
     "carracing": "CarRacing-v2",
     "cartpole": "CartPole-v0",
@@ -69,13 +69,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "other.replay_buffer.value.replay_buffer_size": 1000,
     },
 }
-"""By DI-engine's policy type, its defaults where ours differ. A file that leaves a key out relies on them."""
+"""DI-engine's defaults where ours differ, by its policy type. They apply to the keys that a file leaves out."""
 
 _UNLIMITED = ("env.stop_value", *(f"policy.other.replay_buffer.{view}max_use" for view in ("", "policy.", "value.")))
 
 
 def translate_policy(config: dict[str, Any], create_config: Mapping[str, Any]) -> None:
-    """Carry over the types in `create_config`, and that policy's keys and defaults. What `config` says stands."""
+    """Translate the manager and policy types, and the policy's keys and defaults. Values in `config` take priority."""
     if manager := _MANAGER_TYPES.get(str(lookup(create_config, "env_manager.type"))):
         fill(config, "env.manager.type", manager)
     if kind := lookup(create_config, "policy.type"):
@@ -91,7 +91,7 @@ def translate_policy(config: dict[str, Any], create_config: Mapping[str, Any]) -
         _translate_td3(config)
     if not lookup(config, "policy.priority_IS_weight"):
         take(config, "policy.priority_IS_weight")
-        if lookup(config, "policy.priority"):  # with beta at 0, every weight is 1
+        if lookup(config, "policy.priority"):  # beta 0 makes every importance-sampling weight 1
             assign(config, "policy.other.replay_buffer.beta", 0)
             assign(config, "policy.other.replay_buffer.anneal_step", 0)
     for key in _UNLIMITED:
@@ -113,19 +113,19 @@ def _translate_td3(config: dict[str, Any]) -> None:
     if take(config, "policy.learn.noise") is False:
         assign(config, "policy.learn.noise_sigma", 0)
     low, high = (lookup(config, f"policy.learn.noise_range.{side}") for side in ("min", "max"))
-    if isinstance(high, int | float) and low == -high:  # a lopsided range stays, and so is listed in the warning
+    if isinstance(high, int | float) and low == -high:  # an asymmetric range stays, to be warned of as unused
         take(config, "policy.learn.noise_range")
         fill(config, "policy.learn.noise_clip", high)
 
 
 def translate_env(config: dict[str, Any], create_config: Mapping[str, Any]) -> None:
-    """Name the Gymnasium env behind DI-engine's env type. A script has no need of this, since it makes its own envs."""
+    """Set `env.env_id` from DI-engine's env type. Training scripts do not need this, since they make their own envs."""
     kind = lookup(create_config, "env.type")
     if kind is None:
         return
     if str(kind) not in ENV_IDS:
         if lookup(config, "env.env_id"):
-            fill(config, "env.type", kind)  # so that the warning lists it: its wrappers are not applied
+            fill(config, "env.type", kind)  # to be warned of as unused, since its wrappers are not applied
             return
         raise UsageError(
             f"create_config.env.type is {kind!r}, but the types with a Gymnasium env are {', '.join(ENV_IDS)}; "
@@ -138,4 +138,4 @@ def translate_env(config: dict[str, Any], create_config: Mapping[str, Any]) -> N
     for name in _ENV_ARGUMENTS.get(kind, ()):
         move(config, f"env.{name}", f"env.kwargs.{name}")
     if kind == "taxi":
-        take(config, "policy.model.obs_shape")  # DI-engine encodes the state in 34 numbers, and we in 500
+        take(config, "policy.model.obs_shape")  # DI-engine's observation has 34 features, and ours has 500

@@ -1,4 +1,4 @@
-"""DI-engine's config keys, and what becomes of each here. A key that our schemas have is honoured instead."""
+"""How DI-engine's config keys are handled. These tables apply only to keys that the schema in use does not have."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ IGNORED = frozenset(
     policy.other.replay_buffer.type
     """.split()  # noqa: SIM905
 )
-"""Keys that have no bearing here."""
+"""Keys that have no effect in rlpipe, and are ignored without a warning."""
 
 _OFF = {"use_norm": False}
 
@@ -48,7 +48,7 @@ NOT_HONOURED: dict[str, tuple[Any, ...]] = {
     "policy.eval.evaluator.figure_path": (None,),
     "policy.model.bound_type": (None,),
 }
-"""Keys whose other values ask for something that a run can do without. They are listed in the warning."""
+"""Keys of optional features that rlpipe lacks, with their harmless values. Any other value gives a warning."""
 
 ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "policy.collect.unroll_len": (1,),
@@ -70,4 +70,4 @@ ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "policy.model.share_encoder": (False,),
     "policy.model.sigma_type": ("independent",),
 }
-"""Keys whose other values ask for maths that we lack."""
+"""Keys that would change the algorithm, with the values that rlpipe supports. Any other value is an error."""

@@ -1,4 +1,4 @@
-"""From each of Gymnasium's autoreset modes to our one convention: an env restarts in the step that ends it."""
+"""Convert each of Gymnasium's autoreset modes to same-step autoreset: an env resets in the step that ends it."""
 
 import sys
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def driver_for(env: Vector) -> "Driver":
 
 
 class Driver:
-    """Steps one native vector env, so that every step of every env is a transition."""
+    """Steps one native vector env, in any autoreset mode, so that every step of every env is a real transition."""
 
     def __init__(self, env: Vector) -> None:
         self.env = env
@@ -41,9 +41,9 @@ class Driver:
 
     @property
     def keeps_in_step(self) -> bool:
-        """Whether one env can restart while the others stand still.
+        """Whether one env can be reset without stepping the others.
 
-        In next-step mode that takes a partial reset, which an unknown env or wrapper may mistake for a full one.
+        Next-step autoreset needs a partial reset for that, which an unknown env or wrapper may treat as a full one.
         """
         known = isinstance(self.env, SyncVectorEnv | AsyncVectorEnv | CartPoleVectorEnv)
         return known or self.mode is not AutoresetMode.NEXT_STEP or self.env.num_envs == 1
@@ -51,11 +51,11 @@ class Driver:
     def reset(self, seeds: Sequence[int]) -> Any:
         one_each = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         seed: Any = list(seeds) if one_each else seeds[0] >> 1  # native code may take a signed 32-bit seed
-        _ = self.description  # which resets, and so must come first
+        _ = self.description  # its first use may reset the envs, so it must precede the seeded reset
         return self._rows(*self.env.reset(seed=seed))
 
     def step(self, actions: Array) -> tuple[Step, Array]:
-        """A step with no `episodes` yet, and which envs have started a new game."""
+        """Step all envs. Return the `Step`, with `episodes` still empty, and a mask of the envs that were reset."""
         actions = records.unpack(self.description.action_space, actions)
         obs, reward, terminated, truncated, info = self.env.step(actions)
         obs = next_obs = self._rows(obs, info)
@@ -89,7 +89,7 @@ class Driver:
         env = self.env
         if self.mode is AutoresetMode.NEXT_STEP and env.num_envs == 1:
             return env.step(actions)[::4]
-        if isinstance(env, CartPoleVectorEnv):  # it has no partial reset, but a step is easily taken back
+        if isinstance(env, CartPoleVectorEnv):  # it has no partial reset, so step all and restore the unfinished envs
             before = {name: getattr(env, name).copy() for name in ("state", "steps", "prev_done")}
             obs = env.step(actions)[0]
             for name, value in before.items():
@@ -99,7 +99,7 @@ class Driver:
 
 
 class _AtariDriver(Driver):
-    """ale-py's C++ env. With `life_loss_info` it reports `terminated` at a lost life, and does not reset."""
+    """Drives ale-py's C++ env, which with `life_loss_info` reports `terminated` at a lost life but does not reset."""
 
     def __init__(self, env: Vector) -> None:
         super().__init__(env)
@@ -130,7 +130,7 @@ class _AtariDriver(Driver):
         return over
 
     def _restart(self, over: Array, actions: Any) -> tuple[Any, dict[str, Any]]:
-        if self.env is not self.env.unwrapped:  # and so it is alone
+        if self.env is not self.env.unwrapped:  # a wrapped env has num_envs == 1 here, so no other env is stepped
             obs, *_, info = self.env.step(actions)
             return self._note(obs, info)
         return self._note(*self.env.reset(options={"reset_mask": over.copy()}))

@@ -9,11 +9,11 @@ from itertools import accumulate, pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
-_HEADER = struct.Struct("q")  # the env that the worker is busy with
+_HEADER = struct.Struct("q")  # the index of the env that the worker is running
 
 
 def nameless_memory() -> int:
-    """The descriptor of a block that has no name, and so is freed with its last user however that ends."""
+    """Create anonymous shared memory and return its descriptor. It is freed with its last user, even after a crash."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("rlpipe-envs")
     else:
@@ -24,9 +24,10 @@ def nameless_memory() -> int:
 
 
 class Channel:
-    """One end, which owns both descriptors. The ends take turns, so one block serves both directions.
+    """One end of a manager-worker connection. It owns the descriptors of the socket and the shared memory.
 
-    Arrays are found by pickle wherever they are in a message, and the block grows to fit them.
+    The ends take turns, so one block of memory serves both directions. Arrays anywhere in a message go through
+    it as pickle's out-of-band buffers, and it grows to fit them.
     """
 
     def __init__(self, socket: int, memory: int) -> None:
@@ -35,7 +36,7 @@ class Channel:
 
     @property
     def busy_env(self) -> int:
-        """Kept in the block, so that it can be read of a worker that is dead or stuck."""
+        """The index of the env that is running. It is in shared memory, to be readable after a crash or a hang."""
         index: int = _HEADER.unpack_from(self._block)[0]
         return index
 
@@ -56,7 +57,7 @@ class Channel:
         self.connection.send_bytes(pickle.dumps((rest, edges)))
 
     def receive(self) -> Any:
-        """The next message, with arrays of its own. It raises `EOFError` or `OSError` if the other end is gone."""
+        """Receive a message, copying its arrays. Raises `EOFError` or `OSError` if the other end is gone."""
         rest, edges = pickle.loads(self.connection.recv_bytes())
         if edges[-1] > len(self._block):
             self._remap()

@@ -1,4 +1,4 @@
-"""Several players stepped one after another: all of an in-process manager's envs, or one worker's share."""
+"""Step several envs in sequence: all those of the serial manager, or those of one worker process."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -20,7 +20,7 @@ def check_factories(env_fn: Sequence[EnvFactory]) -> list[EnvFactory]:
 
 
 class Group:
-    """The envs numbered from `first`, each made when it is first needed. `description` is that of env 0."""
+    """Envs that are created lazily and stepped in sequence, indexed from `first`. `description` is that of env 0."""
 
     def __init__(
         self,

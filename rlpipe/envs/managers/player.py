@@ -1,4 +1,4 @@
-"""Playing one env episode after episode. Every manager that holds single envs does so through this."""
+"""Run one env across episodes, tracking its return and action history. Used by the serial and subprocess managers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -15,11 +15,11 @@ from rlpipe.utils.errors import UsageError
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
 
 MAX_HISTORY = 100_000
-"""Steps. A longer episode is not replayed on resume."""
+"""The longest episode, in steps, that is replayed on resume."""
 
 
 class Episode(NamedTuple):
-    """A finished episode. For Atari it is a whole game, with its unclipped score."""
+    """The return and length of a finished episode. For Atari it is a whole game, with its unclipped score."""
 
     score: float
     length: int
@@ -27,15 +27,17 @@ class Episode(NamedTuple):
 
 @dataclass(slots=True)
 class Score:
-    """A game so far. An env that reshapes its rewards or its episodes keeps one as `game`, to report the truth."""
+    """The raw score and length of a game so far. An env that clips rewards or splits episodes keeps one as `game`."""
 
     total: float = 0.0
     length: int = 0
     goes_on: bool = False
-    """The episode that has just ended was only a life, and the next unseeded `reset` continues the game."""
+    """Whether the last episode ended at a lost life, so that the next unseeded `reset` continues the game."""
 
 
 class Player:
+    """Steps and resets one env, and records the current episode's actions so that a resume can replay them."""
+
     def __init__(self, factory: EnvFactory) -> None:
         env = factory()
         adapter = env if isinstance(env, EnvAdapter) else EnvAdapter(env)
@@ -44,12 +46,12 @@ class Player:
         game = getattr(self.env.unwrapped, "game", None)
         self._game = game if isinstance(game, Score) else None
         self._score, self._length = 0.0, 0
-        self._origin: int | Mapping[str, Any] = 0  # of the last real reset: its seed, or the random state before it
+        self._origin: int | Mapping[str, Any] = 0  # the last full reset's seed, or the RNG state before it
         self._actions: list[Any] = []
         self._fitted = False
 
     def probe(self) -> EnvDescription:
-        """The env's whole description. Only a reset tells whether its info has a mask."""
+        """Return the env's full description. This may reset the env, to see whether its info has an action mask."""
         if self._game is None and self.description.may_have_mask_in_info:
             info = self._checked(self.env.reset(seed=0))[1]
             return replace(self.description, mask_in_info=masks.KEY in info)
@@ -63,7 +65,7 @@ class Player:
 
     @property
     def between_lives(self) -> bool:
-        """Whether an unseeded `reset` now would carry on with the same game, rather than be a real one."""
+        """Whether an unseeded `reset` now would continue the same game after a lost life, rather than start anew."""
         return self._game is not None and self._game.goes_on
 
     def reset(self, seed: int | None = None) -> Any:
@@ -75,7 +77,7 @@ class Player:
     def step(self, action: Any) -> tuple[Any, float, bool, bool, bool]:
         """Step once. If the last item is true, the caller copies the observation and calls `finished`, then `reset`."""
         if len(self._actions) <= MAX_HISTORY:
-            self._actions.append(action.copy() if type(action) is np.ndarray else action)  # an env may change it
+            self._actions.append(action.copy() if type(action) is np.ndarray else action)  # the env may mutate it
         if not self._plain_action or (self._box_action and type(action) is not np.ndarray):
             action = records.unpack(self.description.action_space, action)
         obs, reward, terminated, truncated, info = self.env.step(action)
@@ -87,17 +89,20 @@ class Player:
         if not self._plain_obs:
             obs = self.description.record(obs, info, terminated or truncated)
         elif info and masks.KEY in info and self.description.may_have_mask_in_info:
-            raise UsageError(f"{self.description.name} has {masks.KEY} in the info of step; add it to that of reset")
+            raise UsageError(
+                f"{self.description.name} has {masks.KEY} in the info of step() but not of reset(); "
+                "add it to that of reset() too"
+            )
         return obs, reward, terminated, truncated, terminated or truncated
 
     def finished(self) -> Episode | None:
-        """What to report of the episode that has just ended: nothing, if it was only a life."""
+        """Return the episode that has just ended, or None if only a life was lost and the game continues."""
         if self._game is None:
             return Episode(self._score, self._length)
         return None if self._game.goes_on else Episode(self._game.total, self._game.length)
 
     def history(self) -> dict[str, Any] | None:
-        """What `replay` needs, or None if there is too much of it."""
+        """Return what `replay` needs to restore this episode, or None if it is longer than `MAX_HISTORY` steps."""
         if len(self._actions) > MAX_HISTORY:
             return None
         actions = np.zeros(len(self._actions), records.record_type(self.description.action_space))
@@ -106,7 +111,7 @@ class Player:
         return {"origin": self._origin, "actions": np.frombuffer(actions, np.uint8), "outcome": self._outcome()}
 
     def replay(self, history: dict[str, Any]) -> Any:
-        """Play a history again, and return the last observation, or None if it has gone differently."""
+        """Replay a history's actions and return the last observation, or None if the env diverged from it."""
         if isinstance(history["origin"], int):
             obs = self.reset(history["origin"])
         else:

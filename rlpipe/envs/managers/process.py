@@ -1,4 +1,4 @@
-"""The manager's hold on one worker process."""
+"""The manager's handle on one env worker process: start it, send it requests, and stop it."""
 
 import os
 import select
@@ -15,7 +15,7 @@ from rlpipe.envs.managers.channel import Channel, nameless_memory
 from rlpipe.utils.errors import RunError
 from rlpipe.utils.signals import describe_exit
 
-_TICK = 0.1  # seconds between looks at a worker that has not answered
+_TICK = 0.1  # seconds between polls of a worker that has not replied
 
 
 class WorkerProcess:
@@ -36,17 +36,17 @@ class WorkerProcess:
                 env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                start_new_session=True,  # so that the terminal's Ctrl-C does not reach the worker
             )
         os.close(lifeline)
         self._owner = os.getpid()
 
     def request(self, method: str, *arguments: Any) -> None:
-        with suppress(ConnectionError):  # `reply` says how it died
+        with suppress(ConnectionError):  # the worker has died, which `reply` reports
             self._channel.send((method, arguments))
 
     def reply(self, timeout: float | None, setting: str) -> Any:
-        """Wait for the answer, allowing each env `timeout` seconds, which the key `setting` has set."""
+        """Wait for the reply, with a timeout of `timeout` seconds per env. `setting` names its config key in errors."""
         # Ticks are counted, not the clock, so that time spent suspended does not look like a hang.
         busy, ticks = self._channel.busy_env, 0
         while not self._answers.poll(_TICK * 1000):
@@ -57,7 +57,7 @@ class WorkerProcess:
             if timeout is not None and ticks * _TICK >= timeout:
                 raise RunError(
                     f"Env {busy} hung: it has not answered for {timeout:g} s. "
-                    f"If it is only slow, raise env.manager.{setting}."
+                    f"If it is only slow, increase the timeout env.manager.{setting}."
                 )
         try:
             error, result = self._channel.receive()
@@ -68,12 +68,12 @@ class WorkerProcess:
         return result
 
     def hang_up(self) -> None:
-        """Have it close its envs and exit, once it is done with what it is doing."""
+        """Close the connection, so that the worker closes its envs and exits after its current request."""
         self._channel.connection.close()
 
     def end(self, grace: float) -> None:
-        """Give it `grace` seconds to exit, then kill it and whatever its envs started."""
-        if os.getpid() != self._owner:  # a fork of the manager is exiting
+        """Give the worker `grace` seconds to exit, then kill it and any process that its envs started."""
+        if os.getpid() != self._owner:  # a forked child of the manager must not stop its parent's workers
             return
         try:
             self.hang_up()

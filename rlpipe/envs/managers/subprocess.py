@@ -31,7 +31,7 @@ Share = range  # the indices of one worker's envs
 
 
 def usable_cores() -> int:
-    """This process's part of the machine, which it may share with other ranks."""
+    """The number of CPU cores for this process: those available, divided among the ranks on this machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
@@ -40,7 +40,7 @@ class SubprocessEnvManager(EnvManager):
     """Steps its envs in worker processes: for envs that are slow, or that may crash or hang.
 
     It takes the arguments of `SerialEnvManager`, and gives the same trajectories. The functions are sent to
-    the workers with cloudpickle, so lambdas will do.
+    the workers with cloudpickle, so lambdas work.
     """
 
     def __init__(self, env_fn: Sequence[EnvFactory], cfg: Mapping[str, Any] | None = None) -> None:
@@ -54,8 +54,8 @@ class SubprocessEnvManager(EnvManager):
         self._shares = [Share(*edges) for edges in pairwise(self.num_envs * i // count for i in range(count + 1))]
         self._workers: dict[Share, WorkerProcess] = {}
         self._seeds: Sequence[int] = ()
-        self._obs: dict[Share, Any] = {}  # what each share is to act on
-        self._stepped: dict[Share, Step] = {}  # held back while restarted envs catch up
+        self._obs: dict[Share, Any] = {}  # each worker's current observations
+        self._stepped: dict[Share, Step] = {}  # finished steps, held until restarted envs have stepped too
         self._restarts = 0
         weakref.finalize(self, _end, self._workers, _GRACE)
 
@@ -105,7 +105,7 @@ class SubprocessEnvManager(EnvManager):
     def _exchange(
         self, shares: list[Share], method: str, arguments: Callable[[Share], tuple[Any, ...]]
     ) -> tuple[dict[Share, Any], dict[Share, RunError]]:
-        """Call a method of these workers' groups, all at once. Failures are returned if restarts are left."""
+        """Call a `Group` method in these workers, in parallel. Failures are returned while restarts remain."""
         setting = "step_timeout" if method == "step" else "reset_timeout"
         for share in shares:
             self._workers[share].request(method, *arguments(share))
@@ -150,7 +150,7 @@ class SubprocessEnvManager(EnvManager):
 
     @contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
-        """After an error or an interrupt, replies are outstanding and the workers are of no more use."""
+        """Stop all workers on an error or an interrupt, since their unread replies would answer later requests."""
         try:
             yield
         except BaseException:
@@ -172,15 +172,15 @@ def _pickled(index: int, factory: EnvFactory) -> bytes:
     except Exception as error:
         raise UsageError(
             f"The function for env {index} cannot be sent to a worker process: {error}. "
-            "Open files, locks and sockets inside it, rather than referring to ones made outside."
+            "Create files, locks and sockets inside the function, rather than capturing ones made outside it."
         ) from None
 
 
 def _registered_specs() -> dict[str, bytes]:
-    """So that a worker can make an id that only the user's script has registered."""
+    """Pickle the third-party env specs, so that a worker can make an id that only the user's script registered."""
     specs = {}
     for env_id, spec in gymnasium.registry.items():
         if not str(spec.entry_point).startswith("gymnasium."):
-            with suppress(Exception):  # most likely an env that this run has no use for
+            with suppress(Exception):  # an unpicklable spec most likely belongs to an env that this run does not use
                 specs[env_id] = cloudpickle.dumps(spec)
     return specs

@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 class VectorEnvManager(EnvManager):
     """Drives a `gymnasium.vector.VectorEnv`, in any autoreset mode. `env_fn(n)` makes one that holds `n` envs.
 
-    `clip_rewards` gives the learner each reward's sign, while reported scores stay whole.
+    `clip_rewards` clips the learner's rewards to their sign; reported episode returns stay unclipped.
     """
 
     def __init__(self, env_fn: Callable[[int], Vector], num_envs: int, *, clip_rewards: bool = False) -> None:
         if not callable(env_fn) or not isinstance(num_envs, int) or num_envs < 1:
             raise UsageError(
-                "Expected a function from a count to a vector env, and the count: "
+                "Expected a function from a count to a vector env, and a positive num_envs, as in "
                 "VectorEnvManager(lambda n: gymnasium.make_vec('CartPole-v1', n), 8)"
             )
         self._env_fn, self.num_envs, self._clip_rewards = env_fn, num_envs, clip_rewards
@@ -74,7 +74,7 @@ class VectorEnvManager(EnvManager):
             self._add(self.num_envs)
             if not self._drivers[0].keeps_in_step:
                 log.warning(
-                    "%s cannot restart one env without stepping the others, so each env gets a vector env of its own. "
+                    "%s cannot reset one env without stepping the others, so each env gets a vector env of its own. "
                     "Its same-step autoreset mode, if it has one, is faster.",
                     type(self._drivers[0].env).__name__,
                 )

@@ -1,4 +1,4 @@
-"""The program of an env worker. Being a module of its own, it loads neither the user's script nor torch.
+"""The entry point of an env worker process. As a separate module, it imports neither the user's script nor torch.
 
 A request is `(name of a method of Group, arguments)`. Its reply is `(None, result)` or `(error class, message)`.
 The first request, `open`, makes the group, and the end of the connection closes it.
@@ -25,7 +25,7 @@ from rlpipe.utils.errors import RunError, UsageError
 
 
 class _TrackedPlayer(Player):
-    """Notes its index before it calls the env, so that the manager knows which env a crash or a hang is in."""
+    """Records its index before each call to the env, so that the manager can name the env that crashed or hung."""
 
     def __init__(self, channel: Channel, factory: EnvFactory, index: int) -> None:
         self._channel, self._index = channel, index
@@ -42,7 +42,7 @@ class _TrackedPlayer(Player):
 
 
 def _make_env(pickled: bytes, specs: dict[str, bytes]) -> Any:
-    """The manager's registered ids are adopted only when one is missed, since loading them may import anything."""
+    """Make an env. The manager's specs are loaded only if an id is unregistered, since they may import anything."""
     factory = pickle.loads(pickled)
     try:
         return factory()
@@ -50,7 +50,7 @@ def _make_env(pickled: bytes, specs: dict[str, bytes]) -> Any:
         if not any(isinstance(each, gymnasium.error.UnregisteredEnv) for each in (error, error.__context__)):
             raise
     for env_id in specs.keys() - gymnasium.registry.keys():
-        with suppress(Exception):  # if it was the wanted one, the factory says so again
+        with suppress(Exception):  # if this is the spec that is needed, the factory raises again below
             gymnasium.registry.setdefault(env_id, pickle.loads(specs[env_id]))
     return factory()
 
@@ -99,7 +99,7 @@ def main(socket: int, memory: int, lifeline: int) -> None:
     _die_with_manager(lifeline)
     # A cluster's scheduler signals every process of a job, but the manager needs its envs until it has stopped.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, this does not pass to an env's own children
+        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler is not inherited by an env's children
     with suppress(EOFError, ConnectionError):
         _serve(Channel(socket, memory))
 

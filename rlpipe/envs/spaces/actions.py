@@ -1,7 +1,7 @@
-"""The other half of the space codec: from a network's actions to rows of legal ones.
+"""The action codec: converts a network's actions to valid env actions.
 
-To a network, every action space is some choices, each among a few options, followed by some continuous
-dimensions. Its action is an index `[batch]` for a lone choice, and otherwise those numbers side by side.
+To a network, every action space is some discrete choices, each among a few options, followed by some continuous
+dimensions. Its action is an index of shape `[batch]` for a single choice, else `[batch, choices + dimensions]`.
 """
 
 from collections.abc import Callable
@@ -19,34 +19,36 @@ Like = Callable[[Any], Any]
 
 
 class ActionCodec:
+    """Describes an action space to a network, and decodes the network's actions for the env."""
+
     def __init__(self, space: Space) -> None:
         self._space = space
         self.choices: list[int] = []
         """The number of options in each choice."""
         self.dimensions = 0
         self.bounded = True
-        """Whether every continuous dimension has two bounds."""
+        """Whether every continuous dimension has a finite lower and upper bound."""
         self._decode = self._plan(space)
         discrete: ActionKind = "discrete" if len(self.choices) == 1 else "multi_discrete"
         continuous: ActionKind = "hybrid" if self.choices else "continuous"
         self.kind = continuous if self.dimensions else discrete
         sizes = [*self.choices, *[self.dimensions] * bool(self.dimensions)]
         self.size: int | list[int] = sizes[0] if len(sizes) == 1 else sizes
-        """A model's `action_shape`: the options of each choice, and then the dimensions."""
+        """A model's `action_shape`: the number of options in each choice, then the number of continuous dimensions."""
 
     def decode(self, actions: Array) -> Array:
-        """Rows of legal actions, of the space's `record_type`."""
+        """Convert a batch of network actions to valid env actions, as rows of the space's `record_type`."""
         if self.kind == "discrete" and type(self._space) is spaces.Discrete:
             return (actions + self._space.start if self._space.start else actions).astype(self._space.dtype, copy=False)
         return pack_batch(self._space, self.values(actions), len(actions))
 
     def values(self, actions: Any, like: Like = np.asarray) -> Any:
-        """Legal values, nested like the space but not yet in its dtypes. Export runs this on tensors."""
+        """Decode to values nested like the space, but not yet cast to its dtypes. ONNX export runs this on tensors."""
         columns = actions[:, None] if self.kind == "discrete" else actions
         return self._decode(columns[:, : len(self.choices)], columns[:, len(self.choices) :], like)
 
     def sample(self, count: int, rng: np.random.Generator, mask: Array | None = None) -> Array:
-        """Uniformly random actions among those that `mask` allows, as a network would give them."""
+        """Sample uniformly among the actions that `mask` allows, in the network's format."""
         scores = rng.random((count, sum(self.choices))) + (0 if mask is None else mask)
         chosen = [scores[:, start:stop].argmax(1) for start, stop in self.spans]
         if not self.dimensions:
@@ -55,11 +57,11 @@ class ActionCodec:
 
     @property
     def spans(self) -> list[tuple[int, int]]:
-        """Where the options of each choice lie in a mask."""
+        """The `(start, stop)` of each choice's options in a flat action mask."""
         return list(pairwise(accumulate(self.choices, initial=0)))
 
     def _plan(self, space: Space) -> Callable[[Any, Any, Like], Any]:
-        """Give `space` the next choices or dimensions, and return the function that reads its value from them."""
+        """Assign the next choices or dimensions to `space`, and return a function that decodes its value from them."""
         if is_composite(space) and len(parts(space)):
             readers = {key: self._plan(part) for _, key, part in parts(space)}
             return lambda *arguments: {key: read(*arguments) for key, read in readers.items()}
@@ -81,11 +83,11 @@ class ActionCodec:
         return lambda choices, _, like: choices[:, part].reshape(-1, *np.shape(counts)) + like(start)
 
     def _plan_box(self, space: spaces.Box) -> Callable[[Any, Any, Like], Any]:
-        """A network acts in [-1, 1], which is stretched over each dimension that has two bounds, and then clipped."""
+        """Rescale the network's [-1, 1] to the range of each bounded dimension, then clip to the Box."""
         part = slice(self.dimensions, self.dimensions + int(np.prod(space.shape)))
         self.dimensions = part.stop
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-        limit = 1e30 if space.low.dtype.kind == "f" else 2.0**31 - 1  # a dtype's own limit stands for "none"
+        limit = 1e30 if space.low.dtype.kind == "f" else 2.0**31 - 1  # a bound this large means unbounded
         bounded = np.maximum(abs(low), abs(high)) < limit
         self.bounded &= bool(bounded.all())
         nearest = np.clip(0.0, low, high)

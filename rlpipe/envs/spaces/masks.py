@@ -1,4 +1,4 @@
-"""Action masks: a flag for each option of each choice, end to end, which is true where the option is allowed."""
+"""Action masks: one flat boolean array with an entry for each option of each discrete choice, true where allowed."""
 
 from typing import Any
 
@@ -13,20 +13,20 @@ KEY = "action_mask"
 
 
 def flat_mask(mask: Any, actions: ActionCodec) -> Array:
-    """One env's mask, which may be a tuple with an array for each choice, as Gymnasium's `sample` takes."""
+    """Flatten and check one env's mask. It may be a tuple with an array for each choice, as in Gymnasium's `sample`."""
     nested = isinstance(mask, tuple | list) and not all(map(np.isscalar, mask))
     flat = np.concatenate([np.ravel(part) for part in mask]) if nested else np.ravel(mask)
     if len(flat) != sum(actions.choices):
         raise UsageError(
             f"{KEY} has {len(flat)} entries, but it needs one for each of the {sum(actions.choices)} options "
-            f"of the action space, whose choices have {actions.choices}"
+            f"of the action space, whose discrete choices have sizes {actions.choices}"
         )
     allowed: Array = flat != 0
     return allowed
 
 
 def mask_field(space: Space, actions: ActionCodec) -> str | None:
-    """The field that holds the mask in a record of a Dict observation, if one does."""
+    """The record field that holds the action mask of a Dict observation, or None if there is no mask."""
     if not (isinstance(space, spaces.Dict) and KEY in space.spaces and actions.choices):
         return None
     if space[KEY].shape is None:
@@ -36,5 +36,5 @@ def mask_field(space: Space, actions: ActionCodec) -> str | None:
 
 
 def dead_ends(masks: Array, actions: ActionCodec) -> Array:
-    """The rows in which some choice has no option left."""
+    """Flag each row in which some choice has all of its options masked out."""
     return np.asarray(~np.logical_or.reduceat(masks, [start for start, _ in actions.spans], axis=1).all(1))

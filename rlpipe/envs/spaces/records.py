@@ -1,4 +1,4 @@
-"""The values of any supported space as the rows of one array.
+"""Store observations and actions of any supported space as the rows (records) of one NumPy array.
 
 A Dict or Tuple becomes a structured dtype, whose fields are named by position. So managers copy, join, index
 and send observations and actions without caring what is in them.
@@ -20,7 +20,7 @@ def is_composite(space: Space) -> bool:
 
 
 def parts(space: Space) -> list[tuple[str, Any, Space]]:
-    """The field, the key and the space of each part of a Dict or Tuple."""
+    """List `(record field, key, subspace)` for each part of a Dict or Tuple space."""
     pairs = space.items() if isinstance(space, spaces.Dict) else enumerate(space)  # type: ignore[arg-type]
     return [(str(position), key, part) for position, (key, part) in enumerate(pairs)]
 
@@ -42,12 +42,12 @@ def fits(space: Space, value: Any) -> bool:
 
 
 def pack(space: Space, value: Any) -> Any:
-    """One value, in the form that a row of `record_type(space)` can be assigned."""
+    """Convert one value so that it can be assigned to a row of `record_type(space)`."""
     return tuple(pack(part, value[key]) for _, key, part in parts(space)) if is_composite(space) else value
 
 
 def pack_batch(space: Space, values: Any, count: int) -> Array:
-    """A copy, as rows, of the batched values of a Gymnasium vector env."""
+    """Copy the batched values of a Gymnasium vector env into an array of rows."""
     rows = np.empty(count, record_type(space))
     if is_composite(space):
         for field, key, part in parts(space):
@@ -58,7 +58,7 @@ def pack_batch(space: Space, values: Any, count: int) -> Array:
 
 
 def unpack(space: Space, record: Any) -> Any:
-    """A row as the value that an env takes, or an array of rows as the batch that a vector env takes."""
+    """Convert a row to the value that an env takes, or an array of rows to the batch that a vector env takes."""
     if not is_composite(space):
         return np.array(record) if isinstance(space, spaces.Box) or np.ndim(record) else record
     values = {key: unpack(part, record[field]) for field, key, part in parts(space)}
@@ -66,7 +66,7 @@ def unpack(space: Space, record: Any) -> Any:
 
 
 def outline(value: Any) -> str:
-    """The structure and shapes of a value, for a message."""
+    """Describe the structure and shapes of a value, for an error message."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key!r}: {outline(part)}" for key, part in value.items()) + "}"
     if isinstance(value, tuple) and not all(map(np.isscalar, value)):

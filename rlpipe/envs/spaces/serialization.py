@@ -1,4 +1,4 @@
-"""The supported spaces as JSON."""
+"""Serialise Gymnasium spaces to and from JSON."""
 
 from typing import Any
 
@@ -43,6 +43,6 @@ def space_from_json(data: dict[str, Any]) -> Space:
 
 
 def _bound_to_json(bound: Array) -> list[Any]:
-    """One entry where all are equal, as for an image. Infinities are text, since JSON has none."""
+    """Serialise a Box bound: one entry if all are equal, as for images. Infinities become strings, for valid JSON."""
     values = bound.ravel()[:1] if (bound == bound.flat[0]).all() else bound.ravel()
     return [value if np.isfinite(value) else str(value) for value in values.tolist()]

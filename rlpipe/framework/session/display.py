@@ -1,4 +1,4 @@
-"""What a run shows on stderr."""
+"""A run's output on stderr: log lines, the progress bar and the timing table."""
 
 import logging
 import sys
@@ -17,7 +17,7 @@ class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         try:
-            sys.stderr.write(f"{prefix}{self.format(record)}\n")  # looked up now: a progress bar replaces it
+            sys.stderr.write(f"{prefix}{self.format(record)}\n")  # not cached: the progress bar replaces sys.stderr
         except Exception:
             self.handleError(record)
 
@@ -40,11 +40,11 @@ def log_to_stderr() -> Iterator[None]:
 
 
 class Progress:
-    """Steps, speed and returns: a bar on a terminal, else a log line every few seconds."""
+    """Shows env steps, speed and returns: as a progress bar on a terminal, else as a log line every few seconds."""
 
     def __init__(self, env_step: int, total: int | None) -> None:
         self._total = total
-        self._mark = time.monotonic(), env_step  # where the speed is measured from
+        self._mark = time.monotonic(), env_step  # the time and env step that speed is measured from
         self._shown = time.monotonic()
         self._speed = 0.0
         self._newest: tuple[int, Mapping[str, float]] = env_step, {}

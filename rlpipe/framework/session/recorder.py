@@ -1,4 +1,4 @@
-"""Turning the context of each iteration into metric rows."""
+"""Log metrics from the context of each iteration."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -14,7 +14,7 @@ from rlpipe.utils.pacing import Every
 
 
 class Recorder:
-    """Writes a row for each evaluation, and a row of means every so many env steps."""
+    """Writes a row of metrics for each evaluation, and a row of means every `every_steps` env steps."""
 
     def __init__(self, run: Run, every_steps: int) -> None:
         self._run = run
@@ -43,7 +43,7 @@ class Recorder:
             self._due.last, self._means.totals = state["last_row"], state["totals"]
 
     def record(self, ctx: OnlineRLContext, episodes: Sequence[float], seconds: float) -> None:
-        """`episodes` has the count, total score and total length of those that finished, on all ranks."""
+        """Record one iteration. `episodes` is the count, total return and total length of all ranks' ended episodes."""
         if ctx.eval_value is not None:
             self.record_evaluation(ctx.eval_output or ctx, float(ctx.eval_value), seconds)
         count, score, length = episodes

@@ -1,4 +1,4 @@
-"""Taking snapshots and resuming from one, with all ranks in step."""
+"""Save snapshots of the training state and resume from them, synchronised across ranks."""
 
 import logging
 import secrets
@@ -22,12 +22,14 @@ _SHARE_OF_TIME = 0.02
 
 
 class Snapshots:
+    """Saves and restores this rank's snapshots. Two slots alternate, so a failed write leaves the previous one."""
+
     def __init__(self, run_path: Path, settings: SnapshotSettings, state: TaskState) -> None:
         self._slots, self._settings, self._state = slots(run_path, get_rank()), settings, state
         self._serial = 0
         self._damage: list[str] = []
         self.seconds = 0.0
-        """Spent on them so far."""
+        """The total time spent taking snapshots."""
         self._schedule(0)
 
     @property
@@ -35,16 +37,16 @@ class Snapshots:
         return self._settings.enabled and time.monotonic() >= self._next
 
     def take(self, run: dict[str, Any]) -> bool:
-        """Write this rank's state, with the caller's own as `run`, and return whether all ranks have."""
+        """Save this rank's state, with the caller's own state as `run`. Return whether every rank succeeded."""
         began, failed = time.monotonic(), False
         state = {**self._state.gather(), "run": run, "snapshot_seconds": self.seconds}
         label = from_rank_zero({"serial": self._serial, "ranks": get_world_size(), "id": secrets.token_hex(8)})
         try:
             self._slots[self._serial % 2].write(state, label)
         except OSError as error:
-            log.error("No snapshot was taken, and the one before stands: %s", error)
+            log.error("No snapshot was taken, so a resume will use the previous one, if any: %s", error)
             failed = True
-        # Until every rank has this one, the other slot holds the only whole snapshot.
+        # Until every rank has this one, the other slot holds the only complete snapshot.
         whole = not on_any_rank(failed)
         self._serial += whole
         self.seconds += (cost := time.monotonic() - began)
@@ -52,7 +54,7 @@ class Snapshots:
         return whole
 
     def restore(self) -> dict[str, Any] | None:
-        """Load the newest whole snapshot and return its `run`, or None if no snapshot was ever completed."""
+        """Load the newest complete snapshot and return its `run`, or None if no snapshot was ever completed."""
         if (found := self._newest()) is None:
             return None
         state, ranks = found
@@ -67,14 +69,14 @@ class Snapshots:
         return dict(state["run"])
 
     def _newest(self) -> tuple[Any, int] | None:
-        """This rank's part, which is None if it was not among the ranks that took the snapshot, and their number."""
+        """Read the newest complete snapshot: this rank's state (None for a new rank), and how many ranks wrote it."""
         present = [slot for slot in self._slots if slot.path.exists()]
         labels = [label for slot in present if (label := self._attempt(slot.label))] if get_rank() == 0 else []
         files, labels = from_rank_zero((len(present), sorted(labels, key=lambda label: -label["serial"])))
         for label in labels:
             took_part = get_rank() < label["ranks"]
             if files == 1 and label["serial"] == 0 and on_any_rank(took_part and not present):
-                return None  # the job died while its ranks were writing their first
+                return None  # the job died while its ranks were writing their first snapshot
             state = self._attempt(partial(self._read, label)) if took_part else None
             if not on_any_rank(took_part and state is None):
                 self._serial = label["serial"] + 1
@@ -89,7 +91,7 @@ class Snapshots:
     def _read(self, label: dict[str, Any]) -> Any:
         slot = self._slots[label["serial"] % 2]
         if slot.label() != label:
-            raise DamagedFile(slot.path, "it is not from the same moment as rank 0's")
+            raise DamagedFile(slot.path, "it belongs to a different snapshot than rank 0's file")
         return slot.read()
 
     def _attempt(self, read: Callable[[], Any]) -> Any:
@@ -107,7 +109,7 @@ class Snapshots:
 
 def _announce_new_ranks(before: int) -> None:
     now = get_world_size()
-    others = "The new ranks start with fresh" if now > before else "The ranks that are gone take with them their"
+    others = "The new ranks start with fresh" if now > before else "The ranks that are gone lose their"
     if get_rank() == 0:
         log.warning(
             "The number of ranks changes from %d to %d. The weights, optimiser and counters are kept. "
