@@ -31,7 +31,7 @@ def measure(library: str, workload: str, seconds: float) -> dict[str, float]:
         command = [python, HERE / "runners" / f"run_{runner}.py", json.dumps({**job, "launched": time.time()})]
         env = {**os.environ, "XDG_CACHE_HOME": scratch}
         done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
-    if done.returncode or "runs eagerly" in done.stderr:
+    if done.returncode or (library in MODES and "warning:" in done.stderr):
         sys.exit(f"{library} failed on {workload}:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
 

@@ -11,19 +11,23 @@ from torch import nn
 
 from rlpipe.config.compile import compile_config
 from rlpipe.config.loading import ConfigSource, load_config
+from rlpipe.config.paths import lookup
+from rlpipe.config.stored import AUTO, RESUME_VARIABLE, keep_stored_defaults
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
 from rlpipe.envs.factory import make_manager
 from rlpipe.framework import Role, Task, launch
 from rlpipe.framework import middleware as mw
+from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.router.plan import LaunchOptions
 from rlpipe.framework.scheduler import Middleware
-from rlpipe.framework.session.archive import AUTO
 from rlpipe.framework.session.display import log_to_stderr
-from rlpipe.policy.actor_critic import ActorCriticPolicy
-from rlpipe.policy.base import Policy, algorithm
+from rlpipe.policy.actor_critic import HasValues
+from rlpipe.policy.base import Policy, label
+from rlpipe.policy.registry import algorithm, find_code
 from rlpipe.run.folder import Run, is_vacant
-from rlpipe.run.origin import RESUME_VARIABLE, Origin
+from rlpipe.run.origin import Origin
+from rlpipe.utils import imports
 from rlpipe.utils.command import launched_rank
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
@@ -58,10 +62,14 @@ def train(
         raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
     given = {key: value for key, value in (("seed", seed), ("max_env_step", steps)) if value is not None}
     with log_to_stderr():
-        cfg = compile_config(load_config(config, {**(overrides or {}), **given}))
+        loaded = load_config(config, {**(overrides or {}), **given})
+        if resume and out is not None:
+            keep_stored_defaults(loaded, out)
+        cfg = compile_config(loaded)
     cfg.exp_name = _folder_name(cfg, out, resume)
     recipe = {"collectors": collectors, "launch": launch_options, "custom_model": model is not None}
-    node = partial(_run_node, cfg, partial(algorithm(cfg.policy.type), cfg.policy, model), recipe, resume)
+    make_policy = partial(_make_policy, algorithm(cfg.policy.type), imports.named, cfg.policy, model)
+    node = partial(_run_node, cfg, make_policy, recipe, resume)
     if collectors:
         options, roles = _cast(cfg, collectors, launch_options)
         return Run(Path(launch(partial(node, roles), **options)[0] or ""))
@@ -81,8 +89,14 @@ def resume(
     origin = Origin.read(run)
     if origin.recipe is None or (origin.recipe["custom_model"] and model is None):
         raise UsageError(f"A script of your own made this run; resume it with\n  {origin.resume_command(run.path)}")
+    find_code(lookup(load_config(run.config_path), "policy.type"), origin.code)
     job = {"collectors": origin.recipe["collectors"], **origin.recipe["launch"]}
     return train(run.config_path, steps=steps, out=run.path, overrides=overrides, model=model, resume=True, **job)
+
+
+def _make_policy(kind: type[Policy[Any]], classes: dict[str, Any], cfg: Any, model: nn.Module | None) -> Policy[Any]:
+    imports.named.update(classes)  # a launched node cannot import those that a script or a notebook defined
+    return kind(cfg, model)
 
 
 def _run_node(
@@ -130,14 +144,23 @@ def pipeline(cfg: Any, policy: Policy[Any] | None = None, exchanges: bool = Fals
 
 
 def _on_policy(cfg: Any, policy: Policy[Any]) -> Iterator[Middleware]:
-    yield mw.gae_estimator(cfg, policy.collect_mode)
+    yield mw.gae_estimator(cfg, policy.collect_mode) if isinstance(policy, HasValues) else _pass_rollout
     yield mw.multistep_trainer(policy.learn_mode)
 
 
+@mw.middleware(role=Role.LEARNER, reads=["trajectories"], writes=["train_data"], name="pass_rollout")
+def _pass_rollout(ctx: OnlineRLContext) -> None:
+    ctx.train_data = ctx.trajectories
+
+
 def _off_policy(cfg: Any, policy: Policy[Any]) -> Iterator[Middleware]:
-    replay = cfg.policy.other.replay_buffer
+    if (replay := lookup(cfg, "policy.other.replay_buffer")) is None:
+        raise UsageError(
+            f"{label(type(policy))} would learn from replay, but has no policy.other.replay_buffer; "
+            "derive its Settings from rlpipe.policy.OffPolicySettings, or set on_policy = True"
+        )
     buffer = ReplayBuffer(max(each.replay_buffer_size for each in [replay[view] for view in policy.views] or [replay]))
-    if isinstance(policy, ActorCriticPolicy):
+    if isinstance(policy, HasValues):
         yield mw.gae_estimator(cfg, policy.collect_mode, buffer)
     else:
         yield mw.data_pusher(cfg, buffer)

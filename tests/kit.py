@@ -2,12 +2,14 @@
 
 from functools import partial
 
+import gymnasium
 import torch
 
+import rlpipe
 from rlpipe.config import compile_config, load_config
 from rlpipe.envs import SerialEnvManager
 from rlpipe.framework import Task
-from rlpipe.policy.base import algorithm
+from rlpipe.policy.registry import algorithm
 from rlpipe.utils import set_pkg_seed
 from tests.toys import Counter
 
@@ -47,3 +49,14 @@ def run(*middleware, steps=1):
 
 def same_weights(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def mean_return(run, checkpoint=None, episodes=5):
+    """What `load_policy` scores on CartPole. Untrained weights get about 10, and random play 22."""
+    policy, env, total = rlpipe.load_policy(run, checkpoint=checkpoint), gymnasium.make("CartPole-v1"), 0
+    for seed in range(episodes):
+        obs, ended = env.reset(seed=seed)[0], False
+        while not ended:
+            obs, reward, terminated, truncated, _ = env.step(policy.act(obs))
+            total, ended = total + reward, terminated or truncated
+    return total / episodes

@@ -22,7 +22,7 @@ from rlpipe.envs import SerialEnvManager
 from rlpipe.framework import Task, current_task
 from rlpipe.framework import middleware as mw
 from rlpipe.model.normalizer import ObservationNormalizer
-from rlpipe.policy.base import algorithm
+from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import pipeline
 from rlpipe.utils import DistContext, get_rank, get_world_size, set_pkg_seed
 from tests.kit import build, counters, run, same_weights, settings
@@ -57,7 +57,8 @@ def learned(algo, compiles, data, rows):
     _, policy = build(algo, overrides)
     data = data if policy.on_policy else data.flatten()
     norms = [float(each["grad_norm"]) for _ in range(3) for each in policy.train_on(data, np.random.default_rng(0))]
-    assert policy.tapes.compiles == compiles
+    assert policy.compute.replays["updating"] == 3 * get_world_size()
+    assert all(each.compiled == compiles for each in policy.compute._updating.values())
     return policy.weights(), norms
 
 

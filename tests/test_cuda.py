@@ -9,7 +9,7 @@ import torch
 import rlpipe
 from rlpipe.compute.tensors import to_tensors
 from rlpipe.config import compile_config, load_config
-from rlpipe.policy.base import algorithm
+from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import pipeline
 from rlpipe.run import Run
 from tests.framework.router.helpers import Command, Torchrun

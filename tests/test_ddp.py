@@ -9,7 +9,7 @@ from rlpipe.config.dump import as_yaml
 from rlpipe.run import Run
 from rlpipe.utils import DDPContext, DistContext, get_rank, get_world_size
 from tests.framework.router.helpers import Torchrun
-from tests.kit import settings
+from tests.kit import mean_return, settings
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "ppo_ddp.py"
 
@@ -18,7 +18,7 @@ def assert_one_solved_run():
     (folder,) = Path("runs").iterdir()
     assert Run(folder).summary["status"] == "solved"
     assert Run(folder).summary["best_eval_return"] >= 475
-    assert rlpipe.load_policy(folder).act([0, 0, 0, 0]) in (0, 1)
+    assert mean_return(folder) > 300
 
 
 def test_without_torchrun_multi_gpu_is_a_world_of_one():

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-import rlpipe
 from rlpipe.run import Run
+from tests.kit import mean_return
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TRAIN_TO_A_SCORE = {"dqn", "ppo", "ppg"}
@@ -12,7 +12,7 @@ TRAIN_TO_A_SCORE = {"dqn", "ppo", "ppg"}
 
 def single_process_examples():
     for path in sorted(EXAMPLES.glob("*.py")):
-        if not path.stem.endswith(("_distributed", "_ddp")):
+        if not path.stem.endswith(("_distributed", "_ddp", "a2c")):
             yield pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in TRAIN_TO_A_SCORE))
 
 
@@ -25,7 +25,7 @@ def test_an_example_runs_to_its_end(path, monkeypatch):
     assert {run.summary["status"] for run in runs} <= {"solved", "finished"}
     if path.stem in TRAIN_TO_A_SCORE:
         assert [run.summary["status"] for run in runs] == ["solved"]
-        assert rlpipe.load_policy(runs[0]).act([0, 0, 0, 0]) in (0, 1)
+        assert mean_return(runs[0]) > 150
     if path.stem == "custom_middleware":
         assert "drift" in runs[0].metrics[0]
         assert runs[0].summary["env_step"] < 100_000

@@ -25,6 +25,8 @@ for module, names in POSIX_ONLY.items():
         vars(module).pop(name, None)
 
 import rlpipe
+from tests.framework.resuming import newest_slot
+from tests.kit import same_weights
 
 PROGRAMS = ("rlpipe.__main__", "rlpipe.envs.managers.worker")  # the second is started only where the system is POSIX
 for module in pkgutil.walk_packages(rlpipe.__path__, "rlpipe."):
@@ -34,7 +36,8 @@ for module in pkgutil.walk_packages(rlpipe.__path__, "rlpipe."):
 for preset in ("cartpole_ppo", "cartpole_dqn"):
     run = rlpipe.resume(rlpipe.train(preset, steps=1024), steps=2048)
     assert run.summary["env_step"] >= 2048 and run.summary["train_iter"] > 0
-    assert rlpipe.load_policy(run).act([0, 0, 0, 0]) in (0, 1)
+    saved = newest_slot(run.path).read()["parts"]["shared policy"]["model"]
+    assert same_weights(rlpipe.load_policy(run, checkpoint="last").policy.weights(), saved)
 """
 
 

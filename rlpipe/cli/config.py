@@ -16,13 +16,16 @@ def run(args: argparse.Namespace) -> None:
     from rlpipe.config.compile import compile_config
     from rlpipe.config.dump import as_data, as_yaml
     from rlpipe.config.loading import presets
-    from rlpipe.policy.base import algorithm
+    from rlpipe.model.base import BundledModel
+    from rlpipe.policy.registry import algorithm
 
     if not (args.config or args.algo or args.env or args.set):
         print(json.dumps(list(presets())) if args.json else "\n".join(presets()))
         return
     cfg = compile_config(config_from(args))
-    algorithm(cfg.policy.type).Model.Settings.parse(cfg.policy.model).refuse_unknown_keys()
+    model = getattr(algorithm(cfg.policy.type), "Model", None)
+    if isinstance(model, type) and issubclass(model, BundledModel):
+        model.Settings.parse(cfg.policy.model).refuse_unknown_keys()
     text = json.dumps(as_data(cfg), indent=2) if args.json else as_yaml(cfg).rstrip()
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))  # YAML reads these escapes back

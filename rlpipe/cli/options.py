@@ -25,7 +25,7 @@ def whole_number(least: int) -> Callable[[str], int]:
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", nargs="?", metavar="CONFIG", help="a preset, or a .yaml, .json, .toml or .py file")
-    parser.add_argument("--algo", help="the algorithm (policy.type)")
+    parser.add_argument("--algo", help="dqn, ppo, ppg, sac, td3, or module:Class for your own (policy.type)")
     parser.add_argument("--env", metavar="ID", help="a Gymnasium id, or module:Id for your own env (env.env_id)")
     add_set_argument(parser)
 
@@ -52,5 +52,5 @@ def config_from(args: argparse.Namespace) -> Any:
     overrides.update(map(parse_assignment, args.set))
     if args.config is not None:
         return load_config(args.config, overrides)
-    env_name = args.env.replace("/", ":").rpartition(":")[2]
-    return load_config({"exp_name": f"{env_name}_{args.algo}".lower()}, overrides)
+    env_name, algo = (each.replace("/", ":").rpartition(":")[2] for each in (args.env, args.algo))
+    return load_config({"exp_name": f"{env_name}_{algo}".lower()}, overrides)

@@ -1,4 +1,4 @@
-"""Between NumPy experience and a network's tensors."""
+"""Converting NumPy experience to the tensors that a network takes."""
 
 import ctypes
 import platform
@@ -23,15 +23,15 @@ def to_tensors(arrays: Any, device: torch.device) -> Any:
 
 
 def network_input(obs: Any) -> Any:
-    """Observations as every model receives them: float32, and images scaled to [0, 1]."""
+    """Observations as a model takes them: float32, with uint8 images `[..., channels, height, width]` in [0, 1]."""
     return tree_map(_as_float, obs)
 
 
 def _as_tensor(array: Any) -> Tensor:
     tensor = torch.from_numpy(np.asarray(array, order="C")) if type(array) is np.ndarray else torch.as_tensor(array)
-    if tensor.dtype is torch.uint8 and tensor.ndim >= 4:
+    if (dtype := tensor.dtype) is torch.uint8 and tensor.ndim >= 4:
         _keep_freed_memory()
-    return tensor.float() if tensor.dtype is torch.float64 else tensor
+    return tensor.float() if dtype is torch.float64 else tensor
 
 
 def _upload(device: torch.device, tensor: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def _upload(device: torch.device, tensor: Tensor) -> Tensor:
 def _as_float(obs: Tensor) -> Tensor:
     if obs.dtype is torch.float32:
         return obs
-    if obs.dtype == torch.uint8 and obs.ndim == 4:
+    if obs.dtype == torch.uint8 and obs.ndim >= 4:
         return obs.float().div_(255)
     return obs.float()
 

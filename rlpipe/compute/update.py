@@ -1,121 +1,223 @@
-"""The one place where a loss becomes a change of weights."""
+"""The update step: the one place where a loss becomes a change of weights."""
 
 import math
 from collections.abc import Callable
-from functools import partial
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlpipe.compute.capture.tapes import Tapes
+from rlpipe.compute.backend import Compute
+from rlpipe.compute.capture.guard import Guard
+from rlpipe.compute.flat import FlatParameters
+from rlpipe.compute.optimizers.adapter import TorchOptimizer
+from rlpipe.compute.optimizers.builtin import FlatOptimizer
+from rlpipe.compute.optimizers.rules import RULES
+from rlpipe.compute.settings import UpdateSettings
 from rlpipe.data.batch import Batch
-from rlpipe.policy.settings import LearnSettings
 from rlpipe.utils.distributed import get_world_size, sum_over_ranks
 from rlpipe.utils.errors import UsageError
 
 Metrics = dict[str, Tensor]
 Loss = Callable[[Batch], tuple[Tensor, Metrics]]
 
-_BETA1, _BETA2 = 0.9, 0.999
-
 
 class UpdateStep:
-    """Backward, gradient averaging across ranks, clipping and Adam, for the parameters of one module.
+    """Backward, gradient averaging across ranks, clipping and the optimiser's step, for the parameters of `module`.
 
-    The parameters become views of one flat tensor, and so do their gradients. Each stage is then a handful
-    of operations whatever the number of layers, and with small networks that count is what takes the time.
+    `settings` is the config's `policy.learn`. `learning_rate` takes the place of its rate: a number, or the name of
+    another of its keys. With `decay=False` there is no weight decay, as suits a temperature or a multiplier.
     """
 
-    def __init__(self, module: nn.Module, settings: LearnSettings, learning_rate: float | None = None) -> None:
-        self._settings, self._learning_rate = settings, learning_rate
-        self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        if not self._parameters or any(p.dtype != torch.float32 for p in self._parameters.values()):
+    def __init__(
+        self,
+        module: nn.Module,
+        settings: UpdateSettings,
+        learning_rate: float | str | None = None,
+        *,
+        decay: bool = True,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise UsageError(
+                f"UpdateStep takes an nn.Module, not a {type(module).__name__}; "
+                "put several modules in an nn.ModuleList, and bare parameters in an nn.ParameterDict"
+            )
+        if not any(parameter.requires_grad for parameter in module.parameters()):
             raise UsageError(f"{type(module).__name__} needs trainable parameters, all of them float32")
-        self._inputs = tuple(self._parameters.values())
-        size = sum(p.numel() for p in self._inputs)
-        self._weights, self._grad, self._mean, self._square = (self._inputs[0].new_zeros(size) for _ in range(4))
-        self._step_size, self._epsilon = self._weights.new_zeros(()), self._weights.new_zeros(())
+        self.module, self._settings, self._learning_rate, self._decays = module, settings, learning_rate, decay
         self.steps = 0
-        self.lr_scale = 1.0
-        """What a schedule has left of the learning rate."""
-        self.tapes: Tapes | None = None
-        """Set by a policy whose losses are safe to tape."""
-        self._weight_views, self._grad_views = (tuple(self._views(x).values()) for x in (self._weights, self._grad))
-        self._adopt()
+        """The number of updates made."""
+        self.groups_used: set[int] = set()
+        """The indices of the entries of `param_groups` that name some of its parameters."""
+        self._optimizer = self._make_optimizer()
+        self._known: dict[str, tuple[nn.Parameter, torch.Size]] = {}
+        self._guard = Guard()
+        self._trainable_at_first = {name: each.requires_grad for name, each in module.named_parameters()}
+        self._join(Compute.active())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Copying a policy separates views from their flat tensors, so the copy lays its parameters out anew."""
+        vars(self).update(state, _flat=FlatParameters({}))
 
     def __call__(self, loss: Loss, batch: Batch) -> Metrics:
-        """Take one step down `loss(batch)`, and return its metrics."""
-        self._adopt()
-        self._count_step()
-        if (ranks := get_world_size()) == 1:
-            return self._run(partial(self._step, loss), batch, loss)
-        metrics = self._run(partial(self._differentiate, loss), batch, loss)
-        sum_over_ranks(self._grad).div_(ranks)
-        return metrics | self._run(lambda _: self._descend(), Batch(), None)
+        """Take one optimiser step on `loss(batch)`, and return the loss's metrics with `grad_norm`."""
+        if self._compute.model is None and (compute := Compute.active()).model is not None:
+            self._join(compute)
+        self._follow_module()
+        self.steps += 1
+        if not self._flat.tensors:  # all are frozen
+            return _detached(loss(batch)[1])
+        self._optimizer.prepare(self._rates_and_decays())
+
+        run, rows = self._compute.update, self._settings.batch_size
+        if isinstance(self._optimizer, FlatOptimizer) and get_world_size() == 1:
+            return run(self._step, loss, batch, rows)
+        metrics = run(self._differentiate, loss, batch, rows)
+        _average(self._flat.grad)
+        if isinstance(self._optimizer, FlatOptimizer):
+            return metrics | run(self._descend, None, Batch(), rows)
+        metrics["grad_norm"] = self._clip()
+        self._optimizer.step(lambda: self._evaluate(loss, batch))
+        return metrics
 
     def is_finite(self) -> bool:
-        return math.isfinite(self._weights.sum().item())
+        return math.isfinite(self._flat.weights.sum().item())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "mean": self._views(self._mean), "square": self._views(self._square)}
+        self._follow_module()
+        trainable = {name: each.requires_grad for name, each in self.module.named_parameters()}
+        toggled = {name: now for name, now in trainable.items() if now != self._trainable_at_first.get(name, now)}
+        own = {"steps": self.steps, "optimizer": self._settings.optimizer, "requires_grad": toggled}
+        return own | self._optimizer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (saved := state.get("optimizer", "adam")) != self._settings.optimizer:
+            raise UsageError(f"it has the state of {saved}, but policy.learn.optimizer is {self._settings.optimizer}")
+        for name, trainable in state.get("requires_grad", {}).items():
+            self.module.get_parameter(name).requires_grad_(trainable)
         self.steps = state["steps"]
-        for moment, flat in (("mean", self._mean), ("square", self._square)):
-            for name, view in self._views(flat).items():
-                view.copy_(state[moment][name])
+        self._optimizer.load_state_dict(state)
+        self._known = {}
+        self._arrange()
 
-    def _adopt(self) -> None:
-        """Make the parameters our views: at first, and after `to()` or another owner has moved them."""
-        for parameter, weight in zip(self._inputs, self._weight_views, strict=True):
-            if parameter.data_ptr() != weight.data_ptr():
-                parameter.data = weight.copy_(parameter.data)
-
-    def _run(self, function: Callable[[Batch], Metrics], batch: Batch, loss: Loss | None) -> Metrics:
-        if self.tapes is None:
-            return function(batch)
-        key = id(self), getattr(loss, "__func__", loss), *vars(self._settings).values()
-        return self.tapes.on_tensors(function, batch, key, self._settings.batch_size)
+    # What is taped.
 
     def _step(self, loss: Loss, batch: Batch) -> Metrics:
-        return self._differentiate(loss, batch) | self._descend()
+        return self._differentiate(loss, batch) | self._descend(None, batch)
 
     def _differentiate(self, loss: Loss, batch: Batch) -> Metrics:
-        value, metrics = loss(batch)
-        grads = torch.autograd.grad(value, self._inputs, allow_unused=True)
-        for view, grad in zip(self._grad_views, grads, strict=True):
-            view.zero_() if grad is None else view.copy_(grad)
-        return {name: metric.detach() for name, metric in metrics.items()}
+        return _detached(self._backward(loss, batch)[1])
 
-    def _views(self, flat: Tensor) -> dict[str, Tensor]:
-        """Each parameter's part of `flat`, in that parameter's memory layout."""
-        views, offset = {}, 0
-        for name, parameter in self._parameters.items():
-            views[name] = flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride(), offset)
-            offset += parameter.numel()
-        return views
-
-    def _count_step(self) -> None:
-        """What changes from step to step is in tensors, so that one tape serves them all."""
-        self.steps += 1
-        correction = (1 - _BETA2**self.steps) ** 0.5
-        learning_rate = (self._learning_rate or self._settings.learning_rate) * self.lr_scale
-        self._step_size.fill_(learning_rate * correction / (1 - _BETA1**self.steps))
-        self._epsilon.fill_(self._settings.adam_eps * correction)
-
-    def _descend(self) -> Metrics:
-        """Clip, then do as `torch.optim.Adam`, whose bookkeeping costs more than a small network's whole step."""
-        settings, grad = self._settings, self._grad
-        norm, limit = grad.dot(grad).sqrt(), settings.grad_clip_value
-        if settings.grad_clip_type == "clip_norm":
-            grad.div_((norm / limit).clamp_(min=1))
-        elif settings.grad_clip_type == "clip_value":
-            grad.clamp_(-limit, limit)
-        if settings.weight_decay:
-            grad.add_(self._weights, alpha=settings.weight_decay)
-        self._mean.lerp_(grad, 1 - _BETA1)
-        self._square.mul_(_BETA2).addcmul_(grad, grad, value=1 - _BETA2)
-        deviation = self._square.clamp(min=1e-30).sqrt_().add_(self._epsilon)  # the root of 0 takes ten times as long
-        self._weights.addcdiv_(self._mean, deviation.div_(self._step_size), value=-1)
+    def _descend(self, loss: None, batch: Batch) -> Metrics:
+        assert isinstance(self._optimizer, FlatOptimizer)
+        norm = self._clip()
+        self._optimizer.step()
         return {"grad_norm": norm}
+
+    def _backward(self, loss: Loss, batch: Batch) -> tuple[Tensor, Metrics]:
+        result = loss(batch)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise UsageError(f"A loss returns (loss, {{name: metric}}), but {loss} returned a {type(result).__name__}")
+        grads = torch.autograd.grad(result[0], self._flat.tensors, allow_unused=True)
+        for view, grad in zip(self._flat.grad_views, grads, strict=True):
+            view.zero_() if grad is None else view.copy_(grad)
+        return result
+
+    def _clip(self) -> Tensor:
+        """Clip the gradient, and return the norm that it had."""
+        settings, grad = self._settings, self._flat.grad
+        norm = grad.dot(grad).sqrt()
+        if settings.grad_clip_type == "clip_norm":
+            grad.div_((norm / settings.grad_clip_value).clamp_(min=1))
+        elif settings.grad_clip_type == "clip_value":
+            grad.clamp_(-settings.grad_clip_value, settings.grad_clip_value)
+        return norm
+
+    # What is not.
+
+    def _evaluate(self, loss: Loss, batch: Batch) -> Tensor:
+        value = self._backward(loss, batch)[0].detach().clone()
+        _average(self._flat.grad)
+        self._clip()
+        return _average(value)
+
+    def _rates_and_decays(self) -> list[tuple[float, float]]:
+        """For each entry of `param_groups`, and last for all other parameters."""
+        settings, own = self._settings, self._learning_rate
+        rate = (getattr(settings, own) if isinstance(own, str) else own) or settings.learning_rate
+        decay = settings.optimizer_kwargs.get("weight_decay", settings.weight_decay)
+        factor = self._compute.schedule.factor(settings, self.steps)
+        groups = [(_or(group.learning_rate, rate), _or(group.weight_decay, decay)) for group in settings.param_groups]
+        return [(rate * factor, decay * self._decays) for rate, decay in (*groups, (rate, decay))]
+
+    def _make_optimizer(self) -> FlatOptimizer | TorchOptimizer:
+        settings, name = self._settings, self._settings.optimizer
+        options = {key: value for key, value in settings.optimizer_kwargs.items() if key != "weight_decay"}
+        if name not in RULES:
+            return TorchOptimizer(name, options, settings.learning_rate)
+        kind = RULES[name]
+        if unknown := sorted(options.keys() - kind.model_fields.keys()):
+            raise UsageError(
+                f"policy.learn.optimizer_kwargs has {unknown[0]}, but {name} takes {', '.join(kind.model_fields)}; "
+                f"for torch's other arguments, set policy.learn.optimizer to torch.optim:{kind.__name__}"
+            )
+        defaults = {"eps": settings.adam_eps} if name.startswith("adam") else {}
+        return FlatOptimizer(kind.parse(defaults | options, "policy.learn.optimizer_kwargs"))
+
+    def _join(self, compute: Compute) -> None:
+        self._compute = compute
+        compute.place(self.module)
+        compute.steps.append(self)
+        self._arrange()
+
+    def _follow_module(self) -> None:
+        """Pick up layers that were frozen, unfrozen, replaced or moved since the last update."""
+        if self._guard.changed(self._compute.period):
+            if self._flat.holds(self._trainable()):
+                self._flat.adopt()
+                self._guard = Guard.on_layers(self.module, tensors=True)
+            else:
+                self._arrange()
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        parameters = {name: each for name, each in self.module.named_parameters() if each.requires_grad}
+        if any(each.dtype != torch.float32 for each in parameters.values()):
+            raise UsageError(f"{type(self.module).__name__} needs trainable parameters, all of them float32")
+        return parameters
+
+    def _arrange(self) -> None:
+        self._flat = flat = FlatParameters(self._trainable())
+        known = {name: self._known.get(name, (each, each.shape)) for name, each in flat.named.items()}
+        replaced = {name for name, (old, shape) in known.items() if old is not flat.named[name] or old.shape != shape}
+        self._known |= {name: (each, each.shape) for name, each in flat.named.items()}
+        groups = self._groups()
+        self.groups_used = set(groups.values())
+        self._optimizer.arrange(flat, {name: groups[name] for name in flat.named}, replaced)
+        self._guard = Guard.on_layers(self.module, tensors=True)
+
+    def _groups(self) -> dict[str, int]:
+        """For each parameter, the first entry of `param_groups` that names it, or else the number of entries."""
+        patterns = [*(group.params for group in self._settings.param_groups), "*"]
+        in_model = self._compute.parameter_names()
+        groups = {}
+        for name, parameter in self.module.named_parameters():
+            full = in_model.get(id(parameter), name)
+            groups[name] = next(
+                i for i, x in enumerate(patterns) if fnmatchcase(full, x) or fnmatchcase(full, f"{x}.*")
+            )
+        return groups
+
+
+def _or(value: float | None, default: float) -> float:
+    return default if value is None else value
+
+
+def _detached(metrics: Metrics) -> Metrics:
+    return {name: torch.as_tensor(metric).detach() for name, metric in metrics.items()}
+
+
+def _average(tensor: Tensor) -> Tensor:
+    """Over all ranks, in place."""
+    ranks = get_world_size()
+    return tensor if ranks == 1 else sum_over_ranks(tensor).div_(ranks)

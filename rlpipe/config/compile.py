@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from easydict import EasyDict
+from torch import nn
 
 from rlpipe.config.ding.files import translate_policy
 from rlpipe.config.keys import review_keys
@@ -14,11 +15,14 @@ from rlpipe.config.loading import name_the_file, plain_copy
 from rlpipe.config.paths import lookup
 from rlpipe.config.retired import successor
 from rlpipe.config.schema import TOP_LEVEL_KEYS, schema_for
+from rlpipe.config.stored import keep_stored_defaults
 from rlpipe.envs.factory import make_env
-from rlpipe.policy.base import Policy, algorithm
+from rlpipe.policy.base import Policy
+from rlpipe.policy.checks import check_action_space
+from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import PolicySettings
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.settings import folded
+from rlpipe.utils.imports import as_name
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +46,7 @@ def compile_config(
         translate_policy(config, plain_copy(create_cfg))
     if seed is not None:
         config["seed"] = seed
+    keep_stored_defaults(config)
     try:
         return EasyDict(_validated(config).model_dump())
     except UsageError as error:
@@ -55,7 +60,13 @@ def is_compiled(cfg: object) -> bool:
 
 def _validated(config: dict[str, Any]) -> Any:
     policy = _algorithm(config)
-    config["policy"]["type"] = policy.names[0]
+    name = as_name(config["policy"]["type"])
+    config["policy"]["type"] = name.strip() if ":" in name else policy.names[0]
+    if isinstance(lookup(config, "policy.model.encoder"), nn.Module):
+        raise UsageError(
+            "policy.model.encoder is an instance, which a config cannot hold; give its class, "
+            "or build the model yourself, as in VAC(**cfg.policy.model, encoder=instance)"
+        )
     schema = schema_for(policy.Settings)
     findings = review_keys(config, schema)
     try:
@@ -80,7 +91,7 @@ def _algorithm(config: dict[str, Any]) -> type[Policy[Any]]:
         slips = review_keys(config, schema_for(PolicySettings)).errors
         if causes := [slip for slip in slips if re.search(r"mean policy\?|\bpolicy\.type\b", slip)]:
             raise UsageError("\n".join(causes))
-    return algorithm(folded(name) if isinstance(name, str) else name)
+    return algorithm(as_name(name))
 
 
 def _replace_retired_env(settings: Any) -> None:
@@ -95,7 +106,7 @@ def _complete_model(settings: Any, policy: type[Policy[Any]]) -> None:
         model.action_space = getattr(settings.policy, "action_space", None)  # where DI-engine has it too
     if settings.env.env_id is not None:
         with closing(make_env(settings.env.model_dump())) as env:
-            policy.check_action_space(env.description)
-            model.check_env(env.description)
+            check_action_space(policy, env.description)
+            settings.env.channel_axis = env.description.settle_channel_axis(settings.env.channel_axis, model.check_env)
             for key, value in model.implied_by(env.description).items():
                 setattr(model, key, value)

@@ -7,6 +7,10 @@ from typing import Any
 from rlpipe.config.ding import keys as ding_keys
 from rlpipe.utils.settings import Settings, folded
 
+_ADDED_LATER = {"channel_axis", "encoder", "encoder_kwargs", "value_scale", "lr_target_kl", "lr_warmup"}
+_ADDED_LATER |= {"optimizer", "optimizer_kwargs", "param_groups"}
+"""Names that configs written for version 0.1 were free to use for themselves, so that misplacing one is no error."""
+
 
 @dataclass
 class Findings:
@@ -29,10 +33,13 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
                 findings.unused.append(path)
             if prefix == "policy.model":
                 del section[key]
-        elif near := _nearest(key, siblings):
+        elif (near := _nearest(key, siblings)) and (prefix or _is_slip(key, section[key], near, schema)):
             findings.errors.append(f"{path} is not a setting; did you mean {path.removesuffix(key)}{near}?")
         elif homes := [each for each in known if each.rpartition(".")[2] == key]:
-            findings.errors.append(f"{path} is in the wrong section; move it to {' or '.join(homes)}")
+            if key not in _ADDED_LATER:
+                findings.errors.append(f"{path} is in the wrong section; move it to {' or '.join(homes)}")
+            elif prefix != "policy.model" and (prefix or not isinstance(section[key], dict)):
+                findings.unused.append(f"{path} (did you mean {' or '.join(homes)}?)")
         elif prefix and prefix.partition(".")[0] not in ("env", "policy"):
             findings.errors.append(f"{path} is not a setting; {prefix} has {', '.join(siblings)}")
         elif prefix and prefix != "policy.model":  # the model's keys are for whichever model is built from them
@@ -61,6 +68,17 @@ def _unknown_keys(
             yield prefix + key, values, list(schema.model_fields)
         elif (section := _section(schema, key)) and isinstance(value, dict):
             yield from _unknown_keys(value, section, f"{prefix}{key}.")
+
+
+def _is_slip(key: str, value: Any, near: str, schema: type[Settings]) -> bool:
+    """Whether a top-level key is a misspelling of `near`, rather than the user's own, as `rnd` is beside `env`."""
+    section = _section(schema, near)
+    if folded(key) == near:
+        return True
+    if isinstance(value, dict):  # a section is known by its keys
+        return section is not None and 2 * sum(name in section.model_fields for name in value) >= len(value)
+    is_short = len(near) <= 4  # two edits turn such a word into many others
+    return section is None and (not is_short or _edits(folded(key), near) == 1 or sorted(folded(key)) == sorted(near))
 
 
 def _nearest(key: str, siblings: list[str]) -> str | None:

@@ -13,6 +13,13 @@ def lookup(config: Any, key: str) -> Any:
     return config
 
 
+def has(config: Any, key: str) -> bool:
+    """Whether `key` is there, even as None."""
+    prefix, _, name = key.rpartition(".")
+    section = lookup(config, prefix) if prefix else config
+    return isinstance(section, Mapping) and name in section
+
+
 def take(config: dict[str, Any], key: str) -> Any:
     """Remove and return the value at `key`, or None."""
     prefix, _, name = key.rpartition(".")

@@ -1,5 +1,6 @@
 """Named arrays that share their leading dimensions."""
 
+import sys
 from collections.abc import Callable, ItemsView, KeysView, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -100,12 +101,16 @@ class Batch:
     @staticmethod
     def concatenate(batches: Sequence["Batch"], axis: int = 0) -> "Batch":
         """Join batches along an existing dimension: 0 for steps, 1 for envs."""
-        joined: Batch = tree_map(lambda *arrays: np.concatenate(arrays, axis), *batches)
+        joined: Batch = tree_map(lambda *arrays: _library(arrays[0]).concatenate(arrays, axis), *batches)
         return joined
 
 
 _set_fields = vars(Batch)["_fields"].__set__  # past __setattr__, which would make a field of it
 register(Batch, "Batch", lambda batch: batch._fields, Batch)
+
+
+def _library(array: Any) -> Any:
+    return sys.modules["torch"] if type(array).__module__.startswith("torch") else np
 
 
 def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:

@@ -6,6 +6,7 @@ from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
 from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.envs.managers.vector import VectorEnvManager
+from rlpipe.envs.spaces.description import EnvDescription
 
 DingEnvWrapper = EnvAdapter
 BaseEnvManagerV2 = SerialEnvManager
@@ -16,6 +17,7 @@ __all__ = [
     "BaseEnvManagerV2",
     "DingEnvWrapper",
     "EnvAdapter",
+    "EnvDescription",
     "EnvManager",
     "EnvsRestarted",
     "SerialEnvManager",

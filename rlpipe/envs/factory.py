@@ -1,11 +1,9 @@
 """Making envs and managers from the config's `env` section."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -20,6 +18,7 @@ from rlpipe.envs.managers.vector import VectorEnvManager
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.wrappers import Env, wrapper
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.imports import search_current_folder
 from rlpipe.utils.lazy import missing_extra
 
 _EXTRAS = {"Box2D": "box2d", "MuJoCo": "mujoco"}  # as Gymnasium names what is missing
@@ -58,13 +57,8 @@ def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) 
 
 def _wrappers(settings: EnvSettings) -> list[Callable[[Env], Env]]:
     if settings.wrappers:
-        _import_from_here()
+        search_current_folder()
     return [wrapper(entry) for entry in settings.wrappers]
-
-
-def _import_from_here() -> None:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
 
 
 def _make_vector(settings: EnvSettings, count: int) -> Vector:
@@ -83,7 +77,7 @@ def _making(settings: EnvSettings) -> Iterator[str]:
             "remove it, and add {FrameStackObservation: {stack_size: 4}} to env.wrappers"
         )
     if ":" in settings.env_id:
-        _import_from_here()
+        search_current_folder()
     try:
         yield settings.env_id
     except (gymnasium.error.Error, ModuleNotFoundError) as error:

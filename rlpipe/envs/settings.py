@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from rlpipe.envs.spaces.observations import ChannelAxis
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Settings
 
@@ -16,7 +17,7 @@ class ManagerSettings(Settings):
     step_timeout: Positive | None = 60.0
     """Subprocess: seconds after which an env's step counts as hung."""
     reset_timeout: Positive | None = 300.0
-    """Subprocess: the same, for making an env and for its first reset."""
+    """Subprocess: seconds after which making an env, or its first reset, counts as hung."""
     max_restarts: Count = 0
     """Subprocess: how often a worker whose env crashed or hung is replaced, before that ends the run."""
 
@@ -32,6 +33,8 @@ class EnvSettings(Settings):
     """Keyword arguments for `gymnasium.make`."""
     wrappers: list[str | dict[str, Any]] = Field(default_factory=list)
     """Applied in order: `Name` of `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
+    channel_axis: ChannelAxis = "auto"
+    """Which axis of an image holds its channels. `auto` takes a square for the picture, and else the `shorter` end."""
     frame_stack: PositiveCount | None = None
     """Atari: frames in one observation. Left out, 4."""
     is_train: bool = False

@@ -1,21 +1,25 @@
-"""The task: a list of middleware, and the loop that runs it."""
+"""The task: the loop that runs a list of middleware, in a session and as a node of a job.
+
+This module is not called `task`, because `rlpipe.framework.task` is the default task.
+"""
 
 import fnmatch
 import logging
 import math
+import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from rlpipe.framework.context import Context, OnlineRLContext
+from rlpipe.framework.context import Context
+from rlpipe.framework.core import TaskCore
 from rlpipe.framework.events import Arguments, Events, Handler
 from rlpipe.framework.router import node
-from rlpipe.framework.scheduler import Middleware, Role, Stage, as_role, check_order, run_stages
+from rlpipe.framework.scheduler import Role, SkipRest, as_role, check_order, run_stages
 from rlpipe.framework.session.session import Session
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
@@ -24,33 +28,21 @@ from rlpipe.utils.seeding import seed_sequence
 
 log = logging.getLogger(__name__)
 
-Wrapper = Callable[[Middleware], Middleware]
-
 EVENTS = "events"
-"""The router's channel for them."""
+"""The router's channel for events."""
 
 
-class Task:
+class Task(TaskCore):
     """Runs its middleware over a context, again and again, until one of them sets `finish`."""
-
-    role = Role
 
     def __init__(self) -> None:
         self._open = False
         self._reset(None, ())
 
     def _reset(self, ctx: Context | None, labels: Iterable[str]) -> None:
-        self.ctx: Any = OnlineRLContext() if ctx is None else ctx
-        self.finish = False
-        """Set this to end the run after the present iteration."""
-        self.run_path: Path | None = None
-        """The job's run folder, once `run` has begun, as the process that writes it names it."""
+        self._clear(ctx)
         self._labels = {labels} if isinstance(labels, str) else set(labels)
-        self.roles: set[Role] = set()
         self.session = Session(self)
-        self._pipeline: list[Stage] = []
-        self._stages: list[Stage] = []  # those, and the ones that are only called through a composed pipeline
-        self._wrappers: list[Wrapper] = []
         self._events = Events()
         self._streams: Counter[str] = Counter()
         self._last_step = math.inf
@@ -80,26 +72,6 @@ class Task:
             finally:
                 self.close()
 
-    def use(self, middleware: Middleware) -> Self:
-        """Append a middleware to the pipeline."""
-        self._pipeline += self._adopt(middleware)
-        return self
-
-    def use_wrapper(self, wrapper: Wrapper) -> Self:
-        """Run `wrapper(middleware)` in place of every middleware, whenever added. Later wrappers are outside."""
-        self._wrappers.append(wrapper)
-        for stage in self._stages:
-            stage.call = wrapper(stage.call)
-        return self
-
-    def serial(self, *middleware: Middleware) -> "Pipeline":
-        """Several middleware as one."""
-        return Pipeline(self, [stage for each in middleware for stage in self._adopt(each)])
-
-    def wrap(self, middleware: Middleware) -> "Pipeline":
-        """A middleware that is wrapped, timed and closed with the rest, for another middleware to call."""
-        return self.serial(middleware)
-
     def run(self, max_step: int | None = None) -> None:
         """Run until `finish` is set, the config's step budget is spent, or `max_step` more iterations have passed."""
         stages = self.active(self._pipeline)
@@ -112,7 +84,7 @@ class Task:
             )
         # A resumed script repeats its earlier calls, and their iterations are already in the restored counter.
         self._last_step = min(self.ctx.total_step, self._last_step) + (math.inf if max_step is None else max_step)
-        with self._current(), self.session.supervise(lambda: check_order(stages, self.ctx)):
+        with self._current(), _refusing_stray_skips(), self.session.supervise(lambda: check_order(stages, self.ctx)):
             while not (self.finish or self.session.stopping) and self.ctx.total_step < self._last_step:
                 self.dispatch_events()
                 run_stages(stages, self.ctx)
@@ -121,23 +93,14 @@ class Task:
                 self.session.after_iteration(finished)
 
     def close(self) -> None:
-        """Close every middleware, last first, even if some fail to."""
         self._open = False
-        stages, self._stages, self._pipeline = self._stages, [], []
-        with ExitStack() as stack:
-            for each in {id(stage.middleware): stage.middleware for stage in stages}.values():
-                if hasattr(each, "close"):
-                    stack.callback(each.close)
+        super().close()
 
     # Roles and labels
 
     def add_role(self, role: Role | str) -> None:
         self.roles.add(as_role(role))
         self.router.report(roles=sorted(self.roles))
-
-    def has_role(self, role: Role | str) -> bool:
-        """A task that was given no role has them all."""
-        return as_role(role) in (self.roles or Role)
 
     @property
     def labels(self) -> set[str]:
@@ -200,17 +163,6 @@ class Task:
             self._events.emit(*message.value)
         return message is not None
 
-    # What the bundled middleware ask of their task. Only `seeds` is public.
-
-    def active(self, stages: Iterable[Stage] | None = None) -> list[Stage]:
-        """The stages whose role this node has."""
-        return [s for s in (self._stages if stages is None else stages) if s.role is None or self.has_role(s.role)]
-
-    def declared(self, attribute: str, kind: type = object) -> list[Any]:
-        """What the middleware of any role have for `attribute`. `kind` leaves out a user's own use of that name."""
-        values = (getattr(stage.middleware, attribute, None) for stage in self._stages)
-        return [value for value in values if value is not None and isinstance(value, kind)]
-
     def seeds(self, purpose: str, seed: int | None = None) -> np.random.SeedSequence:
         """A random stream that no other caller, rank or node gets. `seed` defaults to the config's.
 
@@ -219,15 +171,6 @@ class Task:
         self._streams[purpose] += 1
         place = get_rank(), self.router.node_id, self.router.incarnation, self._streams[purpose]
         return seed_sequence(self.session.settings.seed if seed is None else seed, purpose, *place)
-
-    def _adopt(self, middleware: Middleware) -> list[Stage]:
-        if isinstance(middleware, Pipeline) and middleware.task is self:
-            return middleware.stages
-        stage = Stage(middleware)
-        for wrapper in self._wrappers:
-            stage.call = wrapper(stage.call)
-        self._stages.append(stage)
-        return [stage]
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -238,17 +181,13 @@ class Task:
             _current.reset(token)
 
 
-class Pipeline:
-    """Composed middleware. Given to `task.use`, they take their places in the pipeline as if added one by one.
-
-    Called, they run to their end, including what follows a `yield`.
-    """
-
-    def __init__(self, task: Task, stages: list[Stage]) -> None:
-        self.task, self.stages = task, stages
-
-    def __call__(self, ctx: Context) -> None:
-        run_stages(self.task.active(self.stages), ctx)
+@contextmanager
+def _refusing_stray_skips() -> Iterator[None]:
+    try:
+        yield
+    except SkipRest as error:
+        where = traceback.extract_tb(error.__traceback__)[-1].name
+        raise UsageError(f"{where} raised SkipRest outside an iteration; only a middleware's call may") from error
 
 
 task = Task()

@@ -21,7 +21,7 @@ class Role(StrEnum):
 
 
 class SkipRest(Exception):
-    """Raise this to skip the later middleware for one iteration. Suspended generators resume as usual."""
+    """Raise this, before any `yield`, to skip the later middleware for one iteration. Suspended generators resume."""
 
 
 def middleware(
@@ -88,6 +88,11 @@ def run_stages(stages: Iterable[Stage], ctx: Context) -> None:
                 generator.close()
                 raise UsageError(f"The middleware {stage.name} yielded twice; a middleware may yield once") from error
             error = None
+        except SkipRest:
+            error = UsageError(
+                f"The middleware {stage.name} raised SkipRest after its yield, when the later middleware have "
+                "already run; raise it before the yield, or use return"
+            )
         except BaseException as raised:
             error = raised
         stage.seconds += perf_counter() - began

@@ -1,43 +1,77 @@
-"""Return estimators, as pure functions of time-major arrays."""
+"""Return estimators. Each takes NumPy arrays, or tensors on any device, and returns the same kind."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlpipe.data.batch import Batch
+if TYPE_CHECKING:
+    from torch import Tensor
 
-Floats = NDArray[np.floating]
-Flags = NDArray[np.bool_]
-
-
-def continues(rollout: Batch) -> Flags:
-    """Where row `t + 1` of a `[steps, envs]` rollout is the next step of row `t`'s episode."""
-    linked: Flags = ~(rollout.terminated | rollout.truncated)
-    linked[:-1] &= rollout.stream[:-1] == rollout.stream[1:]
-    linked[-1] = False
-    return linked
+A = TypeVar("A", NDArray[Any], "Tensor")
 
 
-def gae(
-    reward: Floats, value: Floats, next_value: Floats, terminated: Flags, linked: Flags, gamma: float, lam: float
-) -> Floats:
-    """Generalised advantage estimates (Schulman et al., 2016). All arrays are `[steps, envs]`.
+def episode_continues(terminated: A, truncated: A, stream: A) -> A:
+    """Whether row `t + 1` of a rollout is the next step of row `t`'s episode. All shapes are `[steps, envs]`."""
+    continues = ~(terminated | truncated)
+    continues[:-1] &= stream[:-1] == stream[1:]
+    continues[-1] = False
+    return continues
+
+
+def td_target(reward: A, discount: A | float, next_value: A) -> A:
+    """The temporal-difference target, `reward + discount * next_value` (Sutton, 1988).
+
+    `reward` and `discount` are `[batch]`, and `discount` is 0 after termination. `next_value` is `[batch]`, or
+    `[batch, n]` for quantiles, atoms or an ensemble. The target has its shape.
+    """
+    if next_value.ndim == 1:
+        return reward + discount * next_value
+    return (reward + discount * next_value.T).T
+
+
+def n_step_return(reward: A, valid: A, gamma: float) -> tuple[A, A]:
+    """The discounted sum of each window's rewards, and the discount of the value after it (Watkins, 1989).
+
+        total = sum over k < m of gamma^k * reward[k]        discount = gamma^m
+
+    `reward` and `valid` are `[n, batch]`, and a window of m steps is valid in its first m rows. Both results are
+    `[batch]`.
+    """
+    steps = valid.cumsum(0)
+    return (gamma ** (steps - 1) * valid * reward).sum(0), gamma ** steps[-1]
+
+
+def gae(reward: A, value: A, next_value: A, terminated: A, continues: A, gamma: float, lam: float) -> A:
+    """Generalised advantage estimation (Schulman et al., 2016). All shapes are `[steps, envs]`.
 
         delta[t] = reward[t] + gamma * next_value[t] * (not terminated[t]) - value[t]
-        A[t] = delta[t] + gamma * lam * linked[t] * A[t + 1]
+        advantage[t] = delta[t] + gamma * lam * continues[t] * advantage[t + 1]
 
     Only termination drops the bootstrap. A time limit, or the end of the rollout, just cuts the sum.
     """
-    advantage = reward + gamma * np.where(terminated, 0, next_value) - value
-    decay = gamma * lam * linked
-    for t in range(len(advantage) - 2, -1, -1):
-        advantage[t] += decay[t] * advantage[t + 1]
-    return np.asarray(advantage, np.float32)
+    return _discounted_sum(reward + gamma * _zeroed(next_value, terminated) - value, gamma * lam * continues)
 
 
-def n_step_return(reward: Floats, valid: Flags, gamma: float) -> tuple[Floats, Floats]:
-    """The discounted sum of each window's rewards, and the discount of the value that follows it.
+def lambda_return(reward: A, next_value: A, terminated: A, continues: A, gamma: float, lam: float) -> A:
+    """The lambda-return (Sutton, 1988), or Q(lambda) (Peng and Williams, 1996) if `next_value` is the greatest Q.
 
-    `reward` and `valid` are `[n, batch]`; a window of m < n steps is valid in its first m rows.
+        G[t] = reward[t] + gamma * ((1 - lam) * next_value[t] + lam * G[t + 1])
+
+    Where the episode does not continue, `next_value[t]` stands for `G[t + 1]`, and after termination both are 0.
+    All shapes are `[steps, envs]`.
     """
-    weights = gamma ** np.arange(len(reward))[:, None] * valid
-    return (weights * reward).sum(0).astype(np.float32), (gamma ** valid.sum(0)).astype(np.float32)
+    bootstrap = gamma * _zeroed(next_value, terminated)
+    return _discounted_sum(reward + bootstrap - lam * (bootstrap * continues), gamma * lam * continues)
+
+
+def _discounted_sum(terms: A, decay: A) -> A:
+    """In place, from the last step back: `terms[t] += decay[t] * terms[t + 1]`."""
+    for t in range(len(terms) - 2, -1, -1):
+        terms[t] += decay[t] * terms[t + 1]
+    return terms
+
+
+def _zeroed(values: A, where: A) -> A:
+    """Unlike a product with 0, this also removes a NaN."""
+    return np.where(where, 0, values) if isinstance(values, np.ndarray) else values.masked_fill(where, 0)

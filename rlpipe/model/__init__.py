@@ -1,12 +1,22 @@
 """The bundled networks, and the parts from which to build your own."""
 
-from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Joint
-from rlpipe.model.dqn import DQN, QNetwork
-from rlpipe.model.normalizer import ObservationNormalizer
+from rlpipe.model.base import ModelSettings
+from rlpipe.model.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    Joint,
+    mask_scores,
+    normal_like,
+    uniform_like,
+)
+from rlpipe.model.dqn import DQN, DQNModelSettings, QNetwork
+from rlpipe.model.layers import make_encoder
+from rlpipe.model.normalizer import ObservationNormalizer, RunningMoments, standardize
 from rlpipe.model.ppg import PPG, PhasicNetworks
-from rlpipe.model.qac import QAC, QActorCritic
+from rlpipe.model.qac import QAC, QACSettings, QActorCritic
 from rlpipe.model.recurrent import Recurrent
-from rlpipe.model.vac import VAC, ActorCritic, RecurrentActorCritic
+from rlpipe.model.vac import VAC, ActorCritic, ActorCriticSettings, RecurrentActorCritic, VACSettings
 
 __all__ = [
     "DQN",
@@ -14,14 +24,25 @@ __all__ = [
     "QAC",
     "VAC",
     "ActorCritic",
+    "ActorCriticSettings",
     "Categorical",
+    "DQNModelSettings",
     "Distribution",
     "Gaussian",
     "Joint",
+    "ModelSettings",
     "ObservationNormalizer",
     "PhasicNetworks",
+    "QACSettings",
     "QActorCritic",
     "QNetwork",
     "Recurrent",
     "RecurrentActorCritic",
+    "RunningMoments",
+    "VACSettings",
+    "make_encoder",
+    "mask_scores",
+    "normal_like",
+    "standardize",
+    "uniform_like",
 ]

@@ -1,14 +1,15 @@
 """What the bundled models have in common: settings that are enough to build them again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError, model_serializer
 from torch import nn
 
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.imports import as_name
 from rlpipe.utils.settings import PositiveCount, Settings
 
 
@@ -38,7 +39,12 @@ def _activation_name(activation: Any) -> Any:
 Activation = Annotated[Literal["relu", "tanh", "elu", "gelu", "silu"], BeforeValidator(_activation_name)]
 
 
+_OMITTED_IF_EMPTY = ("encoder", "encoder_kwargs", "value_scale")
+
+
 class ModelSettings(Settings):
+    """`policy.model`, whose keys are the arguments of the model."""
+
     obs_shape: Annotated[list[Any], AfterValidator(_sizes), BeforeValidator(_as_list)] | None = None
     """The shape of an observation, channels first for an image; for a Dict, its parts'. Left out, the env's."""
     action_shape: Annotated[Any, AfterValidator(_sizes), BeforeValidator(_as_size)] | None = None
@@ -48,13 +54,22 @@ class ModelSettings(Settings):
     activation: Activation = "relu"
     """The activation after every hidden layer."""
     normalize_obs: bool = False
-    """Standardise vector observations by their running mean and deviation."""
+    """Standardise vector observations by their running mean and standard deviation."""
+    encoder: Annotated[Any, BeforeValidator(as_name)] = None
+    """Your own encoder as `module:Class`, built as `Class(obs_shape, **encoder_kwargs)`. It keeps the bundled heads."""
+    encoder_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for `encoder`."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """A user's model that is built from `**cfg.policy.model` need not take these keys."""
+        return {key: x for key, x in dump(self).items() if key not in _OMITTED_IF_EMPTY or not (x is None or x == {})}
 
     def implied_by(self, env: EnvDescription) -> dict[str, Any]:
-        """The settings that an env leaves no choice in, and those whose default depends on it."""
+        """The shapes and the action kind that `env` requires, and the defaults that depend on them."""
         implied = self._forced_by(env)
         is_image = len(implied["obs_shape"]) == 3 and not isinstance(implied["obs_shape"][0], list)
-        if is_image and "encoder_hidden_size_list" not in self.model_fields_set:
+        if is_image and self.encoder is None and "encoder_hidden_size_list" not in self.model_fields_set:
             implied["encoder_hidden_size_list"] = [32, 64, 64, 512]
         return implied
 

@@ -8,22 +8,27 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlpipe.functional.gaussian import gaussian_log_density
 
-def uniform(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Noise in (0, 1), shaped like `like`. It is drawn on the CPU, so a seed means the same on any device."""
+
+def uniform_like(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Uniform noise in (0, 1), shaped like `like`. It is drawn on the CPU, so a seed means the same on any device."""
     return torch.empty(like.shape).uniform_(1e-30, 1, generator=generator).to(like.device)
 
 
-def normal(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Standard normal noise, drawn as by `uniform`."""
+def normal_like(like: Tensor, generator: torch.Generator | np.random.Generator) -> Tensor:
+    """Standard normal noise shaped like `like`, from the generator that `explore` or `learn` is given."""
+    if isinstance(generator, np.random.Generator):
+        return torch.from_numpy(generator.standard_normal(like.shape, np.float32)).to(like.device)
     return torch.empty(like.shape).normal_(generator=generator).to(like.device)
 
 
-def restrict(scores: Tensor, mask: Tensor) -> Tensor:
-    """Make the options that `mask` forbids hopeless. Minus infinity would turn entropies into NaN."""
+def mask_scores(scores: Tensor, mask: Tensor) -> Tensor:
+    """Logits or Q-values with -1e30 wherever `mask` is false. Minus infinity would turn entropies into NaN."""
     return torch.where(mask, scores, -1e30)
 
 
@@ -46,7 +51,7 @@ class Distribution(Protocol):
         """KL(old, self), where `old_params` are the `params` of an earlier distribution."""
 
     def masked(self, mask: Tensor) -> "Distribution":
-        """The same, given that only the options that `mask` allows are taken."""
+        """The distribution over only those actions that `mask` allows."""
 
 
 class Categorical:
@@ -56,8 +61,8 @@ class Categorical:
         self.params = logits.log_softmax(-1)
 
     def sample(self, generator: torch.Generator) -> Tensor:
-        """Each action rings after an exponential wait whose rate is its probability, and the first wins."""
-        return (self.params.exp() / -uniform(self.params, generator).log()).argmax(-1)
+        """Sample with the Gumbel-max trick, which needs no cumulative sum."""
+        return (self.params.exp() / -uniform_like(self.params, generator).log()).argmax(-1)
 
     def mode(self) -> Tensor:
         return self.params.argmax(-1)
@@ -72,11 +77,11 @@ class Categorical:
         return (old_params.exp() * (old_params - self.params)).sum(-1)
 
     def masked(self, mask: Tensor) -> "Categorical":
-        return Categorical(restrict(self.params, mask))
+        return Categorical(mask_scores(self.params, mask))
 
 
 class Gaussian:
-    """Independent normals, from a mean `[batch, dimensions]` and a log deviation that broadcasts to it."""
+    """Independent normals, from a mean `[batch, dimensions]` and a log standard deviation that broadcasts to it."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean, self.log_std = mean, log_std.expand_as(mean)
@@ -86,14 +91,14 @@ class Gaussian:
         return torch.cat([self.mean, self.log_std], -1)
 
     def sample(self, generator: torch.Generator) -> Tensor:
-        return self.mean + self.log_std.exp() * normal(self.mean, generator)
+        return self.mean + self.log_std.exp() * normal_like(self.mean, generator)
 
     def mode(self) -> Tensor:
         return self.mean
 
     def log_prob(self, action: Tensor) -> Tensor:
         z = (action - self.mean) / self.log_std.exp()
-        return (-0.5 * z.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+        return gaussian_log_density(z, self.log_std).sum(-1)
 
     def entropy(self) -> Tensor:
         return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)

@@ -21,9 +21,9 @@ class QNetwork(Protocol):
 
 class DQNModelSettings(ModelSettings):
     dueling: bool = True
-    """Add a state value to centred advantages (Wang et al., 2016)."""
+    """Dueling network: add a state value to centred advantages (Wang et al., 2016)."""
     num_quantiles: PositiveCount | None = None
-    """Learn this many quantiles of each action's return, rather than its mean (Dabney et al., 2018)."""
+    """QR-DQN: learn this many quantiles of each action's return, rather than its mean (Dabney et al., 2018)."""
     head_hidden_size: PositiveCount | None = None
     """The width of a head's hidden layers. Left out, it is the encoder's last width."""
     head_layer_num: Count = 1
@@ -39,9 +39,9 @@ class DQN(BundledModel[DQNModelSettings]):
         super().__init__(obs_shape, action_shape, options)
         s = self.settings
         numbers = s.num_quantiles or 1
-        self.encoder = encoder(s)
-        self.action_head = head(s, s.head_hidden_size, s.head_layer_num, sum(self.action_sizes) * numbers)
-        self.value_head = head(s, s.head_hidden_size, s.head_layer_num, numbers) if s.dueling else None
+        self.encoder, width = encoder(s)
+        self.action_head = head(s, width, s.head_hidden_size, s.head_layer_num, sum(self.action_sizes) * numbers)
+        self.value_head = head(s, width, s.head_hidden_size, s.head_layer_num, numbers) if s.dueling else None
 
     def forward(self, obs: Any) -> ActionValues:
         features = self.encoder(obs)

@@ -1,6 +1,9 @@
 """Encoders and heads."""
 
+import copy
 import math
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,24 +14,42 @@ from rlpipe.envs.spaces.observations import in_order
 from rlpipe.model.base import ModelSettings
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.imports import import_name
 
-_ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": partial(nn.ReLU, inplace=True),  # which halves the memory that an update passes over
+    "tanh": nn.Tanh,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+}
 
 _NATURE = ((8, 4), (4, 2), (3, 1))  # kernels and strides (Mnih et al., 2015)
 _NATURE_MIN_SIDE = 36  # they leave nothing of a smaller image
 _PART_SIZES = [32, 64, 64, 256]  # for an image that `encoder_hidden_size_list` does not describe
 
 
-def encoder(settings: ModelSettings) -> nn.Sequential:
-    """From an observation to `encoder_hidden_size_list[-1]` features."""
-    layers, widths = flattener(settings)
-    return nn.Sequential(*layers, *hidden_layers(widths, settings.activation))
+def make_encoder(obs_shape: Any, **options: Any) -> tuple[nn.Sequential, int]:
+    """The encoder that these keys of `policy.model` describe, and its number of features. Other keys are ignored."""
+    return encoder(ModelSettings.parse({"obs_shape": obs_shape, **options}, "policy.model"))
 
 
-def flattener(settings: ModelSettings) -> tuple[list[nn.Module], list[int]]:
+def encoder(settings: ModelSettings, orthogonal: bool = False, second: bool = False) -> tuple[nn.Sequential, int]:
+    """A network from an observation to features, and their number. A `second` one shares nothing with the first."""
+    layers, widths = flattener(settings, second)
+    if settings.encoder is not None:  # its weights may be pretrained
+        return nn.Sequential(*layers), widths[0]
+    network = nn.Sequential(*layers, *hidden_layers(widths, settings.activation))
+    return init_orthogonal(network) if orthogonal else network, widths[-1]
+
+
+def flattener(settings: ModelSettings, second: bool = False) -> tuple[list[nn.Module], list[int]]:
     """The layers that make a vector of an observation; and its width, with those of the layers that are to follow."""
     shape: Any = settings.obs_shape
     sizes = settings.encoder_hidden_size_list
+    if settings.encoder is not None:
+        layers, width = _own_encoder(settings, second)
+        return layers, [width, *sizes]
     if isinstance(shape[0], list):
         parts = _Parts(settings, shape)
         return [parts], [parts.width, *sizes]
@@ -46,9 +67,10 @@ def flattener(settings: ModelSettings) -> tuple[list[nn.Module], list[int]]:
     return _image_layers(sizes, settings.activation, *shape), sizes[-1:]
 
 
-def head(settings: ModelSettings, hidden_size: int | None, layer_num: int, outputs: int) -> nn.Sequential:
+def head(
+    settings: ModelSettings, features: int, hidden_size: int | None, layer_num: int, outputs: int
+) -> nn.Sequential:
     """From the encoder's features, through `layer_num` hidden layers, to `outputs` numbers."""
-    features = settings.encoder_hidden_size_list[-1]
     widths = [features] + [hidden_size or features] * layer_num
     return nn.Sequential(*hidden_layers(widths, settings.activation), nn.Linear(widths[-1], outputs))
 
@@ -69,6 +91,45 @@ def init_orthogonal(network: nn.Sequential, output_gain: float = math.sqrt(2)) -
     return network
 
 
+def _own_encoder(settings: ModelSettings, second: bool) -> tuple[list[nn.Module], int]:
+    given, shape = settings.encoder, settings.obs_shape or []
+    name, is_composite = type(given).__name__ if isinstance(given, nn.Module) else given, isinstance(shape[0], list)
+    if settings.normalize_obs and (is_composite or len(shape) > 1):
+        raise UsageError(f"policy.model.normalize_obs is for vectors; put an ObservationNormalizer in {name} instead")
+    try:
+        if isinstance(given, nn.Module):
+            network = copy.deepcopy(given) if second else given
+        else:
+            network = import_name(str(given), "policy.model.encoder")(tuple(shape), **settings.encoder_kwargs)
+    except TypeError as error:
+        raise UsageError(
+            f"policy.model.encoder is built as {name}(obs_shape, **encoder_kwargs), but: {error}"
+        ) from None
+    if not isinstance(network, nn.Module):
+        raise UsageError(f"policy.model.encoder is {name}, which gave a {type(network).__name__} and not an nn.Module")
+    if is_composite and not hasattr(network, "output_size"):
+        raise UsageError(
+            f"For Dict or Tuple observations, {name} needs an attribute output_size: its number of features"
+        )
+    width: Any = getattr(network, "output_size", None) if is_composite else _count_features(network, name, shape)
+    return [*_vector_layers(settings, shape[0], False), network], width
+
+
+def _count_features(network: nn.Module, name: str, shape: list[int]) -> int:
+    modes = {layer: layer.training for layer in network.modules()}
+    try:
+        with torch.no_grad():
+            features = network.eval()(torch.zeros(2, *shape))
+    except Exception as error:
+        raise UsageError(f"The encoder {name} raised {error!r} on observations of shape {[2, *shape]}") from error
+    for layer, training in modes.items():
+        layer.training = training
+    if not isinstance(features, Tensor) or features.ndim != 2:
+        found = list(features.shape) if isinstance(features, Tensor) else f"a {type(features).__name__}"
+        raise UsageError(f"The encoder {name} should return features of shape [batch, n], but returned {found}")
+    return features.shape[1]
+
+
 def _vector_layers(settings: ModelSettings, size: int, flattens: bool) -> list[nn.Module]:
     layers: list[nn.Module] = [nn.Flatten()] if flattens else []
     return [*layers, ObservationNormalizer(size)] if settings.normalize_obs else layers
@@ -85,7 +146,7 @@ def _image_layers(sizes: list[int], activation: str, channels: int, height: int,
         height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
         convolution = nn.Conv2d(*pair, kernel, stride, padding)
         convolution.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        layers += [convolution, nn.ReLU(inplace=True) if activation == "relu" else _ACTIVATIONS[activation]()]
+        layers += [convolution, _ACTIVATIONS[activation]()]
     return [*layers, nn.Flatten(), *hidden_layers([sizes[2] * height * width, sizes[-1]], activation)]
 
 

@@ -18,7 +18,7 @@ def moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def standardize(values: Tensor) -> Tensor:
-    """Shift and scale a vector to mean 0 and deviation 1, over all ranks."""
+    """Shift and scale a vector to mean 0 and standard deviation 1, over all ranks."""
     _, mean, variance = moments(values)
     return ((values - mean) / (variance.sqrt() + 1e-8)).float()
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from rlpipe.model.base import BundledModel
-from rlpipe.model.layers import encoder, init_orthogonal
+from rlpipe.model.layers import encoder
 from rlpipe.model.vac import VAC, ActorCritic, ActorCriticSettings, critic_head
 
 
@@ -29,4 +29,5 @@ class PPG(BundledModel[ActorCriticSettings]):
         s = self.settings
         self.actor = VAC(**s.model_dump(), share_encoder=True)
         s.action_space = self.actor.settings.action_space
-        self.critic = nn.Sequential(init_orthogonal(encoder(s)), critic_head(s), nn.Flatten(0))
+        critic_encoder, width = encoder(s, orthogonal=True, second=True)
+        self.critic = nn.Sequential(critic_encoder, critic_head(s, width), nn.Flatten(0))

@@ -38,7 +38,7 @@ class QACSettings(ModelSettings):
 
 
 class QAC(BundledModel[QACSettings]):
-    """The options are the keys of `policy.model`."""
+    """A Gaussian actor and twin Q-functions, for SAC and TD3. The options are the keys of `policy.model`."""
 
     Settings = QACSettings
 
@@ -51,8 +51,8 @@ class QAC(BundledModel[QACSettings]):
 class _Actor(nn.Module):
     def __init__(self, s: QACSettings, dimensions: int) -> None:
         super().__init__()
-        self.encoder = encoder(s)
-        self.head = head(s, s.actor_head_hidden_size, s.actor_head_layer_num, 2 * dimensions)
+        self.encoder, width = encoder(s)
+        self.head = head(s, width, s.actor_head_hidden_size, s.actor_head_layer_num, 2 * dimensions)
 
     def forward(self, obs: Any) -> Gaussian:
         mean, log_std = self.head(self.encoder(obs)).chunk(2, 1)
@@ -62,12 +62,13 @@ class _Actor(nn.Module):
 class _Twins(nn.Module):
     def __init__(self, s: QACSettings, dimensions: int) -> None:
         super().__init__()
-        layers, (features, *widths) = flattener(s)
+        layers, (features, *widths) = flattener(s, second=True)
+        widths = widths or [features]
         self.flattener = nn.Sequential(*layers)
         self.first, self.second = (
             nn.Sequential(
-                *hidden_layers([features + dimensions, *(widths or [features])], s.activation),
-                *head(s, s.critic_head_hidden_size, s.critic_head_layer_num, 1),
+                *hidden_layers([features + dimensions, *widths], s.activation),
+                *head(s, widths[-1], s.critic_head_hidden_size, s.critic_head_layer_num, 1),
             )
             for _ in range(2)
         )

@@ -1,4 +1,4 @@
-"""Memory for a policy."""
+"""The recurrent layer of a policy."""
 
 from typing import Literal
 

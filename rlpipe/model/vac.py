@@ -11,7 +11,7 @@ from rlpipe.model.base import BundledModel, ModelSettings
 from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Joint
 from rlpipe.model.layers import encoder, head, init_orthogonal
 from rlpipe.model.recurrent import Recurrent
-from rlpipe.utils.settings import Count, Number, PositiveCount
+from rlpipe.utils.settings import Count, Number, Positive, PositiveCount
 
 
 class ActorCritic(Protocol):
@@ -22,7 +22,7 @@ class ActorCritic(Protocol):
 
 
 class RecurrentActorCritic(Protocol):
-    """An `nn.Module` with memory, for `PPOPolicy`. It hands `state` and `linked` to a `Recurrent` layer."""
+    """A recurrent `nn.Module`, for `PPOPolicy`. It hands `state` and `linked` to a `Recurrent` layer."""
 
     state_size: int
 
@@ -42,7 +42,7 @@ class ActorCriticSettings(ModelSettings):
     critic_head_layer_num: Count = 1
     """Hidden layers in the critic head."""
     log_std_init: Number = 0.0
-    """The first log deviation of continuous actions, whose range counts as -1 to 1."""
+    """The initial log standard deviation of continuous actions, which range from -1 to 1."""
 
 
 class VACSettings(ActorCriticSettings):
@@ -50,10 +50,13 @@ class VACSettings(ActorCriticSettings):
     """One encoder for actor and critic, rather than one each."""
     rnn: Literal["gru", "lstm"] | None = None
     """Give each encoder a recurrent last layer, for tasks that need memory."""
+    value_scale: Positive | None = None
+    """The reward that one unit of the critic's output stands for. PPO's `learn.value_norm` adapts it. Left out, 1."""
 
 
-def critic_head(settings: ActorCriticSettings) -> nn.Sequential:
-    return init_orthogonal(head(settings, settings.critic_head_hidden_size, settings.critic_head_layer_num, 1), 1.0)
+def critic_head(settings: ActorCriticSettings, features: int) -> nn.Sequential:
+    layers = head(settings, features, settings.critic_head_hidden_size, settings.critic_head_layer_num, 1)
+    return init_orthogonal(layers, 1.0)
 
 
 class VAC(BundledModel[VACSettings]):
@@ -65,17 +68,20 @@ class VAC(BundledModel[VACSettings]):
         super().__init__(obs_shape, action_shape, options)
         s = self.settings
         s.action_space = s.action_space or ("discrete" if len(self.action_sizes) == 1 else "multi_discrete")
-        self.encoder = init_orthogonal(encoder(s))
-        self.critic_encoder = None if s.share_encoder else init_orthogonal(encoder(s))
+        self.encoder, width = encoder(s, orthogonal=True)
+        self.critic_encoder = None if s.share_encoder else encoder(s, orthogonal=True, second=True)[0]
         # A small gain makes the first policy nearly uniform.
-        actor_head = head(s, s.actor_head_hidden_size, s.actor_head_layer_num, sum(self.action_sizes))
+        actor_head = head(s, width, s.actor_head_hidden_size, s.actor_head_layer_num, sum(self.action_sizes))
         self.actor_head = init_orthogonal(actor_head, 0.01)
-        self.critic_head = critic_head(s)
+        self.critic_head = critic_head(s, width)
         continuous = s.action_space in ("continuous", "hybrid")
         self.log_std = nn.Parameter(torch.full((self.action_sizes[-1],), s.log_std_init)) if continuous else None
         count = 1 if s.share_encoder else 2
-        memories = [Recurrent(s.rnn, s.encoder_hidden_size_list[-1]) for _ in range(count)] if s.rnn else []
+        memories = [Recurrent(s.rnn, width) for _ in range(count)] if s.rnn else []
         self.memories, self.state_size = nn.ModuleList(memories), sum(each.state_size for each in memories)
+        if s.value_scale is not None:
+            self.register_buffer("value_scale", torch.tensor(s.value_scale))
+        self.register_load_state_dict_pre_hook(_accept_value_scale)  # type: ignore[no-untyped-call, unused-ignore]
 
     def forward(self, obs: Any, state: Tensor | None = None, linked: Tensor | None = None) -> Any:
         """As `ActorCritic`, or with `rnn` as `RecurrentActorCritic`."""
@@ -94,3 +100,9 @@ class VAC(BundledModel[VACSettings]):
         if self.log_std is None:
             return Joint([Categorical(logits) for logits in (*firsts, last)]), value
         return Joint([Categorical(logits) for logits in firsts], Gaussian(last, self.log_std)), value
+
+
+def _accept_value_scale(model: VAC, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """PPO adds this buffer to its model, and a new `VAC` must load those weights."""
+    if f"{prefix}value_scale" in state and not hasattr(model, "value_scale"):
+        model.register_buffer("value_scale", next(model.parameters()).new_ones(()))

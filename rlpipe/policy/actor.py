@@ -1,50 +1,39 @@
 """The acting half of a policy."""
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from rlpipe.compute.tensors import to_tensors
+from rlpipe.compute.backend import Compute, Function
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces.records import Array
 
-if TYPE_CHECKING:
-    from rlpipe.policy.base import Policy
+
+class Owner(Protocol):
+    """What an actor needs of its policy."""
+
+    compute: Compute
+    state_size: int
 
 
 class Actor:
-    """Arrays in, arrays out, with the model in eval mode."""
+    """Chooses actions with the model in eval mode. It takes and returns NumPy arrays."""
 
-    def __init__(self, policy: "Policy[Any]", explores: bool) -> None:
-        self.policy, self.explores = policy, explores
-        self._first_weight = next(policy.model.parameters())
+    def __init__(self, policy: Owner, choose: Function, explores: bool) -> None:
+        self.policy, self._choose, self.explores = policy, choose, explores
 
     def __call__(self, inputs: Batch, generator: torch.Generator = torch.default_generator) -> dict[str, Any]:
         """The `action` for each row of `inputs.obs`, and what else the policy records."""
-        policy = self.policy
-        if policy.tapes and policy.device.type == "cpu":
-            # A tape reads the weights where it found them, and keeps the settings that it saw.
-            key = self.explores, self._first_weight.data_ptr(), *vars(policy.settings.collect).values()
-            if outputs := policy.tapes.on_arrays(partial(self._act, generator), inputs, key, generator):
-                return outputs
-        tensors = self._act(generator, to_tensors(inputs, policy.device))
-        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+        return self.policy.compute.act(self._choose, generator, inputs)
 
     def first_memory(self, count: int) -> dict[str, Array]:
-        """The further inputs with which `count` episodes start: a `state`, if the model is recurrent."""
+        """The recurrent `state` with which `count` episodes start. Without a recurrent model, nothing."""
         size = self.policy.state_size
         return {"state": np.zeros((count, size), np.float32)} if size else {}
 
     def next_memory(self, outputs: dict[str, Any], terminated: Array, truncated: Array) -> dict[str, Array]:
-        """Those for the step after the one that gave `outputs`. Nothing is remembered past an episode's end."""
+        """The recurrent `state` for the step after the one that gave `outputs`. It is reset where an episode ended."""
         if not self.policy.state_size:
             return {}
         return {"state": outputs["next_state"] * ~(terminated | truncated)[:, None]}
-
-    @torch.no_grad()
-    def _act(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
-        self.policy.set_training(False)
-        return self.policy.explore(inputs, generator) if self.explores else self.policy.greedy(inputs)

@@ -1,41 +1,60 @@
-"""The parts of the config's `policy` section that several algorithms share."""
+"""The parts of the config's `policy` section that several algorithms share. An algorithm's schema extends these."""
 
+import math
 from typing import Literal
 
 from pydantic import Field
 
+from rlpipe.compute.settings import GradClipType, UpdateSettings
 from rlpipe.model.base import ModelSettings
 from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Settings
 
-Schedule = Literal["constant", "linear"]
-GradClipType = Literal["clip_norm", "clip_value"] | None
 
+class LearnSettings(UpdateSettings):
+    """`policy.learn`."""
 
-class LearnSettings(Settings):
-    batch_size: PositiveCount = 64
-    """Transitions in one gradient update, on each rank."""
-    learning_rate: Positive = 1e-3
-    """Adam's step size."""
-    lr_schedule: Schedule = "constant"
-    """`linear` takes the learning rate to zero at `max_env_step`."""
-    adam_eps: Positive = 1e-8
-    """Adam's epsilon."""
-    weight_decay: NonNegative = 0.0
-    """An L2 penalty, added to the gradient."""
-    grad_clip_type: GradClipType = "clip_norm"
-    """Limit the gradient's norm, each of its entries, or nothing."""
-    grad_clip_value: Positive = 10.0
-    """The limit."""
     ignore_done: bool = False
-    """Treat every episode end as a truncation, and so always bootstrap."""
+    """Treat termination as truncation, so that targets always bootstrap."""
 
 
 class ReplayLearnSettings(LearnSettings):
+    """`policy.learn` of an algorithm that learns from replay."""
+
     update_per_collect: PositiveCount = 1
     """Gradient updates after each collection."""
 
 
+class ClippedLearnSettings(LearnSettings):
+    """`policy.learn` of an algorithm with PPO's clipped surrogate loss."""
+
+    learning_rate: Positive = 3e-4
+    adam_eps: Positive = 1e-5
+    grad_clip_value: Positive = 0.5
+    clip_ratio: Positive = 0.2
+    """The probability ratio is clipped to 1 plus or minus this."""
+    value_weight: NonNegative = 0.5
+    """The weight of the value loss, which is half the squared error."""
+    entropy_weight: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+
+
+class TwinCriticLearnSettings(ReplayLearnSettings):
+    """`policy.learn` of an algorithm with an actor and two Q-functions."""
+
+    batch_size: PositiveCount = 256
+    update_per_collect: PositiveCount = 8
+    grad_clip_type: GradClipType = None
+    learning_rate_q: Positive | None = None
+    """The critics' learning rate. Left out, it is `learning_rate`."""
+    learning_rate_policy: Positive | None = None
+    """The actor's learning rate. Left out, it is `learning_rate`."""
+    target_theta: Fraction = 0.005
+    """The Polyak averaging rate (tau): the fraction by which a target network moves towards its source."""
+
+
 class CollectSettings(Settings):
+    """`policy.collect`."""
+
     n_sample: PositiveCount = 8
     """Transitions in one collection, over all envs of a rank. It rounds up to a multiple of the env count."""
     n_episode: PositiveCount = 8
@@ -43,12 +62,13 @@ class CollectSettings(Settings):
 
 
 class RolloutSettings(CollectSettings):
+    """`policy.collect` of an algorithm that estimates advantages."""
+
     n_sample: PositiveCount = 2048
-    """Transitions in one collection, over all envs of a rank. It rounds up to a multiple of the env count."""
     discount_factor: Fraction = 0.99
-    """Gamma."""
+    """The discount of future rewards (gamma)."""
     gae_lambda: Fraction = 0.95
-    """Lambda of generalised advantage estimation."""
+    """The lambda of generalised advantage estimation (GAE)."""
 
 
 class EvaluatorSettings(Settings):
@@ -60,26 +80,63 @@ class EvalSettings(Settings):
     evaluator: EvaluatorSettings = Field(default_factory=EvaluatorSettings)
 
 
+class EpsilonSettings(Settings):
+    """`policy.other.eps`: the schedule of epsilon-greedy exploration."""
+
+    type: Literal["linear", "exp"] = "linear"
+    """`linear` reaches `end` after `decay` env steps; `exp` is `end + (start - end) * exp(-step / decay)`."""
+    start: Fraction = 1.0
+    """Epsilon, the probability of a random action, at the start of the run."""
+    end: Fraction = 0.05
+    """Epsilon at the end of its schedule."""
+    decay: PositiveCount = 10_000
+    """The length of epsilon's schedule, in env steps."""
+
+    def at(self, env_step: int) -> float:
+        elapsed = env_step / self.decay
+        left = math.exp(-elapsed) if self.type == "exp" else max(0.0, 1 - elapsed)
+        return self.end + (self.start - self.end) * left
+
+
 class ReplaySettings(Settings):
+    """A replay buffer, or one view of it."""
+
     replay_buffer_size: PositiveCount = 100_000
-    """Transitions kept."""
+    """Transitions that the replay buffer holds."""
     max_use: PositiveCount | None = None
     """How often a transition may be sampled. Left out, there is no limit."""
 
 
+class PriorityReplaySettings(ReplaySettings):
+    alpha: Fraction = 0.6
+    """With `priority`: a transition's probability is proportional to its priority to this power."""
+    beta: Fraction = 0.4
+    """With `priority`: the first exponent of the importance-sampling weights, where 1 corrects fully."""
+    anneal_step: Count = 100_000
+    """With `priority`: the updates over which `beta` rises to 1. 0 keeps it constant."""
+
+
+class OtherSettings(Settings):
+    """`policy.other` of an off-policy algorithm."""
+
+    replay_buffer: PriorityReplaySettings = Field(default_factory=PriorityReplaySettings)
+
+
 class PolicySettings(Settings):
+    """The `policy` section, with what every algorithm has."""
+
     type: str | None = None
-    """The algorithm."""
+    """The algorithm: a bundled one by name, or your own as `module:Class`."""
     cuda: bool = False
     """Learn on a GPU if there is one."""
     num_threads: PositiveCount | None = None
     """Torch's CPU threads. Left out, a small model gets one or two, and a large one torch's default."""
     tape: bool = True
-    """Replay a small bundled model's recorded kernels, which is much faster. Turn it off for hooks or a debugger."""
+    """Replay the recorded kernels of a small model on a CPU, which is much faster. Turn it off to use a debugger."""
     compile: bool = False
-    """Build the update as native code, which needs a C++ compiler, or on a GPU as a CUDA graph."""
+    """Compile acting and the update to native code on a CPU. It needs a C++ compiler."""
     reward_norm: bool = False
-    """Learn from rewards divided by the running deviation of their discounted sum."""
+    """Learn from rewards divided by the running standard deviation of their discounted sum."""
     model: ModelSettings = Field(default_factory=ModelSettings)
     learn: LearnSettings = Field(default_factory=LearnSettings)
     collect: CollectSettings = Field(default_factory=CollectSettings)
@@ -89,3 +146,24 @@ class PolicySettings(Settings):
     def gamma(self) -> float:
         """The discount, wherever the algorithm's schema keeps it."""
         return float(getattr(self.collect if isinstance(self.collect, RolloutSettings) else self, "discount_factor", 1))
+
+
+class OnPolicySettings(PolicySettings):
+    """The `policy` section of an algorithm that learns from advantage estimates."""
+
+    collect: RolloutSettings = Field(default_factory=RolloutSettings)
+
+
+class OffPolicySettings(PolicySettings):
+    """The `policy` section of an algorithm that learns values from replay."""
+
+    discount_factor: Fraction = 0.99
+    """The discount of future rewards (gamma)."""
+    nstep: PositiveCount = 1
+    """The n of n-step returns: the rewards that are summed before the target bootstraps."""
+    random_collect_size: Count = 0
+    """Env steps of random actions before learning starts."""
+    priority: bool = False
+    """Prioritised experience replay: sample transitions with a large TD error more often (Schaul et al., 2016)."""
+    learn: ReplayLearnSettings = Field(default_factory=ReplayLearnSettings)
+    other: OtherSettings = Field(default_factory=OtherSettings)

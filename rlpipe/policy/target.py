@@ -1,21 +1,24 @@
-"""A slow copy of a network, for bootstrapping."""
+"""Target networks."""
 
 import copy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from rlpipe.compute.backend import Compute
+from rlpipe.compute.capture.guard import Guard
+from rlpipe.utils.errors import UsageError
 
 
 class TargetNetwork:
-    """Follows `source`: its parameters, and its buffers too. It always runs in eval mode, without gradients."""
+    """A delayed copy of `source`, buffers included, to bootstrap from. It runs in eval mode, without gradients."""
 
     def __init__(self, source: nn.Module) -> None:
-        self._source = source
+        self._source = Compute.active().place(source)
         self._network = copy.deepcopy(source).requires_grad_(False).eval()
         self._ticks = 0
-        self._parameters = list(self._network.parameters()), list(source.parameters())
-        self._has_buffers = any(True for _ in source.buffers())
+        self._pair_up()
 
     def __call__(self, *inputs: Any) -> Any:
         return self._network(*inputs)
@@ -23,13 +26,15 @@ class TargetNetwork:
     def follow(self, period: int = 1, rate: float = 1.0) -> None:
         """Call this after each update. Every `period` calls, it moves the fraction `rate` towards the source."""
         self._ticks += 1
-        if self._ticks % period == 0:
-            with torch.no_grad():
-                for mine, theirs in zip(*self._parameters, strict=True):
-                    mine.lerp_(theirs, rate)
-                if self._has_buffers:
-                    for buffer, source in zip(self._network.buffers(), self._source.buffers(), strict=True):
-                        buffer.copy_(source)
+        if self._ticks % period:
+            return
+        if self._guard.changed():
+            self._pair_up()
+        with torch.no_grad():
+            for mine, theirs in self._parameters:
+                mine.lerp_(theirs, rate)
+            for mine, theirs in self._buffers:
+                mine.copy_(theirs)
 
     def state_dict(self) -> dict[str, Any]:
         return {"ticks": self._ticks, "network": self._network.state_dict()}
@@ -37,3 +42,18 @@ class TargetNetwork:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._ticks = state["ticks"]
         self._network.load_state_dict(state["network"])
+
+    def _pair_up(self) -> None:
+        self._parameters = _pairs(dict(self._network.named_parameters()), dict(self._source.named_parameters()))
+        self._buffers = _pairs(dict(self._network.named_buffers()), dict(self._source.named_buffers()))
+        self._guard = Guard.on_layers(self._source, tensors=True)
+
+
+def _pairs(mine: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
+    for name in sorted(mine.keys() | theirs.keys()):
+        if name not in mine or name not in theirs or mine[name].shape != theirs[name].shape:
+            raise UsageError(
+                f"The model's {name} was added, removed or resized after its target network was made; "
+                "replace a layer only by one of the same shape"
+            )
+    return [(mine[name], theirs[name]) for name in mine]

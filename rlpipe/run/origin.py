@@ -4,16 +4,15 @@ import json
 import os
 import shlex
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from rlpipe.config.stored import RESUME_VARIABLE
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import FORMAT, DamagedFile, check_format
 from rlpipe.utils.command import command_line
 from rlpipe.utils.files import write_atomically
-
-RESUME_VARIABLE = "RLPIPE_RESUME"
 
 
 @dataclass
@@ -23,20 +22,22 @@ class Origin:
     command: list[str] = field(default_factory=list)
     folder: str = "."
     """Where `command` was typed."""
+    code: dict[str, Any] | None = None
+    """Where the user's algorithm, encoder or optimiser was imported from."""
 
     @classmethod
-    def of_this_process(cls, recipe: dict[str, Any] | None) -> "Origin":
+    def of_this_process(cls, recipe: dict[str, Any] | None, code: dict[str, Any] | None) -> "Origin":
         command = command_line()
         if "TORCHELASTIC_RUN_ID" in os.environ:
             command = [*_torchrun(), *sys.orig_argv[2 if sys.orig_argv[1:2] == ["-u"] else 1 :]]
-        return cls(recipe, command, str(Path.cwd()))
+        return cls(recipe, command, str(Path.cwd()), code)
 
     @classmethod
     def read(cls, run: Run) -> "Origin":
         path = run.path / "origin.json"
         try:
             data = json.loads(path.read_text(encoding="utf-8"))
-            version, origin = int(data["format"]), cls(data.get("recipe"), data.get("command"), data.get("folder"))
+            version, origin = int(data["format"]), cls(*(data.get(each.name) for each in fields(cls)))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedFile(
                 path, f"{error}; without it, `rlpipe train CONFIG --out RUN --resume` still works"

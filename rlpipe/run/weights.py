@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlpipe.config.dump import as_data
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.model.base import BundledModel
 from rlpipe.policy.base import Policy
+from rlpipe.policy.registry import locate_code, type_name
 from rlpipe.run.tensorfile import DamagedFile, read_tensors, write_tensors
 from rlpipe.utils.errors import RunError
 
@@ -16,13 +18,16 @@ from rlpipe.utils.errors import RunError
 def describe(policy: Policy[Any], env: EnvDescription | None) -> dict[str, Any]:
     """The part of a header from which `load_policy` builds the policy again."""
     model, settings = policy.model, policy.settings.model_dump()
-    bundled = type(model) is policy.Model
-    if bundled:
-        settings["model"] = model.settings.model_dump()  # type: ignore[union-attr, operator]
+    is_default = type(model) is getattr(policy, "Model", None)
+    if is_default and isinstance(model, BundledModel):
+        settings["model"] = model.settings.model_dump()
+        if isinstance(model.settings.encoder, nn.Module):  # an instance cannot be built again from a file
+            is_default, settings["model"]["encoder"] = False, None
     return {
-        "algorithm": policy.names[0],
+        "algorithm": type_name(policy),
+        "code": locate_code(policy),
         "policy": as_data(settings),
-        "custom_model": None if bundled else type(model).__qualname__,
+        "custom_model": None if is_default else type(model).__qualname__,
         "env": env.to_json() if env else None,
     }
 

@@ -1,6 +1,5 @@
-"""Scoring a policy."""
+"""Scoring a run's weights on fresh episodes."""
 
-import logging
 import os
 from contextlib import closing
 from typing import Any
@@ -8,59 +7,14 @@ from typing import Any
 import numpy as np
 
 from rlpipe.config.loading import load_config
-from rlpipe.data.batch import Batch
 from rlpipe.envs.factory import make_manager
-from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
-from rlpipe.envs.managers.player import Episode
 from rlpipe.envs.settings import EnvSettings
-from rlpipe.policy.actor import Actor
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.policy.episodes import play
 from rlpipe.run.folder import Run
 from rlpipe.tools.trained import TrainedPolicy, load_policy
-from rlpipe.utils.distributed import pulse
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.seeding import integer_seeds, seed_sequence
-
-log = logging.getLogger(__name__)
-
-
-def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequence, max_steps: int) -> list[Episode]:
-    """Play `count` episodes. Each env has a fixed share: taking the first to finish would favour short ones."""
-    owed = np.bincount(np.arange(count) % envs.num_envs, minlength=envs.num_envs)
-    episodes = []
-    playing = np.zeros(envs.num_envs, bool)
-    while owed.any():
-        if not playing.any():  # at the start, and when only envs whose episode was cut still owe any
-            obs, seeds = envs.reset(integer_seeds(seeds, envs.num_envs)), seeds.spawn(1)[0]
-            scores, lengths, playing = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int), owed > 0
-            memory = actor.first_memory(envs.num_envs)
-        pulse.beats += 1
-        chosen = actor(Batch(envs.description.inputs(obs) | memory))
-        try:
-            step = envs.step(chosen["action"])
-        except EnvsRestarted as restart:  # their episodes are played again
-            obs, scores[restart.indices], lengths[restart.indices] = restart.obs, 0, 0
-            for state in memory.values():
-                state[restart.indices] = 0
-            continue
-        obs, memory = step.obs, actor.next_memory(chosen, step.terminated, step.truncated)
-        scores += step.reward
-        lengths += 1
-        for index, episode in step.episodes.items():
-            scores[index] = lengths[index] = 0
-            if playing[index]:
-                episodes.append(episode)
-                owed[index] -= 1
-                playing[index] = owed[index] > 0
-        for index in np.flatnonzero((lengths >= max_steps) & playing).tolist():
-            log.warning(
-                "An evaluation episode was cut after %d steps; give the env a time limit, "
-                "or raise env.max_evaluator_steps",
-                max_steps,
-            )
-            episodes.append(Episode(float(scores[index]), max_steps))
-            owed[index] -= 1
-            playing[index] = False
-    return episodes
+from rlpipe.utils.seeding import seed_sequence
 
 
 def evaluate_run(
@@ -74,7 +28,8 @@ def evaluate_run(
     trained, env_cfg = policy_and_env(path, checkpoint, env_id)
     settings = EnvSettings.parse(env_cfg, "env")
     with closing(make_manager(env_cfg, min(episodes, settings.evaluator_env_num))) as envs:
-        _check_same_spaces(trained.env, envs)
+        envs.description.set_channel_axis(trained.env.channel_axis)
+        _check_same_spaces(trained.env, envs.description)
         seeds = seed_sequence(seed, "final evaluation")
         played = play(trained.policy.eval_mode, envs, episodes, seeds, settings.max_evaluator_steps)
     returns = [episode.score for episode in played]
@@ -101,8 +56,7 @@ def policy_and_env(
     return trained, env_cfg
 
 
-def _check_same_spaces(trained: Any, envs: EnvManager) -> None:
-    given = envs.description
+def _check_same_spaces(trained: EnvDescription, given: EnvDescription) -> None:
     if trained.observations.shape != given.observations.shape or trained.action_space != given.action_space:
         raise UsageError(
             f"The policy takes {trained.observation_space} and acts in {trained.action_space}, but {given.name} has "

@@ -12,11 +12,14 @@ from torch import nn
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces import records
 from rlpipe.envs.spaces.description import EnvDescription
-from rlpipe.policy.base import Policy, algorithm
+from rlpipe.policy.base import Policy
+from rlpipe.policy.registry import algorithm, find_code
 from rlpipe.run.folder import Run
 from rlpipe.run.weights import load_weights
 from rlpipe.tools.export import export_onnx
 from rlpipe.utils.errors import UsageError
+
+_ONLY_FOR_TRAINING = ("optimizer", "optimizer_kwargs", "param_groups")
 
 
 class TrainedPolicy:
@@ -28,7 +31,7 @@ class TrainedPolicy:
         self.reset()
 
     def reset(self) -> None:
-        """Call this when an episode starts, so that a recurrent policy forgets the one before."""
+        """Call this when an episode starts, to clear a recurrent policy's state."""
         self._memory = self._actor.first_memory(1)
 
     def act(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
@@ -71,8 +74,11 @@ def load_policy(
         raise UsageError(f"{path} holds your own model; load it in Python with load_policy(run, model={name}(...))")
     if header["env"] is None:
         raise UsageError(f"{path} does not describe an env, because its pipeline had no collector or evaluator")
+    find_code(header["algorithm"], header.get("code"))
+    learn = {key: value for key, value in header["policy"]["learn"].items() if key not in _ONLY_FOR_TRAINING}
+    settings = {**header["policy"], "type": None, "cuda": False, "compile": False, "learn": learn}
     with torch.random.fork_rng(devices=[]):  # building a model must not move the caller's generator
-        policy = algorithm(header["algorithm"])({**header["policy"], "cuda": False, "compile": False}, model)
+        policy = algorithm(header["algorithm"])(settings, model)
     try:
         policy.model.load_state_dict(weights)
     except RuntimeError as error:

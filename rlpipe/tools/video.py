@@ -17,7 +17,8 @@ import numpy as np
 from rlpipe.envs.factory import make_env
 from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.settings import EnvSettings
-from rlpipe.tools.evaluate import play, policy_and_env
+from rlpipe.policy.episodes import play
+from rlpipe.tools.evaluate import policy_and_env
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.lazy import missing_extra, require
 from rlpipe.utils.seeding import seed_sequence
@@ -106,6 +107,7 @@ def film_run(
     if hasattr(env.unwrapped, "mujoco_renderer"):
         _check_opengl()
     with video, closing(SerialEnvManager([lambda: _Filmed(env, video)])) as envs:
+        envs.description.set_channel_axis(trained.env.channel_axis)
         limit = EnvSettings.parse(env_cfg, "env").max_evaluator_steps
         (episode,) = play(trained.policy.eval_mode, envs, 1, seed_sequence(seed, "final evaluation"), limit)
     log.info("%s shows an episode of %d steps with return %.1f", video.path, episode.length, episode.score)

@@ -14,6 +14,8 @@ from rlpipe.utils.errors import RunError
 
 T = TypeVar("T")
 
+_AVAILABLE = dist.is_available()
+
 
 @dataclass
 class Pulse:
@@ -47,7 +49,7 @@ def get_world_size() -> int:
 
 
 def in_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return _AVAILABLE and dist.is_initialized()
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
@@ -66,7 +68,7 @@ def totals(*numbers: float) -> list[float]:
 
 def on_any_rank(condition: bool) -> bool:
     """Whether `condition` holds somewhere, so that all ranks take the same branch."""
-    return bool(totals(condition)[0])
+    return bool(totals(condition)[0] if in_group() else condition)
 
 
 def largest(number: int) -> int:

@@ -9,6 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from rlpipe.utils.errors import UsageError
 
+__all__ = ["Count", "Fraction", "NonNegative", "Number", "Positive", "PositiveCount", "Settings"]
+
 NUMBER_ADVICE = "write decimals as 0.99, thousands as 100_000 and lists as [64, 64]"
 
 

@@ -3,9 +3,8 @@
 import argparse
 import importlib
 import inspect
-import re
 from pathlib import Path
-from typing import get_overloads
+from typing import get_origin, get_overloads
 
 import rlpipe
 import rlpipe.policy
@@ -22,14 +21,16 @@ PIN = Path(__file__).with_name("surface.txt")
 ONLY = {
     "Bundled": "",
     "BundledModel": "",
+    "EnvDescription": "action_space actions.choices actions.dimensions name observation_space",
     "EnvManager": "close reset step",
-    "Policy": "Model Settings action_kinds build collect_mode eval_mode explore explores_with greedy learn learn_mode"
-    " load_state_dict model names on_policy output_problem settings state_dict views",
+    "Policy": "Model Settings action_kinds bootstrap build collect_mode device eval_mode explore explores_with"
+    " fixed_settings greedy learn learn_mode load_state_dict model names on_policy output_problem remaining"
+    " separate_networks settings state_dict state_size views",
     "ReplayBuffer": "count learned load_state_dict push sample size state_dict use view",
     "Run": "config_path metrics open path summary weights_path",
     "Task": "add_role ctx emit finish has_role labels match_labels off on once role router.is_active router.node_id"
     " run run_path seeds serial start use use_wrapper wait_for wrap",
-    "UpdateStep": "__call__",
+    "UpdateStep": "__call__ steps",
 }
 
 
@@ -53,6 +54,7 @@ def signature(function):
 
 def members(kind):
     declared = {name for base in kind.__mro__ for name in [*vars(base), *inspect.get_annotations(base)]}
+    ours = [each for each in kind.__mro__ if each.__module__.startswith("rlpipe.")]
     if kind.__name__ in ONLY:
         names = ONLY[kind.__name__].split()
     elif any(base.__name__ in ONLY for base in kind.__mro__):
@@ -61,7 +63,7 @@ def members(kind):
         own = {*vars(kind), *inspect.get_annotations(kind)}
         names = sorted(name for name in own if name == "__call__" or not name.startswith("_"))
     for name in names:
-        if name.partition(".")[0] in declared or re.search(rf"\bself\.{name}\b", inspect.getsource(kind)):
+        if name.partition(".")[0] in declared or any(f"self.{name}" in inspect.getsource(each) for each in ours):
             value = getattr(kind, name, None)
             yield f"    .{name}{signature(value) if inspect.isfunction(value) or inspect.ismethod(value) else ''}"
 
@@ -73,8 +75,8 @@ def python_lines():
         first = min(spellings, key=lambda each: (not each.endswith(f".{getattr(value, '__name__', '')}"), len(each)))
         if first != name:
             yield f"{name} = {first}"
-        elif not inspect.isclass(value):
-            yield name + signature(value) if callable(value) else name
+        elif not inspect.isclass(value) or get_origin(value):
+            yield name + signature(value) if inspect.isfunction(value) else name
         else:
             constructs = inspect.isfunction(value.__init__) and value.__init__.__module__.startswith("rlpipe.")
             yield name + signature(value.__init__) if constructs else name

@@ -1,8 +1,11 @@
 import ast
 import importlib
+import inspect
 import re
 
-from tests.api.surface import PIN, surface
+from rlpipe.policy import Policy
+from rlpipe.policy.registry import algorithms
+from tests.api.surface import ONLY, PIN, surface
 from tests.test_manual import PAGES, ROOT, python_of
 
 
@@ -11,8 +14,18 @@ def test_the_public_surface_is_the_pinned_one():
     assert surface().splitlines() == PIN.read_text(encoding="utf-8").splitlines(), advice
 
 
-def test_the_manual_and_the_examples_import_only_public_names():
-    programs = {path: path.read_text(encoding="utf-8") for path in (ROOT / "examples").glob("*.py")}
+def test_the_bundled_algorithms_are_direct_subclasses_that_leave_devices_and_ranks_alone():
+    for kind in {each for each in algorithms().values() if each.__module__.startswith("rlpipe.")}:
+        assert kind.__bases__ == (Policy,)
+        tree = ast.parse(inspect.getsource(inspect.getmodule(kind)))
+        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        inherited = {name for name in used - vars(kind).keys() if name in vars(Policy) or name in ("compute", "device")}
+        assert inherited <= set(ONLY["Policy"].split()) - {"device"}
+
+
+def test_the_manual_the_examples_and_the_algorithms_import_only_public_names():
+    paths = [*ROOT.glob("examples/*.py"), *ROOT.glob("rlpipe/policy/algorithms/[!_]*.py"), ROOT / "tests" / "own.py"]
+    programs = {path: path.read_text(encoding="utf-8") for path in paths}
     programs |= {page: python_of(page) for page in PAGES}
     private = [
         f"{path.name}:{node.lineno} {node.module}.{alias.name}"

@@ -13,11 +13,10 @@ from torch.testing import assert_close
 import rlpipe
 from rlpipe import RunError
 from rlpipe.compute.capture import lowering
-from rlpipe.compute.capture.recording import record
-from rlpipe.compute.capture.tapes import Tapes
+from rlpipe.compute.capture.recording import Recording
 from rlpipe.data import Batch
 from rlpipe.policy import DQNPolicy
-from tests.compute.test_tape import CASES, experience, learn, make
+from tests.compute.helpers import CASES, Taped, experience, learn, make
 from tests.kit import same_weights
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
@@ -86,17 +85,18 @@ def inputs(seed, with_nan=False):
 
 
 def test_each_operation_equals_torchs():
-    tapes = Tapes(compiles=True)
+    tapes = Taped(compiles=True)
     for seed in range(4):
-        found, expected = tapes.on_tensors(operations, inputs(seed), None), operations(inputs(seed))
+        found, expected = tapes.on_tensors(operations, inputs(seed)), operations(inputs(seed))
         assert_close(found, expected, rtol=1e-4, atol=1e-4)
-    assert tapes.compiles
+    assert (tapes.compiled, tapes.replays, tapes.reports) == (True, 4, [])
 
-    found, expected = tapes.on_tensors(operations, inputs(0, True), None), operations(inputs(0, True))
+    found, expected = tapes.on_tensors(operations, inputs(0, True)), operations(inputs(0, True))
     lost = [name for name in expected if expected[name].isnan().any() and not found[name].isnan().any()]
     assert not lost, "a NaN must not vanish"
 
-    calls = record(operations, inputs(0), torch.default_generator)[0]
+    (recording := Recording()).run(operations, inputs(0))
+    calls = recording.calls()
     lowered = {call.name.removesuffix("_") for call in calls if lowering.lower(call)}
     assert lowered >= {*lowering._POINTWISE, *lowering._OTHERS} - {
         "zero",
@@ -108,21 +108,23 @@ def test_each_operation_equals_torchs():
 
 
 def test_an_index_out_of_range_is_an_error():
-    tapes, batch = Tapes(compiles=True), inputs(0).select("x", "index")
-    tapes.on_tensors(lambda batch: {"y": batch.x.gather(1, batch.index)}, batch, None)
+    tapes, batch = Taped(compiles=True), inputs(0).select("x", "index")
+    tapes.on_tensors(gather := lambda batch: {"y": batch.x.gather(1, batch.index)}, batch)
     with pytest.raises(RunError, match="out of range"):
-        tapes.on_tensors(None, Batch(batch, index=batch.index + 9), None)
+        tapes.on_tensors(gather, Batch(batch, index=batch.index + 9))
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_compiled_updates_agree_with_eager_ones(case, caplog):
+    caplog.set_level(logging.INFO)
     compiled, eager = make(case, compile=True), make(case, tape=False)
     for step in range(6):
         results = [learn(case, policy, np.random.default_rng(step), 1 - step / 6) for policy in (compiled, eager)]
         assert_close(*results, rtol=1e-3, atol=1e-4)
     assert_close(compiled.weights(), eager.weights(), rtol=1e-3, atol=1e-4)
     assert not same_weights(compiled.weights(), make(case).weights())
-    assert compiled.tapes.compiles and "eagerly" not in caplog.text
+    assert compiled.compute.replays["updating"] == sum(step.steps for step in compiled.compute.steps)
+    assert "run as compiled C++" in caplog.text and "WARNING" not in caplog.text
 
 
 def test_builds_are_announced_cached_and_not_repeated_for_schedules_or_short_minibatches(tmp_path, monkeypatch, caplog):
@@ -145,13 +147,14 @@ def test_builds_are_announced_cached_and_not_repeated_for_schedules_or_short_min
     assert caplog.text.count("Compiling") == 2
 
 
-def dqn_on(model, steps=4, **settings):
+def dqn_on(model, replays=0, **settings):
     torch.manual_seed(0)
     policy = DQNPolicy({"learn": {"batch_size": 20, "adam_eps": 1e-3}, **settings}, model())
-    for step in range(steps):
+    for step in range(4):
         rows = experience("dqn", np.random.default_rng(step)).flatten()
         policy.train_on(rows, np.random.default_rng(0))
         action = policy.eval_mode(rows.select("obs"))["action"]
+    assert policy.compute.replays == {"acting": replays, "updating": replays}
     return policy.weights(), action.tolist()
 
 
@@ -160,14 +163,14 @@ def test_a_users_model_compiles_with_its_buffers_and_its_dropout(caplog):
         image = [nn.Linear(3, 16), nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.Flatten()]
         return nn.Sequential(*image, nn.Dropout(), nn.GELU(), nn.LayerNorm(18), nn.Linear(18, 2))
 
-    assert_close(dqn_on(model, compile=True), dqn_on(model), rtol=1e-4, atol=1e-5)
-    assert "eagerly" not in caplog.text
+    assert_close(dqn_on(model, replays=4, compile=True), dqn_on(model, tape=False), rtol=1e-4, atol=1e-5)
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(
     "odd", [lambda x: x if x.sum() > 0 else -x, lambda x: x + torch.tensor(x.tolist()), lambda x: x + x[x > 0].sum()]
 )
-def test_a_model_that_cannot_be_traced_warns_once_and_runs_eagerly(odd, caplog):
+def test_a_model_that_cannot_be_traced_warns_once_and_runs_in_plain_torch(odd, caplog):
     class Model(nn.Sequential):
         def __init__(self):
             super().__init__(nn.BatchNorm1d(3), nn.Linear(3, 2))
@@ -175,19 +178,20 @@ def test_a_model_that_cannot_be_traced_warns_once_and_runs_eagerly(odd, caplog):
         def forward(self, obs):
             return odd(super().forward(obs))
 
-    assert_close(dqn_on(Model, compile=True), dqn_on(Model), rtol=0, atol=0)
-    assert caplog.text.count("runs eagerly") == 1
+    assert_close(dqn_on(Model, compile=True), dqn_on(Model, tape=False), rtol=0, atol=0)
+    assert len(caplog.messages) == caplog.text.count("runs in plain torch") == 1
 
 
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "no working C"), ("false", "false failed")])
-def test_without_a_compiler_it_warns_once_and_runs_eagerly(compiler, cause, monkeypatch, caplog):
+def test_without_a_compiler_it_warns_once_and_replays_torchs_kernels(compiler, cause, monkeypatch, caplog):
     monkeypatch.setenv("CXX", compiler)
-    assert same_weights(dqn_on(lambda: nn.Linear(3, 2), compile=True)[0], dqn_on(lambda: nn.Linear(3, 2))[0])
-    assert caplog.text.count("runs eagerly") == 1 and cause in caplog.text
+    assert same_weights(*(dqn_on(lambda: nn.Linear(3, 2), 4, compile=each)[0] for each in (True, False)))
+    assert len(caplog.messages) == caplog.text.count("is not compiled") == 1 and cause in caplog.text
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["cartpole_ppo", "cartpole_dqn"])
 def test_compiled_presets_solve_cartpole(preset, caplog):
+    caplog.set_level(logging.INFO)
     assert rlpipe.train(preset, overrides={"policy.compile": True}).summary["status"] == "solved"
-    assert "eagerly" not in caplog.text
+    assert "run as compiled C++" in caplog.text and "WARNING" not in caplog.text

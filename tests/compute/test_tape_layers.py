@@ -3,17 +3,14 @@
 import shutil
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from rlpipe.compute.capture.tapes import Tapes
 from rlpipe.data import Batch
-from rlpipe.policy import DQNPolicy
-from tests.compute.test_tape import learn
+from tests.compute.helpers import Taped
 
 LIBRARY = torch.library.Library("tests", "DEF")
 LIBRARY.define("relu(Tensor self) -> Tensor")
@@ -89,25 +86,24 @@ def assert_faithful(tapes, names):
     ours, theirs = ({name: made[name] for name in names} for made in (seeded(0, layers), seeded(0, layers)))
     for seed in range(3):
         batch = Batch(x=seeded(seed, torch.randn, 3, 5, 4))
-        found = seeded(seed, tapes.on_tensors, partial(with_gradients, ours), batch, None)
+        found = seeded(seed, tapes.on_tensors, partial(with_gradients, ours), batch)
         assert_close(found, seeded(seed, with_gradients, theirs, batch), rtol=1e-3, atol=1e-3)
+    assert (tapes.replays, tapes.reports) == (3, [])
 
 
 @pytest.mark.parametrize("name", list(layers()))
-def test_a_tape_repeats_each_layer(name, caplog):
-    assert_faithful(Tapes(), [name])
-    assert "eagerly" not in caplog.text
+def test_a_tape_repeats_each_layer(name):
+    assert_faithful(Taped(), [name])
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
-def test_so_does_a_compiled_one(caplog):
-    assert_faithful(Tapes(compiles=True), layers())
-    assert "eagerly" not in caplog.text
+def test_so_does_a_compiled_one():
+    assert_faithful(Taped(compiles=True), layers())
 
 
 def test_acting_repeats_each_layer():
-    ours, theirs, tapes = seeded(0, layers), seeded(0, layers), Tapes()
+    ours, theirs, tapes = seeded(0, layers), seeded(0, layers), Taped()
 
     @torch.no_grad()
     def act(layers, batch):
@@ -115,58 +111,7 @@ def test_acting_repeats_each_layer():
 
     for seed in range(3):
         x = seeded(seed, torch.randn, 3, 5, 4)
-        found = seeded(seed, tapes.on_arrays, partial(act, ours), Batch(x=x.numpy()), None, torch.default_generator)
+        found = seeded(seed, tapes.on_arrays, partial(act, ours), Batch(x=x.numpy()))
         expected = {name: tensor.numpy() for name, tensor in seeded(seed, act, theirs, Batch(x=x)).items()}
-        assert found is not None
+        assert tapes.replays == seed + 1
         assert_close(found, expected, rtol=1e-3, atol=1e-3)
-
-
-class Stateful(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.rng = 0, np.random.default_rng(0)
-        self.register_buffer("average", torch.zeros(2))
-
-    def counts(self, x):
-        self.calls += 1
-        return x / self.calls
-
-    def draws_from_numpy(self, x):
-        return x + torch.from_numpy(self.rng.normal(size=2))
-
-    def replaces_a_buffer(self, x):
-        self.average = 0.9 * self.average + 0.1 * x
-        return x - self.average
-
-    def lists_tensors(self, x):
-        return x * torch.tensor([x.min(), x.max()])
-
-    def lists_them_the_old_way(self, x):
-        return x * torch.Tensor([x.min(), x.max()])
-
-
-@pytest.mark.parametrize("habit", [name for name in vars(Stateful) if not name.startswith("_")])
-def test_what_a_tape_would_freeze_is_refused(habit, caplog):
-    forward, tapes = getattr(Stateful(), habit), Tapes()
-    results = [tapes.on_tensors(lambda b: {"y": forward(b.x)}, Batch(x=torch.ones(2)), None)["y"] for _ in range(2)]
-    assert caplog.text.count("runs eagerly") == 1
-    assert habit.startswith("lists") or not torch.equal(*results)
-
-
-@pytest.mark.parametrize("kind", ["number", "tensor", "data"])
-def test_an_attribute_that_is_replaced_between_updates_is_not_frozen(kind, caplog):
-    class Scaled(nn.Linear):
-        def forward(self, obs):
-            return super().forward(obs) * self.scale
-
-    def losses(compiles):
-        model = seeded(0, Scaled, 3, 2)
-        model.scale = 1.0 if kind == "number" else torch.ones(())
-        policy = DQNPolicy({"compile": compiles}, model)  # its batches are short, and so taped without a build
-        before = learn("dqn", policy, np.random.default_rng(0))
-        assert "eagerly" not in caplog.text
-        setattr(*((model.scale, "data") if kind == "data" else (model, "scale")), model.scale * 2)
-        return before, learn("dqn", policy, np.random.default_rng(1))
-
-    assert losses(False) == losses(True)
-    assert "scale was replaced" in caplog.text

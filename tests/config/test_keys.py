@@ -43,6 +43,8 @@ def test_known_keys_with_no_bearing_are_ignored_in_silence(caplog):
         ("policy.lern", {}, "did you mean policy.learn?"),
         ("policy.model.duelling", True, "did you mean policy.model.dueling?"),
         ("env.stop_val", 3, "did you mean env.stop_value?"),
+        ("evn", {"env_id": "CartPole-v1"}, "did you mean env?"),
+        ("metric", {"every_steps": 5}, "did you mean metrics?"),
         ("sede", 3, "did you mean seed?"),
         ("policy.batch_size", 8, "wrong section; move it to policy.learn.batch_size"),
         ("stop_value", 3, "wrong section; move it to env.stop_value"),
@@ -86,8 +88,9 @@ def test_other_keys_under_env_or_policy_are_kept_with_one_warning(caplog):
     assert caplog.messages == ["rlpipe does not use these settings: env.difficulty, policy.learn.curiosity"]
 
 
-def test_other_keys_at_the_top_are_kept_in_silence(caplog):
-    assert compiled({"curiosity.batch_size": 3}).curiosity.batch_size == 3
+@pytest.mark.parametrize("name", ["curiosity", "rnd", "ens", "sweep", "speed", "metric", "optimizer", "encoder"])
+def test_other_keys_at_the_top_are_kept_in_silence(name, caplog):
+    assert compiled({f"{name}.batch_size": 3, "need_x": 1, "lens": 2})[name].batch_size == 3
     assert caplog.messages == []
 
 

@@ -56,6 +56,8 @@ ALGORITHMS = {
     "dqn-compiled": {**DQN, "policy.compile": True},
     "ppo-compiled": {**PPO, "policy.compile": True, "policy.learn.batch_size": 6, "policy.learn.lr_schedule": "linear"},
     "ppo-recurrent": {**PPO, "policy.model.rnn": "lstm", "policy.learn.sequence_length": 4, "policy.reward_norm": True},
+    "ppo-kl-radam": {**PPO, "policy.learn.lr_schedule": "kl", "policy.learn.optimizer": "torch.optim:RAdam"},
+    "own": {**DQN, "policy.type": "tests.own:Ensemble", "policy.model.encoder": "tests.own:Features"},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""
 

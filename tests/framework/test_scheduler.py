@@ -108,6 +108,23 @@ def test_skip_rest_skips_the_later_middleware_and_resumes_the_earlier(trace, pla
     assert trace == ["a(", ")a", "a(", "b", ")a"]
 
 
+def test_skip_rest_where_there_is_nothing_to_skip_is_an_error_that_names_its_source():
+    def too_late(ctx):
+        yield
+        raise SkipRest
+
+    class TooEarly:
+        def __call__(self, ctx): ...
+
+        def on_start(self, task):
+            raise SkipRest
+
+    with pytest.raises(UsageError, match="too_late raised SkipRest after its yield"):
+        run(too_late)
+    with pytest.raises(UsageError, match="on_start raised SkipRest outside an iteration"):
+        run(TooEarly())
+
+
 async def coroutine(ctx): ...
 
 

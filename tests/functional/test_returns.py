@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+import torch
 
-from rlpipe.data import Batch
-from rlpipe.functional.returns import continues, gae, n_step_return
+from rlpipe.functional import episode_continues, gae, lambda_return, n_step_return, td_target
 
 
 @pytest.mark.parametrize(("steps", "gamma", "lam"), [(1, 0.9, 0.8), (40, 0.9, 0.8), (40, 1, 1), (40, 0.5, 0)])
@@ -22,12 +22,47 @@ def test_gae_is_the_discounted_sum_of_td_errors_within_an_episode_and_a_stream(s
             if terminated[t, env] or truncated[t, env]:
                 break
 
-    linked = continues(Batch(terminated=terminated, truncated=truncated, stream=stream))
+    linked = episode_continues(terminated, truncated, stream)
     np.testing.assert_allclose(gae(reward, value, next_value, terminated, linked, gamma, lam), expected, atol=1e-5)
 
 
-def test_an_n_step_window_counts_only_its_valid_rewards():
-    reward = np.array([[1.0, 1, 1], [2, 2, 2], [4, 4, 4]])
-    total, discount = n_step_return(reward, np.array([[1, 1, 1], [1, 1, 0], [1, 0, 0]], bool), 0.5)
+on_arrays_and_tensors = pytest.mark.parametrize("array", [np.array, torch.tensor])
+
+
+@on_arrays_and_tensors
+@pytest.mark.parametrize(("terminates", "expected"), [(False, [2.125, 1.25, 0.5]), (True, [1.75, 0.5, -1])])
+def test_gae_bootstraps_at_a_time_limit_and_not_at_termination(array, terminates, expected):
+    value, end = array([[0.0], [1], [2]] * 2), array([[False], [False], [True]] * 2)
+    continues = episode_continues(end & terminates, end & (not terminates), array([[7]] * 6))
+    assert continues.ravel().tolist() == [True, True, False] * 2
+    assert gae(value * 0 + 1, value, value + 1, end & terminates, continues, 0.5, 1).ravel().tolist() == expected * 2
+
+
+@on_arrays_and_tensors
+@pytest.mark.parametrize(("terminates", "expected"), [(False, [2.5, 2]), (True, [2.25, 1])])
+def test_the_lambda_return_mixes_the_next_value_and_the_next_return(array, terminates, expected):
+    terminated, continues = array([[False], [terminates]]), array([[True], [False]])
+    returns = lambda_return(array([[1.0], [1]]), array([[4.0], [2]]), terminated, continues, 0.5, 0.5)
+    assert returns.ravel().tolist() == expected
+
+
+@on_arrays_and_tensors
+def test_the_td_target_applies_to_each_quantile(array):
+    reward, discount = array([1.0, 2]), array([0.5, 0])
+    assert td_target(reward, discount, array([4.0, 8])).tolist() == [3, 2]
+    assert td_target(reward, discount, array([[4.0, 6], [8, 10]])).tolist() == [[3, 4], [2, 2]]
+
+
+def test_returns_run_on_another_device():
+    x, flags = torch.zeros(3, 2, device="meta"), torch.zeros(3, 2, dtype=torch.bool, device="meta")
+    continues = episode_continues(flags, flags, x)
+    results = gae(x, x, x, flags, continues, 0.5, 0.5), lambda_return(x, x, flags, continues, 0.5, 0.5)
+    assert all(each.is_meta for each in (*results, *n_step_return(x, flags, 0.5)))
+
+
+@on_arrays_and_tensors
+def test_an_n_step_window_counts_only_its_valid_rewards(array):
+    reward = array([[1.0, 1, 1], [2, 2, 2], [4, 4, 4]])
+    total, discount = n_step_return(reward, array([[1, 1, 1], [1, 1, 0], [1, 0, 0]]) == 1, 0.5)
     assert total.tolist() == [3, 2, 1]
     assert discount.tolist() == [0.125, 0.25, 0.5]

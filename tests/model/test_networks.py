@@ -4,6 +4,7 @@ from torch.testing import assert_close
 
 from rlpipe import UsageError
 from rlpipe.model import DQN, PPG, VAC
+from tests.kit import build, same_weights
 
 
 @pytest.fixture
@@ -37,3 +38,11 @@ def test_missing_shapes_and_unknown_options_are_explained(model):
         model()
     with pytest.raises(UsageError, match=r"no setting policy\.model\.depth"):
         model(4, 2, depth=3)
+
+
+def test_a_new_vac_takes_ppos_value_scale_as_a_setting_and_in_its_weights():
+    cfg, policy = build("ppo", {"policy.model.value_scale": 4, "policy.learn.value_norm": False})
+    assert VAC(**cfg.policy.model).value_scale == policy.value_scale == 4
+    model = VAC(**build("ppo")[0].policy.model)
+    model.load_state_dict(policy.weights())
+    assert same_weights(model.state_dict(), policy.weights())

@@ -8,9 +8,7 @@ from rlpipe import UsageError
 from rlpipe.compute.tensors import network_input, to_tensors
 from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher
-from rlpipe.policy import DQNPolicy
-from rlpipe.policy.algorithms.dqn import quantile_loss
-from rlpipe.policy.epsilon import EpsilonSettings
+from rlpipe.policy import DQNPolicy, EpsilonSettings
 from rlpipe.policy.target import TargetNetwork
 from tests.policy.helpers import FixedQ, config, rng, run, tensors
 from tests.toys import Counter
@@ -117,6 +115,7 @@ def test_epsilon_follows_its_schedule(kind, expected):
 
 def test_only_images_are_scaled_for_the_network():
     assert_close(network_input(torch.full((1, 1, 2, 2), 255, dtype=torch.uint8)), torch.ones(1, 1, 2, 2))
+    assert_close(network_input(torch.full((3, 1, 1, 2, 2), 255, dtype=torch.uint8)), torch.ones(3, 1, 1, 2, 2))
     assert_close(network_input(torch.full((1, 2), 255, dtype=torch.uint8)), torch.full((1, 2), 255.0))
 
 
@@ -136,12 +135,6 @@ def test_saved_state_keeps_the_target_network_and_its_period():
         assert_close(resumed.target(transitions()), policy.target(transitions()), rtol=0, atol=0)
         for each in (policy, resumed):
             each.train_on(transitions(), rng())
-
-
-def test_the_quantile_loss_weighs_each_side_of_an_error_by_its_quantile():
-    # tau is 1/4 and 3/4. The errors are 0.5 and 3 for the first quantile, and -1.5 and 1 for the second.
-    loss = quantile_loss(torch.tensor([[0.0, 2.0]]), torch.tensor([[0.5, 3.0]]))
-    assert loss.item() == (0.25 * 0.125 + 0.25 * 2.5) / 2 + (0.25 * 1 + 0.75 * 0.5) / 2
 
 
 def test_quantiles_are_chosen_by_their_mean_and_bootstrapped_one_by_one():

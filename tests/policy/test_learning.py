@@ -17,6 +17,8 @@ from rlpipe.envs import EnvAdapter
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher, gae_estimator, multistep_trainer
 from rlpipe.model import DQN, PPG, VAC, Categorical, Gaussian
 from rlpipe.policy import DQNPolicy, PPGOffPolicy, PPOPolicy
+from rlpipe.policy.actor_critic import state_values
+from rlpipe.policy.checks import check_env
 from rlpipe.tools.evaluate import evaluate_run
 from tests.kit import settings
 from tests.policy.helpers import FixedQ, ValueIsObs, config, run
@@ -94,7 +96,7 @@ def test_ppo_learns_the_values_and_the_best_actions(env, best, own):
     policy = PPOPolicy(cfg.policy, model)
     run(cfg, policy, [env] * 32, gae_estimator(cfg, policy), multistep_trainer(policy), iterations=120)
     assert actions.decode(policy.eval_mode(STATES)["action"]).ravel() == pytest.approx(best, abs=0.15)
-    assert policy.values(STATES) == pytest.approx([1.5, 1], abs=0.05 if own else 0.15)
+    assert state_values(policy, STATES) == pytest.approx([1.5, 1], abs=0.05 if own else 0.15)
 
 
 @pytest.mark.parametrize("model", [lambda: PPG(2, 2, **SMALL), own_phasic], ids=["bundled", "own"])
@@ -106,7 +108,7 @@ def test_ppg_learns_both_values_and_the_best_actions(model):
     later = gae_estimator(cfg, policy, buffer), OffPolicyLearner(cfg, policy, views)
     run(cfg, policy, [TwoDoors] * 32, *later, iterations=50)
     assert policy.eval_mode(STATES)["action"].tolist() == [0, 1]
-    assert policy.values(STATES) == pytest.approx([1.5, 1], abs=0.15)
+    assert state_values(policy, STATES) == pytest.approx([1.5, 1], abs=0.15)
     assert policy.model.actor(torch.eye(2))[1].tolist() == pytest.approx([1.5, 1], abs=0.15)
 
 
@@ -128,7 +130,7 @@ def test_ppg_learns_both_values_and_the_best_actions(model):
 )
 def test_a_model_that_does_not_suit_the_env_is_refused(algorithm, model, env, message):
     with pytest.raises(UsageError, match=message):
-        algorithm({}, model).check_env(EnvAdapter(env()).description)
+        check_env(algorithm({}, model), EnvAdapter(env()).description)
 
 
 class Gamble(TwoDoors):

@@ -10,7 +10,7 @@ from rlpipe.data import Batch
 from rlpipe.framework.middleware import gae_estimator, multistep_trainer
 from rlpipe.model import VAC
 from rlpipe.policy import PPGOffPolicy, PPOPolicy
-from rlpipe.policy.actor_critic import clipped_policy_loss
+from rlpipe.policy.actor_critic import estimate_advantages, state_values
 from tests.policy.helpers import Phasic, ValueIsObs, config, record_updates, rng, run, tensors
 from tests.toys import Counter
 
@@ -43,26 +43,13 @@ def test_the_end_of_a_rollout_bootstraps():
 def test_merged_batches_have_the_advantages_of_each_alone(axis):
     (policy, first), (_, second) = estimated(lambda: Counter(4)), estimated(lambda: Counter(5, True))
     second.stream = second.stream + 1
-    merged = policy.estimate(Batch.concatenate([first, second], axis))
+    merged = estimate_advantages(policy, Batch.concatenate([first, second], axis))
     assert merged.advantage.tolist() == np.concatenate([first.advantage, second.advantage], axis).tolist()
 
 
 def test_a_long_rollout_is_valued_row_for_row():
     obs = np.arange(2500, dtype=np.float32)[:, None]
-    assert PPOPolicy({}, ValueIsObs()).values(Batch(obs=obs)).tolist() == list(range(2500))
-
-
-@pytest.mark.parametrize(
-    ("ratio", "advantage", "expected", "gradient"),
-    [(1.5, 2, -2.4, 0), (0.5, 2, -1, -1), (1.5, -2, 3, 3), (0.5, -2, 1.6, 0), (1.1, 2, -2.2, -2.2)],
-)
-def test_the_clipped_objective_is_the_pessimistic_one(ratio, advantage, expected, gradient):
-    log_prob = torch.tensor([math.log(ratio) - 1], requires_grad=True)
-    loss, metrics = clipped_policy_loss(log_prob, torch.tensor([-1.0]), torch.tensor([advantage]), 0.2)
-    assert loss.item() == pytest.approx(expected)
-    assert torch.autograd.grad(loss, log_prob)[0].item() == pytest.approx(gradient)
-    assert metrics["approx_kl"].item() == pytest.approx(ratio - 1 - math.log(ratio), abs=1e-6)
-    assert metrics["clip_fraction"] == (ratio != 1.1)
+    assert state_values(PPOPolicy({}, ValueIsObs()), Batch(obs=obs)).tolist() == list(range(2500))
 
 
 def test_the_loss_adds_the_value_error_and_subtracts_the_entropy():
@@ -111,7 +98,7 @@ def test_the_critic_learns_in_units_of_the_deviation_and_reports_in_units_of_rew
     policy.train_on(data, rng())
     assert calls[0][1].value_target.unique().tolist() == [4 / scale, 12 / scale]
     for each in (policy, PPOPolicy({}, policy.model)):
-        assert each.values(Batch(obs=np.array([[2.0]]))).tolist() == [2 * scale]
+        assert state_values(each, Batch(obs=np.array([[2.0]]))).tolist() == [2 * scale]
 
 
 @pytest.mark.parametrize(("target_kl", "updates"), [(None, 15), (100, 15), (1e-9, 3)])
@@ -184,7 +171,7 @@ def test_returns_without_spread_leave_the_weights_finite():
     data.value_target[:] = 1
     policy.train_on(data, rng())
     assert policy.value_scale.item() == pytest.approx(0.01)
-    assert policy.is_finite()
+    assert policy.compute.is_finite()
 
 
 def test_values_are_recomputed_in_eval_mode_between_epochs_in_training_mode():

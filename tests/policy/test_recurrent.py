@@ -9,7 +9,7 @@ import rlpipe
 from rlpipe import UsageError
 from rlpipe.framework.middleware import gae_estimator, multistep_trainer
 from rlpipe.model import VAC, Recurrent
-from rlpipe.policy import PPOPolicy
+from rlpipe.policy import PPOPolicy, estimate_advantages
 from rlpipe.tools.evaluate import evaluate_run
 from tests.kit import settings
 from tests.policy.helpers import config, record_updates, run
@@ -89,7 +89,7 @@ def test_learning_sees_the_states_that_acting_saw(rnn, shared):
     assert (~steps.state.any(2)).tolist() == (steps.obs[..., 0] == 0).tolist()
     assert np.array_equal(steps.state[0], first.trajectories.next_state[-1])
     assert second.train_output["approx_kl"] == pytest.approx(0, abs=1e-6)
-    assert policy.estimate(steps, revalue=True).value == pytest.approx(steps.value, abs=1e-5)
+    assert estimate_advantages(policy, steps, revalue=True).value == pytest.approx(steps.value, abs=1e-5)
     assert len(updates[1][1].action) == 16  # 14 rows, and 2 again to fill the last sequence
 
     state = torch.zeros(1, policy.state_size)

@@ -5,7 +5,7 @@ import torch
 from rlpipe.compute.tensors import to_tensors
 from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher, gae_estimator, multistep_trainer
-from rlpipe.policy import DQNPolicy, PPOPolicy
+from rlpipe.policy import DQNPolicy, OffPolicySettings, PPOPolicy
 from rlpipe.policy.rewards import RewardScale
 from tests.policy.helpers import FixedQ, ValueIsObs, config, run
 from tests.toys import Counter
@@ -36,7 +36,9 @@ def test_the_first_rollout_is_scaled_already_and_counted_once():
 def test_saved_state_keeps_the_sums_of_the_episodes_under_way():
     never = np.zeros((1, 1), bool)
     step = Batch(reward=np.ones((1, 1)), terminated=never, truncated=never, stream=np.zeros((1, 1), int))
-    saved, resumed = (RewardScale(True, 0.5, torch.device("cpu")) for _ in range(2))
+    saved, resumed = (
+        RewardScale(OffPolicySettings(reward_norm=True, discount_factor=0.5), torch.device("cpu")) for _ in range(2)
+    )
     saved.observe(step)
     resumed.load_state_dict(saved.state_dict())
     resumed.observe(step)

@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from torch import distributions, nn
-from torch.testing import assert_close
+from torch import nn
 
 from rlpipe import UsageError
 from rlpipe.data import Batch, ReplayBuffer
@@ -14,7 +13,7 @@ from rlpipe.envs import EnvAdapter
 from rlpipe.framework.middleware import OffPolicyLearner, data_pusher
 from rlpipe.model import QAC, Gaussian
 from rlpipe.policy import SACPolicy, TD3Policy
-from rlpipe.policy.algorithms.sac import squashed_sample
+from rlpipe.policy.checks import check_env
 from tests.policy.helpers import config, rng, run, tensors
 from tests.policy.test_learning import STATES, TwoDials, TwoDoors
 
@@ -50,16 +49,6 @@ def rows(noise=0.0):
     return tensors(**obs, reward=[1.0, 1.0], terminated=[False, True])
 
 
-def test_the_squashed_density_is_that_of_a_transformed_normal():
-    mean, log_std, noise = torch.randn(3, 20, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 0.7
-    action, log_prob = squashed_sample(Gaussian(mean, log_std), noise)
-    normal = distributions.Normal(mean, log_std.exp())
-    assert_close(
-        log_prob, distributions.TransformedDistribution(normal, distributions.TanhTransform()).log_prob(action).sum(1)
-    )
-    assert squashed_sample(Gaussian(mean + 100, log_std), noise)[1].isfinite().all()
-
-
 def test_sacs_target_is_the_lower_target_critic_plus_the_entropy_bonus():
     policy = known(SACPolicy, alpha=2)
     policy.model.critic.offsets.data += 1  # so the critics say 8 and 6, and the lower target critic 2 + 0 + 4
@@ -86,14 +75,22 @@ def test_the_temperature_rises_only_while_the_entropy_is_below_its_target(learn,
     assert policy.alpha.log().item() == pytest.approx(change, abs=1e-5)
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd", "torch.optim:RAdam"])
+def test_weight_decay_reaches_the_networks_and_not_the_temperature(optimizer):
+    plain, decayed = (known(SACPolicy, alpha=9, target_entropy=5, optimizer=optimizer, weight_decay=x) for x in (0, 50))
+    for policy in (plain, decayed):
+        policy.train_on(Batch(rows(), reward=torch.full((2,), 20.0)), rng())  # which pulls against the decay
+    assert decayed.alpha == plain.alpha > 9
+    assert not torch.equal(decayed.model.critic.offsets, plain.model.critic.offsets)
+
+
 @pytest.mark.parametrize(("mean", "noise", "action"), [(0, 1.0, 0.2), (0, -9.0, -0.5), (20, 1.0, 1)])
 def test_td3s_target_smooths_the_target_actors_action_within_limits(mean, noise, action):
     policy = known(TD3Policy)
     policy.model.actor.mean.data.fill_(mean)
     policy.target_actor.follow()
     policy.model.actor.mean.data.fill_(-3)
-    batch = rows(noise)
-    assert policy.next_value(batch.next_obs, batch.noise).tolist() == pytest.approx([6 + action] * 2)
+    assert policy.target(rows(noise)).tolist() == pytest.approx([1 + 0.5 * (6 + action), 1])
 
 
 def test_the_errors_of_the_two_critics_do_not_cancel_in_a_priority():
@@ -139,4 +136,4 @@ def test_it_learns_the_values_and_the_best_actions(kind):
 )
 def test_what_does_not_suit_is_refused(env, actor, message):
     with pytest.raises(UsageError, match=message):
-        SACPolicy({}, nn.ModuleDict({"actor": actor, "critic": Critic()})).check_env(EnvAdapter(env()).description)
+        check_env(SACPolicy({}, nn.ModuleDict({"actor": actor, "critic": Critic()})), EnvAdapter(env()).description)

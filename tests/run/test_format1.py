@@ -11,15 +11,26 @@ from rlpipe.tools.evaluate import evaluate_run
 
 
 @pytest.mark.parametrize(
-    ("name", "returns", "updates"), [("dqn", [10, 10, 9], 18), ("ppo", [-286.15, -203.93, -221.77], 22)]
+    ("name", "returns", "updates", "weights"),
+    [
+        ("dqn", [10, 10, 9], 26, 49.4102),
+        ("ppo", [-286.15, -203.93, -221.77], 30, 816.5492),
+        ("ppg", [-279.5, -173.23, -232.98], 30, 180.7417),
+        ("sac", [-264.99, -208.49, -200.82], 29, 34.3318),
+        ("td3", [-252.47, -207.92, -174.41], 29, 36.1084),
+        ("board", [18, 15, 13], 60, 173.3533),  # whose (4, 4, 6) planes were read as 4 channels
+    ],
 )
-def test_a_run_of_format_1_evaluates_and_resumes(name, returns, updates, caplog):
+def test_a_run_of_format_1_acts_and_resumes_as_it_did(name, returns, updates, weights, caplog):
+    """The figures are what version 0.1 gave; `weights` is the sum of their sizes after resuming."""
     path = shutil.copytree(Path(__file__).with_name("format1") / name, name)
     assert evaluate_run(path, episodes=3, checkpoint="last")["returns"] == pytest.approx(returns, abs=0.05)
 
-    rows = Run.open(path).metrics
+    rows, ended_at = Run.open(path).metrics, Run.open(path).summary["env_step"]
     run = rlpipe.resume(path, steps=240)
-    assert (run.summary["env_step"], run.summary["train_iter"]) == (240, updates + 8)
-    kept = [row for row in rows if row["env_step"] < 176]
+    assert (run.summary["env_step"], run.summary["train_iter"]) == (240, updates)
+    kept = [row for row in rows if row["env_step"] < ended_at]
     assert run.metrics[: len(kept)] == kept
-    assert "snapshot has" not in caplog.text
+    resumed = rlpipe.load_policy(run, checkpoint="last").policy.weights()
+    assert sum(each.double().abs().sum().item() for each in resumed.values()) == pytest.approx(weights, rel=1e-4)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]

@@ -1,4 +1,4 @@
-"""Functions that repeat a recorded call, into the memory of its first result."""
+"""Kernels: functions that repeat a recorded call, and write into the memory of its first result."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.compute.capture.recording import Call, Untraceable
+from rlpipe.compute.capture import internals
+from rlpipe.compute.capture.recording import Call
 
 Kernel = Callable[[], object]
 
@@ -24,17 +25,36 @@ _UFUNCS: dict[str, np.ufunc] = {
     "sub": np.subtract,
     "tanh": np.tanh,
 }
+_EXACT = ("add", "div", "mul", "neg", "sub")  # IEEE 754 allows these one result only
+_SMALL = 2**15  # elements; NumPy starts sooner than torch, but has one thread
 
 
-def torch_kernels(call: Call) -> list[Kernel]:
-    """The same kernel again, so the same bits."""
+def exact_kernels(call: Call) -> list[Kernel]:
+    """Repeat a call with the same bits: in NumPy if it is a small copy or basic arithmetic, and else in torch."""
+    name, (_, args, _, result) = call.name.removesuffix("_"), call
+    if _suits_numpy(call) and result.numel() <= _SMALL:
+        arrays = [each.numpy() if isinstance(each, Tensor) else each for each in args]
+        if name == "copy" and len(args) == 2:
+            return [partial(arrays[0].__setitem__, ..., arrays[1])]
+        if name in _EXACT and len(args) == _UFUNCS[name].nin and all(isinstance(each, Tensor) for each in args):
+            return [partial(_UFUNCS[name], *arrays, result.numpy())]
+    return _torch_kernels(call)
+
+
+def _suits_numpy(call: Call) -> bool:
+    has_floats = all(each.dtype is torch.float32 for each in call.tensors)
+    return has_floats and not call.kwargs and isinstance(call.result, Tensor)
+
+
+def _torch_kernels(call: Call) -> list[Kernel]:
     op, args, kwargs, result = call
-    if op._schema.is_mutable and all(each.alias_info for each in op._schema.returns):
+    writes = internals.writes_to_arguments(op)
+    if writes and internals.returns_only_arguments(op):
         has_method = call.name.endswith("_") and call.name != "index_put_"  # whose method refuses a skipped dimension
         return [partial(getattr(Tensor, call.name, op) if has_method else op, *args, **kwargs)]
     if not isinstance(result, Tensor):
         return [lambda: _copy_each(result, op(*args, **kwargs))]
-    if op.namespace == "aten" and not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags:
+    if op.namespace == "aten" and not writes and torch.Tag.nondeterministic_seeded not in op.tags:
         for function, arguments in _spellings(op, args, result):
             trial = torch.empty_like(result)
             try:
@@ -48,36 +68,20 @@ def torch_kernels(call: Call) -> list[Kernel]:
 
 
 def numpy_kernels(call: Call) -> list[Kernel]:
-    """NumPy's version where there is one. On a few rows it takes a third of the time, and may round differently."""
-    name, (_, args, kwargs, result) = call.name, call
-    if (
-        kwargs
-        or not isinstance(result, Tensor)
-        or any(isinstance(a, Tensor) and a.dtype != torch.float32 for a in args)
-    ):
-        return torch_kernels(call)
+    """Repeat a call in NumPy where possible. On a few rows that is three times as fast; it may round differently."""
+    name, (_, args, _, result) = call.name, call
+    if not _suits_numpy(call):
+        return _torch_kernels(call)
     arrays, out = [a.numpy() if isinstance(a, Tensor) else a for a in args], result.numpy()
     if name in _UFUNCS and len(args) == _UFUNCS[name].nin:
         return [partial(_UFUNCS[name], *arrays, out)]
-    if name == "relu":
+    if name in ("relu", "relu_"):
         return [partial(np.maximum, *arrays, np.zeros_like(out), out=out)]
     if name == "argmax" and len(args) == 2:
         return [partial(arrays[0].argmax, args[1], out)]
     if name == "addmm" and out.size * len(arrays[2]) <= 2**18:  # a larger product would wake OpenBLAS's threads
         return [partial(np.dot, *arrays[1:], out), partial(np.add, out, arrays[0], out)]
-    return torch_kernels(call)
-
-
-def cuda_graph(calls: list[Call]) -> list[Kernel]:
-    """All the kernels in one launch. Capturing them does not run them."""
-    kernels, graph = [kernel for call in calls for kernel in torch_kernels(call)], torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            for kernel in kernels:
-                kernel()
-    except RuntimeError as error:
-        raise Untraceable(f"the CUDA graph could not be captured ({error})") from None
-    return [lambda keep_their_tensors=kernels: graph.replay()]  # type: ignore[misc]
+    return _torch_kernels(call)
 
 
 def _copy_each(places: Any, results: Any) -> None:

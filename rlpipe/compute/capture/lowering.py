@@ -1,4 +1,4 @@
-"""Torch's common operations as C++. Whatever is not listed here stays a call to torch."""
+"""Lowering torch's common operations to C++. Whatever is not listed here stays a call to torch."""
 
 import math
 import re
@@ -58,16 +58,13 @@ _DESCRIPTIVE = {"self", "size", "dtype", "layout", "device", "pin_memory", "memo
 
 
 def lower(call: Call) -> list[Routine] | None:
-    """Routines that do what `call` did, or None."""
+    """C++ routines that do what `call` did, or None if it has no lowering."""
     result = call.result
     if not isinstance(result, Tensor) or "out" in call.kwargs:
         return None
     if not all(each.dtype in C_TYPES and each.is_cpu and each.numel() for each in [result, *call.tensors]):
         return None
-    schema = call.op._schema.arguments
-    given = {each.name: each.default_value for each in schema}
-    given |= dict(zip(given, call.args, strict=False)) | call.kwargs
-    name = call.name.removesuffix("_")
+    given, name = call.named_arguments, call.name.removesuffix("_")
     if name in _COMPARISONS and result.dtype is not torch.bool:  # in place, so the result does not tell the type
         return None
     if name in _OTHERS:
@@ -138,7 +135,7 @@ def _dot(given: Arguments, result: Tensor) -> list[Routine] | None:
 
 
 def _product(given: Arguments, result: Tensor) -> list[Routine] | None:
-    """Through the BLAS that torch itself uses. That is column-major, so it computes the transpose."""
+    """A matrix product, through the BLAS that torch itself uses. That is column-major, so it computes the transpose."""
     adds = "mat1" in given
     left, right = given["mat1" if adds else "self"], given["mat2"]
     if not adds and 2 < result.shape[1] < 8 <= result.shape[0]:  # MKL takes five times as long over so narrow a result

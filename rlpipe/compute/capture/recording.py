@@ -1,28 +1,30 @@
-"""Finding out which of torch's operations a function runs, on which memory."""
+"""Recording which of torch's kernels a function runs, and on which memory."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlpipe.compute.capture import internals
 from rlpipe.data.batch import Batch
 
-_aten = torch.ops.aten
-_UNFILLED = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
-_TAKE_ONLY_A_SHAPE = {_aten.ones_like, _aten.zeros_like, _aten.full_like, _aten.new_zeros, _aten.new_ones}
-_READ_VALUES = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.item, Tensor.__float__, Tensor.__index__)
+Function = Callable[[Batch], dict[str, Tensor]]
+
+_UNFILLED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_TAKE_ONLY_A_SHAPE = {"ones_like", "zeros_like", "full_like", "new_zeros", "new_ones"}
+_READ_VALUES = {"numpy", "tolist", "item", "__array__", "__dlpack__", "__float__", "__index__", "__repr__"}
 _BUILD_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class Untraceable(Exception):
-    """Says why a function cannot be taped, or its tape not compiled."""
+    """Says why a function cannot be taped, or its tape cannot be compiled."""
 
 
 class Call(NamedTuple):
+    """One kernel, with its arguments and its result."""
+
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -30,105 +32,104 @@ class Call(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Such as `add_`. Another library's operation is not to be taken for torch's of that name."""
-        return str(self.op.overloadpacket).removeprefix("aten.")
+        return _name(self.op)
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Those that it is given."""
+        """The tensors among its arguments."""
         return list(_tensors([self.args, list(self.kwargs.values())]))
 
     @property
-    def changed(self) -> list[Tensor]:
-        """Those that it writes to."""
-        schema = self.op._schema.arguments
-        given = dict(zip([each.name for each in schema], self.args, strict=False)) | self.kwargs
-        return list(_tensors([given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]))
+    def named_arguments(self) -> dict[str, Any]:
+        """Every argument by its name in the kernel's schema, defaults included."""
+        given = {each.name: each.default for each in internals.arguments(self.op)}
+        return given | dict(zip(given, self.args, strict=False)) | self.kwargs
+
+    @property
+    def written(self) -> list[Tensor]:
+        """The arguments that it changes in place."""
+        given = self.named_arguments
+        return list(_tensors([given[each.name] for each in internals.arguments(self.op) if each.is_written]))
 
 
-class Attributes:
-    """Watches the numbers and tensors that a model's modules hold, since a tape keeps the ones that it found."""
+class Recording:
+    """One real call of a function, with the kernels that it ran. `undo` puts tensors and generators back."""
 
-    def __init__(self, model: nn.Module) -> None:
-        holders: list[dict[str, Any]] = [x for m in model.modules() for x in (vars(m), m._buffers, m._parameters)]
-        self._found: list[tuple[dict[str, Any], str, Any, int | None]] = [
-            (holder, name, value, value.data_ptr() if isinstance(value, Tensor) else None)
-            for holder in holders
-            for name, value in holder.items()
-            if isinstance(value, Tensor | np.generic | int | float | str | None) and name != "training"
-        ]
-
-    def replaced(self) -> str | None:
-        for holder, name, value, address in self._found:
-            now: Any = holder.get(name)
-            if now is value:
-                if address and value.data_ptr() != address:
-                    return name
-            elif address is not None or type(now) is not type(value) or now != value:
-                return name
-        return None
-
-
-def record(
-    function: Callable[[Batch], dict[str, Tensor]], batch: Batch, generator: torch.Generator
-) -> tuple[list[Call], dict[str, Tensor]]:
-    """The calls that `function(batch)` makes, and its outputs. Every tensor and generator is left as it was.
-
-    It runs twice, to show up a function that counts, draws or remembers something outside torch.
-    """
-    first, second, random_state = _Recorder(), _Recorder(), generator.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices), _Guard():
-            with first:
-                outputs = function(batch)
-            with second:
-                function(batch)
-    finally:
-        generator.set_state(random_state)
-        for storage, before in (second.given | first.given).values():
-            storage.copy_(before)
-    if first.outline != second.outline:
-        raise Untraceable("it differs from one call to the next; keep state in tensors, and change those in place")
-    return _without_constants(first.calls), outputs
-
-
-class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self.calls: list[Call] = []
-        self.given: dict[int, tuple[Any, Any]] = {}
-        """The memory that was there before, with a copy of what it held."""
+        self.obstacle: str | None = None
+        """Why repeating these kernels would not repeat the function."""
         self.outline: list[Any] = []
         """The calls, in a form that is equal for two recordings that do the same."""
+        self._calls: list[Call] = []
+        self._given: dict[int, tuple[Any, Any]] = {}  # memory that was there before, and a copy of what it held
         self._made: dict[int, tuple[int, Tensor]] = {}
         self._literals: dict[int, bytes] = {}
+        self._generators = [(torch.default_generator, torch.get_rng_state())]
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operation imports torch's compiler, which takes two seconds
+    def run(self, function: Function, batch: Batch) -> dict[str, Tensor]:
+        with _WaysOut(self._note), internals.intercepting(self._record):
+            return function(batch)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def undo(self) -> None:
+        for generator, state in reversed(self._generators):
+            generator.set_state(state)
+        for storage, before in self._given.values():
+            storage.copy_(before)
+
+    def uses(self, tensor: Tensor, outputs: dict[str, Tensor]) -> bool:
+        """Whether a kernel read `tensor`, or the function returned it."""
+        return _place(tensor) in self._given or _place(tensor) in map(_place, outputs.values())
+
+    def writes_to(self, tensors: list[Tensor]) -> bool:
+        return bool(self._written() & set(map(_place, tensors)))
+
+    def calls(self) -> list[Call]:
+        """The calls to repeat. One whose result is the same every time is left out, since that is still there."""
+        written = self._written()
+        constant: set[int] = set()
+        kept = []
+        for call in self._calls:
+            sources = [] if call.name in _TAKE_ONLY_A_SHAPE else call.tensors
+            results = {_place(tensor) for tensor in _tensors(call.result)}
+            is_random = torch.Tag.nondeterministic_seeded in call.op.tags
+            is_pure = not (is_random or internals.writes_to_arguments(call.op))
+            if is_pure and not results & written and all(_place(tensor) in constant for tensor in sources):
+                constant |= results
+            else:
+                kept.append(call)
+        return kept
+
+    def _written(self) -> set[int]:
+        return {_place(tensor) for call in self._calls for tensor in call.written}
+
+    def _note(self, obstacle: str) -> None:
+        """The function still runs to its end, so that its effects in Python happen once and in full."""
+        self.obstacle = self.obstacle or obstacle
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.data_dependent_output in op.tags or _has_dynamic_shape(op, args):
-            raise Untraceable(f"{op} makes what follows depend on a tensor's values")
-        for tensor in _tensors([args, list(kwargs.values())]):
-            if (place := _place(tensor)) not in self._made and place not in self.given:
-                self.given[place] = tensor.untyped_storage(), tensor.untyped_storage().clone()  # type: ignore[no-untyped-call, unused-ignore]
-        if op is _aten.lift_fresh.default:  # a new `torch.tensor(...)`, which may then be changed in place
-            op, self._literals[_place(args[0])] = _aten.clone.default, _contents(args[0])
+            self._note(f"it branches on a tensor's values, or takes a shape from them ({op})")
+        if op.namespace == "c10d":
+            self._note("it exchanges tensors between ranks")
+        given = [args, list(kwargs.values())]
+        self._generators += [(x, x.get_state()) for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
+        for tensor in _tensors(given):
+            if not self._knows(tensor):
+                self._given[_place(tensor)] = tensor.untyped_storage(), tensor.untyped_storage().clone()  # type: ignore[no-untyped-call, unused-ignore]
+        if _name(op) == "lift_fresh":  # a new `torch.tensor(...)`, which may then be changed in place
+            op, self._literals[_place(args[0])] = torch.ops.aten.clone.default, _contents(args[0])
         result = op(*args, **kwargs)
-        new = [
-            tensor for tensor in _tensors(result) if not (_place(tensor) in self._made or _place(tensor) in self.given)
-        ]
-        self._made.update({_place(tensor): (len(self.calls), tensor) for tensor in new})
-        changes = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
-        if changes or (new and op.overloadpacket not in _UNFILLED):
-            self.calls.append(
-                Call(op, _detached(args), {k: _detached(v) for k, v in kwargs.items()}, _detached(result))
-            )
-            self.outline.append((op, self._outlined([args, list(kwargs.values())])))
+        new = [tensor for tensor in _tensors(result) if not self._knows(tensor)]
+        self._made.update({_place(tensor): (len(self._calls), tensor) for tensor in new})
+        writes = internals.writes_to_arguments(op) and torch.Tag.inplace_view not in op.tags
+        if writes or (new and _name(op) not in _UNFILLED):
+            keywords = {name: _detached(value) for name, value in kwargs.items()}
+            self._calls.append(Call(op, _detached(args), keywords, _detached(result)))
+            self.outline.append((op, self._outlined(given)))
         return result
+
+    def _knows(self, tensor: Tensor) -> bool:
+        return _place(tensor) in self._made or _place(tensor) in self._given
 
     def _outlined(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -140,37 +141,33 @@ class _Recorder(TorchDispatchMode):
         return origin, value.shape, value.stride(), value.storage_offset()
 
 
-class _Guard(TorchFunctionMode):
-    """Refuses the ways out of torch that the recorder would not see."""
+class _WaysOut(TorchFunctionMode):
+    """Reports the calls that take values out of torch without running a kernel."""
+
+    def __init__(self, note: Callable[[str], None]) -> None:
+        super().__init__()
+        self._note = note
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _READ_VALUES:
-            raise Untraceable(f"Tensor.{function.__name__} takes values out of torch")
-        if function in _BUILD_FROM_LISTS and list(_tensors([each for each in args if not isinstance(each, Tensor)])):
-            raise Untraceable(f"{function.__name__}([...]) takes values out of torch; use torch.stack")
+        name = getattr(function, "__name__", "")
+        if name in _READ_VALUES:
+            self._note(f"Tensor.{name} takes values out of torch")
+        elif name in ("backward", "register_hook"):
+            self._note(f"it calls Tensor.{name}")
+        elif function in _BUILD_FROM_LISTS and list(_tensors([each for each in args if not isinstance(each, Tensor)])):
+            self._note(f"{name}([...]) takes values out of torch; use torch.stack")
         return function(*args, **(kwargs or {}))
 
 
+def _name(op: Any) -> str:
+    """Such as `add_`. Another library's operation keeps its namespace, so that it is not taken for torch's."""
+    return str(op.overloadpacket).removeprefix("aten.")
+
+
 def _has_dynamic_shape(op: Any, args: Any) -> bool:
-    if op is _aten.index.Tensor:
+    if _name(op) == "index":
         return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
     return torch.Tag.dynamic_output_shape in op.tags
-
-
-def _without_constants(calls: list[Call]) -> list[Call]:
-    """Drop the calls whose result is the same every time, and still there from the recording."""
-    changed = {_place(tensor) for call in calls for tensor in call.changed}
-    constant: set[int] = set()
-    kept = []
-    for call in calls:
-        sources = [] if call.op.overloadpacket in _TAKE_ONLY_A_SHAPE else call.tensors
-        results = {_place(tensor) for tensor in _tensors(call.result)}
-        repeats = not call.op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in call.op.tags
-        if repeats and not results & changed and all(_place(tensor) in constant for tensor in sources):
-            constant |= results
-        else:
-            kept.append(call)
-    return kept
 
 
 def _place(tensor: Tensor) -> int:

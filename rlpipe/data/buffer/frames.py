@@ -36,10 +36,10 @@ class FramePool:
         return self._frames.nbytes + self._index.nbytes + self._last_user.nbytes
 
     def obs(self, slots: Rows) -> NDArray[Any]:
-        return self._read(self._index[0, slots])
+        return self._read(self._index[0].take(slots, axis=0))
 
     def next_obs(self, slots: Rows) -> NDArray[Any]:
-        return self._read(self._index[1, slots])
+        return self._read(self._index[1].take(slots, axis=0))
 
     def write(self, rows: Rows, previous: Rows, obs: NDArray[Any], next_obs: NDArray[Any]) -> NDArray[np.bool_]:
         """Store some rows, and return where `obs` is the `next_obs` of row `previous`.
@@ -86,7 +86,7 @@ class FramePool:
         return self._frames.take(index, axis=0).reshape(len(index), *self._shape)
 
     def _evict(self, rows: Rows) -> None:
-        index = self._index[:, rows % self._capacity]
+        index = self._index.take(rows % self._capacity, axis=1)
         self._free += sorted(set(index[self._last_user[index] == rows[:, None]].tolist()))
 
     def _store(self, frames: NDArray[Any]) -> NDArray[np.int32]:

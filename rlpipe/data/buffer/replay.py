@@ -130,6 +130,11 @@ class ReplayBuffer:
             middleware.sampled(batch)
         return batch
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether this view has no middleware, so that nothing about one batch bears on the next."""
+        return not self._middleware
+
     def learned(self, batch: Batch) -> None:
         """Tell the middleware what came of a batch that this view gave."""
         for middleware in self._middleware:

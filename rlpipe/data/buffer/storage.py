@@ -29,6 +29,8 @@ class Storage:
         self.capacity = capacity
         self.stop = 0
         """The number that the next row will get."""
+        self.row_bytes = 0
+        """The size of one sampled transition."""
         self.listeners: list[Callable[[Rows], None]] = []
         self._columns = Batch()
         self._pools: Any = None  # a FramePool, or a Batch of them for nested observations
@@ -72,13 +74,14 @@ class Storage:
                 successor = self._successor[last]
                 valid[k] = successor > 0
                 window[k] = last = np.where(valid[k], successor % self.capacity, last)
-            batch.reward, batch.discount = n_step_return(self._columns.reward[window], valid, gamma)
+            totals = n_step_return(self._columns.reward[window], valid, gamma)
+            batch.reward, batch.discount = (each.astype(np.float32) for each in totals)
             for name, column in self._columns.items():
                 if name in ("terminated", "truncated") or name.startswith("next_"):
                     batch[name] = column[last]
-        batch.obs = tree_map(lambda pool: pool.obs(slots), self._pools)
-        batch.next_obs = tree_map(lambda pool: pool.next_obs(last), self._pools)
-        batch.row = rows
+        batch["obs"] = tree_map(lambda pool: pool.obs(slots), self._pools)
+        batch["next_obs"] = tree_map(lambda pool: pool.next_obs(last), self._pools)
+        batch["row"] = rows
         return batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -124,6 +127,7 @@ class Storage:
 
     def _allocate(self, example: Batch) -> None:
         check_replay_fits(self.capacity, example.obs, example.next_obs)
+        self.row_bytes = sum(leaf.nbytes for _, leaf in leaves(example))
         self._layout = {path: leaf.shape for path, leaf in leaves(example)}
         self._pools = tree_map(lambda leaf: FramePool(self.capacity, leaf), example.obs)
         plain = Batch({name: value for name, value in example.items() if name not in ("obs", "next_obs")})

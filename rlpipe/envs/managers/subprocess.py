@@ -117,7 +117,9 @@ class SubprocessEnvManager(EnvManager):
                 failures[share] = error
                 if self._restarts + len(failures) > self.settings.max_restarts:
                     if self.settings.max_restarts:
-                        raise RunError(f"{error}\nAll {self._restarts} of env.manager.max_restarts are used.") from None
+                        raise RunError(
+                            f"{error}\nAll {self.settings.max_restarts} of env.manager.max_restarts are used."
+                        ) from None
                     raise
         return results, failures
 

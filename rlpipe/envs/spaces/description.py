@@ -1,7 +1,8 @@
 """What must be known of an env to act in it, in a form that a weights file can hold."""
 
+import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -11,22 +12,27 @@ from gymnasium import spaces
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.actions import ActionCodec
-from rlpipe.envs.spaces.observations import ObservationCodec, observation_codec
+from rlpipe.envs.spaces.observations import ChannelAxis, ObservationCodec, observation_codec
 from rlpipe.envs.spaces.records import Array, Space
 from rlpipe.envs.spaces.serialization import space_from_json, space_to_json
 from rlpipe.utils.errors import UsageError
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class EnvDescription:
+    """An env's id and spaces, with the codecs between those spaces and a network."""
+
     env_id: str | None
     observation_space: Space
     action_space: Space
     mask_in_info: bool = False
     """Whether the env offers `info["action_mask"]`."""
+    channel_axis: ChannelAxis = "auto"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EnvDescription, (self.env_id, self.observation_space, self.action_space, self.mask_in_info)
+        return EnvDescription, tuple(getattr(self, each.name) for each in fields(self))
 
     @property
     def name(self) -> str:
@@ -34,7 +40,32 @@ class EnvDescription:
 
     @cached_property
     def observations(self) -> ObservationCodec:
-        return observation_codec(self.observation_space)
+        return observation_codec(self.observation_space, self.channel_axis)
+
+    def set_channel_axis(self, axis: ChannelAxis) -> None:
+        self.channel_axis = axis
+        vars(self).pop("observations", None)
+
+    def settle_channel_axis(self, axis: ChannelAxis, check: Callable[["EnvDescription"], None]) -> ChannelAxis:
+        """Set the axis, run `check`, and return the axis. `auto` gives way to a model that was made for `shorter`."""
+        self.set_channel_axis(axis)
+        try:
+            check(self)
+        except UsageError as error:
+            shape = self.observations.shape
+            self.set_channel_axis("shorter")
+            if axis != "auto" or self.observations.shape == shape:
+                raise
+            try:
+                check(self)
+            except UsageError:
+                raise error from None
+            log.warning(
+                "The model takes observations of %s as (channels, height, width) = %s, where %s is more likely; "
+                "set env.channel_axis to first or last",
+                *(self.name, self.observations.shape, shape),
+            )
+        return self.channel_axis
 
     @cached_property
     def actions(self) -> ActionCodec:
@@ -47,7 +78,7 @@ class EnvDescription:
 
     @cached_property
     def raw_space(self) -> Space:
-        """Of what managers move for each observation: that, and beside it a mask from the info."""
+        """The space of what managers move: the observation, paired with the action mask if that comes from the info."""
         if not self.mask_in_info:
             return self.observation_space
         return spaces.Tuple([self.observation_space, spaces.MultiBinary(sum(self.actions.choices))])
@@ -86,12 +117,13 @@ class EnvDescription:
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
             "mask_in_info": self.mask_in_info,
+            "channel_axis": self.channel_axis,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvDescription":
         observations, actions = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
-        return cls(data["env_id"], observations, actions, data["mask_in_info"])
+        return cls(data["env_id"], observations, actions, data["mask_in_info"], data.get("channel_axis", "shorter"))
 
     @cached_property
     def _mask_field(self) -> str | None:

@@ -6,7 +6,7 @@ operations that arrays and tensors share.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -16,6 +16,7 @@ from rlpipe.envs.spaces.records import Space, is_composite, parts, record_type
 from rlpipe.utils.errors import UsageError
 
 Shape = tuple[int, ...]
+ChannelAxis = Literal["auto", "first", "last", "shorter"]
 
 
 class ObservationCodec(ABC):
@@ -34,13 +35,13 @@ class ObservationCodec(ABC):
         return self.encode(np.zeros(count, record_type(self._space)))
 
 
-def observation_codec(space: Space) -> ObservationCodec:
+def observation_codec(space: Space, channel_axis: ChannelAxis = "auto") -> ObservationCodec:
     if is_composite(space) and len(parts(space)):
-        return _Composite(space)
+        return _Composite(space, channel_axis)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _OneHot(space)
     if isinstance(space, spaces.Box) and _is_image(space):
-        return _Image(space)
+        return _Image(space, channel_axis)
     if isinstance(space, spaces.Box | spaces.MultiBinary) and 0 not in space.shape:
         return _Values(space)
     raise UsageError(
@@ -59,7 +60,7 @@ def _has_pixels(space: spaces.Box) -> bool:
 
 
 def _storable(rows: Any, stays_uint8: bool) -> Any:
-    """In a dtype that torch computes with. A network scales a uint8 image to [0, 1], which suits only pixels."""
+    """`rows` in a dtype that torch computes with. Only pixels may stay uint8 images, which get scaled to [0, 1]."""
     if not isinstance(rows, np.ndarray):
         return rows if stays_uint8 else rows.float()
     if stays_uint8 or rows.dtype.kind != "u":
@@ -74,22 +75,21 @@ class _Values(ObservationCodec):
         super().__init__(space)
         shape = space.shape or ()
         self.shape = shape if len(shape) in (1, 2) else (int(np.prod(shape)),)
-        self._is_uint8 = space.dtype == np.uint8
+        # A rollout of uint8 matrices would have the rank of a batch of images, and be scaled as one.
+        self._is_uint8 = space.dtype == np.uint8 and len(self.shape) == 1
 
     def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
         return _storable(rows if rows.shape[1:] == self.shape else rows.reshape(-1, *self.shape), self._is_uint8)
 
 
 class _Image(ObservationCodec):
-    """`[channels, height, width]`, from grey pixels, an image, or a stack of images.
+    """`[channels, height, width]`, from grey pixels, an image, or a stack of images."""
 
-    Of an image's two outer axes, the shorter holds the channels.
-    """
-
-    def __init__(self, space: spaces.Box) -> None:
+    def __init__(self, space: spaces.Box, channel_axis: ChannelAxis) -> None:
         super().__init__(space)
         *frames, first, middle, last = space.shape if len(space.shape) > 2 else (1, *space.shape)
-        self._channels_last, self._pixels = last < first, _has_pixels(space)
+        self._channels_last = len(space.shape) > 2 and _has_channels_last(first, middle, last, channel_axis)
+        self._pixels = _has_pixels(space)
         channels, height, width = (last, first, middle) if self._channels_last else (first, middle, last)
         self.shape = (channels * int(np.prod(frames)), height, width)
 
@@ -97,6 +97,14 @@ class _Image(ObservationCodec):
         if self._channels_last:
             rows = rows.swapaxes(-3, -1).swapaxes(-2, -1)
         return _storable(rows.reshape(-1, *self.shape), self._pixels)
+
+
+def _has_channels_last(first: int, middle: int, last: int, channel_axis: ChannelAxis) -> bool:
+    if channel_axis in ("first", "last"):
+        return channel_axis == "last"
+    if channel_axis == "auto" and (first == middle) != (middle == last):  # a board may have more planes than rows
+        return first == middle
+    return last < first
 
 
 class _OneHot(ObservationCodec):
@@ -118,9 +126,9 @@ class _OneHot(ObservationCodec):
 class _Composite(ObservationCodec):
     """A `Batch` with a field for each key of a Dict, or "0", "1", ... for a Tuple."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, channel_axis: ChannelAxis) -> None:
         super().__init__(space)
-        self._parts = [(field, str(key), observation_codec(part)) for field, key, part in parts(space)]
+        self._parts = [(field, str(key), observation_codec(part, channel_axis)) for field, key, part in parts(space)]
         self.shape = tuple(array.shape[1:] for array in in_order(self.zeros(1)))
 
     def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:

@@ -1,14 +1,13 @@
 """Advantage estimation."""
 
-from typing import Any
-
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config
 from rlpipe.framework.middleware.replay import as_buffer
 from rlpipe.policy.actor import Actor
-from rlpipe.policy.actor_critic import ActorCriticPolicy
-from rlpipe.policy.base import policy_of
+from rlpipe.policy.actor_critic import HasValues, estimate_advantages
+from rlpipe.policy.base import label, policy_of
+from rlpipe.policy.settings import RolloutSettings
 from rlpipe.utils.errors import UsageError
 
 
@@ -22,16 +21,20 @@ class gae_estimator(Bundled):
 
     def __init__(self, cfg: Config, policy: Actor, buffer_: ReplayBuffer | None = None) -> None:
         super().__init__(cfg)
-        found = policy_of(policy)
-        if not isinstance(found, ActorCriticPolicy):
-            raise UsageError(f"gae_estimator needs state values, which {found.names[0]} lacks; use data_pusher")
-        self.policy: ActorCriticPolicy[Any] = found
+        self.policy = policy_of(policy)
+        name = label(type(self.policy))
+        if not isinstance(policy_of(policy), HasValues):
+            raise UsageError(f"gae_estimator needs state values, which {name} lacks; use data_pusher")
+        if not isinstance(self.policy.settings.collect, RolloutSettings):
+            raise UsageError(
+                f"gae_estimator needs gae_lambda; derive {name}'s Settings from rlpipe.policy.OnPolicySettings"
+            )
         self.buffers = [] if buffer_ is None else [as_buffer(buffer_)]
         self.writes = (self.buffers[0].storage,) if self.buffers else ("train_data",)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         self.policy.reward_scale.observe(self.trajectories(ctx))
-        ctx.trajectories = self.policy.estimate(self.trajectories(ctx), revalue=bool(ctx.policy_lag))
+        ctx.trajectories = estimate_advantages(self.policy, self.trajectories(ctx), revalue=bool(ctx.policy_lag))
         if self.buffers:
             self.buffers[0].push(ctx.trajectories)
         else:

@@ -10,6 +10,7 @@ from rlpipe.data.batch import Batch
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.runtime import current_task
 from rlpipe.framework.scheduler import Role
+from rlpipe.policy.base import Policy
 from rlpipe.utils.errors import UsageError
 
 Config = Any
@@ -32,6 +33,15 @@ class Bundled:
     def shared(self) -> dict[str, Any]:
         """What it holds that other middleware may hold too, for a snapshot to save once."""
         return {name: vars(self)[name] for name in ("policy", "buffers") if name in vars(self)}
+
+    def setting(self, key: str, policy: Policy[Any] | None, default: Any = None) -> Any:
+        """The config's value of `policy.KEY`, unless that setting of `policy` has been changed since."""
+        if policy and key in policy.live_settings.changes:
+            return policy.live_settings.changes[key]
+        value = self.cfg["policy"]
+        for name in key.split("."):
+            value = value.get(name, default)
+        return value
 
     def seeds(self, purpose: str) -> np.random.SeedSequence:
         return current_task().seeds(purpose, self.cfg.seed if self.cfg else None)

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from rlpipe.framework.middleware.base import Config, Random
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.scheduler import Role
 from rlpipe.policy.actor import Actor
-from rlpipe.policy.base import policy_of
+from rlpipe.policy.base import Policy, label, policy_of
+from rlpipe.policy.checks import check_env
 from rlpipe.utils.distributed import pulse, totals
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import integer_seeds
@@ -32,6 +33,11 @@ def as_manager(envs: object) -> EnvManager:
     if not isinstance(envs, EnvManager):
         raise UsageError(f"Expected an env manager, such as SerialEnvManager([make_env] * 8), but got {envs!r}")
     return envs
+
+
+def check_fit(cfg: Config, policy: Policy[Any], envs: EnvManager) -> None:
+    """Have the envs read images as the config says, and refuse a policy that cannot act in them."""
+    envs.description.settle_channel_axis(cfg.env.channel_axis, partial(check_env, policy))
 
 
 def _with_rows(old: Batch, new: Batch, rows: list[int]) -> dict[str, Any]:
@@ -52,7 +58,7 @@ class _Collector(Random, ABC):
         self._needs = self.policy.explores_with if self._actor.explores else ()
         self.reads = ("collect_kwargs",) if self._needs else ()
         if random_collect_size and "random_collect_size" not in self.policy.Settings.model_fields:
-            raise UsageError(f"{self.policy.names[0]} learns only from its own actions; remove random_collect_size")
+            raise UsageError(f"{label(type(self.policy))} learns only from its own actions; remove random_collect_size")
         default = getattr(self.policy.settings, "random_collect_size", 0)
         self.random_collect_size: int = default if random_collect_size is None else random_collect_size
         self._obs: Any = None
@@ -60,7 +66,7 @@ class _Collector(Random, ABC):
         self._streams = np.zeros(self.envs.num_envs, np.int64)
 
     def on_start(self, task: Task) -> None:
-        self.policy.check_env(self.envs.description)
+        check_fit(self.cfg, self.policy, self.envs)
         for stage in task.active():  # of this node, which need not hold the learner's buffer
             for written in getattr(stage.middleware, "writes", None) or ():
                 if isinstance(written, Storage):
@@ -72,7 +78,8 @@ class _Collector(Random, ABC):
         if self._obs is None:
             self._start_episodes(ctx)
         spare = self.envs.spare_cores  # after acting, torch's other threads spin on cores that the workers need
-        with nullcontext() if spare is None else torch_threads(min(torch.get_num_threads(), 1 + spare)):
+        threads = nullcontext() if spare is None else torch_threads(min(torch.get_num_threads(), 1 + spare))
+        with threads, self.policy.compute.undisturbed():
             ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
         steps, episodes = totals(ctx.trajectories.reward.size, len(ctx.finished_episodes))
         ctx.env_step += int(steps)
@@ -147,7 +154,7 @@ class StepCollector(_Collector):
 
     @property
     def _steps(self) -> int:
-        return int(-(-self.cfg.policy.collect.n_sample // self.envs.num_envs))
+        return int(-(-self.setting("collect.n_sample", self.policy) // self.envs.num_envs))
 
     def on_start(self, task: Task) -> None:
         super().on_start(task)
@@ -172,7 +179,7 @@ class EpisodeCollector(_Collector):
         self._whole: list[tuple[Batch, Episode | None]] = []
 
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
-        count = self.cfg.policy.collect.n_episode
+        count = self.setting("collect.n_episode", self.policy)
         while len(self._whole) < count:
             step, episodes = self._step(ctx)
             self._recent.append(step)

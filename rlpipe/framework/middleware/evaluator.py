@@ -7,12 +7,12 @@ from typing import Any
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config
-from rlpipe.framework.middleware.collector import as_manager
+from rlpipe.framework.middleware.collector import as_manager, check_fit
 from rlpipe.framework.runtime import Task, current_task
 from rlpipe.framework.scheduler import Role
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
-from rlpipe.tools.evaluate import play
+from rlpipe.policy.episodes import play
 from rlpipe.utils.pacing import Every
 from rlpipe.utils.seeding import seed_sequence
 
@@ -37,14 +37,15 @@ class interaction_evaluator(Bundled):
         return (self._due.last // period + 1) * period if period else math.inf
 
     def on_start(self, task: Task) -> None:
-        self.policy.check_env(self.envs.description)
+        check_fit(self.cfg, self.policy, self.envs)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         if not self._due(ctx.train_iter):
             return
         env = self.cfg.env
         seeds = seed_sequence(self.cfg.seed, "evaluate", ctx.train_iter)
-        episodes = play(self.policy.eval_mode, self.envs, env.n_evaluator_episode, seeds, env.max_evaluator_steps)
+        with self.policy.compute.undisturbed():
+            episodes = play(self.policy.eval_mode, self.envs, env.n_evaluator_episode, seeds, env.max_evaluator_steps)
         returns, lengths = [each.score for each in episodes], [each.length for each in episodes]
         ctx.eval_output = Evaluation(returns, lengths, ctx.env_step, ctx.train_iter, self.policy.weights())
         ctx.eval_value = ctx.eval_output.mean_return

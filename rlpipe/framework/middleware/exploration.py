@@ -3,7 +3,7 @@
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config
 from rlpipe.framework.scheduler import Role
-from rlpipe.policy.epsilon import EpsilonSettings
+from rlpipe.policy.settings import EpsilonSettings
 
 
 class eps_greedy_handler(Bundled):

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, overload
 
 import torch
@@ -13,8 +14,9 @@ from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
 from rlpipe.framework.middleware.replay import Buffers, offpolicy_data_fetcher
 from rlpipe.framework.runtime import Task, current_task
-from rlpipe.policy.actor_critic import ActorCriticPolicy
-from rlpipe.policy.base import Policy, policy_of
+from rlpipe.policy.actor_critic import HasValues
+from rlpipe.policy.base import BUNDLED, Policy, label, policy_of
+from rlpipe.policy.settings import LearnSettings
 from rlpipe.utils.distributed import copy_from_rank_zero, from_rank_zero, get_world_size
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.pacing import Every
@@ -33,16 +35,24 @@ class trainer(Random):
         super().__init__(cfg)
         self.policy = policy_of(policy)
         self._log_due = Every(log_freq)
+        self._needs_advantages = isinstance(self.policy, HasValues)
 
     def on_start(self, task: Task) -> None:
-        if task.session.max_env_step is None and self.policy.has_schedule:
-            raise UsageError("A linear schedule needs a step budget; set max_env_step, or make the schedule constant")
+        if task.session.max_env_step is None and (keys := _follow_the_budget(self.policy.settings.learn)):
+            raise UsageError(f"policy.learn.{keys[0]} needs a step budget; set max_env_step, or remove that schedule")
         if get_world_size() > 1:  # ranks that start alike and average their gradients stay alike
             self.policy.load_state_dict(from_rank_zero(self.policy.state_dict()))
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         self._note_rewards(ctx)
-        self._conclude(ctx, self._learn(ctx))
+        with self._learning():
+            updates = self._learn(ctx)
+        self._conclude(ctx, updates)
+
+    def _learning(self) -> AbstractContextManager[None]:
+        """A user's `learn` may change the model between any two updates, and the bundled ones do not."""
+        is_bundled = type(self.policy).__module__.startswith(BUNDLED)
+        return self.policy.compute.undisturbed() if is_bundled else nullcontext()
 
     def _note_rewards(self, ctx: OnlineRLContext) -> None:
         if isinstance(ctx.trajectories, Batch) and "advantage" not in ctx.trajectories:  # or gae_estimator has
@@ -55,18 +65,19 @@ class trainer(Random):
         return self.policy.train_on(ctx.train_data, self.rng, current_task().session.remaining)
 
     def _check_data(self, data: Batch) -> None:
-        name, views = self.policy.names[0], self.policy.views
+        name, views = label(type(self.policy)), self.policy.views
         if not isinstance(data, Batch):
             raise UsageError(f"ctx.train_data must be a Batch, not {type(data).__name__}")
         if not all(isinstance(data.get(view), Batch) for view in views):
             raise UsageError(f"{name} learns from a dict of buffer views named {' and '.join(views)}; pass one")
-        if isinstance(self.policy, ActorCriticPolicy) and "advantage" not in (data[views[0]] if views else data):
+        if self._needs_advantages and "advantage" not in (data[views[0]] if views else data):
             raise UsageError(f"{name} needs advantages, which its data lacks; add gae_estimator before the learner")
 
     def _conclude(self, ctx: OnlineRLContext, updates: list[Metrics]) -> None:
         if updates:
             ctx.train_output = _means(updates)
             self._check_finite(ctx, ctx.train_output, len(updates))
+            ctx.train_output |= self.policy.compute.schedule.metrics(self.policy.settings.learn)
             ctx.train_iter += len(updates)
             copy_from_rank_zero(self.policy.model.buffers())  # batch norm's statistics follow each rank's own data
             if self._log_due(ctx.train_iter):
@@ -76,7 +87,7 @@ class trainer(Random):
 
     def _check_finite(self, ctx: OnlineRLContext, means: dict[str, float], count: int) -> None:
         broken = [name for name, mean in means.items() if not math.isfinite(mean)]
-        if not broken and self.policy.is_finite():
+        if not broken and self.policy.compute.is_finite():
             return
         data = Batch(trajectories=ctx.trajectories or Batch(), train_data=ctx.train_data or Batch())
         sources = [f"ctx.{path}" for path, leaf in leaves(data) if not torch.as_tensor(leaf).isfinite().all()]
@@ -86,7 +97,7 @@ class trainer(Random):
             else "Its data was finite; try a lower policy.learn.learning_rate, or smaller rewards and observations"
         )
         raise RunError(
-            f"{self.policy.names[0]}'s {', '.join(broken) or 'weights'} became NaN or infinite in updates "
+            f"{label(type(self.policy))}'s {', '.join(broken) or 'weights'} became NaN or infinite in updates "
             f"{ctx.train_iter + 1} to {ctx.train_iter + count}, at env step {ctx.env_step}. {cause}. "
             "The saved weights are from before this."
         )
@@ -113,11 +124,11 @@ class OffPolicyLearner(trainer):
 
     def __init__(self, cfg: Config, policy: Policy[Any], buffer_: Buffers, log_freq: int | None = None) -> None:
         super().__init__(cfg, policy, log_freq)
-        name, views = self.policy.names[0], self.policy.views
+        name, views = label(type(self.policy)), self.policy.views
         if self.policy.on_policy:
             raise UsageError(f"{name} does not learn from replay; use gae_estimator and multistep_trainer")
         self._fetch = offpolicy_data_fetcher(cfg, buffer_)
-        self.buffers = self._fetch.buffers
+        self._fetch.learner, self.buffers = self.policy, self._fetch.buffers
         if set(self._fetch.views) != set(views):
             needed = f"a dict of buffer views named {' and '.join(views)}" if views else "one buffer"
             raise UsageError(f"{name} learns from {needed}; pass that to OffPolicyLearner")
@@ -140,12 +151,9 @@ class OffPolicyLearner(trainer):
     def __call__(self, ctx: OnlineRLContext) -> None:
         self._note_rewards(ctx)
         updates: list[Metrics] = []
-        for _ in range(self.policy.settings.learn.update_per_collect):
-            self._fetch.fetch(ctx)
-            if ctx.train_data is None:
-                break
-            updates += self._learn(ctx)
-            self._fetch.report()
+        with self._learning():
+            for _ in self._fetch.fetch(ctx, getattr(self.policy.settings.learn, "update_per_collect", 1)):
+                updates += self._learn(ctx)
         self._conclude(ctx, updates)
 
 
@@ -153,12 +161,22 @@ def format_metrics(metrics: dict[str, float]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
 
 
+def _follow_the_budget(learn: LearnSettings) -> list[str]:
+    """The keys whose schedules go by the fraction of `max_env_step` that has passed."""
+    keys = [key for key, value in learn if key.endswith("_schedule") and value not in ("constant", "kl")]
+    return keys + ["lr_warmup"] * (0 < learn.lr_warmup < 1)
+
+
 def _means(updates: list[Metrics]) -> dict[str, float]:
     """The mean of each metric, in one transfer from the device."""
     tensors = [value for metrics in updates for value in metrics.values()]
-    values = map(float, tensors if tensors and tensors[0].is_cpu else torch.stack(tensors).tolist())
+    on_gpu = tensors and all(getattr(each, "is_cuda", False) for each in tensors)
+    values = iter(torch.stack(tensors).tolist() if on_gpu else tensors)
     series: dict[str, list[float]] = {}
     for metrics in updates:
         for name in metrics:
-            series.setdefault(name, []).append(next(values))
+            try:
+                series.setdefault(name, []).append(float(next(values)))
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise UsageError(f"The metric {name} should be one number, such as a mean ({error})") from None
     return {name: sum(each) / len(each) for name, each in series.items()}

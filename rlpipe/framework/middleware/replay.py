@@ -2,6 +2,9 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
 
 from rlpipe.data.batch import Batch
 from rlpipe.data.buffer import ReplayBuffer
@@ -9,13 +12,16 @@ from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config, Random
 from rlpipe.framework.runtime import Task
-from rlpipe.utils.distributed import on_any_rank
+from rlpipe.framework.session.declarations import CollectsAtRandom
+from rlpipe.policy.base import Policy
+from rlpipe.utils.distributed import get_world_size, on_any_rank
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 Buffers = ReplayBuffer | Mapping[str, ReplayBuffer]
 
+_BYTES_AT_ONCE = 2**18
 _PATIENCE = 1000  # fetches in a row that find too few rows and no growth, before a warning
 
 
@@ -54,12 +60,10 @@ class offpolicy_data_fetcher(Random):
         self.views = tuple(buffer_) if isinstance(buffer_, Mapping) else ()
         given = buffer_.values() if isinstance(buffer_, Mapping) else [buffer_]
         self.buffers = [as_buffer(each) for each in given]
-        self._size: int = cfg.policy.learn.batch_size
-        self._nstep: int = cfg.policy.get("nstep", 1)
-        self._gamma: float = cfg.policy.get("discount_factor", 1.0)
+        self.learner: Policy[Any] | None = None
+        """The policy that learns from these batches, whose settings may change during the run."""
         self._first_step: int = cfg.policy.get("random_collect_size", 0)
         self._held = self._misses = 0
-        self._batches: list[Batch] = []
         for buffer in self.buffers:
             if cfg.policy.get("priority") and not buffer.uses(PriorityReplay):
                 replay = cfg.policy.other.replay_buffer
@@ -71,38 +75,54 @@ class offpolicy_data_fetcher(Random):
             )
 
     @property
+    def _size(self) -> int:
+        return int(self.setting("learn.batch_size", self.learner))
+
+    @property
     def reads(self) -> tuple[object, ...]:  # type: ignore[override]
         """A buffer that was filled beforehand needs no writer."""
         return tuple(buffer.storage for buffer in self.buffers if len(buffer) < self._size)
 
     def on_start(self, task: Task) -> None:
-        self._first_step = max(task.declared("random_collect_size"), default=0)
+        self._first_step = max((each.random_collect_size for each in task.find(CollectsAtRandom)), default=0)
+        if self.learner is None and len(policies := task.session.policies) == 1:
+            self.learner = policies[0]
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
-        self.fetch(ctx)
-        yield
-        self.report()
+        for _ in self.fetch(ctx):
+            yield
 
-    def report(self) -> None:
-        """Tell each buffer what the trainer made of its batch."""
-        for buffer, batch in zip(self.buffers, self._batches, strict=False):
-            buffer.learned(batch)
-
-    def fetch(self, ctx: OnlineRLContext) -> None:
-        ctx.train_data, self._batches = None, []
+    def fetch(self, ctx: OnlineRLContext, count: int = 1) -> Iterator[Batch]:
+        """Put up to `count` batches in `ctx.train_data`, one after another, and report on each when it is done with."""
+        ctx.train_data = None
         if ctx.env_step < self._first_step:
             return
-        drawn = [buffer.draw(self._size, self.rng) for buffer in self.buffers]
-        if on_any_rank(any(rows is None for rows in drawn)):
-            self._note_miss()
-            return
-        self._misses = 0
-        self._batches = batches = [
-            buffer.take(rows, nstep=self._nstep, gamma=self._gamma)
-            for buffer, rows in zip(self.buffers, drawn, strict=True)
-            if rows is not None
-        ]
-        ctx.train_data = Batch(dict(zip(self.views, batches, strict=True))) if self.views else batches[0]
+        size, nstep = self._size, self.setting("nstep", self.learner, 1)
+        gamma = self.setting("discount_factor", self.learner, 1.0) if nstep > 1 else 1.0
+        while count:
+            together = min(count, self._batches_at_once)
+            drawn: list[Any] = [[buffer.draw(size, self.rng) for _ in range(together)] for buffer in self.buffers]
+            if on_any_rank(any(rows[0] is None for rows in drawn)):
+                ctx.train_data = None
+                self._note_miss()
+                return
+            self._misses, count = 0, count - together
+            pairs = zip(self.buffers, drawn, strict=True)
+            taken = [buffer.take(np.concatenate(rows), nstep=nstep, gamma=gamma) for buffer, rows in pairs]
+            for start in range(0, together * size, size):
+                batches = taken if together == 1 else [each[start : start + size] for each in taken]
+                ctx.train_data = Batch(dict(zip(self.views, batches, strict=True))) if self.views else batches[0]
+                yield ctx.train_data
+                for buffer, batch in zip(self.buffers, batches, strict=True):
+                    buffer.learned(batch)
+
+    @property
+    def _batches_at_once(self) -> int:
+        """Reading several small batches takes little longer than reading one, and gives the same ones."""
+        buffer = self.buffers[0]
+        if self.views or not buffer.is_uniform or not len(buffer) or get_world_size() > 1:
+            return 1
+        return max(1, _BYTES_AT_ONCE // (self._size * buffer.storage.row_bytes))
 
     def _note_miss(self) -> None:
         held = sum(map(len, self.buffers))

@@ -9,18 +9,16 @@ from typing import Any
 
 from rlpipe.config.dump import as_yaml, differences
 from rlpipe.config.loading import load_config
+from rlpipe.config.stored import AUTO, RESUME_VARIABLE
 from rlpipe.framework.session.recorder import Recorder
 from rlpipe.run.folder import Run, is_vacant
-from rlpipe.run.origin import RESUME_VARIABLE, Origin
+from rlpipe.run.origin import Origin
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 
 log = logging.getLogger(__name__)
 
-AUTO = "auto"
-"""In place of a folder to resume: the one that `exp_name` names, if a run has begun there."""
-
-_FIXED = ("policy.type", "policy.model.", "env.env_id")
+_FIXED = ("policy.type", "policy.model.", "policy.learn.optimizer.", "env.env_id", "env.channel_axis")
 _INCIDENTAL = ("exp_name",)
 
 
@@ -42,7 +40,7 @@ class Archive:
         self.recorder = Recorder(self.run, config["metrics"]["every_steps"])
 
     def rewind(self, recorder_state: dict[str, Any] | None) -> None:
-        """Once a snapshot has loaded: make the folder say what it said then, under the present config."""
+        """Put the folder back as it was at the snapshot that has loaded, but with the present config."""
         for key, (old, new) in self._changes.items():
             log.info("%s changes from %s to %s", key, old, new)
         write_atomically(self.run.config_path, as_yaml(self._config).encode())
@@ -51,7 +49,7 @@ class Archive:
         self.recorder.rewind(recorder_state)
 
     def start_over(self) -> None:
-        """Resume a run that has no snapshot. If it did not just die young, that would destroy its results."""
+        """Restart a run that died before its first snapshot. Any other is refused, since its results would be lost."""
         run = self.run
         ended = run.summary_path.exists() and run.summary["status"] in ("solved", "finished")
         if ended or (run.checkpoint_dir.exists() and not run.snapshot_dir.exists()):
@@ -91,6 +89,6 @@ class Archive:
             return {}
         changes = differences(load_config(self.run.config_path), self._config)
         for key, (old, new) in changes.items():
-            if key.startswith(_FIXED) and None not in (old, new):
+            if f"{key}.".startswith(_FIXED) and None not in (old, new):
                 raise UsageError(f"{self.run.path} has {key} {old}, and cannot go on with {new}; start a new run")
         return {key: change for key, change in changes.items() if key not in _INCIDENTAL}

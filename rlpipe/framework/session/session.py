@@ -1,4 +1,4 @@
-"""Everything about a run that no middleware should have to ask for."""
+"""The session: what every run gets without a middleware asking for it."""
 
 import logging
 import signal
@@ -6,30 +6,33 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rlpipe.compute.threads import suitable_threads, torch_threads
+import torch
+
+from rlpipe.compute.threads import torch_threads
 from rlpipe.config.compile import is_compiled
 from rlpipe.config.dump import as_data
 from rlpipe.config.schema import RunSettings
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.framework.context import Context, Evaluation, OnlineRLContext
+from rlpipe.framework.core import TaskCore
+from rlpipe.framework.router import node
 from rlpipe.framework.scheduler import Role
 from rlpipe.framework.session.archive import Archive
+from rlpipe.framework.session.declarations import HasBudget, HasConfig, HasEnvs, HasPolicy, HasSummary
 from rlpipe.framework.session.display import Progress, log_to_stderr, time_table
 from rlpipe.framework.session.recovery import Snapshots
 from rlpipe.framework.session.state import TaskState, named_stages
 from rlpipe.policy.base import Policy
+from rlpipe.policy.registry import locate_code
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.utils.command import launched_processes
 from rlpipe.utils.distributed import from_rank_zero, get_rank, in_group, on_any_rank, totals
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.signals import Stopped, StopRequest
-
-if TYPE_CHECKING:
-    from rlpipe.framework.runtime import Task
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +43,12 @@ class Session:
     It finds the config through the task's middleware. A task whose middleware have none writes nothing.
     """
 
-    def __init__(self, task: "Task") -> None:
+    def __init__(self, task: TaskCore) -> None:
         self._task = task
         self.resume: str | None = None
         """A run folder to continue, or `auto`. It takes the place of RLPIPE_RESUME."""
         self.recipe: dict[str, Any] | None = None
-        """For `Origin`."""
+        """How `rlpipe.train` was called, for `origin.json`."""
         self.max_env_step: int | None = None
         self.remaining = 1.0
         """The share of the step budget that was left when this iteration began, so the last updates still move."""
@@ -55,6 +58,7 @@ class Session:
         self.stop = StopRequest()
         self.stopping = False
         """Whether the run is to end here because of a signal to any rank."""
+        self._policies: list[Policy[Any]] = []
         self._started: set[int] = set()
         self._archive: Archive | None = None  # on the one process that writes the folder
         self._snapshots: Snapshots | None = None  # on every rank of the learner
@@ -63,7 +67,7 @@ class Session:
 
     @property
     def cfg(self) -> Any:
-        return next(filter(is_compiled, self._task.declared("cfg")), None)
+        return next((each.cfg for each in self._task.find(HasConfig) if is_compiled(each.cfg)), None)
 
     @property
     def settings(self) -> RunSettings:
@@ -72,12 +76,12 @@ class Session:
 
     @property
     def policies(self) -> list[Policy[Any]]:
-        return list(dict.fromkeys(self._task.declared("policy", Policy)))
+        return list(dict.fromkeys(x.policy for x in self._task.find(HasPolicy) if isinstance(x.policy, Policy)))
 
     @cached_property
     def env(self) -> EnvDescription | None:
         """The env of the task's first collector or evaluator."""
-        return next((envs.description for envs in self._task.declared("envs", EnvManager)), None)
+        return next((x.envs.description for x in self._task.find(HasEnvs) if isinstance(x.envs, EnvManager)), None)
 
     @property
     def run(self) -> Run | None:
@@ -98,8 +102,13 @@ class Session:
         with ExitStack() as stack:
             if self.cfg is not None:
                 stack.enter_context(log_to_stderr())
-            stack.enter_context(torch_threads(suitable_threads(self.policies, learns=task.has_role(Role.LEARNER))))
-            if launched_processes() > 1 and not (in_group() or task.router.is_active):
+            self._policies = self.policies
+            available, learns = torch.get_num_threads(), task.has_role(Role.LEARNER)
+            threads = [policy.compute.threads(available, learns) for policy in self._policies]
+            stack.enter_context(torch_threads(max(threads, default=available)))
+            for policy in self._policies:
+                policy.live_settings.begin()
+            if launched_processes() > 1 and not (in_group() or node.current.is_active):
                 raise UsageError(
                     "This process is one of several that torchrun started, but each would train by itself; "
                     "put the script's work inside `with rlpipe.utils.DistContext():`"
@@ -107,7 +116,7 @@ class Session:
             check_pipeline()
             self._start_middleware()
             self._began = time.perf_counter()
-            notice = "" if task.router.is_active else "Stopping after this iteration; a second signal stops at once"
+            notice = "" if node.current.is_active else "Stopping after this iteration; a second signal stops at once"
             stack.enter_context(self.stop.listening(notice))
             if self.cfg is not None and task.has_role(Role.LEARNER):
                 self._open_run(stack)
@@ -130,6 +139,8 @@ class Session:
     def after_iteration(self, ctx: Context) -> None:
         """Have the ranks agree on how to go on, in one exchange, and record the iteration."""
         task, ended = self._task, getattr(ctx, "finished_episodes", ())
+        for policy in self._policies:
+            policy.live_settings.poll(policy.fixed_settings)
         due = bool(self._archive and self._snapshots and self._snapshots.due)
         sums = len(ended), sum(episode.score for episode in ended), sum(episode.length for episode in ended)
         agreed = totals(bool(task.finish), self.solved, self.stop.signal, due, *sums)
@@ -164,7 +175,7 @@ class Session:
                 getattr(each, hook)(argument)
 
     def _start_middleware(self) -> None:
-        budgets = [self.settings.max_env_step, *self._task.declared("env_step_budget")]
+        budgets = [self.settings.max_env_step, *(each.env_step_budget for each in self._task.find(HasBudget))]
         self.max_env_step = min((budget for budget in budgets if budget is not None), default=None)
         for stage in self._task.active():
             if hasattr(stage.middleware, "on_start") and id(stage.middleware) not in self._started:
@@ -174,8 +185,10 @@ class Session:
     def _open_run(self, stack: ExitStack) -> None:
         task, settings, first_time = self._task, self.settings, self._snapshots is None
         state = TaskState(task)
+        if settings.snapshot.enabled:
+            state.check_policies()
         if first_time and self.writes_files:
-            origin = Origin.of_this_process(self.recipe)
+            origin = Origin.of_this_process(self.recipe, next(map(locate_code, self._policies), None))
             self._archive = Archive(self._resolved_config(), origin, self.resume)
         if archive := self._archive:
             stack.enter_context(archive.run.lock())
@@ -234,6 +247,6 @@ class Session:
             log.info("Where the time went:\n%s", time_table({**stage_seconds, "snapshots": snapshot_seconds}, seconds))
         if self._archive:
             more = {"wall_seconds": seconds, "stage_seconds": stage_seconds, "snapshot_seconds": snapshot_seconds}
-            for fields in self._task.declared("summary_fields", dict):
-                more |= fields
+            for each in self._task.find(HasSummary):
+                more |= fields if isinstance(fields := each.summary_fields, dict) else {}
             self._archive.conclude(status, self._task.ctx, error, more)

@@ -3,15 +3,14 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from rlpipe.framework.core import TaskCore
 from rlpipe.framework.scheduler import Stage
+from rlpipe.policy.base import Policy
 from rlpipe.utils import arrays
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import global_rng_state, set_global_rng_state
-
-if TYPE_CHECKING:
-    from rlpipe.framework.runtime import Task
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +18,7 @@ T = TypeVar("T")
 
 
 def numbered(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
-    """By name, with `#2`, `#3`, ... on later occurrences."""
+    """A dict by name, with `#2`, `#3`, ... on later occurrences."""
     seen: Counter[str] = Counter()
     by_name = {}
     for name, value in pairs:
@@ -28,17 +27,23 @@ def numbered(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     return by_name
 
 
-def named_stages(task: "Task") -> dict[str, Stage]:
+def named_stages(task: TaskCore) -> dict[str, Stage]:
     return numbered((stage.name, stage) for stage in task.active())
 
 
 class TaskState:
-    """The kept context, the process-wide generators, each middleware's state, and once each what they have `shared`."""
+    """What a snapshot holds: the kept context, the global generators, each middleware's state and what they share."""
 
-    def __init__(self, task: "Task") -> None:
+    def __init__(self, task: TaskCore) -> None:
         self._task = task
         self._reported: set[str] = set()
         self._parts()  # to refuse a part now, rather than at the first snapshot
+
+    def check_policies(self) -> None:
+        """A snapshot without the policy would be useless, so that is an error where other parts get a warning."""
+        for part in self._parts().values():
+            if isinstance(part, Policy):
+                part.check_savable()
 
     def gather(self) -> dict[str, Any]:
         return {
@@ -85,7 +90,7 @@ class TaskState:
         return parts
 
     def _savable(self, values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-        """One odd value must not cost a long run its whole snapshot."""
+        """The values that can be saved. One that cannot must not cost a long run its whole snapshot."""
         kept = {}
         for name, value in values.items():
             try:

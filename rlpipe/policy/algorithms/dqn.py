@@ -8,54 +8,46 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from rlpipe.compute.tensors import network_input
-from rlpipe.compute.update import Metrics, UpdateStep
-from rlpipe.data.batch import Batch
-from rlpipe.envs.spaces.description import EnvDescription
-from rlpipe.model.distributions import uniform
-from rlpipe.model.dqn import DQN, DQNModelSettings
-from rlpipe.policy.action_values import best_action, branches, expected, value_of
-from rlpipe.policy.epsilon import EpsilonSettings
-from rlpipe.policy.settings import ReplayLearnSettings
-from rlpipe.policy.target import TargetNetwork
-from rlpipe.policy.temporal_difference import TDOtherSettings, TDPolicy, TDSettings, weighted_loss
+from rlpipe.data import Batch
+from rlpipe.envs import EnvDescription
+from rlpipe.functional import huber_loss, quantile_huber_loss
+from rlpipe.model import DQN, DQNModelSettings, mask_scores, uniform_like
+from rlpipe.policy import (
+    EpsilonSettings,
+    Metrics,
+    OffPolicySettings,
+    OtherSettings,
+    Policy,
+    ReplayLearnSettings,
+    TargetNetwork,
+    UpdateStep,
+    network_input,
+    replay_loss,
+)
 from rlpipe.utils.settings import PositiveCount
 
 
 class DQNLearnSettings(ReplayLearnSettings):
     update_per_collect: PositiveCount = 4
-    """Gradient updates after each collection."""
     target_update_freq: PositiveCount = 100
     """Gradient updates between copies to the target network."""
     double: bool = True
-    """Let the online network choose the next action, and the target network value it."""
+    """Double DQN: the online network chooses the next action, and the target network values it."""
     loss: Literal["mse", "huber"] = "mse"
-    """The penalty on the TD error. Quantiles have a loss of their own."""
+    """The loss on the TD error. With `model.num_quantiles` it is always the quantile Huber loss."""
 
 
-class DQNOtherSettings(TDOtherSettings):
+class DQNOtherSettings(OtherSettings):
     eps: EpsilonSettings = Field(default_factory=EpsilonSettings)
 
 
-class DQNSettings(TDSettings):
+class DQNSettings(OffPolicySettings):
     model: DQNModelSettings = Field(default_factory=DQNModelSettings)
     learn: DQNLearnSettings = Field(default_factory=DQNLearnSettings)
     other: DQNOtherSettings = Field(default_factory=DQNOtherSettings)
 
 
-def huber(error: Tensor) -> Tensor:
-    """error^2 / 2 up to an error of 1, and linear beyond."""
-    return torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
-
-
-def quantile_loss(quantiles: Tensor, target: Tensor) -> Tensor:
-    """sum_i mean_j |tau_i - [error_ij < 0]| huber(error_ij), with error_ij = target_j - quantile_i, for each row."""
-    error, count = target[:, None, :] - quantiles[:, :, None], quantiles.shape[1]
-    tau = (torch.arange(count, device=error.device)[:, None] + 0.5) / count
-    return (torch.where(error < 0, 1 - tau, tau) * huber(error)).mean(2).sum(1)
-
-
-class DQNPolicy(TDPolicy[DQNSettings]):
+class DQNPolicy(Policy[DQNSettings]):
     names = ("dqn",)
     Settings = DQNSettings
     Model = DQN
@@ -70,9 +62,10 @@ class DQNPolicy(TDPolicy[DQNSettings]):
         return {"action": best_action(self.model(network_input(inputs.obs)), inputs.get("action_mask"))}
 
     def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        """Epsilon-greedy. A random action is the best by random scores, so that the mask applies to it too."""
         q = expected(self.model(network_input(inputs.obs)))
-        explores = uniform(q[0][:, :1], generator) < inputs.eps
-        scores = [torch.where(explores, uniform(each, generator), each) for each in q]
+        explores = uniform_like(q[0][:, :1], generator) < inputs.eps
+        scores = [torch.where(explores, uniform_like(each, generator), each) for each in q]
         return {"action": best_action(scores, inputs.get("action_mask"))}
 
     @torch.no_grad()
@@ -86,11 +79,11 @@ class DQNPolicy(TDPolicy[DQNSettings]):
         q, target = value_of(self.model(network_input(batch.obs)), batch.action), self.target(batch)
         error = target - q
         if q.shape[1] > 1:
-            losses = quantile_loss(q, target)
+            losses = quantile_huber_loss(q, target)
         else:
-            losses = (huber(error) if self.settings.learn.loss == "huber" else error * error).squeeze(1)
-        loss, feedback = weighted_loss(batch, losses, error)
-        return loss, {"loss": loss, "q_value": q.detach().mean(), **feedback}
+            losses = (huber_loss(error) if self.settings.learn.loss == "huber" else error * error).squeeze(1)
+        loss, priorities = replay_loss(batch, losses, error)
+        return loss, {"loss": loss, "q_value": q.detach().mean(), **priorities}
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         metrics = self.update(self.loss, data)
@@ -103,3 +96,33 @@ class DQNPolicy(TDPolicy[DQNSettings]):
         if [shape[:2] for shape in found] == needed:
             return None
         return f"it should return Q-values of shape {' and '.join(map(str, needed))}, but returned {str(found)[1:-1]}"
+
+
+# A Q-network gives means or quantiles, with a branch for each choice of a MultiDiscrete action. An action's value
+# is the mean of its branches' (Tavakoli et al., 2018), so the best action is the best option of each.
+
+
+def branches(q: Tensor | list[Tensor]) -> list[Tensor]:
+    return [q] if isinstance(q, Tensor) else list(q)
+
+
+def expected(q: Tensor | list[Tensor]) -> list[Tensor]:
+    """The Q-values of each branch as `[batch, options]`, with any quantiles averaged."""
+    return [branch.mean(2) if branch.ndim == 3 else branch for branch in branches(q)]
+
+
+def best_action(q: Tensor | list[Tensor], mask: Tensor | None) -> Tensor:
+    values = expected(q)
+    if mask is not None:
+        values = list(map(mask_scores, values, mask.split([each.shape[1] for each in values], 1)))
+    best = [each.argmax(1) for each in values]
+    return best[0] if len(best) == 1 else torch.stack(best, 1)
+
+
+def value_of(q: Tensor | list[Tensor], action: Tensor) -> Tensor:
+    """The Q-value of `action` as `[batch, quantiles]`, where a mean counts as one quantile."""
+    values = []
+    for branch, option in zip(branches(q), action.reshape(len(action), -1).unbind(1), strict=True):
+        quantiles = branch if branch.ndim == 3 else branch.unsqueeze(2)
+        values.append(quantiles.gather(1, option[:, None, None].expand(-1, 1, quantiles.shape[2])).squeeze(1))
+    return values[0] if len(values) == 1 else torch.stack(values).mean(0)

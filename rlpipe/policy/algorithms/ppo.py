@@ -1,86 +1,97 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from rlpipe.compute.tensors import to_tensors
-from rlpipe.compute.update import Metrics, UpdateStep
-from rlpipe.data.batch import Batch
-from rlpipe.model.normalizer import RunningMoments, standardize
-from rlpipe.model.vac import VAC, VACSettings
-from rlpipe.policy.actor_critic import (
-    ActorCriticPolicy,
-    ActorCriticPolicySettings,
-    Assessment,
+from rlpipe import UsageError
+from rlpipe.data import Batch
+from rlpipe.envs import EnvDescription
+from rlpipe.functional import clipped_surrogate_loss, value_loss
+from rlpipe.model import VAC, RunningMoments, VACSettings, standardize
+from rlpipe.policy import (
     ClippedLearnSettings,
-    clipped_policy_loss,
-    run_network,
-    value_loss,
+    Metrics,
+    OnPolicySettings,
+    Policy,
+    UpdateStep,
+    actor_critic_outputs,
+    actor_critic_problem,
+    agreed,
+    as_sequences,
+    estimate_advantages,
+    minibatches,
 )
-from rlpipe.policy.minibatches import as_sequences, minibatches
-from rlpipe.policy.settings import Schedule
-from rlpipe.utils.distributed import on_any_rank
-from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Positive, PositiveCount
 
 
 class PPOLearnSettings(ClippedLearnSettings):
     epoch_per_collect: PositiveCount = 10
-    """Passes over each rollout."""
+    """Epochs over each rollout."""
     adv_norm: bool = True
     """Standardise the advantages of each rollout."""
     value_norm: bool = True
-    """Train the critic on returns divided by their running deviation."""
-    clip_schedule: Schedule = "constant"
-    """`linear` takes `clip_ratio` to zero at `max_env_step`."""
+    """Train the critic on returns divided by their running standard deviation."""
+    clip_schedule: Literal["constant", "linear"] = "constant"
+    """`linear` takes `clip_ratio` to 0 at `max_env_step`."""
     target_kl: Positive | None = None
-    """Skip the remaining epochs once one has a mean KL divergence above this."""
+    """Early stopping: skip the remaining epochs once one has a mean KL divergence above this."""
     sequence_length: PositiveCount = 16
-    """For a recurrent model: the consecutive steps that gradients pass through. It must divide `batch_size`."""
+    """For a recurrent model: the steps of backpropagation through time. It must divide `batch_size`."""
 
 
-class PPOSettings(ActorCriticPolicySettings):
+class PPOSettings(OnPolicySettings):
     recompute_adv: bool = True
     """Estimate values and advantages anew before each epoch (Andrychowicz et al., 2021)."""
     model: VACSettings = Field(default_factory=VACSettings)
     learn: PPOLearnSettings = Field(default_factory=PPOLearnSettings)
 
 
-class PPOPolicy(ActorCriticPolicy[PPOSettings]):
+class PPOPolicy(Policy[PPOSettings]):
     names = ("ppo",)
     Settings = PPOSettings
     Model = VAC
     on_policy = True
 
     def build(self) -> None:
-        learn = self.settings.learn
         self.state_size = getattr(self.model, "state_size", 0)
-        self._length = learn.sequence_length if self.state_size else 1
-        if learn.batch_size % self._length:
-            raise UsageError(f"policy.learn.batch_size is {learn.batch_size}; make it a multiple of sequence_length")
-        self.update = UpdateStep(self.model, learn)
-        self.returns = RunningMoments().to(self.device)
+        self._sequence_length()
         # The critic's unit is a buffer of the model, so that it goes wherever the weights go.
         if not hasattr(self.model, "value_scale"):
-            self.model.register_buffer("value_scale", torch.ones((), device=self.device))
+            self.model.register_buffer("value_scale", torch.ones(()))
+        self.update = UpdateStep(self.model, self.settings.learn)
+        self.returns = RunningMoments()
 
     @property
     def value_scale(self) -> Tensor:
         return self.model.get_buffer("value_scale")
 
-    def assess(self, inputs: Batch) -> Assessment:
-        distribution, value, memory = run_network(self.model, inputs)
-        return Assessment(distribution, value * self.value_scale, memory)
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        distribution, _, memory = actor_critic_outputs(self.model, inputs)
+        return {"action": distribution.mode(), **memory}
+
+    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        distribution, value, memory = actor_critic_outputs(self.model, inputs)
+        action = distribution.sample(generator)
+        return {
+            "action": action,
+            "log_prob": distribution.log_prob(action),
+            "value": value * self.value_scale,
+            **memory,
+        }
+
+    def state_value(self, inputs: Batch) -> Tensor:
+        return actor_critic_outputs(self.model, inputs)[1] * self.value_scale
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         learn = self.settings.learn
-        distribution, value, _ = run_network(self.model, batch)
+        distribution, value, _ = actor_critic_outputs(self.model, batch)
         log_prob = distribution.log_prob(batch.action)
-        policy_loss, metrics = clipped_policy_loss(log_prob, batch.log_prob, batch.advantage, batch.clip)
+        policy_loss, metrics = clipped_surrogate_loss(log_prob, batch.log_prob, batch.advantage, batch.clip)
         critic_loss = value_loss(value, batch.value_target)
         entropy = distribution.entropy().mean()
         loss = policy_loss + learn.value_weight * critic_loss - learn.entropy_weight * entropy
@@ -96,14 +107,18 @@ class PPOPolicy(ActorCriticPolicy[PPOSettings]):
         rows = self._rows(data)
         for epoch in range(learn.epoch_per_collect):
             if epoch and self.settings.recompute_adv:
-                rows = self._rows(to_tensors(self.estimate(data, revalue=True), self.device))
+                rows = self._rows(estimate_advantages(self, data, revalue=True))
             kl = []
-            for batch in minibatches(rows, learn.batch_size, rng, self._length):
+            for batch in minibatches(rows, learn.batch_size, rng, self._sequence_length()):
                 metrics = self.update(self.loss, Batch(batch, clip=clip))
                 kl.append(metrics["approx_kl"])
                 yield metrics
-            if learn.target_kl and on_any_rank(float(torch.stack(kl).mean()) > learn.target_kl):
+            if learn.target_kl and agreed(torch.stack(kl).mean() > learn.target_kl):
                 break
+
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        distribution, value, _ = actor_critic_outputs(self.model, inputs)
+        return actor_critic_problem(distribution, value, inputs, env)
 
     def _rows(self, rollout: Batch) -> Batch:
         """What the loss needs of a rollout, a row for each transition."""
@@ -113,3 +128,9 @@ class PPOPolicy(ActorCriticPolicy[PPOSettings]):
         if self.settings.learn.adv_norm:
             rows.advantage = standardize(rows.advantage)
         return rows
+
+    def _sequence_length(self) -> int:
+        learn = self.settings.learn
+        if self.state_size and learn.batch_size % learn.sequence_length:
+            raise UsageError(f"policy.learn.batch_size is {learn.batch_size}; make it a multiple of sequence_length")
+        return learn.sequence_length if self.state_size else 1

@@ -2,71 +2,97 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
-from rlpipe.compute.tensors import network_input
-from rlpipe.compute.update import Metrics, UpdateStep
-from rlpipe.data.batch import Batch
-from rlpipe.model.distributions import Gaussian
-from rlpipe.policy.twin_critic import TwinCriticPolicy, TwinLearnSettings, TwinSettings
-from rlpipe.utils.settings import Number, Positive
+from rlpipe.data import Batch
+from rlpipe.envs import EnvDescription
+from rlpipe.functional import squashed_gaussian
+from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like
+from rlpipe.policy import (
+    Metrics,
+    OffPolicySettings,
+    Policy,
+    TargetNetwork,
+    TwinCriticLearnSettings,
+    UpdateStep,
+    network_input,
+    replay_loss,
+    twin_critic_problem,
+)
+from rlpipe.utils.settings import Count, Number, Positive
 
 
-class SACLearnSettings(TwinLearnSettings):
+class SACLearnSettings(TwinCriticLearnSettings):
     learning_rate: Positive = 3e-4
-    """Adam's step size."""
     alpha: Positive = 1.0
     """The temperature, which weighs entropy against reward; with `auto_alpha`, its first value."""
     auto_alpha: bool = True
     """Learn the temperature, so that the policy's entropy tends to `target_entropy`."""
     target_entropy: Number | None = None
-    """Left out, it is minus the number of action dimensions."""
+    """The entropy that `auto_alpha` aims for. Left out, it is minus the number of action dimensions."""
     learning_rate_alpha: Positive | None = None
-    """The temperature's step size. Left out, it is `learning_rate`."""
+    """The temperature's learning rate. Left out, it is `learning_rate`."""
 
 
-class SACSettings(TwinSettings):
+class SACSettings(OffPolicySettings):
+    random_collect_size: Count = 1000
+    model: QACSettings = Field(default_factory=QACSettings)
     learn: SACLearnSettings = Field(default_factory=SACLearnSettings)
 
 
-def squashed_sample(policy: Gaussian, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """tanh(mean + std * noise) and its log-density, both differentiable in the mean and the deviation."""
-    sample = policy.mean + policy.log_std.exp() * noise
-    log_slope = 2 * (math.log(2) - sample - softplus(-2 * sample))  # log(1 - tanh^2), without the cancellation
-    log_density = -0.5 * noise.square() - policy.log_std - 0.5 * math.log(2 * math.pi) - log_slope
-    return sample.tanh(), log_density.sum(1)
-
-
-class SACPolicy(TwinCriticPolicy[SACSettings]):
+class SACPolicy(Policy[SACSettings]):
     names = ("sac",)
     Settings = SACSettings
+    Model = QAC
+    action_kinds = ("continuous",)
 
     def build(self) -> None:
-        super().build()
         learn = self.settings.learn
-        self.temperature = nn.ParameterDict({"log": torch.tensor(math.log(learn.alpha))}).to(self.device)
-        self.alpha_update = UpdateStep(self.temperature, learn, learn.learning_rate_alpha)
+        actor, critic = self.separate_networks("actor", "critic", protocol="QActorCritic")
+        self.target_critic = TargetNetwork(critic)
+        self.actor_update = UpdateStep(actor, learn, "learning_rate_policy")
+        self.critic_update = UpdateStep(critic, learn, "learning_rate_q")
+        self.temperature = nn.ParameterDict({"log": torch.tensor(math.log(learn.alpha))})
+        self.alpha_update = UpdateStep(self.temperature, learn, "learning_rate_alpha", decay=False)
+        self.fixed_settings = ("learn.alpha",) if learn.auto_alpha else ()
+
+    @property
+    def networks(self) -> QActorCritic:
+        return cast(QActorCritic, self.model)
 
     @property
     def alpha(self) -> Tensor:
-        return self.temperature["log"].detach().exp()  # type: ignore[no-any-return]
+        return cast(Tensor, self.temperature["log"]).detach().exp()
+
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        return {"action": self.networks.actor(network_input(inputs.obs)).mean.tanh()}
 
     def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         return {"action": self.networks.actor(network_input(inputs.obs)).sample(generator).tanh()}
 
-    def next_value(self, next_obs: Any, noise: Tensor) -> Tensor:
-        action, log_prob = squashed_sample(self.networks.actor(next_obs), noise)
-        return torch.minimum(*self.target_critic(next_obs, action)) - self.alpha * log_prob
+    @torch.no_grad()
+    def target(self, batch: Batch) -> Tensor:
+        next_obs = network_input(batch.next_obs)
+        policy = self.networks.actor(next_obs)
+        action, log_prob = squashed_gaussian(policy.mean, policy.log_std, batch.noise)
+        return self.bootstrap(batch, torch.minimum(*self.target_critic(next_obs, action)) - self.alpha * log_prob)
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        target = self.target(batch)
+        q = torch.stack(self.networks.critic(network_input(batch.obs), batch.action), 1)
+        error = target[:, None] - q
+        loss, priorities = replay_loss(batch, error.square().mean(1), error.abs())
+        return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         obs = network_input(batch.obs)
-        action, log_prob = squashed_sample(self.networks.actor(obs), batch.noise)
+        policy = self.networks.actor(obs)
+        action, log_prob = squashed_gaussian(policy.mean, policy.log_std, batch.noise)
         loss = (self.alpha * log_prob - torch.minimum(*self.networks.critic(obs, action))).mean()
         return loss, {"policy_loss": loss, "entropy": -log_prob.mean(), "alpha": self.alpha}
 
@@ -75,10 +101,15 @@ class SACPolicy(TwinCriticPolicy[SACSettings]):
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         learn = self.settings.learn
-        metrics = self.critic_update(self.critic_loss, self.with_noise(data, rng))
-        metrics = self.actor_update(self.actor_loss, self.with_noise(data, rng, "obs")) | metrics
+        if not learn.auto_alpha:
+            self.temperature["log"].detach().fill_(math.log(learn.alpha))
+        metrics = self.critic_update(self.critic_loss, Batch(data, noise=normal_like(data.action, rng)))
+        metrics = self.actor_update(self.actor_loss, Batch(obs=data.obs, noise=normal_like(data.action, rng))) | metrics
         if learn.auto_alpha:
             wanted = -data.action.shape[1] if learn.target_entropy is None else learn.target_entropy
             self.alpha_update(self.alpha_loss, Batch(excess_entropy=metrics["entropy"] - wanted))
         self.target_critic.follow(rate=learn.target_theta)
         yield metrics
+
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        return twin_critic_problem(self.model, inputs, env)

@@ -1,59 +1,88 @@
 """Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from rlpipe.compute.tensors import network_input
-from rlpipe.compute.update import Metrics
-from rlpipe.data.batch import Batch
-from rlpipe.model.distributions import normal
-from rlpipe.policy.settings import CollectSettings
-from rlpipe.policy.target import TargetNetwork
-from rlpipe.policy.twin_critic import TwinCriticPolicy, TwinLearnSettings, TwinSettings
-from rlpipe.utils.settings import NonNegative, PositiveCount
+from rlpipe.data import Batch
+from rlpipe.envs import EnvDescription
+from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like
+from rlpipe.policy import (
+    CollectSettings,
+    Metrics,
+    OffPolicySettings,
+    Policy,
+    TargetNetwork,
+    TwinCriticLearnSettings,
+    UpdateStep,
+    network_input,
+    replay_loss,
+    twin_critic_problem,
+)
+from rlpipe.utils.settings import Count, NonNegative, PositiveCount
 
 
-class TD3LearnSettings(TwinLearnSettings):
+class TD3LearnSettings(TwinCriticLearnSettings):
     actor_update_freq: PositiveCount = 2
-    """Critic updates for each update of the actor and the target networks."""
+    """The policy delay: critic updates for each update of the actor and the target networks."""
     noise_sigma: NonNegative = 0.2
-    """The deviation of the noise that smooths the target's action, whose range counts as -1 to 1."""
+    """The standard deviation of the target policy's smoothing noise, for actions that range from -1 to 1."""
     noise_clip: NonNegative = 0.5
-    """The limit of that noise."""
+    """The target policy's smoothing noise is clipped to plus or minus this."""
 
 
 class TD3CollectSettings(CollectSettings):
     noise_sigma: NonNegative = 0.1
-    """The deviation of the exploration noise."""
+    """The standard deviation of the exploration noise, for actions that range from -1 to 1."""
 
 
-class TD3Settings(TwinSettings):
+class TD3Settings(OffPolicySettings):
+    random_collect_size: Count = 1000
+    model: QACSettings = Field(default_factory=QACSettings)
     learn: TD3LearnSettings = Field(default_factory=TD3LearnSettings)
     collect: TD3CollectSettings = Field(default_factory=TD3CollectSettings)
 
 
-class TD3Policy(TwinCriticPolicy[TD3Settings]):
+class TD3Policy(Policy[TD3Settings]):
     names = ("td3",)
     Settings = TD3Settings
+    Model = QAC
+    action_kinds = ("continuous",)
 
     def build(self) -> None:
-        super().build()
-        self.target_actor = TargetNetwork(self.model.get_submodule("actor"))
+        actor, critic = self.separate_networks("actor", "critic", protocol="QActorCritic")
+        self.target_actor, self.target_critic = TargetNetwork(actor), TargetNetwork(critic)
+        self.actor_update = UpdateStep(actor, self.settings.learn, "learning_rate_policy")
+        self.critic_update = UpdateStep(critic, self.settings.learn, "learning_rate_q")
+
+    @property
+    def networks(self) -> QActorCritic:
+        return cast(QActorCritic, self.model)
+
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        return {"action": self.networks.actor(network_input(inputs.obs)).mean.tanh()}
 
     def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         action = self.greedy(inputs)["action"]
-        return {"action": (action + self.settings.collect.noise_sigma * normal(action, generator)).clamp(-1, 1)}
+        return {"action": (action + self.settings.collect.noise_sigma * normal_like(action, generator)).clamp(-1, 1)}
 
-    def next_value(self, next_obs: Any, noise: Tensor) -> Tensor:
-        learn = self.settings.learn
-        smoothing = (learn.noise_sigma * noise).clamp(-learn.noise_clip, learn.noise_clip)
+    @torch.no_grad()
+    def target(self, batch: Batch) -> Tensor:
+        learn, next_obs = self.settings.learn, network_input(batch.next_obs)
+        smoothing = (learn.noise_sigma * batch.noise).clamp(-learn.noise_clip, learn.noise_clip)
         action = (self.target_actor(next_obs).mean.tanh() + smoothing).clamp(-1, 1)
-        return torch.minimum(*self.target_critic(next_obs, action))
+        return self.bootstrap(batch, torch.minimum(*self.target_critic(next_obs, action)))
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        target = self.target(batch)
+        q = torch.stack(self.networks.critic(network_input(batch.obs), batch.action), 1)
+        error = target[:, None] - q
+        loss, priorities = replay_loss(batch, error.square().mean(1), error.abs())
+        return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         loss = -self.networks.critic(network_input(batch.obs), self.greedy(batch)["action"])[0].mean()
@@ -61,9 +90,12 @@ class TD3Policy(TwinCriticPolicy[TD3Settings]):
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         learn = self.settings.learn
-        metrics = self.critic_update(self.critic_loss, self.with_noise(data, rng))
+        metrics = self.critic_update(self.critic_loss, Batch(data, noise=normal_like(data.action, rng)))
         if self.critic_update.steps % learn.actor_update_freq == 0:
             metrics = self.actor_update(self.actor_loss, data.select("obs")) | metrics
             self.target_actor.follow(rate=learn.target_theta)
             self.target_critic.follow(rate=learn.target_theta)
         yield metrics
+
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        return twin_critic_problem(self.model, inputs, env)

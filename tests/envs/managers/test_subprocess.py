@@ -18,7 +18,7 @@ from rlpipe.envs import SerialEnvManager, SubprocessEnvManager
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.managers.base import EnvsRestarted
 from rlpipe.framework.middleware import StepCollector, eps_greedy_handler
-from rlpipe.functional.returns import continues
+from rlpipe.functional import episode_continues
 from tests.envs.faulty import Faulty
 from tests.envs.helpers import assert_same_trajectory, trajectory
 from tests.kit import build, run
@@ -239,4 +239,5 @@ def test_a_collector_cuts_the_stream_at_each_restart_and_records_only_real_steps
     rollout = run(eps_greedy_handler(cfg), StepCollector(cfg, policy.collect_mode, envs))[0].trajectories
     assert rollout.obs[..., 0].T.tolist() == [[*range(10), *range(4)], [*range(6), *range(6), 0, 1]]
     assert (rollout.next_obs == rollout.obs + 1).all() and not rollout.terminated.any()
-    assert [np.flatnonzero(~linked).tolist() for linked in continues(rollout).T] == [[9, 13], [5, 11, 13]]
+    continues = episode_continues(rollout.terminated, rollout.truncated, rollout.stream)
+    assert [np.flatnonzero(~linked).tolist() for linked in continues.T] == [[9, 13], [5, 11, 13]]

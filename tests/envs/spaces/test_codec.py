@@ -26,6 +26,29 @@ def test_images_are_turned_channels_first(shape, dtype, axes):
     assert codec.shape == raw.transpose(axes).shape[1:]
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "expected"),
+    [
+        ((8, 8, 12), "auto", (12, 8, 8)),
+        ((8, 8, 111), "auto", (111, 8, 8)),
+        ((111, 8, 8), "auto", (111, 8, 8)),
+        ((6, 7, 17), "last", (17, 6, 7)),
+        ((17, 6, 7), "first", (17, 6, 7)),
+        ((8, 8, 12), "shorter", (8, 8, 12)),
+    ],
+)
+def test_a_board_may_have_more_planes_than_rows(shape, axis, expected):
+    codec = observation_codec(spaces.Dict(board=spaces.Box(0, 1, shape)), axis)
+    raw = np.random.default_rng(0).random((2, *shape))
+    assert codec.shape == (expected,)
+    assert np.array_equal(codec.encode({"0": raw}).board, raw if shape == expected else np.moveaxis(raw, -1, 1))
+
+
+def test_a_rollout_of_uint8_matrices_is_not_taken_for_images():
+    encoded = observation_codec(spaces.Box(0, 255, (2, 3), np.uint8)).encode(np.full((4, 2, 3), 255, np.uint8))
+    assert network_input(to_tensors(encoded[None], CPU)).unique().tolist() == [255]
+
+
 def test_a_scalar_observation_becomes_a_vector():
     assert observation_codec(spaces.Box(0, 9, ())).encode(np.array([1.0, 2])).tolist() == [[1], [2]]
 

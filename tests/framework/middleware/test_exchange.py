@@ -21,7 +21,7 @@ from rlpipe.run import Run
 from rlpipe.utils.errors import RunError, UsageError
 from tests.framework.middleware.nodes import BATCH
 from tests.framework.router.helpers import LOOPBACK, Command, Proxy, free_address, freeze, open_router, thaw, until
-from tests.kit import build, run, settings
+from tests.kit import build, mean_return, run, settings
 
 
 class Node(Task):
@@ -310,4 +310,4 @@ def test_policy_gradients_solve_cartpole_with_two_collectors(preset):
     assert result.summary["status"] == "solved"
     assert result.summary["best_eval_return"] >= 475
     assert any(row.get("policy_lag") for row in result.metrics)
-    assert rlpipe.load_policy(result.path).act([0, 0, 0, 0]) in (0, 1)
+    assert mean_return(result) > 300

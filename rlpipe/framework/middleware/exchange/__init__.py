@@ -49,7 +49,7 @@ class ContextExchanger(Bundled):
         first = next(stage for stage in task.active() if stage.role or stage.middleware is self)
         if first.middleware is not self:
             raise UsageError(f"{first.name} runs before ContextExchanger has brought what it needs; put that first")
-        models = [exchanger.model for exchanger in task.declared("exchanger", ModelExchanger)]
+        models = [exchanger.model for exchanger in task.find(ModelExchanger)]
         if task.session.policies and not models:
             raise UsageError("Without ModelExchanger(model), the learner's weights would reach no other node; add it")
         self._side = (Leader if task.has_role(Role.LEARNER) else Follower)(task, models)
@@ -86,7 +86,7 @@ class ModelExchanger(Bundled):
         super().__init__(None)
         if not isinstance(model, nn.Module):
             raise UsageError(f"ModelExchanger takes the model, an nn.Module, not {type(model).__name__}")
-        self.model, self.exchanger = model, self
+        self.model = model
 
     def on_start(self, task: Task) -> None:
         if task.router.is_active and not any(isinstance(s.middleware, ContextExchanger) for s in task.active()):

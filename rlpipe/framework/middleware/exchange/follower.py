@@ -14,6 +14,7 @@ from rlpipe.framework.middleware.exchange.side import Side
 from rlpipe.framework.router.link import Link
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.scheduler import Role, SkipRest
+from rlpipe.framework.session.declarations import Evaluates
 from rlpipe.utils.errors import RunError, UsageError
 
 log = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ class Follower(Side):
             collect_kwargs=ctx.collect_kwargs,
             weights_from=self._weights_from,
             evaluation=ctx.eval_output,
-            waits_for=None if collects else min(self.task.declared("next_evaluation"), default=0),
+            waits_for=None if collects else min((x.next_evaluation for x in self.task.find(Evaluates)), default=0),
         )
 
     def _take(self, update: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from rlpipe.framework.middleware.exchange.side import COUNTERS, Side
 from rlpipe.framework.router.link import Link
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.scheduler import Role, SkipRest
-from rlpipe.policy.actor_critic import ActorCriticPolicy
+from rlpipe.policy.actor_critic import HasValues
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Leader(Side):
         self._members: dict[Link, _Member] = {}
         self._batches: deque[tuple[int | None, _Member | None, dict[str, Any]]] = deque()
         self._evaluations: deque[Evaluation] = deque()
-        self._on_policy = any(p.on_policy or isinstance(p, ActorCriticPolicy) for p in task.session.policies)
+        self._on_policy = any(p.on_policy or isinstance(p, HasValues) for p in task.session.policies)
         self._collects_itself = task.has_role(Role.COLLECTOR)
         self._over = False
 

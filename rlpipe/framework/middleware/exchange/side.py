@@ -11,6 +11,7 @@ from torch import nn
 from rlpipe.framework.router.link import Link
 from rlpipe.framework.router.members import WATCH
 from rlpipe.framework.runtime import EVENTS, Task
+from rlpipe.policy.base import label
 from rlpipe.utils.pacing import Reminder
 
 log = logging.getLogger(__name__)
@@ -58,8 +59,9 @@ class Side(ABC):
         tensors = [(name, list(tensor.shape)) for model in self.models for name, tensor in model.state_dict().items()]
         build: dict[str, Any] = {"the model's checksum of shapes": zlib.crc32(repr(tensors).encode())}
         for policy in session.policies[:1]:
-            build |= {"policy.type": policy.names[0], "policy.collect.n_sample": policy.settings.collect.n_sample}
+            build |= {"policy.type": label(type(policy)), "policy.collect.n_sample": policy.settings.collect.n_sample}
             build["policy.model.activation"] = policy.settings.model.activation
         if env := session.env:
             build |= {"the env": env.env_id, "the spaces": f"{env.observation_space} to {env.action_space}"}
+            build["the shape of an encoded observation"] = str(env.observations.shape)
         return build

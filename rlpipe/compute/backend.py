@@ -1,0 +1,232 @@
+"""The object that decides how one policy's tensors are computed."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.compute.capture import internals
+from rlpipe.compute.capture.captured import Captured, History
+from rlpipe.compute.capture.guard import Guard
+from rlpipe.compute.schedule import Schedule
+from rlpipe.compute.tensors import CPU, to_tensors
+from rlpipe.data.batch import Batch
+from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Function = Callable[[Any, Batch], dict[str, Tensor]]
+
+_SMALL_MODEL = 500_000  # parameters; in a larger model, arithmetic outweighs the Python around it
+_MAX_ACTORS = 16  # pairs of an acting function and a generator
+_BUSY_UPDATE = 2**25  # parameters times rows, from which a second thread pays for waking it
+
+
+class Step(Protocol):
+    """What a `Compute` knows of an update step."""
+
+    module: nn.Module
+    groups_used: set[int]
+
+    def is_finite(self) -> bool: ...
+
+
+class Compute:
+    """Owns a policy's device, threads, learning-rate schedule, update steps and capture.
+
+    Plain torch is the reference. On a CPU, acting and updating are replayed from tapes, or compiled, wherever that is
+    faster and gives the same results.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        cuda: bool = False,
+        num_threads: int | None = None,
+        tape: bool = False,
+        compile: bool = False,
+        batch_size: int = 0,
+    ) -> None:
+        on_gpu = cuda and torch.cuda.is_available()
+        if cuda and not on_gpu:
+            log.info("policy.cuda is set, but there is no GPU: learning on the CPU")
+        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else CPU
+        self.model = None if model is None else model.to(self.device)
+        self.schedule = Schedule()
+        self.steps: list[Step] = []
+        self.period: object = None
+        """While this is one object, nothing but rlpipe's own code runs, so each guard need look only once."""
+
+        self.layers = [] if model is None else list(model.modules())
+        self._layers_guard = Guard() if model is None else Guard.on_layers(model)
+        size = 0 if model is None else sum(parameter.numel() for parameter in model.parameters())
+        is_small = size < _SMALL_MODEL and not any(isinstance(layer, nn.Conv2d) for layer in self.layers)
+        self._num_threads = num_threads
+        self._useful_threads = (2 if size * batch_size > _BUSY_UPDATE else 1) if is_small else None
+
+        self._compiles = compile
+        self._plain_because: str | None = None
+        if on_gpu:
+            self._plain_because = "tapes and policy.compile are for the CPU"
+        elif not (compile or tape):
+            self._plain_because = "policy.tape is false"
+        elif not (compile or is_small):
+            self._plain_because = "in a large or convolutional model, arithmetic takes the time"
+        self._acting: dict[Hashable, Captured] = {}
+        self._updating: dict[Hashable, Captured] = {}
+        self._histories: dict[str, History] = {}
+        self._announced = self._warned = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_acting": {}, "_updating": {}}  # a copy must not replay on the original's tensors
+
+    @staticmethod
+    def active() -> "Compute":
+        """That of the policy whose `build` or `learn` is running, or else one that runs plain torch."""
+        return _active.get(None) or Compute()
+
+    def activating(self, function: Callable[[], T]) -> T:
+        """Call `function`. The update steps and target networks that it makes belong to this object."""
+        token = _active.set(self)
+        try:
+            return function()
+        finally:
+            _active.reset(token)
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Declare that in this block, no code changes the policy's settings, numbers or layers."""
+        self.period = object()
+        try:
+            yield
+        finally:
+            self.period = None
+
+    def place(self, module: nn.Module) -> nn.Module:
+        """Move a module to the policy's device."""
+        return module if self.model is None else module.to(self.device)
+
+    def check_groups(self, patterns: list[str]) -> None:
+        """Refuse an entry of `param_groups` that no update step uses."""
+        for index, pattern in enumerate(patterns):
+            if self.model is not None and not any(index in step.groups_used for step in self.steps):
+                raise UsageError(
+                    f"policy.learn.param_groups names {pattern!r}, but no parameter matches that and no earlier "
+                    f"entry; the model has {', '.join(name for name, _ in self.model.named_parameters()):.600}"
+                )
+
+    def check_model(self, model: nn.Module) -> None:
+        """Follow layers that were replaced, or refuse one whose update step would go on training the old layer."""
+        if model is not self.model:
+            raise UsageError("policy.model was replaced; load new weights with policy.model.load_state_dict instead")
+        if self._layers_guard.changed(self.period):
+            gone, self.layers = set(self.layers) - set(model.modules()), list(model.modules())
+            self._layers_guard = Guard.on_layers(model)
+            if step := next((step for step in self.steps if step.module in gone), None):
+                raise UsageError(
+                    f"The model's {type(step.module).__name__} was replaced, but it has an update step of its own; "
+                    "replace the layers inside it, or load new weights with its load_state_dict"
+                )
+
+    def parameter_names(self) -> dict[int, str]:
+        """The name of each of the model's parameters, by its `id`."""
+        return {} if self.model is None else {id(each): name for name, each in self.model.named_parameters()}
+
+    def threads(self, available: int, learns: bool) -> int:
+        """How many of torch's threads to use. A node that only acts takes one, since several share the cores."""
+        return self._num_threads or (min(available, self._useful_threads or available) if learns else 1)
+
+    def is_finite(self) -> bool:
+        return all(step.is_finite() for step in self.steps)
+
+    def set_training(self, training: bool) -> None:
+        if self.model is not None and self.model.training != training:
+            internals.set_training(self.model, training)
+
+    def act(self, function: Function, generator: torch.Generator, inputs: Batch) -> dict[str, Any]:
+        """`function(generator, inputs)` in eval mode, from arrays to arrays."""
+        self.set_training(False)
+        if self._plain_because:
+            outputs = function(generator, to_tensors(inputs, self.device))
+            return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
+        if (captured := self._acting.get(key := (function, generator))) is None:
+            if len(self._acting) >= _MAX_ACTORS:
+                del self._acting[next(iter(self._acting))]
+            captured = self._capture(self._acting, key, function, "Acting", _name(function))
+        return captured.on_arrays(generator, inputs, self.period)
+
+    def update(self, function: Function, loss: object, batch: Batch, usual_rows: int) -> dict[str, Tensor]:
+        """`function(loss, batch)`, which is all or part of an update step."""
+        if self._plain_because:
+            return function(loss, batch)
+        if (captured := self._updating.get(key := (function, _code(loss)))) is None:
+            index = self.steps.index(function.__self__)  # type: ignore[attr-defined]
+            name = f"{_name(function)} of step {index} on {_name(loss)}"
+            captured = self._capture(self._updating, key, function, f"The update on {_name(loss)}", name)
+        return captured.on_tensors(loss, batch, usual_rows, self.period)
+
+    @property
+    def replays(self) -> dict[str, int]:
+        """How often acting and updating have been replayed from a tape."""
+        tables = {"acting": self._acting, "updating": self._updating}
+        return {name: sum(each.replays for each in table.values()) for name, table in tables.items()}
+
+    def announce(self) -> None:
+        """After the first update, log which path the updates take. A fall-back has had its warning instead."""
+        if self._announced or self._warned:
+            return
+        self._announced, captured = True, list(self._updating.values())
+        reason = self._plain_because or next((each.slow_because for each in captured if not each.replays), None)
+        if reason or not captured:
+            path = f"run in plain torch, because {reason or 'they use no UpdateStep'}"
+        elif all(each.compiled for each in captured):
+            path = "run as compiled C++"
+        else:
+            path = "are replayed from a tape" + ", uncompiled since the batch is under batch_size" * self._compiles
+        threads = torch.get_num_threads()
+        log.info("Updates on %s, with %d thread%s, %s", self.device, threads, "s" * (threads > 1), path)
+
+    def state_dict(self) -> dict[str, Any]:
+        histories = {name: asdict(history) for name, history in self._histories.items()}
+        return {"kl_factor": self.schedule.kl_factor, "captures": histories}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.schedule.kl_factor = state["kl_factor"]
+        self._histories = {name: History(**values) for name, values in state["captures"].items()}
+        self._acting, self._updating = {}, {}
+
+    def _capture(
+        self, table: dict[Hashable, Captured], key: Hashable, function: Function, what: str, name: str
+    ) -> Captured:
+        history = self._histories.setdefault(name, History())
+        table[key] = Captured(function, self._compiles, partial(self._warn, what), history)
+        return table[key]
+
+    def _warn(self, what: str, fate: str) -> None:
+        if not self._warned:
+            log.warning("%s %s", what, fate)
+        self._warned = True
+
+
+_active: ContextVar[Compute] = ContextVar("compute")
+
+
+def _code(function: Any) -> Hashable:
+    """What stays the same when a method is bound anew, or a lambda or a partial is made anew."""
+    while isinstance(function, partial):
+        function = function.func
+    function = getattr(function, "__wrapped__", function)
+    return getattr(function, "__code__", None) or type(function).__qualname__
+
+
+def _name(function: Any) -> str:
+    code = _code(function)
+    return str(getattr(code, "co_qualname", code))

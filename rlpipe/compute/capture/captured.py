@@ -1,0 +1,247 @@
+"""Calling a function through its tapes for as long as they give what the function would."""
+
+import random
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlpipe.compute.capture.guard import PLAIN, Guard, bound_parts, cell_contents
+from rlpipe.compute.capture.kernels import exact_kernels, numpy_kernels
+from rlpipe.compute.capture.native import native_kernels
+from rlpipe.compute.capture.recording import Recording, Untraceable
+from rlpipe.compute.capture.tape import Tape
+from rlpipe.compute.tensors import CPU, to_tensors
+from rlpipe.data.batch import Batch, leaves
+
+_MAX_INPUT = 2**20  # numbers; beyond this, arithmetic takes the time and a tape's intermediates take memory
+_PIXEL = 32  # what a pixel counts as, since convolutions use each many times
+_MAX_TAPES = 8  # shapes of one function
+_FREE_CHANGES, _CALLS_PER_CHANGE = 4, 1000  # recording more often than this costs more than it saves
+_FIRST_AUDIT = 1024  # calls
+
+
+@dataclass
+class History:
+    """What decides whether a function is still taped. Snapshots keep it, so that a resumed run rounds the same."""
+
+    calls: int = 0
+    changes: int = 0
+    digest: int | None = None
+    """Of the numbers that the function read when it was last recorded."""
+    given_up: str | None = None
+    """Why it stays in plain torch."""
+
+
+class Captured:
+    """`function(argument, batch)` on the CPU, with a tape for each shape of batch.
+
+    Whatever a tape cannot repeat runs in plain torch, and `report` is told why. Even the first result comes from a
+    replay, or a resumed run would round differently.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any, Batch], dict[str, Tensor]],
+        compiles: bool,
+        report: Callable[[str], None],
+        history: History,
+    ) -> None:
+        self._function, self.compiles, self._report, self.history = function, compiles, report, history
+        self.replays = 0
+        self.compiled = False
+        self.slow_because: str | None = None
+        """Why the last call that was not replayed ran in plain torch."""
+        self._argument: Any = None
+        self._guard: Guard | None = None
+        self._tapes: dict[Hashable, Tape | None] = {}
+
+    def on_tensors(self, argument: Any, batch: Batch, usual_rows: int = 0, period: object = None) -> dict[str, Tensor]:
+        """The function's result bit for bit, or to rounding if it is compiled.
+
+        A batch with fewer than `usual_rows` is not compiled, since a build for each such size would not pay.
+        """
+        inputs = leaves(batch)
+        try:
+            key = tuple([(path, each.shape, each.dtype, each.requires_grad) for path, each in inputs])
+        except AttributeError:
+            self._fall_back("its batch has a field that is not a tensor")
+            return self._function(argument, batch)
+        if not self._is_current(argument, key, period):
+            is_short = any(np.ndim(each) and len(each) < usual_rows for _, each in inputs[:1])
+            if (result := self._record(argument, batch, key, acts=False, compiles=not is_short)) is not None:
+                return result
+        if (tape := self._tapes.get(key)) is None:
+            return self._function(argument, batch)
+        self.replays += 1
+        return tape.on_tensors(inputs)
+
+    def on_arrays(self, argument: Any, batch: Batch, period: object = None) -> dict[str, Any]:
+        """From arrays to arrays, and equal to the function's result to rounding."""
+        inputs, result = leaves(batch), None
+        key = tuple([(path, each.shape, each.dtype) for path, each in inputs])
+        if not self._is_current(argument, key, period):
+            result = self._record(argument, to_tensors(batch, CPU), key, acts=True, compiles=True)
+        if tape := self._tapes.get(key):
+            self.replays += 1
+            return tape.on_arrays(inputs)
+        if result is None:
+            result = self._function(argument, to_tensors(batch, CPU))
+        return {name: tensor.numpy(force=True) for name, tensor in result.items()}
+
+    def _is_current(self, argument: Any, key: Hashable, period: object) -> bool:
+        """Drop the tapes if they are out of date, and return whether `key` needs no recording."""
+        history = self.history
+        history.calls = calls = history.calls + 1
+        if self._guard is not None:
+            if not (argument == self._argument or _equivalent(argument, self._argument)):
+                self._note_change("the function itself, or a value that it encloses,")
+            elif changed := self._guard.changed(period):
+                self._note_change(changed)
+            elif calls >= _FIRST_AUDIT and not calls & (calls - 1) and (tape := self._tapes.get(key)):
+                self._audit(tape)
+        if history.given_up:
+            self._fall_back(history.given_up)
+            return True
+        return key in self._tapes
+
+    def _note_change(self, what: str) -> None:
+        self._guard, self._tapes, self.history.digest = None, {}, None
+        self._count_change(what)
+
+    def _count_change(self, what: str) -> None:
+        history = self.history
+        history.changes += 1
+        if history.changes > _FREE_CHANGES + history.calls // _CALLS_PER_CHANGE:
+            self._give_up(
+                f"{what} keeps changing; pass it in the batch, or keep it in a tensor and change that in place"
+            )
+
+    def _give_up(self, reason: str) -> None:
+        self._guard, self._tapes, self.history.given_up = None, {}, reason
+        self._fall_back(reason)
+
+    def _fall_back(self, reason: str) -> None:
+        self.slow_because = reason
+        self._report(f"runs in plain torch, because {reason}")
+
+    def _audit(self, tape: Tape) -> None:
+        """Record again, at each doubling of the calls, in case the function reads something that no guard sees."""
+        try:
+            agrees = self._rehearse(tape.batch).outline == tape.outline
+        except Exception:
+            agrees = False
+        if not agrees:
+            self._give_up(
+                "it reads something that rlpipe cannot watch, such as a clock, a file or shared memory. "
+                "It has been using an old value of that; set policy.tape and policy.compile to false"
+            )
+
+    def _record(
+        self, argument: Any, batch: Batch, key: Hashable, acts: bool, compiles: bool
+    ) -> dict[str, Tensor] | None:
+        """Make a tape for `key`, or note that there is none.
+
+        The function's effects on tensors are undone. If it had effects in Python, which cannot be, this was the real
+        call, and its result is returned.
+        """
+        compiles &= self.compiles
+        if len(self._tapes) >= _MAX_TAPES:
+            if not (acts or compiles):  # such a tape changes no bit, so doing without it changes nothing
+                return None
+            del self._tapes[next(iter(self._tapes))]
+        self._tapes[key] = None
+        tensors = [tensor for _, tensor in leaves(batch)]
+        if sum(each.numel() * (_PIXEL if each.ndim >= 4 else 1) for each in tensors) > _MAX_INPUT:
+            self.slow_because = "the batch is so large that arithmetic takes the time"
+            return None
+
+        first = Recording()
+        try:
+            if any(each.requires_grad for each in tensors):
+                raise Untraceable("a field of its batch was computed outside it, with gradients")
+            inputs = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+            outputs, stands = self._first_call(first, argument, inputs)
+            if stands:
+                return outputs
+            first.undo()
+            self._check(first, inputs)
+            if not self.history.given_up:
+                self._tapes[key] = self._tape(first, inputs, outputs, acts, compiles)
+        except Exception as error:  # if the fault is the function's own, it is raised again in plain torch
+            first.undo()
+            self._fall_back(str(error) if isinstance(error, Untraceable) else f"recording it raised {error!r}")
+        return None
+
+    def _first_call(self, recording: Recording, argument: Any, batch: Batch) -> tuple[dict[str, Tensor], bool]:
+        """The function's outputs, and whether the call must stand because it may have had effects in Python."""
+        if self._guard is None:
+            self._guard, self._argument = Guard(argument=argument, function=self._function), argument
+        guard, random_state, fields = self._guard, _random_state(), leaves(batch)
+        if guard.obstacle:
+            raise Untraceable(guard.obstacle)
+        with guard.following_code():
+            outputs = recording.run(partial(self._function, argument), batch)
+        if effect := guard.changed() or (random_state != _random_state() and "the state of random or np.random"):
+            self._note_change(effect)
+            return outputs, True
+        if guard.obstacle:  # such as a generator of its own, which has moved on
+            self._fall_back(guard.obstacle)
+            return outputs, True
+        is_intact = [id(each) for _, each in fields] == [id(each) for _, each in leaves(batch)]
+        if not is_intact or recording.writes_to([each for _, each in fields]):
+            raise Untraceable("it changes its batch")
+        return outputs, False
+
+    def _check(self, first: Recording, batch: Batch) -> None:
+        assert self._guard is not None
+        if first.obstacle:
+            raise Untraceable(first.obstacle)
+        if self._rehearse(batch).outline != first.outline:
+            raise Untraceable("it differs from one call to the next; keep state in tensors, and change those in place")
+        if len(self._tapes) == 1:
+            before, self.history.digest = self.history.digest, self._guard.digest()
+            if before not in (None, self.history.digest):  # while the run was stopped, so no guard has counted it
+                self._count_change("a number that it reads")
+
+    def _rehearse(self, batch: Batch) -> Recording:
+        recording = Recording()
+        try:
+            recording.run(partial(self._function, self._argument), batch)
+        finally:
+            recording.undo()
+        return recording
+
+    def _tape(self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], acts: bool, compiles: bool) -> Tape:
+        calls, bind = recording.calls(), numpy_kernels if acts else exact_kernels
+        try:
+            kernels = native_kernels(calls, bind) if compiles else None
+        except Exception as error:
+            self.compiles, kernels = False, None
+            self._report(f"is not compiled, because {error}")
+        self.compiled |= kernels is not None
+        return Tape(recording, batch, outputs, kernels or [each for call in calls for each in bind(call)])
+
+
+def _random_state() -> tuple[Any, ...]:
+    _, words, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), rest
+
+
+def _equivalent(a: Any, b: Any) -> bool:
+    """Whether two callables do the same, as do lambdas that one line makes around the same values."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, PLAIN):
+        return bool(a == b)
+    ours, theirs = bound_parts(a), bound_parts(b)
+    if isinstance(a, FunctionType):
+        ours += [a.__code__, *map(cell_contents, a.__closure__ or ())]
+        theirs += [b.__code__, *map(cell_contents, b.__closure__ or ())]
+    same_keywords = not isinstance(a, partial) or list(a.keywords) == list(b.keywords)
+    return bool(ours) and len(ours) == len(theirs) and same_keywords and all(map(_equivalent, ours, theirs))

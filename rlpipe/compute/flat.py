@@ -1,0 +1,40 @@
+"""Parameters as views of one flat tensor.
+
+Clipping, averaging and an optimiser's step are then a handful of operations whatever the number of layers. With a
+small network, that count is what takes the time.
+"""
+
+import torch
+from torch import Tensor, nn
+
+
+class FlatParameters:
+    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
+        self.named = parameters
+        self.tensors = tuple(parameters.values())
+        size, device = sum(each.numel() for each in self.tensors), self.tensors[0].device if parameters else None
+        self.weights, self.grad = torch.zeros(size, device=device), torch.zeros(size, device=device)
+        self.grad_views = tuple(self.views(self.grad).values())
+        self._weight_views = tuple(self.views(self.weights).values())
+        self.adopt()
+
+    def holds(self, parameters: dict[str, nn.Parameter]) -> bool:
+        """Whether these are the parameters that it was made for, with the same shapes and on the same device."""
+        if [(name, id(each)) for name, each in parameters.items()] != [(n, id(each)) for n, each in self.named.items()]:
+            return False
+        pairs = zip(self.tensors, self._weight_views, strict=True)
+        return all(parameter.shape == view.shape and parameter.device == view.device for parameter, view in pairs)
+
+    def adopt(self) -> None:
+        """Make the parameters views of `weights`: at first, and after `to()` or another owner has moved their data."""
+        for parameter, view in zip(self.tensors, self._weight_views, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.data)
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """Each parameter's part of `flat`, in that parameter's memory layout."""
+        views, offset = {}, 0
+        for name, parameter in self.named.items():
+            views[name] = flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride(), offset)
+            offset += parameter.numel()
+        return views

@@ -1,0 +1,65 @@
+"""The keys under `policy.learn` that say how a gradient update is made."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from rlpipe.utils.imports import as_name
+from rlpipe.utils.settings import NonNegative, Positive, PositiveCount, Settings, folded
+
+GradClipType = Literal["clip_norm", "clip_value"] | None
+
+OPTIMIZERS = ("adam", "adamw", "rmsprop", "sgd")
+
+
+def _optimizer_name(value: Any) -> Any:
+    name = as_name(value)
+    if isinstance(name, str) and ":" in name:
+        return name
+    if not isinstance(name, str) or folded(name) not in OPTIMIZERS:
+        raise ValueError(f"Input should be one of {', '.join(OPTIMIZERS)}, or a class such as torch.optim:RAdam")
+    return folded(name)
+
+
+class ParamGroup(Settings):
+    model_config = ConfigDict(extra="forbid")
+
+    params: str
+    """A submodule or a parameter of the model, by name, or a pattern such as `*.bias`."""
+    learning_rate: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+
+
+class UpdateSettings(Settings):
+    batch_size: PositiveCount = 64
+    """Transitions in one gradient update, on each rank."""
+    learning_rate: Positive = 1e-3
+    """The optimiser's learning rate, before any schedule."""
+    lr_schedule: Literal["constant", "linear", "cosine", "kl"] = "constant"
+    """`linear` and `cosine` take the learning rate to 0 at `max_env_step`. `kl` adapts it to meet `lr_target_kl`."""
+    lr_warmup: NonNegative = 0
+    """Gradient updates over which the learning rate rises from 0. Below 1, a fraction of `max_env_step`."""
+    lr_target_kl: Positive = 0.01
+    """With `lr_schedule: kl`, the mean KL divergence that an iteration's updates aim for."""
+    optimizer: Annotated[str, BeforeValidator(_optimizer_name)] = "adam"
+    """`adam`, `adamw`, `rmsprop`, `sgd`, or a `torch.optim.Optimizer` class such as `torch.optim:RAdam`."""
+    optimizer_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The optimiser's other arguments, by their names in torch, such as `{momentum: 0.9}`."""
+    param_groups: list[ParamGroup] = Field(default_factory=list)
+    """Parameters with a `learning_rate` or `weight_decay` of their own: `[{params: encoder, learning_rate: 1e-4}]`."""
+    adam_eps: Positive = 1e-8
+    """The epsilon of `adam` and `adamw`."""
+    weight_decay: NonNegative = 0.0
+    """Weight decay of the networks: an L2 penalty added to the gradient, or decoupled with `adamw`."""
+    grad_clip_type: GradClipType = "clip_norm"
+    """Clip the gradient by its norm, by each of its values, or not at all."""
+    grad_clip_value: Positive = 10.0
+    """Largest gradient norm, or largest gradient value with `clip_value`."""
+
+    @model_validator(mode="after")
+    def _each_given_once(self) -> Self:
+        if "lr" in self.optimizer_kwargs:
+            raise ValueError("optimizer_kwargs has lr; set learning_rate instead")
+        if "weight_decay" in self.optimizer_kwargs and self.weight_decay:
+            raise ValueError("weight_decay is set, and is also in optimizer_kwargs; keep one of them")
+        return self

@@ -1,0 +1,89 @@
+"""What a task is made of: its middleware, its context and its roles. `runtime.Task` adds the loop."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self, TypeVar, cast
+
+from rlpipe.framework.context import Context, OnlineRLContext
+from rlpipe.framework.scheduler import Middleware, Role, Stage, as_role, run_stages
+
+Wrapper = Callable[[Middleware], Middleware]
+T = TypeVar("T")
+
+
+class TaskCore:
+    role = Role
+
+    def _clear(self, ctx: Context | None) -> None:
+        self.ctx: Any = OnlineRLContext() if ctx is None else ctx
+        self.finish = False
+        """Set this to end the run after the present iteration."""
+        self.run_path: Path | None = None
+        """The job's run folder, once `run` has begun, as the process that writes it names it."""
+        self.roles: set[Role] = set()
+        self._pipeline: list[Stage] = []
+        self._stages: list[Stage] = []  # those, and the ones that are only called through a composed pipeline
+        self._wrappers: list[Wrapper] = []
+
+    def use(self, middleware: Middleware) -> Self:
+        """Append a middleware to the pipeline."""
+        self._pipeline += self._adopt(middleware)
+        return self
+
+    def use_wrapper(self, wrapper: Wrapper) -> Self:
+        """Run `wrapper(middleware)` in place of every middleware, whenever added. Later wrappers are outside."""
+        self._wrappers.append(wrapper)
+        for stage in self._stages:
+            stage.call = wrapper(stage.call)
+        return self
+
+    def serial(self, *middleware: Middleware) -> "Pipeline":
+        """Compose several middleware into one."""
+        return Pipeline(self, [stage for each in middleware for stage in self._adopt(each)])
+
+    def wrap(self, middleware: Middleware) -> "Pipeline":
+        """A middleware that is wrapped, timed and closed with the rest, for another middleware to call."""
+        return self.serial(middleware)
+
+    def has_role(self, role: Role | str) -> bool:
+        """Whether this node has `role`. A task that was given no role has them all."""
+        return as_role(role) in (self.roles or Role)
+
+    def active(self, stages: Iterable[Stage] | None = None) -> list[Stage]:
+        """The stages whose role this node has."""
+        return [s for s in (self._stages if stages is None else stages) if s.role is None or self.has_role(s.role)]
+
+    def find(self, kind: Callable[..., T]) -> list[T]:
+        """The middleware, of any role, that are instances of a class or of a runtime-checkable protocol."""
+        return [cast(T, stage.middleware) for stage in self._stages if isinstance(stage.middleware, cast(type, kind))]
+
+    def close(self) -> None:
+        """Close every middleware, last first, even if some fail to."""
+        stages, self._stages, self._pipeline = self._stages, [], []
+        with ExitStack() as stack:
+            for each in {id(stage.middleware): stage.middleware for stage in stages}.values():
+                if hasattr(each, "close"):
+                    stack.callback(each.close)
+
+    def _adopt(self, middleware: Middleware) -> list[Stage]:
+        if isinstance(middleware, Pipeline) and middleware.task is self:
+            return middleware.stages
+        stage = Stage(middleware)
+        for wrapper in self._wrappers:
+            stage.call = wrapper(stage.call)
+        self._stages.append(stage)
+        return [stage]
+
+
+class Pipeline:
+    """Composed middleware. Given to `task.use`, they take their places in the pipeline as if added one by one.
+
+    Called, they run to their end, including what follows a `yield`.
+    """
+
+    def __init__(self, task: TaskCore, stages: list[Stage]) -> None:
+        self.task, self.stages = task, stages
+
+    def __call__(self, ctx: Context) -> None:
+        run_stages(self.task.active(self.stages), ctx)

@@ -1,0 +1,49 @@
+"""Losses of policies and value functions."""
+
+import torch
+from torch import Tensor
+
+
+def clipped_surrogate_loss(
+    log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, clip: Tensor | float
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """PPO's policy loss (Schulman et al., 2017), with the metrics `policy_loss`, `approx_kl` and `clip_fraction`.
+
+        ratio = exp(log_prob - old_log_prob)
+        loss = -mean(min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage))
+
+    The inputs are `[batch]`, and the results are scalars.
+    """
+    log_ratio = log_prob - old_log_prob
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - clip, 1 + clip)  # type: ignore[arg-type]
+    loss = -torch.minimum(ratio * advantage, clipped * advantage).mean()
+    with torch.no_grad():
+        approx_kl = (ratio - 1 - log_ratio).mean()  # unbiased and never negative (Schulman, 2020)
+        return loss, {"policy_loss": loss, "approx_kl": approx_kl, "clip_fraction": (clipped != ratio).float().mean()}
+
+
+def value_loss(value: Tensor, target: Tensor) -> Tensor:
+    """Half the mean squared error, as in A3C (Mnih et al., 2016). The inputs are `[batch]`; the result is a scalar."""
+    if value.shape != target.shape:  # [batch, 1] against [batch] would broadcast, and learn the mean
+        raise ValueError(f"value has shape {list(value.shape)} and target {list(target.shape)}; make them the same")
+    error = value - target
+    return 0.5 * (error * error).mean()
+
+
+def huber_loss(error: Tensor) -> Tensor:
+    """`error^2 / 2` up to an error of 1, and `|error| - 1/2` beyond (Huber, 1964). It keeps the shape of `error`."""
+    return torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
+
+
+def quantile_huber_loss(quantiles: Tensor, target: Tensor) -> Tensor:
+    """The quantile regression loss of QR-DQN (Dabney et al., 2018).
+
+        error[i, j] = target[j] - quantiles[i]        tau[i] = (i + 1/2) / n
+        loss = sum over i of the mean over j of |tau[i] - (error[i, j] < 0)| * huber_loss(error[i, j])
+
+    `quantiles` is `[batch, n]`, `target` is `[batch, m]`, and the result is `[batch]`.
+    """
+    error, count = target[:, None, :] - quantiles[:, :, None], quantiles.shape[1]
+    tau = (torch.arange(count, device=error.device)[:, None] + 0.5) / count
+    return (torch.where(error < 0, 1 - tau, tau) * huber_loss(error)).mean(2).sum(1)

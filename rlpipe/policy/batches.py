@@ -1,0 +1,56 @@
+"""Helpers for `Policy.learn` that stay right under DDP and prioritised replay."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from rlpipe.compute.tensors import to_tensors
+from rlpipe.compute.update import Metrics
+from rlpipe.data.batch import Batch, leaves
+from rlpipe.functional.returns import episode_continues
+from rlpipe.utils.distributed import largest, on_any_rank
+
+
+def minibatches(rows: Batch, size: int, rng: np.random.Generator, length: int = 1) -> Iterator[Batch]:
+    """One shuffled epoch over flat `rows`, in sequences of `length` consecutive ones. The last minibatch may be short.
+
+    Every rank gets as many as the rank with the most rows, or they could not average their gradients.
+    """
+    order, own_count = rng.permutation(-(-len(rows) // length)), -(-len(rows) // size)
+    if (count := largest(own_count)) > own_count:
+        order = np.resize(order, count * size // length)
+    order = (order[:, None] * length + np.arange(length)).ravel() % len(rows)  # the last run is filled from the first
+    for indices in to_tensors(order, leaves(rows)[0][1].device).split(size):
+        batch = rows.map(lambda field: field.index_select(0, indices))  # noqa: B023
+        if "linked" in batch:
+            batch.linked = batch.linked.view(-1, length)
+        yield batch
+
+
+def as_sequences(rollout: Batch, *names: str) -> Batch:
+    """Flatten the named fields for a recurrent model, one env's steps after another's.
+
+    The field `linked` says where a row continues the episode of the row before it.
+    """
+    continues = episode_continues(rollout.terminated, rollout.truncated, rollout.stream)
+    linked = continues.roll(1, 0)  # an env's last step is never continued
+    return Batch(rollout.select(*names), linked=linked).map(lambda field: field.transpose(0, 1)).flatten()
+
+
+def replay_loss(batch: Batch, losses: Tensor, td_error: Tensor) -> tuple[Tensor, Metrics]:
+    """The mean of `losses`, which is `[batch]`, and metrics to return with it.
+
+    Under prioritised replay the mean has importance-sampling weights, and the metrics give the buffer each row's new
+    priority: the size of `td_error`, which is `[batch]`, or of its mean if it is `[batch, n]`.
+    """
+    if losses.shape != batch.reward.shape:
+        raise ValueError(f"losses should have shape {list(batch.reward.shape)}, but has {list(losses.shape)}")
+    if "weight" not in batch:
+        return losses.mean(), {}
+    return (batch.weight * losses).mean(), {"td_error": td_error.detach().reshape(len(losses), -1).mean(1).abs()}
+
+
+def agreed(condition: bool | Tensor) -> bool:
+    """Whether `condition` holds on any rank. Use it to stop early, since all ranks must make the same updates."""
+    return on_any_rank(bool(condition))

@@ -1,0 +1,68 @@
+"""Refusing, before a run starts, an env that an algorithm or its model cannot act in."""
+
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from rlpipe.compute.tensors import to_tensors
+from rlpipe.data.batch import Batch, leaves
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.model.base import BundledModel
+from rlpipe.policy.base import Policy, label
+from rlpipe.policy.registry import algorithms
+from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
+    if env.actions.kind not in kind.action_kinds:
+        able = sorted({label(each) for each in algorithms().values() if env.actions.kind in each.action_kinds})
+        raise UsageError(
+            f"{label(kind)} needs {' or '.join(kind.action_kinds)} actions, but {env.name} takes "
+            f"{env.action_space}; use one of {', '.join(able)}"
+        )
+
+
+def check_env(policy: Policy[Any], env: EnvDescription) -> None:
+    """Run the model on observations of `env`'s shape, and have the algorithm judge its output."""
+    check_action_space(type(policy), env)
+    if isinstance(policy.model, BundledModel):
+        policy.model.settings.check_env(env)
+    policy.compute.set_training(False)
+    inputs, cause = Batch(obs=env.observations.zeros(2), **policy.eval_mode.first_memory(2)), None
+    if env.masked:
+        inputs.action_mask = torch.ones(2, sum(env.actions.choices), dtype=torch.bool)
+    inputs = to_tensors(inputs, policy.device)
+    try:
+        with torch.no_grad():
+            problem = policy.output_problem(inputs, env)
+    except Exception as error:
+        problem, cause = f"it raised {error!r}", error
+    if problem:
+        shapes = " and ".join(str(list(each.shape)) for _, each in leaves(inputs.obs))
+        raise UsageError(
+            f"The model {type(policy.model).__name__} does not suit {env.name}: "
+            f"given observations of shape {shapes}, {problem}"
+        ) from cause
+    _warn_of_networks_outside(policy, inputs)
+
+
+def _warn_of_networks_outside(policy: Policy[Any], inputs: Batch) -> None:
+    """Only `policy.model` goes to weights files and to collectors, so acting must use no other trained network."""
+    inside = set(policy.model.modules())
+    trained = {layer for step in policy.compute.steps for layer in step.module.modules()} - inside
+    used: list[torch.nn.Module] = []
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in trained:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: used.append(module)))
+        if trained:
+            policy.greedy(inputs)
+    if used:
+        log.warning(
+            "%s acts with a %s that is not part of its model, so saved weights, exports and collectors lack what that "
+            "has learned; make it a submodule of the model",
+            *(type(policy).__name__, type(used[0]).__name__),
+        )

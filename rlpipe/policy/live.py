@@ -1,0 +1,88 @@
+"""Settings that change during a run: each takes effect, or is refused by name."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+from rlpipe.compute.capture.guard import Guard
+from rlpipe.policy.settings import PolicySettings
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.settings import Settings
+
+_READ_AT_THE_START = (
+    *("type", "cuda", "num_threads", "tape", "compile", "model", "eval", "other", "priority", "random_collect_size"),
+    *("learn.optimizer", "learn.optimizer_kwargs", "learn.param_groups", "learn.adam_eps"),
+)
+
+
+class LiveSettings:
+    """Follows changes to `policy.settings`, and to the section of the config that the policy was built from."""
+
+    def __init__(self, settings: PolicySettings, source: object) -> None:
+        self._settings, self._source = settings, source if isinstance(source, dict) else {}
+        self._initial = _flat(settings)
+        self.changes: dict[str, Any] = {}
+        """The settings that differ from those that the policy was built with, by dotted key."""
+        self.begin()
+
+    def begin(self) -> None:
+        """Start to watch. What the config says before a run may be meant for another policy, and is left alone."""
+        self._seen_source, self._seen = _flat(self._source), _flat(self._settings)
+        self.changes = {key: value for key, value in self._seen.items() if _differs(self._initial, key, value)}
+        self._guard = Guard(source=self._source, settings=[vars(each) for each in _sections(self._settings)])
+
+    def poll(self, fixed: tuple[str, ...]) -> None:
+        """Apply what has changed since the last call. `fixed` has further keys that cannot change."""
+        if not self._guard.changed():
+            return
+        changes = {key: value for key, value in _flat(self._settings).items() if _differs(self._seen, key, value)}
+        changes |= {key: x for key, x in _flat(self._source).items() if _differs(self._seen_source, key, x)}
+        for key, value in changes.items():
+            if any(f"{key}.".startswith(f"{each}.") for each in (*_READ_AT_THE_START, *fixed)):
+                raise UsageError(
+                    f"policy.{key} was changed from {self._seen.get(key)!r} to {value!r} during the run, "
+                    "but it is read only at the start; set it in the config"
+                )
+            self._assign(key, value)
+        self.begin()
+
+    def state_dict(self) -> dict[str, Any]:
+        simple = (bool, int, float, str, type(None))
+        changes = {key: (self._initial.get(key), value) for key, value in self.changes.items()}
+        return {key: pair for key, pair in changes.items() if all(isinstance(each, simple) for each in pair)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A key that the resumed run's config sets anew keeps that value."""
+        for key, (initial, value) in state.items():
+            if not _differs(self._initial, key, initial):
+                self._assign(key, value)
+        self.begin()
+
+    def _assign(self, key: str, value: Any) -> None:
+        *path, name = key.split(".")
+        section = reduce(lambda parent, child: getattr(parent, child, None), path, self._settings)  # type: ignore[arg-type, return-value]
+        if isinstance(section, Settings):
+            checked = section.parse({**dict(section), name: value}, ".".join(["policy", *path]))
+            setattr(section, name, getattr(checked, name))
+
+
+def _sections(settings: Settings) -> Iterator[Settings]:
+    yield settings
+    for _, value in settings:
+        if isinstance(value, Settings):
+            yield from _sections(value)
+
+
+def _flat(section: Settings | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in dict(section).items():
+        if isinstance(value, Settings | Mapping):
+            flat |= _flat(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = copy.deepcopy(value) if isinstance(value, list) else value
+    return flat
+
+
+def _differs(values: dict[str, Any], key: str, value: Any) -> bool:
+    return values.get(key) is not value and repr(values.get(key)) != repr(value)

@@ -1,0 +1,57 @@
+"""Checks of a model's output, for `Policy.output_problem`. Each returns what is wrong, or None."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rlpipe.compute.tensors import network_input
+from rlpipe.data.batch import Batch
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.model.distributions import Distribution, Gaussian
+
+log = logging.getLogger(__name__)
+
+
+def action_problem(outputs: object, count: int, env: EnvDescription) -> str | None:
+    """For what `greedy` returned for `count` observations."""
+    if not (isinstance(outputs, dict) and isinstance(action := outputs.get("action"), Tensor)):
+        return f'greedy should return {{"action": tensor}}, but returned a {type(outputs).__name__}'
+    example = env.actions.sample(count, np.random.default_rng(0))
+    if action.shape == example.shape and action.is_floating_point() == (example.dtype.kind == "f"):
+        return None
+    needed, found = f"{example.dtype} of shape {list(example.shape)}", f"{action.dtype} of shape {list(action.shape)}"
+    return f"the action should be {needed}, but is {found}"
+
+
+def actor_critic_problem(distribution: Distribution, value: Tensor, inputs: Batch, env: EnvDescription) -> str | None:
+    """For the distribution over actions and the state values that a model gave for `inputs`."""
+    if isinstance(distribution, Tensor):
+        return "it returned a tensor for the policy; wrap that in rlpipe.model.Categorical or Gaussian"
+    if value.shape != (len(inputs),):
+        return f"its values should have shape {[len(inputs)]}, but have {list(value.shape)}"
+    actions, action = env.actions, distribution.mode()
+    fits = action.shape == actions.sample(len(inputs), np.random.default_rng(0)).shape
+    if action.is_floating_point():
+        kind, size, fits = "continuous", action.shape[-1], fits and bool(actions.dimensions)
+    else:
+        kind, size = "discrete", distribution.params.shape[-1]
+        fits = fits and not actions.dimensions and size == sum(actions.choices)
+    return None if fits else f"it should offer {actions.size} {actions.kind} actions, but offers {size} {kind} ones"
+
+
+def twin_critic_problem(model: Any, inputs: Batch, env: EnvDescription) -> str | None:
+    """For a model that should follow `rlpipe.model.QActorCritic`."""
+    if not env.actions.bounded:
+        log.warning(
+            "Actions are squashed, so they stay within 2 units in each unbounded dimension of %s", env.action_space
+        )
+    obs, needed = network_input(inputs.obs), [len(inputs), env.actions.dimensions]
+    policy = model.actor(obs)
+    if not isinstance(policy, Gaussian) or list(policy.mean.shape) != needed:
+        return f"its actor should return an rlpipe.model.Gaussian whose mean has shape {needed}"
+    values = model.critic(obs, policy.mean)
+    if isinstance(values, Tensor) or [list(value.shape) for value in values] != [needed[:1]] * 2:
+        return f"its critic should return two tensors of shape {needed[:1]}"
+    return None

@@ -1,0 +1,60 @@
+"""From `policy.type` to a class, and from a policy back to what finds its class again."""
+
+import importlib
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from rlpipe.policy.base import ALGORITHMS, BUNDLED, Policy
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.imports import folders_of, import_name, name_of, search_folders
+from rlpipe.utils.settings import folded
+
+
+def algorithms() -> dict[str, type[Policy[Any]]]:
+    """The classes that have short names, by each of those."""
+    importlib.import_module(BUNDLED)
+    return ALGORITHMS
+
+
+def algorithm(name: object) -> type[Policy[Any]]:
+    """The class that `policy.type` names."""
+    if isinstance(name, str) and ":" in name:
+        kind = import_name(name.strip(), "policy.type")
+    elif (kind := algorithms().get(folded(str(name)))) is None:
+        found = "policy.type is missing" if name is None else f"There is no algorithm {name!r}"
+        raise UsageError(f"{found}; choose from {', '.join(sorted(algorithms()))}, or name your own as module:Class")
+    if not (isinstance(kind, type) and issubclass(kind, Policy)):
+        raise UsageError(f"policy.type is {name}, which is not a subclass of rlpipe.policy.Policy")
+    if inspect.isabstract(kind):
+        raise UsageError(
+            f"policy.type is {name}, which lacks {', '.join(sorted(kind.__abstractmethods__))}; define them"
+        )
+    return kind
+
+
+def type_name(policy: Policy[Any]) -> str:
+    """The `policy.type` under which this policy's weights act as they do now."""
+    kind, given = type(policy), policy.settings.type or ""
+    if ":" in given and algorithm(given) is kind:
+        return given
+    named = next((base for base in kind.__mro__ if vars(base).get("names")), None)
+    acts_alike = all(getattr(kind, each, None) is getattr(named, each, None) for each in ("greedy", "Model"))
+    return kind.names[0] if named and acts_alike else name_of(kind)
+
+
+def locate_code(policy: Policy[Any]) -> dict[str, Any] | None:
+    """Where the user's classes behind this policy came from, for `find_code` in another process or folder."""
+    settings, kind = policy.settings, type(policy)
+    own = None if kind.__module__.startswith(BUNDLED) else name_of(kind)
+    encoder = getattr(getattr(policy.model, "settings", settings.model), "encoder", None)
+    folders = folders_of([settings.type, own, settings.learn.optimizer, encoder])
+    return {"class": own, "folders": folders} if folders else None
+
+
+def find_code(name: object, code: Mapping[str, Any] | None) -> None:
+    """Prepare for `algorithm(name)`, and for building that policy, with what `locate_code` returned."""
+    if code:
+        search_folders(code["folders"])
+        if code["class"] and ":" not in str(name) and name not in algorithms():
+            import_name(code["class"], "The run's algorithm")  # which registers its names

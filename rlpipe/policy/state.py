@@ -1,0 +1,211 @@
+"""Finding a policy's state among its attributes, so that no algorithm has to list it."""
+
+import copy
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpipe.compute.tensors import CPU
+from rlpipe.data.batch import Batch
+from rlpipe.utils import arrays
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_DATA = "(data)"  # no attribute has this name
+_GENERATORS = torch.Generator, np.random.Generator
+_STATELESS = (Settings, logging.Logger, ModuleType, Enum, range, slice, torch.device, torch.dtype, np.dtype)
+
+
+class _Found(NamedTuple):
+    path: str
+    holder: Any
+    key: Any
+
+    @property
+    def value(self) -> Any:
+        return self.holder[self.key]
+
+
+class PolicyState:
+    """Saves whatever has a `state_dict`, also inside lists and dicts, and data: tensors, arrays, generators, numbers.
+
+    Data without a tensor or an array is saved only once it has changed. Until then it is taken to come from the
+    settings, and a resumed run computes it from its own.
+    """
+
+    def __init__(self, policy: Any, not_state: set[str]) -> None:
+        self._policy, self._not_state = policy, not_state
+        self._initial: dict[str, Any] | None = None
+
+    def begin(self) -> None:
+        """Note the first values, unless that has been done."""
+        if self._initial is None:
+            self._initial = {x.path: copy.deepcopy(x.value) for x in self._walk() if _is_plain(x.value)}
+
+    def gather(self) -> dict[str, Any]:
+        self.begin()
+        assert self._initial is not None
+        state, data = {}, {}
+        for found in self._walk():
+            path, value = found.path, found.value
+            if _is_part(value):
+                state[path] = value.state_dict()
+            elif isinstance(value, _GENERATORS):
+                data[path] = {"generator": _generator_state(value)}
+            elif not _is_plain(value):
+                data |= {path: {"value": value}} if _is_data(value) else {}
+            elif path not in self._initial:
+                data[path] = {"value": value}
+            elif repr(value) != repr(self._initial[path]):
+                data[path] = {"value": value, "initial": self._initial[path]}
+        return {**state, _DATA: data} if data else state
+
+    def restore(self, state: dict[str, Any], device: torch.device) -> None:
+        self.begin()
+        assert self._initial is not None
+        if state.keys() == {"parts", "value_batches"}:  # as version 0.1 saved PPG
+            state = {**state["parts"], _DATA: {"value_batches": {"value": state["value_batches"]}}}
+        found = {each.path: each for each in self._walk()}
+        for path, saved in state.items():
+            if path != _DATA:
+                if path not in found:
+                    raise UsageError(f"it has {path}, which {type(self._policy).__name__}.build does not make")
+                found[path].value.load_state_dict(saved)
+        for path, saved in state.get(_DATA, {}).items():
+            place = found.get(path) or _Found(path, vars(self._policy), path)
+            if "generator" in saved:
+                _set_generator_state(place.value, saved["generator"])
+            elif "initial" not in saved or repr(saved["initial"]) == repr(self._initial.get(path, saved["initial"])):
+                _put(place, saved["value"], device)
+
+    def move_to(self, device: torch.device) -> None:
+        """Move the modules and tensors that `build` has made."""
+        for found in self._walk() if device != CPU else ():
+            if isinstance(found.value, nn.Module):
+                found.value.to(device)
+            elif isinstance(found.value, Tensor):
+                found.value.data = found.value.data.to(device)
+
+    def check(self, steps: Sequence[object]) -> None:
+        """Refuse a part that cannot be saved, and warn of an object that may have state but offers none."""
+        owner, found = type(self._policy).__name__, list(self._walk())
+        for each in found:
+            name, value = f"{owner}.{each.path}", each.value
+            if _is_part(value):
+                if not hasattr(value, "load_state_dict"):
+                    raise UsageError(
+                        f"{name} has state_dict but no load_state_dict, so it could not be resumed; add it"
+                    )
+                arrays.split(value.state_dict(), [], f"The state of {name}")
+            elif not (_is_data(value) or callable(value) or isinstance(value, (*_STATELESS, *_GENERATORS))):
+                log.warning(
+                    "Snapshots leave out %s, a %s; if it changes during a run, give it state_dict and load_state_dict",
+                    *(name, type(value).__name__),
+                )
+        reachable = {id(each.value) for each in found}
+        reachable |= {id(x) for each in found if _is_part(each.value) for x in _held_by(each.value)}
+        if any(id(step) not in reachable for step in steps):
+            log.warning(
+                "Snapshots cannot find one of %s's update steps; keep each in an attribute, a list or a dict", owner
+            )
+        arrays.split(self._policy.state_dict(), [], f"{owner}.state_dict()")
+
+    def _walk(self) -> Iterator[_Found]:
+        attributes = vars(self._policy)
+        for name, value in list(attributes.items()):
+            if name not in self._not_state or _is_part(value):
+                yield from _walk(_Found(name, attributes, name))
+
+
+def _walk(found: _Found) -> Iterator[_Found]:
+    """A container of nothing but data counts as one value, since its length may change."""
+    value = found.value
+    if not isinstance(value, list | tuple | dict) or _is_part(value) or _is_data(value):
+        yield found
+        return
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield from _walk(_Found(f"{found.path}[{key!r}]", value, key))
+
+
+def _is_part(value: object) -> bool:
+    return hasattr(value, "state_dict") and not isinstance(value, type)
+
+
+def _is_data(value: object) -> bool:
+    try:
+        arrays.split(value, [])
+    except UsageError:
+        return False
+    return not isinstance(value, Enum)
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it is data with no tensor or array in it."""
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.items()))
+    if isinstance(value, list | tuple | set | deque):
+        return all(map(_is_plain, value))
+    return isinstance(value, bool | int | float | str | np.generic | None) and not isinstance(value, Enum)
+
+
+def _held_by(part: object) -> Iterator[object]:
+    """A part that holds an update step is trusted to save it."""
+    attributes = getattr(part, "__dict__", {})
+    return (each.value for name in attributes for each in _walk(_Found(name, attributes, name)))
+
+
+def _put(place: _Found, saved: Any, device: torch.device) -> None:
+    try:
+        present = place.value
+    except LookupError:
+        present = None
+    restored = _restored(present, saved, device)
+    if restored is not present:
+        place.holder[place.key] = restored
+
+
+def _restored(present: Any, saved: Any, device: torch.device) -> Any:
+    """`saved`, in the objects of `present` where they fit: a module or an optimiser may hold those too."""
+    if isinstance(saved, Tensor):
+        if isinstance(present, Tensor) and (present.shape, present.dtype) == (saved.shape, saved.dtype):
+            if not torch.equal(present.cpu(), saved.cpu()):  # an expanded constant could not be written
+                present.detach().copy_(saved)
+            return present
+        return saved.to(device, copy=True)
+    if isinstance(saved, Batch):
+        return saved.map(partial(_restored, None, device=device))
+    if isinstance(saved, dict):
+        known = present if isinstance(present, dict) else {}
+        items = {key: _restored(known.get(key), value, device) for key, value in saved.items()}
+        for key in known.keys() - items.keys():
+            del known[key]
+        known.update(items)
+        return known
+    if isinstance(saved, list | tuple | deque):
+        before = list(present) if isinstance(present, list | tuple | deque) else []
+        values = [_restored(before[i] if i < len(before) else None, each, device) for i, each in enumerate(saved)]
+        if isinstance(saved, deque):
+            return deque(values, saved.maxlen)
+        return values if isinstance(saved, list) else getattr(type(present), "_make", tuple)(values)
+    return copy.deepcopy(saved)
+
+
+def _generator_state(generator: torch.Generator | np.random.Generator) -> Any:
+    return generator.get_state() if isinstance(generator, torch.Generator) else generator.bit_generator.state
+
+
+def _set_generator_state(generator: torch.Generator | np.random.Generator, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state

@@ -1,0 +1,213 @@
+"""A user's algorithm and encoder, named as module:Class, through every command."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import rlpipe
+from rlpipe import UsageError
+from rlpipe.config import compile_config
+from rlpipe.data import Batch
+from rlpipe.framework import Task
+from rlpipe.model import VAC, Categorical
+from rlpipe.policy import DQNPolicy, Policy, UpdateStep
+from rlpipe.recipes import pipeline
+from rlpipe.run import Run
+from tests.framework.resuming import outcome
+from tests.framework.router.helpers import Command, Torchrun
+from tests.kit import build, mean_return, same_weights, settings
+from tests.own import Features
+from tests.test_examples import EXAMPLES
+
+A2C = "train", "--algo", "a2c:A2C", "--env", "CartPole-v1"
+
+
+@pytest.fixture
+def beside_a2c():
+    shutil.copy(EXAMPLES / "a2c.py", ".")
+
+
+@pytest.mark.slow
+def test_a2c_learns_and_then_resumes_evaluates_and_exports_from_another_folder(stack, beside_a2c):
+    assert len(Path("a2c.py").read_text().splitlines()) < 80
+    assert Command(stack, *A2C, "--out", "whole").status() == 0
+    assert Run(Path("whole")).summary["best_eval_return"] >= 475
+    assert Command(stack, *A2C, "--out", "half", "--steps", 6400, "--set", "env.stop_value=475").status() == 0
+
+    Path("elsewhere").mkdir()
+    away = {"within": ["env", "-C", "elsewhere"]}
+    assert Command(stack, "resume", "../half", "--steps", 1_000_000, **away).status() == 0
+    assert outcome("half")["weights"]["last.safetensors"] == outcome("whole")["weights"]["last.safetensors"]
+    scored = Command(stack, "eval", "../half", "--json", **away)
+    assert scored.status() == 0 and json.loads(scored.log.splitlines()[-1])["mean_return"] > 400
+    assert Command(stack, "export", "../half", "../a2c.onnx", **away).status() == 0
+    obs = np.random.default_rng(0).normal(0, 0.1, (50, 4)).astype(np.float32)
+    exported = onnxruntime.InferenceSession("a2c.onnx").run(None, {"obs": obs})[0]
+    assert exported.tolist() == list(map(rlpipe.load_policy("half").act, obs)) and 0 < exported.mean() < 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["collectors", "ranks"])
+def test_a2c_learns_with_collectors_and_on_two_ranks(stack, beside_a2c, job):
+    train = *A2C, "--out", "run", "--set", "env.stop_value=150", "--set", "policy.eval.evaluator.eval_freq=100"
+    train = *train, "--steps", 300_000
+    if job == "ranks":
+        assert Torchrun(stack, "--nproc-per-node", 2, "-m", "rlpipe", *train).status() == 0
+    else:
+        assert Command(stack, *train, "--collectors", 2).status() == 0
+    assert Run(Path("run")).summary["status"] == "solved"
+    assert mean_return("run") > 80
+
+
+class Reinforce(Policy):
+    """On-policy with no values, and with the default settings."""
+
+    on_policy = True
+
+    class Model(nn.Linear):
+        def __init__(self, obs_shape, action_shape, **options):
+            super().__init__(obs_shape[0], action_shape)
+
+    def build(self):
+        self.update = UpdateStep(self.model, self.settings.learn)
+
+    def greedy(self, inputs):
+        return {"action": self.model(inputs.obs).argmax(1)}
+
+    def explore(self, inputs, generator):
+        return {"action": Categorical(self.model(inputs.obs)).sample(generator)}
+
+    def learn(self, data, rng):
+        yield self.update(self.loss, data.flatten())
+
+    def loss(self, batch):
+        return -(Categorical(self.model(batch.obs)).log_prob(batch.action) * (batch.action - 0.5)).mean(), {}
+
+
+def test_a_class_may_stand_in_a_config_and_needs_neither_values_nor_a_schema():
+    config = {"env": {"env_id": "CartPole-v1"}, "policy": {"type": Reinforce, "learn": {"learning_rate": 0.5}}}
+    policy = rlpipe.load_policy(rlpipe.train(config, steps=160), checkpoint="last")
+    assert type(policy.policy) is Reinforce
+    assert policy.policy.model.bias.diff() > 2  # its loss rewards action 1
+
+
+def test_a_subclass_that_acts_differently_is_loaded_as_itself():
+    class Contrary(DQNPolicy):
+        def greedy(self, inputs):
+            return {"action": 1 - super().greedy(inputs)["action"]}
+
+    cfg, _ = build()
+    with Task().start() as task:
+        task.use(task.serial(*pipeline(cfg, Contrary(cfg.policy)))).run(1)
+    assert type(rlpipe.load_policy(task.run_path).policy) is Contrary
+
+
+class Lacking(Policy): ...
+
+
+class OffWithoutReplay(Reinforce):
+    on_policy = False
+
+
+class Returning(Reinforce):
+    def learn(self, data, rng):
+        return self.update(self.loss, data.flatten())
+
+
+class Misshapen(Reinforce):
+    def greedy(self, inputs):
+        return {"action": self.model(inputs.obs)}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("nowhere:A2C", "nowhere cannot be imported.*run this from the folder that holds it"),
+        ("tests/own.py:Ensemble", "write module:Name"),
+        ("tests.own:A2C", "own.py defines no A2C"),
+        ("tests.own:Features", "not a subclass of rlpipe.policy.Policy"),
+        ("__main__:A2C", "defined in a script"),
+        (Lacking, "lacks build, explore, greedy, learn"),
+        (OffWithoutReplay, "derive its Settings from rlpipe.policy.OffPolicySettings"),
+        (Returning, "must yield"),
+        (Misshapen, r"the action should be int64 of shape \[2\], but is torch.float32 of shape \[2, 2\]"),
+    ],
+)
+def test_a_mistake_in_an_algorithm_is_explained(name, message):
+    with pytest.raises(UsageError, match=message):
+        rlpipe.train({"env": {"env_id": "CartPole-v1"}, "policy": {"type": name}}, steps=8)
+
+
+def test_acting_with_a_network_outside_the_model_is_warned_of(caplog):
+    class Outside(Reinforce):
+        def build(self):
+            self.head = nn.Linear(2, 2)
+            self.update = UpdateStep(nn.ModuleList([self.model, self.head]), self.settings.learn)
+
+        def greedy(self, inputs):
+            return {"action": self.head(self.model(inputs.obs)).argmax(1)}
+
+    rlpipe.train({"env": {"env_id": "CartPole-v1"}, "policy": {"type": Outside}}, steps=8)
+    assert "Outside acts with a Linear that is not part of its model" in caplog.text
+
+
+@pytest.mark.parametrize(("algo", "copies"), [("dqn", 1), ("ppo", 1), ("ppg", 2), ("sac", 2), ("td3", 2)])
+def test_an_encoder_goes_under_the_bundled_heads_and_is_trained_and_loaded(algo, copies):
+    own = {"policy.model.encoder": "tests.own:Features", "policy.model.encoder_kwargs.width": 5}
+    own |= {"env.env_id": "Pendulum-v1", "policy.random_collect_size": 0} if algo in ("sac", "td3") else {}
+    cfg, fresh = build(algo, {"env.env_id": "CartPole-v1", **own})
+    trained = rlpipe.load_policy(rlpipe.train(cfg, steps=32), checkpoint="last").policy
+    before, after = ([x for x in each.model.modules() if isinstance(x, Features)] for each in (fresh, trained))
+    assert [each[1].out_features for each in after] == [5] * copies
+    assert not any(same_weights(a.state_dict(), b.state_dict()) for a, b in zip(before, after, strict=True))
+
+
+def test_a_pretrained_encoder_keeps_its_weights_and_needs_its_model_to_load():
+    cfg, encoder = compile_config(settings("ppo")), Features((1,))
+    weights = {name: tensor.clone() for name, tensor in encoder.state_dict().items()}
+    model = VAC(**{**cfg.policy.model, "share_encoder": False}, encoder=encoder)
+    assert model.encoder[0] is encoder is not model.critic_encoder[0]
+    assert same_weights(model.critic_encoder[0].state_dict(), weights)
+    with pytest.raises(UsageError, match=r"load_policy\(run, model=VAC"):
+        rlpipe.load_policy(rlpipe.train(cfg, steps=8, model=model))
+
+
+def test_an_encoder_of_a_dict_states_its_size():
+    class Joined(nn.Module):
+        def __init__(self, obs_shape, size=None):
+            super().__init__()
+            if size:
+                self.output_size = size
+
+        def forward(self, obs):
+            return torch.cat([obs.a, obs.b], 1)
+
+    obs = Batch(a=torch.zeros(4, 2), b=torch.zeros(4, 3))
+    assert VAC([[2], [3]], 2, encoder=Joined, encoder_kwargs={"size": 5})(obs)[1].shape == (4,)
+    with pytest.raises(UsageError, match="needs an attribute output_size"):
+        VAC([[2], [3]], 2, encoder=Joined)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "shape", "warns"),
+    [
+        ({}, [6, 4, 4], False),
+        ({"env.channel_axis": "first"}, [4, 4, 6], False),
+        ({"policy.model.obs_shape": [4, 4, 6]}, [4, 4, 6], True),
+    ],
+)
+def test_a_board_is_read_the_same_way_in_training_and_after_loading(overrides, shape, warns, caplog):
+    run = rlpipe.train(settings("ppo", {"env.env_id": "tests.toys:Board-v0", **overrides}), steps=8)
+    policy = rlpipe.load_policy(run)
+    assert policy.policy.model.settings.obs_shape == list(policy.env.observations.shape) == shape
+    board = gymnasium.make("Board-v0").reset(seed=0)[0]
+    planes = torch.tensor(board if shape == [4, 4, 6] else board.transpose(2, 0, 1))
+    assert policy.act(board) == policy.policy.model(planes[None])[0].mode().item()
+    assert caplog.text.count("set env.channel_axis") == warns
