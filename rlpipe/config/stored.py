@@ -13,6 +13,8 @@ AUTO = "auto"
 
 _IN_VERSION_0_1 = {"env.channel_axis": "shorter"}
 """How runs behaved before their configs had these keys."""
+_DEFAULT_CHANGED = ("policy.learn.target_kl",)
+"""Keys that every stored config of an algorithm that has them states."""
 
 
 def keep_stored_defaults(config: dict[str, Any], folder: str | os.PathLike[str] | None = None) -> None:
@@ -23,6 +25,7 @@ def keep_stored_defaults(config: dict[str, Any], folder: str | os.PathLike[str] 
     path = Path(str(config.get("exp_name", "run")) if folder == AUTO else folder).expanduser() / "config.yaml"
     if path.is_file() and path.stat().st_size:
         stored = load_config(path)
-        for key, earlier in _IN_VERSION_0_1.items():
+        stated = {key: lookup(stored, key) for key in (*_IN_VERSION_0_1, *_DEFAULT_CHANGED) if has(stored, key)}
+        for key, value in (_IN_VERSION_0_1 | stated).items():
             if not has(config, key):
-                assign(config, key, lookup(stored, key) if has(stored, key) else earlier)
+                assign(config, key, value)

@@ -13,13 +13,14 @@ from rlpipe.envs.atari import AtariEnv, is_atari, make_vector_atari
 from rlpipe.envs.managers.autoreset import Vector
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.serial import SerialEnvManager
-from rlpipe.envs.managers.subprocess import SubprocessEnvManager, usable_cores
+from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.envs.managers.vector import VectorEnvManager
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.wrappers import Env, wrapper
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import search_current_folder
 from rlpipe.utils.lazy import missing_extra
+from rlpipe.utils.machine import usable_cores
 
 _EXTRAS = {"Box2D": "box2d", "MuJoCo": "mujoco"}  # as Gymnasium names what is missing
 

@@ -21,6 +21,7 @@ from rlpipe.envs.settings import ManagerSettings
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.machine import usable_cores
 from rlpipe.utils.seeding import integer_seeds, seed_sequence
 
 log = logging.getLogger(__name__)
@@ -28,12 +29,6 @@ log = logging.getLogger(__name__)
 _GRACE, _GRACE_AFTER_FAILURE = 10.0, 1.0  # seconds in which workers may close their envs
 
 Share = range  # the indices of one worker's envs
-
-
-def usable_cores() -> int:
-    """The number of CPU cores for this process: those available, divided among the ranks on this machine."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 class SubprocessEnvManager(EnvManager):

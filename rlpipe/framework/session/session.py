@@ -32,6 +32,7 @@ from rlpipe.run.origin import Origin
 from rlpipe.utils.command import launched_processes
 from rlpipe.utils.distributed import from_rank_zero, get_rank, in_group, on_any_rank, totals
 from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.machine import usable_cores
 from rlpipe.utils.signals import Stopped, StopRequest
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ class Session:
             if self.cfg is not None:
                 stack.enter_context(log_to_stderr())
             self._policies = self.policies
-            available, learns = torch.get_num_threads(), task.has_role(Role.LEARNER)
+            available, learns = min(torch.get_num_threads(), usable_cores()), task.has_role(Role.LEARNER)
             threads = [policy.compute.threads(available, learns) for policy in self._policies]
             stack.enter_context(torch_threads(max(threads, default=available)))
             for policy in self._policies:
