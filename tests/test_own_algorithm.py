@@ -109,6 +109,23 @@ def test_a_subclass_that_acts_differently_is_loaded_as_itself():
     assert type(rlpipe.load_policy(task.run_path).policy) is Contrary
 
 
+def test_priorities_that_never_reach_the_buffer_are_warned_of(caplog):
+    class Forgetful(DQNPolicy):
+        def learn(self, data, rng):
+            yield {"loss": next(super().learn(data, rng))["loss"]}
+
+    rlpipe.train(settings(Forgetful, {"policy.priority": True}), steps=24)
+    assert caplog.text.count("Forgetful's learn yields no td_error") == 1
+
+
+def test_a_node_that_only_collects_knows_how_much_of_the_budget_is_left():
+    cfg, policy = build("ppo", {"max_env_step": 32})
+    with Task().start() as task:
+        task.add_role("collector")
+        task.use(task.serial(*pipeline(cfg, policy))).run(3)
+    assert policy.remaining == 0.25
+
+
 class Lacking(Policy): ...
 
 

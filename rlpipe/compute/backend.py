@@ -150,6 +150,7 @@ class Compute:
     def set_training(self, training: bool) -> None:
         if self.model is not None and self.model.training != training:
             internals.set_training(self.model, training)
+            self.period = self.period and object()  # a user's `train` method may have run
 
     def act(self, function: Function, generator: torch.Generator, inputs: Batch) -> dict[str, Any]:
         """`function(generator, inputs)` in eval mode, from arrays to arrays."""
@@ -180,8 +181,8 @@ class Compute:
         return {name: sum(each.replays for each in table.values()) for name, table in tables.items()}
 
     def announce(self) -> None:
-        """After the first update, log which path the updates take. A fall-back has had its warning instead."""
-        if self._announced or self._warned:
+        """After the first update, log which path the updates take, unless a warning has said so."""
+        if self._announced:
             return
         self._announced, captured = True, list(self._updating.values())
         reason = self._plain_because or next((each.slow_because for each in captured if not each.replays), None)
@@ -195,7 +196,8 @@ class Compute:
         log.info("Updates on %s, with %d thread%s, %s", self.device, threads, "s" * (threads > 1), path)
 
     def state_dict(self) -> dict[str, Any]:
-        histories = {name: asdict(history) for name, history in self._histories.items()}
+        live = {id(each.history): each.saved_history() for each in (*self._acting.values(), *self._updating.values())}
+        histories = {name: asdict(live.get(id(history), history)) for name, history in self._histories.items()}
         return {"kl_factor": self.schedule.kl_factor, "captures": histories}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -213,6 +215,7 @@ class Compute:
     def _warn(self, what: str, fate: str) -> None:
         if not self._warned:
             log.warning("%s %s", what, fate)
+            self._announced |= what != "Acting"
         self._warned = True
 
 

@@ -45,6 +45,10 @@ class UpdateStep:
             )
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise UsageError(f"{type(module).__name__} needs trainable parameters, all of them float32")
+        if isinstance(learning_rate, str) and not hasattr(settings, learning_rate):
+            raise UsageError(
+                f"UpdateStep is to use policy.learn.{learning_rate}, which is no setting; add it to the schema"
+            )
         self.module, self._settings, self._learning_rate, self._decays = module, settings, learning_rate, decay
         self.steps = 0
         """The number of updates made."""
@@ -145,7 +149,7 @@ class UpdateStep:
     def _rates_and_decays(self) -> list[tuple[float, float]]:
         """For each entry of `param_groups`, and last for all other parameters."""
         settings, own = self._settings, self._learning_rate
-        rate = (getattr(settings, own) if isinstance(own, str) else own) or settings.learning_rate
+        rate = _or(getattr(settings, own) if isinstance(own, str) else own or None, settings.learning_rate)
         decay = settings.optimizer_kwargs.get("weight_decay", settings.weight_decay)
         factor = self._compute.schedule.factor(settings, self.steps)
         groups = [(_or(group.learning_rate, rate), _or(group.weight_decay, decay)) for group in settings.param_groups]
@@ -162,8 +166,7 @@ class UpdateStep:
                 f"policy.learn.optimizer_kwargs has {unknown[0]}, but {name} takes {', '.join(kind.model_fields)}; "
                 f"for torch's other arguments, set policy.learn.optimizer to torch.optim:{kind.__name__}"
             )
-        defaults = {"eps": settings.adam_eps} if name.startswith("adam") else {}
-        return FlatOptimizer(kind.parse(defaults | options, "policy.learn.optimizer_kwargs"))
+        return FlatOptimizer(kind.parse(options, "policy.learn.optimizer_kwargs"), settings)
 
     def _join(self, compute: Compute) -> None:
         self._compute = compute

@@ -76,7 +76,7 @@ def _is_slip(key: str, value: Any, near: str, schema: type[Settings]) -> bool:
     if folded(key) == near:
         return True
     if isinstance(value, dict):  # a section is known by its keys
-        return section is not None and 2 * sum(name in section.model_fields for name in value) >= len(value)
+        return section is not None and 2 * sum(name in section.model_fields for name in value) > len(value)
     is_short = len(near) <= 4  # two edits turn such a word into many others
     return section is None and (not is_short or _edits(folded(key), near) == 1 or sorted(folded(key)) == sorted(near))
 

@@ -30,7 +30,11 @@ _PART_SIZES = [32, 64, 64, 256]  # for an image that `encoder_hidden_size_list` 
 
 
 def make_encoder(obs_shape: Any, **options: Any) -> tuple[nn.Sequential, int]:
-    """The encoder that these keys of `policy.model` describe, and its number of features. Other keys are ignored."""
+    """The encoder that these keys of `policy.model` describe, and its number of features.
+
+    It reads `encoder_hidden_size_list`, `activation`, `normalize_obs`, `encoder` and `encoder_kwargs`, and leaves any
+    other key to the caller's own model.
+    """
     return encoder(ModelSettings.parse({"obs_shape": obs_shape, **options}, "policy.model"))
 
 

@@ -13,7 +13,7 @@ from rlpipe.envs.spaces.records import Array
 class Owner(Protocol):
     """What an actor needs of its policy."""
 
-    compute: Compute
+    compute_backend: Compute
     state_size: int
 
 
@@ -25,7 +25,7 @@ class Actor:
 
     def __call__(self, inputs: Batch, generator: torch.Generator = torch.default_generator) -> dict[str, Any]:
         """The `action` for each row of `inputs.obs`, and what else the policy records."""
-        return self.policy.compute.act(self._choose, generator, inputs)
+        return self.policy.compute_backend.act(self._choose, generator, inputs)
 
     def first_memory(self, count: int) -> dict[str, Array]:
         """The recurrent `state` with which `count` episodes start. Without a recurrent model, nothing."""

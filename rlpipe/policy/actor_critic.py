@@ -64,9 +64,9 @@ def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = Fal
 def state_values(policy: Any, inputs: Batch) -> Any:
     """The present critic's value of each row of `inputs.obs`, as an array."""
     training = policy.model.training
-    policy.compute.set_training(False)
+    policy.compute_backend.set_training(False)
     with torch.no_grad():
         chunks = (to_tensors(inputs[at : at + _CHUNK], policy.device) for at in range(0, len(inputs), _CHUNK))
         values = torch.cat([policy.state_value(chunk) for chunk in chunks])
-    policy.compute.set_training(training)
+    policy.compute_backend.set_training(training)
     return values.numpy(force=True)

@@ -63,27 +63,28 @@ class Policy(ABC, Generic[S]):
                 ALGORITHMS[name.lower()] = cls
 
     def __init__(self, cfg: Mapping[str, Any] | None = None, model: nn.Module | None = None) -> None:
+        own = set(vars(self))  # what a subclass has set before calling this
         settings: Any = self.Settings.parse(cfg, "policy")
         self.settings: S = settings
-        self._check_type(settings.type)
+        self.__check_type(settings.type)
         if model is None:
-            model = self._default_model()
+            model = self.__default_model()
         if not isinstance(model, nn.Module):
             raise UsageError(f"model must be an instance of torch.nn.Module, not {model!r}")
         self.model = model
         options = {name: getattr(settings, name) for name in ("cuda", "num_threads", "tape", "compile")}
-        self.compute = Compute(model, batch_size=settings.learn.batch_size, **options)
-        self.device = self.compute.device
+        self.compute_backend = Compute(model, batch_size=settings.learn.batch_size, **options)
+        self.device = self.compute_backend.device
         self.live_settings = LiveSettings(settings, cfg)
         self.reward_scale = RewardScale(settings, self.device)
         self.remaining = 1.0
         """The fraction of the step budget that is left, for schedules."""
         self.state_size = 0
         """The size of a recurrent policy's state."""
-        self._state = PolicyState(self, not_state={*vars(self), "_state", "fixed_settings"})
-        self.compute.activating(self.build)
-        self._state.move_to(self.device)
-        self.compute.check_groups([group.params for group in settings.learn.param_groups])
+        self.__state = PolicyState(self, not_state={*vars(self), "_Policy__state", "fixed_settings"} - own)
+        self.compute_backend.activating(self.build)
+        self.__state.move_to(self.device)
+        self.compute_backend.check_groups([group.params for group in settings.learn.param_groups])
 
     # What an algorithm defines.
 
@@ -134,11 +135,11 @@ class Policy(ABC, Generic[S]):
 
     @property
     def collect_mode(self) -> Actor:
-        return Actor(self, self._explore, explores=True)
+        return Actor(self, self.__explore, explores=True)
 
     @property
     def eval_mode(self) -> Actor:
-        return Actor(self, self._greedy, explores=False)
+        return Actor(self, self.__greedy, explores=False)
 
     @property
     def learn_mode(self) -> Self:
@@ -146,12 +147,12 @@ class Policy(ABC, Generic[S]):
 
     def train_on(self, data: Batch, rng: np.random.Generator, remaining: float = 1.0) -> list[Metrics]:
         """Run `learn` on arrays, with the fraction `remaining` of the step budget left."""
-        compute = self.compute
+        compute = self.compute_backend
         self.remaining = compute.schedule.remaining = remaining
-        self._state.begin()
+        self.__state.begin()
         compute.check_model(self.model)
         compute.set_training(True)
-        updates = compute.activating(lambda: self._updates(to_tensors(data, self.device), rng))
+        updates = compute.activating(lambda: self.__updates(to_tensors(data, self.device), rng))
         if updates:
             compute.announce()
             for metrics in updates:
@@ -163,7 +164,7 @@ class Policy(ABC, Generic[S]):
 
     def observe(self, trajectories: Batch) -> None:
         """Update the model's observation normalisers with fresh experience."""
-        if normalizers := [each for each in self.compute.layers if isinstance(each, ObservationNormalizer)]:
+        if normalizers := [each for each in self.compute_backend.layers if isinstance(each, ObservationNormalizer)]:
             obs = network_input(to_tensors(trajectories.select("obs").flatten().obs, self.device))
             for normalizer in normalizers:
                 normalizer.observe(obs)
@@ -174,35 +175,35 @@ class Policy(ABC, Generic[S]):
         return {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in state.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state.gather()
+        return self.__state.gather()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state.restore(state, self.device)
+        self.__state.restore(state, self.device)
 
     def check_savable(self) -> None:
         """Refuse now what a snapshot could not hold."""
-        self._state.check(self.compute.steps)
+        self.__state.check(self.compute_backend.steps)
 
-    def _explore(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
+    def __explore(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
             return self.explore(inputs, generator)
 
-    def _greedy(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
+    def __greedy(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
             return self.greedy(inputs)
 
-    def _updates(self, data: Batch, rng: np.random.Generator) -> list[Metrics]:
+    def __updates(self, data: Batch, rng: np.random.Generator) -> list[Metrics]:
         updates = self.learn(data, rng)
         if updates is None or isinstance(updates, Mapping):
             raise UsageError(f"{type(self).__name__}.learn must yield the metrics of each update, not return them")
         return list(updates)
 
-    def _default_model(self) -> nn.Module:
+    def __default_model(self) -> nn.Module:
         if not hasattr(self, "Model"):
             raise UsageError(f"{type(self).__name__} has no default network; set its Model, or pass model=")
         return self.Model(**self.settings.model.model_dump())
 
-    def _check_type(self, name: str | None) -> None:
+    def __check_type(self, name: str | None) -> None:
         if name is None or name.lower() in map(str.lower, self.names):
             return
         if ":" not in name or not isinstance(self, import_name(name, "policy.type")):

@@ -31,7 +31,7 @@ def check_env(policy: Policy[Any], env: EnvDescription) -> None:
     check_action_space(type(policy), env)
     if isinstance(policy.model, BundledModel):
         policy.model.settings.check_env(env)
-    policy.compute.set_training(False)
+    policy.compute_backend.set_training(False)
     inputs, cause = Batch(obs=env.observations.zeros(2), **policy.eval_mode.first_memory(2)), None
     if env.masked:
         inputs.action_mask = torch.ones(2, sum(env.actions.choices), dtype=torch.bool)
@@ -53,7 +53,7 @@ def check_env(policy: Policy[Any], env: EnvDescription) -> None:
 def _warn_of_networks_outside(policy: Policy[Any], inputs: Batch) -> None:
     """Only `policy.model` goes to weights files and to collectors, so acting must use no other trained network."""
     inside = set(policy.model.modules())
-    trained = {layer for step in policy.compute.steps for layer in step.module.modules()} - inside
+    trained = {layer for step in policy.compute_backend.steps for layer in step.module.modules()} - inside
     used: list[torch.nn.Module] = []
     with ExitStack() as hooks, torch.no_grad():
         for layer in trained:

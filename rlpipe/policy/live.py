@@ -2,17 +2,17 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from functools import reduce
 from typing import Any
 
 from rlpipe.compute.capture.guard import Guard
 from rlpipe.policy.settings import PolicySettings
+from rlpipe.policy.state import is_plain
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Settings
 
 _READ_AT_THE_START = (
     *("type", "cuda", "num_threads", "tape", "compile", "model", "eval", "other", "priority", "random_collect_size"),
-    *("learn.optimizer", "learn.optimizer_kwargs", "learn.param_groups", "learn.adam_eps"),
+    *("learn.optimizer", "learn.optimizer_kwargs", "learn.param_groups"),
 )
 
 
@@ -22,6 +22,7 @@ class LiveSettings:
     def __init__(self, settings: PolicySettings, source: object) -> None:
         self._settings, self._source = settings, source if isinstance(source, dict) else {}
         self._initial = _flat(settings)
+        self._from_source: set[str] = set()
         self.changes: dict[str, Any] = {}
         """The settings that differ from those that the policy was built with, by dotted key."""
         self.begin()
@@ -37,34 +38,50 @@ class LiveSettings:
         if not self._guard.changed():
             return
         changes = {key: value for key, value in _flat(self._settings).items() if _differs(self._seen, key, value)}
-        changes |= {key: x for key, x in _flat(self._source).items() if _differs(self._seen_source, key, x)}
-        for key, value in changes.items():
+        requested = {key: x for key, x in _flat(self._source).items() if _differs(self._seen_source, key, x)}
+        for key, value in (changes | requested).items():
             if any(f"{key}.".startswith(f"{each}.") for each in (*_READ_AT_THE_START, *fixed)):
                 raise UsageError(
                     f"policy.{key} was changed from {self._seen.get(key)!r} to {value!r} during the run, "
                     "but it is read only at the start; set it in the config"
                 )
-            self._assign(key, value)
+            if key in requested:
+                self._assign(key, value)
+                self._from_source.add(key)
         self.begin()
 
     def state_dict(self) -> dict[str, Any]:
-        simple = (bool, int, float, str, type(None))
-        changes = {key: (self._initial.get(key), value) for key, value in self.changes.items()}
-        return {key: pair for key, pair in changes.items() if all(isinstance(each, simple) for each in pair)}
+        changes = {
+            key: (self._initial.get(key), value, key in self._from_source) for key, value in self.changes.items()
+        }
+        return {key: change for key, change in changes.items() if is_plain(change)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A key that the resumed run's config sets anew keeps that value."""
-        for key, (initial, value) in state.items():
+        for key, (initial, value, from_source) in state.items():
             if not _differs(self._initial, key, initial):
-                self._assign(key, value)
+                *path, name = key.split(".")
+                setattr(_section(self._settings, path), name, value)
+                if from_source and (section := _section(self._source, path)) is not None:
+                    section[name] = value
+                    self._from_source.add(key)
         self.begin()
 
     def _assign(self, key: str, value: Any) -> None:
         *path, name = key.split(".")
-        section = reduce(lambda parent, child: getattr(parent, child, None), path, self._settings)  # type: ignore[arg-type, return-value]
-        if isinstance(section, Settings):
-            checked = section.parse({**dict(section), name: value}, ".".join(["policy", *path]))
-            setattr(section, name, getattr(checked, name))
+        if isinstance(section := _section(self._settings, path), Settings):
+            if not (name.startswith("learning_rate") and value == 0):  # where a user's own schedule may end
+                required = {
+                    x: getattr(section, x) for x, field in type(section).model_fields.items() if field.is_required()
+                }
+                value = getattr(section.parse({**required, name: value}, ".".join(["policy", *path])), name)
+            setattr(section, name, value)
+
+
+def _section(root: Any, path: list[str]) -> Any:
+    for name in path:
+        root = root.get(name) if isinstance(root, Mapping) else getattr(root, name, None)
+    return root
 
 
 def _sections(settings: Settings) -> Iterator[Settings]:

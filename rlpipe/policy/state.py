@@ -1,6 +1,7 @@
 """Finding a policy's state among its attributes, so that no algorithm has to list it."""
 
 import copy
+import inspect
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,19 @@ log = logging.getLogger(__name__)
 
 _DATA = "(data)"  # no attribute has this name
 _GENERATORS = torch.Generator, np.random.Generator
-_STATELESS = (Settings, logging.Logger, ModuleType, Enum, range, slice, torch.device, torch.dtype, np.dtype)
+_STATELESS = (
+    type,
+    partial,
+    Settings,
+    logging.Logger,
+    ModuleType,
+    Enum,
+    range,
+    slice,
+    torch.device,
+    torch.dtype,
+    np.dtype,
+)
 
 
 class _Found(NamedTuple):
@@ -46,11 +59,13 @@ class PolicyState:
     def __init__(self, policy: Any, not_state: set[str]) -> None:
         self._policy, self._not_state = policy, not_state
         self._initial: dict[str, Any] | None = None
+        self._parts: set[str] = set()
 
     def begin(self) -> None:
         """Note the first values, unless that has been done."""
         if self._initial is None:
-            self._initial = {x.path: copy.deepcopy(x.value) for x in self._walk() if _is_plain(x.value)}
+            self._initial = {x.path: copy.deepcopy(x.value) for x in self._walk() if is_plain(x.value)}
+            self._parts = {each.path for each in self._walk() if _is_part(each.value)}
 
     def gather(self) -> dict[str, Any]:
         self.begin()
@@ -60,9 +75,12 @@ class PolicyState:
             path, value = found.path, found.value
             if _is_part(value):
                 state[path] = value.state_dict()
+                if path not in self._parts:
+                    self._parts.add(path)
+                    self._warn_unmade(path)
             elif isinstance(value, _GENERATORS):
                 data[path] = {"generator": _generator_state(value)}
-            elif not _is_plain(value):
+            elif not is_plain(value):
                 data |= {path: {"value": value}} if _is_data(value) else {}
             elif path not in self._initial:
                 data[path] = {"value": value}
@@ -78,12 +96,15 @@ class PolicyState:
         found = {each.path: each for each in self._walk()}
         for path, saved in state.items():
             if path != _DATA:
-                if path not in found:
-                    raise UsageError(f"it has {path}, which {type(self._policy).__name__}.build does not make")
-                found[path].value.load_state_dict(saved)
+                if path in found:
+                    found[path].value.load_state_dict(saved)
+                else:
+                    self._warn_unmade(path)
         for path, saved in state.get(_DATA, {}).items():
             place = found.get(path) or _Found(path, vars(self._policy), path)
-            if "generator" in saved:
+            if path not in found and ("generator" in saved or not path.isidentifier()):
+                self._warn_unmade(path)
+            elif "generator" in saved:
                 _set_generator_state(place.value, saved["generator"])
             elif "initial" not in saved or repr(saved["initial"]) == repr(self._initial.get(path, saved["initial"])):
                 _put(place, saved["value"], device)
@@ -107,7 +128,7 @@ class PolicyState:
                         f"{name} has state_dict but no load_state_dict, so it could not be resumed; add it"
                     )
                 arrays.split(value.state_dict(), [], f"The state of {name}")
-            elif not (_is_data(value) or callable(value) or isinstance(value, (*_STATELESS, *_GENERATORS))):
+            elif not (_is_data(value) or inspect.isroutine(value) or isinstance(value, (*_STATELESS, *_GENERATORS))):
                 log.warning(
                     "Snapshots leave out %s, a %s; if it changes during a run, give it state_dict and load_state_dict",
                     *(name, type(value).__name__),
@@ -119,6 +140,10 @@ class PolicyState:
                 "Snapshots cannot find one of %s's update steps; keep each in an attribute, a list or a dict", owner
             )
         arrays.split(self._policy.state_dict(), [], f"{owner}.state_dict()")
+
+    def _warn_unmade(self, path: str) -> None:
+        owner = type(self._policy).__name__
+        log.warning("%s.%s was added during the run, so a resume cannot restore it; make it in build", owner, path)
 
     def _walk(self) -> Iterator[_Found]:
         attributes = vars(self._policy)
@@ -132,9 +157,21 @@ def _walk(found: _Found) -> Iterator[_Found]:
     value = found.value
     if not isinstance(value, list | tuple | dict) or _is_part(value) or _is_data(value):
         yield found
+        if isinstance(value, nn.Module):
+            yield from _numbers_of(found.path, value)
         return
     for key in list(value) if isinstance(value, dict) else range(len(value)):
         yield from _walk(_Found(f"{found.path}[{key!r}]", value, key))
+
+
+def _numbers_of(path: str, module: nn.Module) -> Iterator[_Found]:
+    """The Python numbers of a user's layers, such as a temperature that anneals, which their `state_dict` lacks."""
+    for name, layer in module.named_modules(prefix=path):
+        if not type(layer).__module__.startswith(("torch.", "rlpipe.")):
+            numbers = (
+                key for key, value in vars(layer).items() if isinstance(value, int | float) and key != "training"
+            )
+            yield from (_Found(f"{name}.{key}", vars(layer), key) for key in numbers)
 
 
 def _is_part(value: object) -> bool:
@@ -149,12 +186,12 @@ def _is_data(value: object) -> bool:
     return not isinstance(value, Enum)
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     """Whether it is data with no tensor or array in it."""
     if isinstance(value, dict):
-        return all(map(_is_plain, value.items()))
+        return all(map(is_plain, value.items()))
     if isinstance(value, list | tuple | set | deque):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return isinstance(value, bool | int | float | str | np.generic | None) and not isinstance(value, Enum)
 
 
@@ -194,9 +231,16 @@ def _restored(present: Any, saved: Any, device: torch.device) -> Any:
     if isinstance(saved, list | tuple | deque):
         before = list(present) if isinstance(present, list | tuple | deque) else []
         values = [_restored(before[i] if i < len(before) else None, each, device) for i, each in enumerate(saved)]
-        if isinstance(saved, deque):
-            return deque(values, saved.maxlen)
-        return values if isinstance(saved, list) else getattr(type(present), "_make", tuple)(values)
+        if isinstance(saved, tuple):
+            return getattr(type(present), "_make", tuple)(values)
+        container = present if isinstance(present, type(saved)) else copy.copy(saved)
+        container.clear()
+        container.extend(values)
+        return container
+    is_array = isinstance(saved, np.ndarray) and isinstance(present, np.ndarray) and present.flags.writeable
+    if is_array and (present.shape, present.dtype) == (saved.shape, saved.dtype):
+        present[...] = saved
+        return present
     return copy.deepcopy(saved)
 
 

@@ -44,6 +44,10 @@ class TargetNetwork:
         self._network.load_state_dict(state["network"])
 
     def _pair_up(self) -> None:
+        _pairs(self._network.state_dict(), self._source.state_dict())
+        if list(map(type, self._network.modules())) != list(map(type, self._source.modules())):
+            state, self._network = self._network.state_dict(), copy.deepcopy(self._source).requires_grad_(False).eval()
+            self._network.load_state_dict(state)
         self._parameters = _pairs(dict(self._network.named_parameters()), dict(self._source.named_parameters()))
         self._buffers = _pairs(dict(self._network.named_buffers()), dict(self._source.named_buffers()))
         self._guard = Guard.on_layers(self._source, tensors=True)
@@ -51,7 +55,11 @@ class TargetNetwork:
 
 def _pairs(mine: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
     for name in sorted(mine.keys() | theirs.keys()):
-        if name not in mine or name not in theirs or mine[name].shape != theirs[name].shape:
+        if (
+            name not in mine
+            or name not in theirs
+            or getattr(mine[name], "shape", 0) != getattr(theirs[name], "shape", 0)
+        ):
             raise UsageError(
                 f"The model's {name} was added, removed or resized after its target network was made; "
                 "replace a layer only by one of the same shape"

@@ -19,7 +19,9 @@ def test_the_bundled_algorithms_are_direct_subclasses_that_leave_devices_and_ran
         assert kind.__bases__ == (Policy,)
         tree = ast.parse(inspect.getsource(inspect.getmodule(kind)))
         used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        inherited = {name for name in used - vars(kind).keys() if name in vars(Policy) or name in ("compute", "device")}
+        inherited = {
+            name for name in used - vars(kind).keys() if name in vars(Policy) or name in ("compute_backend", "device")
+        }
         assert inherited <= set(ONLY["Policy"].split()) - {"device"}
 
 

@@ -15,9 +15,12 @@ from torch import nn
 
 from rlpipe.data import Batch
 from rlpipe.framework import Task, current_task
-from rlpipe.policy import DQNPolicy
+from rlpipe.policy import DQNPolicy, PPOPolicy
+from rlpipe.recipes import pipeline
+from rlpipe.utils import set_pkg_seed
 from tests.compute.helpers import Taped, learn, make
-from tests.kit import same_weights
+from tests.kit import build, run, same_weights
+from tests.policy.helpers import ValueIsObs
 
 ONES = Batch(x=torch.ones(2))
 GLOBAL = 1.0
@@ -33,12 +36,20 @@ class Reader(nn.Module):
         self.layers = nn.Sequential(nn.LeakyReLU(1.0))
 
     def forward(self, batch):
-        numbers = self.number, self.shared, GLOBAL, float(self.array[0]), self.nested.table["key"][-1]
+        numbers = (
+            self.number,
+            self.shared,
+            GLOBAL,
+            float(self.array[0]),
+            getattr(self, "new", 1),
+            self.nested.table["key"][-1],
+        )
         return {"y": -self.layers(-batch.x) * self.tensor * float(np.prod(numbers)) * (1 + current_task().ctx.env_step)}
 
 
 DOUBLINGS = {
     "number": lambda model, patch: setattr(model, "number", 2.0),
+    "new attribute": lambda model, patch: setattr(model, "new", 2.0),
     "class attribute": lambda model, patch: patch.setattr(Reader, "shared", 2.0),
     "global": lambda model, patch: patch.setitem(globals(), "GLOBAL", 2.0),
     "array": lambda model, patch: model.array.fill(2),
@@ -73,6 +84,32 @@ def test_a_number_that_keeps_changing_is_followed_in_plain_torch():
     results = [taped.on_tensors(lambda batch, n=n: {"y": batch.x * n}, ONES)["y"][0].item() for n in range(9)]
     assert results == list(range(9))
     assert taped.replays == 5 and "keeps changing" in taped.reports[0]
+
+
+def test_acting_on_ever_new_batch_sizes_does_not_keep_recording():
+    taped = Taped()
+    for size in [*range(1, 30)] * 2:
+        assert taped.on_arrays(lambda batch: {"y": batch.x * 2}, Batch(x=np.ones(size)))["y"].tolist() == [2] * size
+    assert taped.replays == 20 and "the shape of its batch keeps changing" in taped.reports[0]
+
+
+def test_a_train_method_that_runs_between_epochs_is_followed():
+    class Noisy(ValueIsObs):
+        noise = 0.0
+
+        def train(self, mode=True):
+            self.noise += 0.1 * mode
+            return super().train(mode)
+
+        def forward(self, obs):
+            return super().forward(obs + self.noise)
+
+    def trained(tape):
+        cfg, _ = build("ppo", {"policy.tape": tape, "policy.learn.epoch_per_collect": 3})
+        run(*pipeline(cfg, policy := PPOPolicy(cfg.policy, Noisy())))
+        return policy.weights()
+
+    assert same_weights(trained(True), trained(False))
 
 
 def test_train_and_eval_mode_are_followed():
@@ -123,6 +160,18 @@ class Stateful(nn.Module):
         self.average.add_(torch.rand(2, generator=self.generator))
         return self.average * 2 if self.average.sum() > 3 else batch.x
 
+    def sets_a_new_attribute(self, batch):
+        self.last = batch.x + getattr(self, "last", 0)
+        return self.last
+
+    def reseeds(self, batch):
+        return batch.x * torch.rand(2, generator=torch.Generator().manual_seed(1))
+
+    def restores_the_random_state(self, batch):
+        with torch.random.fork_rng():
+            noise = torch.rand(2)
+        return batch.x + noise - torch.rand(2)
+
     def changes_its_batch(self, batch):
         return batch.x.mul_(2) + 0
 
@@ -130,7 +179,7 @@ class Stateful(nn.Module):
 @pytest.mark.parametrize("habit", [name for name in vars(Stateful) if not name.startswith("_")])
 def test_what_a_tape_would_freeze_runs_exactly_as_in_plain_torch(habit):
     def results(call):
-        random.seed(0), np.random.seed(0)
+        set_pkg_seed(0)
         forward, batches = getattr(Stateful(), habit), [Batch(x=torch.full((2,), 1.0 + n)) for n in range(12)]
         return [(call(lambda b: {"y": forward(b)}, each)["y"].tolist(), each.x.tolist()) for each in batches]
 
@@ -156,7 +205,7 @@ def test_a_hook_is_called_for_as_long_as_it_is_there(add, caplog):
         learn("dqn", policy, np.random.default_rng(1))
     learn("dqn", policy, np.random.default_rng(2))
     assert len(calls) == (2 if add == "register_forward_hook" else 1)
-    assert policy.compute.replays["updating"] == 2
+    assert policy.compute_backend.replays["updating"] == 2
     assert len(caplog.messages) == 1 and "has a hook" in caplog.text
 
 
@@ -191,7 +240,7 @@ def test_a_users_model_and_algorithm_take_the_fast_path_and_one_line_says_so(com
     caplog.set_level(logging.INFO, "rlpipe.compute.backend")
     fast, plain = trained(compile=compiles), trained(tape=False)
     torch.testing.assert_close(fast.weights(), plain.weights(), rtol=1e-5 * compiles, atol=1e-6 * compiles)
-    assert fast.compute.replays["updating"] == 3
+    assert fast.compute_backend.replays["updating"] == 3
     assert [message.partition("thread, ")[2] for message in caplog.messages if "Updates" in message] == [
         "run as compiled C++" if compiles else "are replayed from a tape",
         "run in plain torch, because policy.tape is false",

@@ -123,7 +123,7 @@ def test_compiled_updates_agree_with_eager_ones(case, caplog):
         assert_close(*results, rtol=1e-3, atol=1e-4)
     assert_close(compiled.weights(), eager.weights(), rtol=1e-3, atol=1e-4)
     assert not same_weights(compiled.weights(), make(case).weights())
-    assert compiled.compute.replays["updating"] == sum(step.steps for step in compiled.compute.steps)
+    assert compiled.compute_backend.replays["updating"] == sum(step.steps for step in compiled.compute_backend.steps)
     assert "run as compiled C++" in caplog.text and "WARNING" not in caplog.text
 
 
@@ -154,7 +154,7 @@ def dqn_on(model, replays=0, **settings):
         rows = experience("dqn", np.random.default_rng(step)).flatten()
         policy.train_on(rows, np.random.default_rng(0))
         action = policy.eval_mode(rows.select("obs"))["action"]
-    assert policy.compute.replays == {"acting": replays, "updating": replays}
+    assert policy.compute_backend.replays == {"acting": replays, "updating": replays}
     return policy.weights(), action.tolist()
 
 

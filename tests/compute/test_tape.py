@@ -18,8 +18,8 @@ def test_taped_updates_equal_plain_ones_bit_for_bit(case):
         results = [learn(case, policy, np.random.default_rng(step), 1 - step / 5) for policy in (taped, plain)]
         assert results[0] == results[1]
     assert same_weights(taped.weights(), plain.weights())
-    assert taped.compute.replays["updating"] == sum(step.steps for step in taped.compute.steps) >= 5
-    assert plain.compute.replays["updating"] == 0
+    assert taped.compute_backend.replays["updating"] == sum(step.steps for step in taped.compute_backend.steps) >= 5
+    assert plain.compute_backend.replays["updating"] == 0
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -39,7 +39,7 @@ def test_taped_acting_equals_plain_acting_as_the_weights_move(case):
                 np.testing.assert_allclose(ours[name], theirs[name], atol=1e-5)
         for policy in (taped, plain):
             learn(case, policy, np.random.default_rng(step))
-    assert (taped.compute.replays["acting"], plain.compute.replays["acting"]) == (8, 0)
+    assert (taped.compute_backend.replays["acting"], plain.compute_backend.replays["acting"]) == (8, 0)
 
 
 def test_taped_acting_follows_a_change_of_the_exploration_noise():
@@ -48,7 +48,7 @@ def test_taped_acting_follows_a_change_of_the_exploration_noise():
     assert not np.array_equal(policy.collect_mode(inputs)["action"], greedy)
     policy.settings.collect.noise_sigma = 0.0
     assert np.array_equal(policy.collect_mode(inputs)["action"], greedy)
-    assert policy.compute.replays["acting"] == 3
+    assert policy.compute_backend.replays["acting"] == 3
 
 
 def test_results_outlive_the_next_replay():
@@ -65,4 +65,4 @@ def test_a_copy_of_a_policy_learns_by_itself():
     assert same_weights(policy.weights(), before)
     assert ours == learn("sac-continuous", policy, np.random.default_rng(1))
     assert same_weights(policy.weights(), twin.weights())
-    assert twin.compute.replays["updating"] == 3
+    assert twin.compute_backend.replays["updating"] == 3

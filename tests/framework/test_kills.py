@@ -85,6 +85,7 @@ def test_a_run_that_is_killed_again_and_again_equals_one_that_never_was(stack, n
 
 def policy_and_counters(out, rank):
     state = newest_slot(out, rank).read()
+    del state["parts"]["shared policy"]["compute_backend"]["captures"]  # only rank 0 evaluates, and so tapes that
     return b"".join(arrays.encode([state["parts"]["shared policy"], state["ctx"]]))
 
 

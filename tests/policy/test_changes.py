@@ -46,7 +46,7 @@ def test_a_layer_freezes_and_thaws(algo):
 
     run(*pipeline(cfg, policy), toggle, steps=5)
     assert [moved(weights, step) for step in range(1, 5)] == [True, False, False, True]
-    assert policy.compute.replays["updating"] == sum(step.steps for step in policy.compute.steps)
+    assert policy.compute_backend.replays["updating"] == sum(step.steps for step in policy.compute_backend.steps)
 
 
 REPLACEMENTS = {
@@ -68,15 +68,17 @@ def test_a_replaced_parameter_is_acted_with_and_trained(algo, what):
     torch.testing.assert_close(weights[-1], plain[-1])
     name = next(name for name in weights[0] if name.endswith("encoder.0.weight"))
     assert not torch.equal(weights[1][name], weights[2][name])
-    assert policy.compute.replays["acting"] == 16
+    assert policy.compute_backend.replays["acting"] == 16
 
 
 def test_a_target_network_follows_a_replaced_parameter():
     def replace(cfg, policy):
         REPLACEMENTS["layer"](policy.model.encoder)
+        policy.model.encoder[1] = nn.Tanh()
 
     _, policy, weights = changed_run("dqn", replace, {"policy.learn.target_update_freq": 2})
     assert same_weights(policy.target_network.state_dict()["network"], weights[-1])
+    assert torch.equal(policy.target_network(-torch.ones(1, 1)), policy.model(-torch.ones(1, 1)))
 
 
 @pytest.mark.parametrize("place", ["cfg", "settings"])
@@ -125,6 +127,23 @@ def test_a_changed_setting_is_as_if_the_run_had_been_resumed_with_it(place, algo
 def test_what_cannot_take_effect_is_refused(algo, change, message):
     with pytest.raises(UsageError, match=message):
         changed_run(algo, change)
+
+
+def test_a_users_schedule_on_the_config_resumes_and_may_end_at_zero(monkeypatch):
+    def final_rates(steps):
+        cfg, policy = build("dqn", {"policy.learn.learning_rate": 1.0})
+        rates = []
+
+        def anneal(ctx):
+            rates.append(policy.settings.learn.learning_rate)
+            cfg.policy.learn.learning_rate -= 0.25
+
+        run(*pipeline(cfg, policy), anneal, steps=steps)
+        return rates
+
+    assert final_rates(2) == [1, 0.75]
+    monkeypatch.setenv("RLPIPE_RESUME", "run")
+    assert final_rates(4) == [0.5, 0.25]
 
 
 def test_a_config_that_is_edited_for_a_second_policy_leaves_the_first_alone():

@@ -171,7 +171,7 @@ def test_returns_without_spread_leave_the_weights_finite():
     data.value_target[:] = 1
     policy.train_on(data, rng())
     assert policy.value_scale.item() == pytest.approx(0.01)
-    assert policy.compute.is_finite()
+    assert policy.compute_backend.is_finite()
 
 
 def test_values_are_recomputed_in_eval_mode_between_epochs_in_training_mode():

@@ -15,7 +15,7 @@ from rlpipe import UsageError
 from rlpipe.policy import DQNPolicy
 from rlpipe.utils import arrays
 from tests.framework.resuming import DQN, config, crashed, outcome
-from tests.kit import settings
+from tests.kit import same_weights, settings
 
 
 class Hoarder(DQNPolicy):
@@ -45,6 +45,39 @@ def test_parts_tensors_generators_and_changed_numbers_come_back():
     assert (resumed.count, resumed.nested["scale"], resumed.later, resumed.from_settings) == (3, 0.5, "new", 0.9)
     assert (resumed.recent[0].tolist(), resumed.recent.maxlen) == ([1, 1], 2)
     assert (resumed.rng.random(), resumed.generator.initial_seed()) == (saved.rng.random(), 5)
+
+
+def test_a_subclass_keeps_its_own_names_and_the_numbers_of_its_layers():
+    class Annealed(nn.Linear):
+        def __init__(self):
+            super().__init__(1, 2)
+            self.temperature = 1.0
+
+    class Named(DQNPolicy):
+        def __init__(self):
+            self.early, self.shared = 0, np.zeros(1)
+            super().__init__({}, Annealed())
+            self._state, self._updates, self.view = 0, 0, torch.from_numpy(self.shared)
+
+        def compute(self):
+            return self.early, self._state, self._updates, self.model.temperature, self.view.item()
+
+    saved, resumed = Named(), Named()
+    saved.state_dict()
+    saved.early, saved._state, saved._updates, saved.model.temperature, saved.shared[0] = 1, 2, 3, 4, 5
+    resumed.load_state_dict(saved.state_dict())
+    assert resumed.compute() == (1, 2, 3, 4, 5)
+    resumed.shared += 1
+    assert resumed.view == 6
+
+
+def test_a_module_that_is_added_later_is_warned_of_and_does_not_stop_a_resume(caplog):
+    saved, resumed = (Hoarder({}, nn.Linear(1, 2)) for _ in range(2))
+    saved.state_dict()
+    saved.nested["layers"].append(nn.Linear(1, 1))
+    resumed.load_state_dict(saved.state_dict())
+    assert same_weights(resumed.weights(), saved.weights())
+    assert caplog.text.count("Hoarder.nested['layers'][1] was added during the run") == 2
 
 
 class Locked:

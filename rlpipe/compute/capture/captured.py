@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -21,7 +21,7 @@ from rlpipe.data.batch import Batch, leaves
 
 _MAX_INPUT = 2**20  # numbers; beyond this, arithmetic takes the time and a tape's intermediates take memory
 _PIXEL = 32  # what a pixel counts as, since convolutions use each many times
-_MAX_TAPES = 8  # shapes of one function
+_MAX_TAPES = 16  # shapes of one function
 _FREE_CHANGES, _CALLS_PER_CHANGE = 4, 1000  # recording more often than this costs more than it saves
 _FIRST_AUDIT = 1024  # calls
 
@@ -94,6 +94,10 @@ class Captured:
             result = self._function(argument, to_tensors(batch, CPU))
         return {name: tensor.numpy(force=True) for name, tensor in result.items()}
 
+    def saved_history(self) -> History:
+        """The history for a snapshot. A replacement that the next call would find counts on resume too."""
+        return replace(self.history, digest=-1) if self._guard and self._guard.has_replacement() else self.history
+
     def _is_current(self, argument: Any, key: Hashable, period: object) -> bool:
         """Drop the tapes if they are out of date, and return whether `key` needs no recording."""
         history = self.history
@@ -155,6 +159,9 @@ class Captured:
             if not (acts or compiles):  # such a tape changes no bit, so doing without it changes nothing
                 return None
             del self._tapes[next(iter(self._tapes))]
+            self._count_change("the shape of its batch")
+            if self.history.given_up:
+                return None
         self._tapes[key] = None
         tensors = [tensor for _, tensor in leaves(batch)]
         if sum(each.numel() * (_PIXEL if each.ndim >= 4 else 1) for each in tensors) > _MAX_INPUT:
@@ -169,7 +176,6 @@ class Captured:
             outputs, stands = self._first_call(first, argument, inputs)
             if stands:
                 return outputs
-            first.undo()
             self._check(first, inputs)
             if not self.history.given_up:
                 self._tapes[key] = self._tape(first, inputs, outputs, acts, compiles)
@@ -202,7 +208,12 @@ class Captured:
         assert self._guard is not None
         if first.obstacle:
             raise Untraceable(first.obstacle)
-        if self._rehearse(batch).outline != first.outline:
+        first.undo_tensors()
+        second = self._rehearse(batch)
+        first.undo()
+        if len({*first.draws, *second.draws}) < len(first.draws) + len(second.draws):
+            raise Untraceable("it seeds a generator or restores its state, as torch.utils.checkpoint does")
+        if second.outline != first.outline:
             raise Untraceable("it differs from one call to the next; keep state in tensors, and change those in place")
         if len(self._tapes) == 1:
             before, self.history.digest = self.history.digest, self._guard.digest()

@@ -97,6 +97,10 @@ class Guard:
                 return next(each.labels[0] for each in readings.each() if not _hold(each))
         return self._new_hook() if self._hookable else None
 
+    def has_replacement(self) -> bool:
+        """Whether an object or a tensor's memory has been replaced, which `digest` cannot show."""
+        return not all(_hold(x) for x in self._readings.values() if x.by_identity or x.read is Tensor.data_ptr)
+
     def digest(self) -> int:
         """A checksum of the numbers that were found, which is the same in every process that finds those."""
         numbers = [x for x in self._readings.values() if not x.by_identity and x.read is not Tensor.data_ptr]
@@ -125,7 +129,11 @@ class Guard:
         module = str(space.get("__name__"))
         if _is_library(module) or module.startswith(__package__):
             return
-        texts = [each for each in code.co_consts if isinstance(each, str)] if "getattr" in code.co_names else []
+        texts = (
+            [each for each in code.co_consts if isinstance(each, str)]
+            if {"getattr", "setattr"} & {*code.co_names}
+            else []
+        )
         new = {*code.co_names, *texts} - self._names
         self._names |= new
         try:
@@ -174,6 +182,8 @@ class Guard:
         elif not _is_library(value.__name__ if isinstance(value, ModuleType) else _module_of_class(value)):
             if isinstance(value, nn.Module):
                 self._visit_module(label, value)
+            if hasattr(value, "__dict__") and not isinstance(value, type) and not _is_ours(type(value)):
+                self._measure(f"the attributes of {label}", len, vars(value))  # it may read or set one that is new
             self._holders.append((label, value))
             self._visit_attributes(label, value, self._names)
 
@@ -214,7 +224,7 @@ class Guard:
                 self._watch(f"{label}.{name}", dict.get, vars(module), name, _ABSENT)
         self._watch_hooks(label, module)
         for table in internals.members(module):
-            if table or isinstance(module, nn.Sequential | nn.ModuleList):
+            if table or isinstance(module, nn.Sequential | nn.ModuleList) or not _is_ours(type(module)):
                 self._measure(f"the members of {label}", len, table)
             for name in table:
                 self._watch(f"{label}.{name}", dict.get, table, name, _ABSENT)
@@ -272,6 +282,11 @@ def cell_contents(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:  # the variable has not been assigned
         return _ABSENT
+
+
+def _is_ours(kind: type) -> bool:
+    """Whether a class is rlpipe's or a library's, and so known not to gain attributes as it runs."""
+    return kind.__module__.startswith(("rlpipe.", "torch.")) or kind is ModuleType
 
 
 def _is_library(module: str) -> bool:

@@ -60,6 +60,8 @@ class Recording:
         """Why repeating these kernels would not repeat the function."""
         self.outline: list[Any] = []
         """The calls, in a form that is equal for two recordings that do the same."""
+        self.draws: list[bytes] = []
+        """The state that a generator had at each random draw."""
         self._calls: list[Call] = []
         self._given: dict[int, tuple[Any, Any]] = {}  # memory that was there before, and a copy of what it held
         self._made: dict[int, tuple[int, Tensor]] = {}
@@ -73,6 +75,9 @@ class Recording:
     def undo(self) -> None:
         for generator, state in reversed(self._generators):
             generator.set_state(state)
+        self.undo_tensors()
+
+    def undo_tensors(self) -> None:
         for storage, before in self._given.values():
             storage.copy_(before)
 
@@ -112,13 +117,17 @@ class Recording:
         if op.namespace == "c10d":
             self._note("it exchanges tensors between ranks")
         given = [args, list(kwargs.values())]
-        self._generators += [(x, x.get_state()) for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
+        own = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)]
+        is_random = own or torch.Tag.nondeterministic_seeded in op.tags
+        states = [(each, each.get_state()) for each in own or [torch.default_generator]] if is_random else []
+        self._generators += states
         for tensor in _tensors(given):
             if not self._knows(tensor):
                 self._given[_place(tensor)] = tensor.untyped_storage(), tensor.untyped_storage().clone()  # type: ignore[no-untyped-call, unused-ignore]
         if _name(op) == "lift_fresh":  # a new `torch.tensor(...)`, which may then be changed in place
             op, self._literals[_place(args[0])] = torch.ops.aten.clone.default, _contents(args[0])
         result = op(*args, **kwargs)
+        self.draws += [_contents(state) for each, state in states if not each.get_state().equal(state)]
         new = [tensor for tensor in _tensors(result) if not self._knows(tensor)]
         self._made.update({_place(tensor): (len(self._calls), tensor) for tensor in new})
         writes = internals.writes_to_arguments(op) and torch.Tag.inplace_view not in op.tags

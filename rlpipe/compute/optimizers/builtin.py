@@ -9,13 +9,14 @@ from torch import Tensor
 
 from rlpipe.compute.flat import FlatParameters
 from rlpipe.compute.optimizers.rules import Rule, Span
+from rlpipe.compute.settings import UpdateSettings
 
 
 class FlatOptimizer:
     """Keeps a rule's state by parameter name, also for a parameter that is frozen for a while."""
 
-    def __init__(self, rule: Rule) -> None:
-        self.rule = rule
+    def __init__(self, rule: Rule, settings: UpdateSettings) -> None:
+        self.rule, self._settings = rule, settings
         self._state: dict[str, dict[str, Tensor]] = {slot: {} for slot in rule.slots}
         self._counts: dict[str, int] = {}  # the steps that each parameter had taken when its span was made
         self._spans: list[Span] = []
@@ -42,7 +43,7 @@ class FlatOptimizer:
         for span, (group, _) in zip(self._spans, self._members, strict=True):
             span.steps += 1
             learning_rate, span.weight_decay = groups[group]
-            self.rule.prepare(span, learning_rate)
+            self.rule.prepare(span, learning_rate, self._settings)
 
     def step(self) -> None:
         for span in self._spans:

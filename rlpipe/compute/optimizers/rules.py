@@ -11,6 +11,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from rlpipe.compute.settings import UpdateSettings
 from rlpipe.utils.settings import Fraction, NonNegative, Settings
 
 Decay = Annotated[Fraction, Field(lt=1)]
@@ -40,7 +41,7 @@ class Rule(Settings, ABC):
     def slots(self) -> list[str]:
         """The names of the state that it keeps for each weight. Snapshots hold them."""
 
-    def prepare(self, span: Span, learning_rate: float) -> None:
+    def prepare(self, span: Span, learning_rate: float, settings: UpdateSettings) -> None:
         span.set(learning_rate)
 
     def decay(self, span: Span) -> None:
@@ -54,17 +55,18 @@ class Adam(Rule):
     """Kingma and Ba, 2015."""
 
     betas: tuple[Decay, Decay] = (0.9, 0.999)
-    eps: NonNegative
+    eps: NonNegative | None = None
     amsgrad: bool = False
 
     @property
     def slots(self) -> list[str]:
         return ["mean", "square", "max_square"] if self.amsgrad else ["mean", "square"]
 
-    def prepare(self, span: Span, learning_rate: float) -> None:
+    def prepare(self, span: Span, learning_rate: float, settings: UpdateSettings) -> None:
         correction = (1 - self.betas[1] ** span.steps) ** 0.5
         step_size = learning_rate * correction / (1 - self.betas[0] ** span.steps)
-        span.set(step_size, self.eps * correction, scale=1 - learning_rate * span.weight_decay)
+        epsilon = settings.adam_eps if self.eps is None else self.eps
+        span.set(step_size, epsilon * correction, scale=1 - learning_rate * span.weight_decay)
 
     def step(self, span: Span) -> None:
         (beta1, beta2), grad, mean, square = self.betas, span.grad, span.state["mean"], span.state["square"]
@@ -122,7 +124,7 @@ class SGD(Rule):
     def slots(self) -> list[str]:
         return ["velocity"] if self.momentum else []
 
-    def prepare(self, span: Span, learning_rate: float) -> None:
+    def prepare(self, span: Span, learning_rate: float, settings: UpdateSettings) -> None:
         span.set(learning_rate, scale=1 if span.steps == 1 else 1 - self.dampening)
 
     def step(self, span: Span) -> None:

@@ -123,7 +123,11 @@ class Storage:
             layout[path] = leaf.shape[2:]
         if self._layout and layout != self._layout:
             changed = sorted({path for path, _ in set(layout.items()) ^ set(self._layout.items())})
-            raise UsageError(f"Every push must have the fields and shapes of the first, but these differ: {changed}")
+            raise UsageError(
+                f"Every push must have the fields and shapes of the first, but these differ: {changed}. "
+                "Random actions lack the fields that a policy's explore records, so with those, "
+                "set policy.random_collect_size to 0"
+            )
 
     def _allocate(self, example: Batch) -> None:
         check_replay_fits(self.capacity, example.obs, example.next_obs)

@@ -79,7 +79,7 @@ class _Collector(Random, ABC):
             self._start_episodes(ctx)
         spare = self.envs.spare_cores  # after acting, torch's other threads spin on cores that the workers need
         threads = nullcontext() if spare is None else torch_threads(min(torch.get_num_threads(), 1 + spare))
-        with threads, self.policy.compute.undisturbed():
+        with threads, self.policy.compute_backend.undisturbed():
             ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
         steps, episodes = totals(ctx.trajectories.reward.size, len(ctx.finished_episodes))
         ctx.env_step += int(steps)

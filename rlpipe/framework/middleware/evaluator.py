@@ -44,7 +44,7 @@ class interaction_evaluator(Bundled):
             return
         env = self.cfg.env
         seeds = seed_sequence(self.cfg.seed, "evaluate", ctx.train_iter)
-        with self.policy.compute.undisturbed():
+        with self.policy.compute_backend.undisturbed():
             episodes = play(self.policy.eval_mode, self.envs, env.n_evaluator_episode, seeds, env.max_evaluator_steps)
         returns, lengths = [each.score for each in episodes], [each.length for each in episodes]
         ctx.eval_output = Evaluation(returns, lengths, ctx.env_step, ctx.train_iter, self.policy.weights())

@@ -35,6 +35,7 @@ class trainer(Random):
         super().__init__(cfg)
         self.policy = policy_of(policy)
         self._log_due = Every(log_freq)
+        self._awaits_priorities = getattr(self.policy.settings, "priority", False)
         self._needs_advantages = isinstance(self.policy, HasValues)
 
     def on_start(self, task: Task) -> None:
@@ -52,7 +53,7 @@ class trainer(Random):
     def _learning(self) -> AbstractContextManager[None]:
         """A user's `learn` may change the model between any two updates, and the bundled ones do not."""
         is_bundled = type(self.policy).__module__.startswith(BUNDLED)
-        return self.policy.compute.undisturbed() if is_bundled else nullcontext()
+        return self.policy.compute_backend.undisturbed() if is_bundled else nullcontext()
 
     def _note_rewards(self, ctx: OnlineRLContext) -> None:
         if isinstance(ctx.trajectories, Batch) and "advantage" not in ctx.trajectories:  # or gae_estimator has
@@ -62,7 +63,16 @@ class trainer(Random):
         if ctx.train_data is None:
             return []
         self._check_data(ctx.train_data)
-        return self.policy.train_on(ctx.train_data, self.rng, current_task().session.remaining)
+        updates = self.policy.train_on(ctx.train_data, self.rng, current_task().session.remaining)
+        if self._awaits_priorities and updates:
+            self._awaits_priorities = False
+            if "weight" in ctx.train_data and "td_error" not in ctx.train_data:
+                log.warning(
+                    "policy.priority is set, but %s's learn yields no td_error, so replay stays uniform; "
+                    "use replay_loss, and yield the metrics that it returns",
+                    type(self.policy).__name__,
+                )
+        return updates
 
     def _check_data(self, data: Batch) -> None:
         name, views = label(type(self.policy)), self.policy.views
@@ -77,7 +87,7 @@ class trainer(Random):
         if updates:
             ctx.train_output = _means(updates)
             self._check_finite(ctx, ctx.train_output, len(updates))
-            ctx.train_output |= self.policy.compute.schedule.metrics(self.policy.settings.learn)
+            ctx.train_output |= self.policy.compute_backend.schedule.metrics(self.policy.settings.learn)
             ctx.train_iter += len(updates)
             copy_from_rank_zero(self.policy.model.buffers())  # batch norm's statistics follow each rank's own data
             if self._log_due(ctx.train_iter):
@@ -87,7 +97,7 @@ class trainer(Random):
 
     def _check_finite(self, ctx: OnlineRLContext, means: dict[str, float], count: int) -> None:
         broken = [name for name, mean in means.items() if not math.isfinite(mean)]
-        if not broken and self.policy.compute.is_finite():
+        if not broken and self.policy.compute_backend.is_finite():
             return
         data = Batch(trajectories=ctx.trajectories or Batch(), train_data=ctx.train_data or Batch())
         sources = [f"ctx.{path}" for path, leaf in leaves(data) if not torch.as_tensor(leaf).isfinite().all()]

@@ -105,7 +105,7 @@ class Session:
                 stack.enter_context(log_to_stderr())
             self._policies = self.policies
             available, learns = min(torch.get_num_threads(), usable_cores()), task.has_role(Role.LEARNER)
-            threads = [policy.compute.threads(available, learns) for policy in self._policies]
+            threads = [policy.compute_backend.threads(available, learns) for policy in self._policies]
             stack.enter_context(torch_threads(max(threads, default=available)))
             for policy in self._policies:
                 policy.live_settings.begin()
@@ -151,7 +151,7 @@ class Session:
             if self._archive and self._progress:
                 self._archive.recorder.record(ctx, agreed[4:], self.wall_seconds)
                 self._progress.update(ctx.env_step, self._archive.recorder.latest)
-            self._spend_budget()
+        self._spend_budget()
         if due and self._snapshots and not (task.finish or self.stopping):
             self._take_snapshot(self._snapshots)
 
@@ -168,7 +168,9 @@ class Session:
     def _spend_budget(self) -> None:
         if self.max_env_step is not None:
             self.remaining = max(0.0, 1 - getattr(self._task.ctx, "env_step", 0) / self.max_env_step)
-            self._task.finish |= self.remaining == 0
+            self._task.finish |= self.remaining == 0 and self._task.has_role(Role.LEARNER)
+            for policy in self._policies:  # on collectors too, whose exploration may follow it
+                policy.remaining = self.remaining
 
     def _call_hooks(self, hook: str, argument: object) -> None:
         for each in {id(stage.middleware): stage.middleware for stage in self._task.active()}.values():
