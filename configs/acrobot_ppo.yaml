@@ -11,6 +11,6 @@ policy:
     actor_head_layer_num: 0
     critic_head_layer_num: 0
     normalize_obs: true
-  learn: {epoch_per_collect: 8, batch_size: 128, learning_rate: 1.0e-3, lr_schedule: linear}
+  learn: {epoch_per_collect: 8, batch_size: 128, learning_rate: 1.0e-3, lr_schedule: linear, kl_guard: null}
   collect: {n_sample: 2048, discount_factor: 0.99, gae_lambda: 0.94}
   eval: {evaluator: {eval_freq: 2000}}

@@ -9,6 +9,6 @@ policy:
     share_encoder: false
     actor_head_layer_num: 0
     critic_head_layer_num: 0
-  learn: {epoch_per_collect: 5, batch_size: 128, learning_rate: 1.0e-3, lr_schedule: linear}
+  learn: {epoch_per_collect: 5, batch_size: 128, learning_rate: 1.0e-3, lr_schedule: linear, kl_guard: null}
   collect: {n_sample: 1024, discount_factor: 0.99, gae_lambda: 0.95}
   eval: {evaluator: {eval_freq: 80}}

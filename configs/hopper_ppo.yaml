@@ -12,6 +12,6 @@ policy:
     actor_head_layer_num: 0
     critic_head_layer_num: 0
     normalize_obs: true
-  learn: {epoch_per_collect: 10, batch_size: 64, learning_rate: 3.0e-4, lr_schedule: linear, value_norm: false}
+  learn: {epoch_per_collect: 10, batch_size: 64, learning_rate: 3.0e-4, lr_schedule: linear, value_norm: false, kl_guard: null}
   collect: {n_sample: 2048, discount_factor: 0.99, gae_lambda: 0.95}
   eval: {evaluator: {eval_freq: 32_000}}

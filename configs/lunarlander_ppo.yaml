@@ -11,6 +11,6 @@ policy:
     actor_head_layer_num: 0
     critic_head_layer_num: 0
     normalize_obs: true
-  learn: {epoch_per_collect: 8, batch_size: 128, learning_rate: 5.0e-4, lr_schedule: linear, entropy_weight: 0.01}
+  learn: {epoch_per_collect: 8, batch_size: 128, learning_rate: 5.0e-4, lr_schedule: linear, entropy_weight: 0.01, kl_guard: null}
   collect: {n_sample: 8192, discount_factor: 0.999, gae_lambda: 0.98}
   eval: {evaluator: {eval_freq: 10_000}}

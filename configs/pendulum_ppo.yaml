@@ -10,6 +10,6 @@ policy:
     critic_head_layer_num: 0
     normalize_obs: true
     log_std_init: -0.5
-  learn: {epoch_per_collect: 10, batch_size: 128, learning_rate: 1.0e-3}
+  learn: {epoch_per_collect: 10, batch_size: 128, learning_rate: 1.0e-3, kl_guard: null}
   collect: {n_sample: 2048, discount_factor: 0.95, gae_lambda: 0.9}
   eval: {evaluator: {eval_freq: 320}}

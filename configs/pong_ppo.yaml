@@ -12,6 +12,7 @@ policy:
   recompute_adv: false
   model: {encoder_hidden_size_list: [32, 64, 64, 512], actor_head_layer_num: 0, critic_head_layer_num: 0}
   learn:
+    kl_guard: null
     epoch_per_collect: 4
     batch_size: 256
     learning_rate: 2.5e-4

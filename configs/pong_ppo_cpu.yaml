@@ -13,6 +13,7 @@ policy:
   recompute_adv: false
   model: {encoder_hidden_size_list: [16, 32, 32, 256], actor_head_layer_num: 0, critic_head_layer_num: 0}
   learn:
+    kl_guard: null
     epoch_per_collect: 4
     batch_size: 128
     learning_rate: 6.0e-4

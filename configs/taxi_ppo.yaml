@@ -10,6 +10,6 @@ policy:
     share_encoder: false
     actor_head_layer_num: 0
     critic_head_layer_num: 0
-  learn: {epoch_per_collect: 4, batch_size: 256, learning_rate: 5.0e-3, entropy_weight: 0.02}
+  learn: {epoch_per_collect: 4, batch_size: 256, learning_rate: 5.0e-3, entropy_weight: 0.02, kl_guard: null}
   collect: {n_sample: 2048, discount_factor: 0.95, gae_lambda: 0.8}
   eval: {evaluator: {eval_freq: 160}}

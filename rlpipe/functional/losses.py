@@ -18,9 +18,8 @@ def clipped_surrogate_loss(
     ratio = log_ratio.exp()
     clipped = ratio.clamp(1 - clip, 1 + clip)  # type: ignore[arg-type]
     loss = -torch.minimum(ratio * advantage, clipped * advantage).mean()
-    with torch.no_grad():
-        approx_kl = (ratio - 1 - log_ratio).mean()  # unbiased and never negative (Schulman, 2020)
-        return loss, {"policy_loss": loss, "approx_kl": approx_kl, "clip_fraction": (clipped != ratio).float().mean()}
+    approx_kl = (ratio - 1 - log_ratio).mean()  # unbiased and never negative (Schulman, 2020)
+    return loss, {"policy_loss": loss, "approx_kl": approx_kl, "clip_fraction": (clipped != ratio).float().mean()}
 
 
 def value_loss(value: Tensor, target: Tensor) -> Tensor:

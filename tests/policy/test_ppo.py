@@ -1,5 +1,6 @@
 import math
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -187,3 +188,38 @@ def test_weights_are_a_copy_that_learning_leaves_alone():
     weights = policy.weights()
     policy.train_on(data, rng())
     assert weights["slope"] == 1 != policy.model.slope
+
+
+@pytest.mark.parametrize(("limit", "penalty"), [(None, 0), (0.5, 0), (0.1, 10 * (1 - math.log(2) - 0.1))])
+def test_the_guard_penalises_only_the_kl_divergence_above_its_limit(limit, penalty):
+    policy = PPOPolicy({"learn": {"kl_guard": limit}}, ValueIsObs())
+    batch = tensors(obs=[[1.0]], action=[0], log_prob=[math.log(0.25)], advantage=[0.0], value_target=[1.0], clip=0.2)
+    loss = policy.guarded_loss(batch)[0]
+    assert loss.item() == pytest.approx(penalty)
+    assert torch.autograd.grad(loss, policy.model.logits)[0][0].item() == pytest.approx(5 * bool(penalty))
+
+
+class Naming(gymnasium.Env):
+    """Shows one of three symbols. Naming it pays 1, and ends the episode."""
+
+    observation_space = action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = int(self.np_random.integers(3))
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, float(action == self.shown), True, False, {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_solved_task_stays_solved_by_default(seed):
+    """Once every reward is 1, the standardised advantages are the critic's noise. A high rate makes that bite soon."""
+    model = {"obs_shape": 3, "action_shape": 3, "encoder_hidden_size_list": [32, 32]}
+    cfg = config("ppo", model=model, learn={"learning_rate": 3e-3, "epoch_per_collect": 4})
+    torch.manual_seed(seed)
+    policy = PPOPolicy(cfg.policy)
+    contexts = run(cfg, policy, [Naming] * 16, gae_estimator(cfg, policy), multistep_trainer(policy), iterations=12)
+    assert min(ctx.trajectories.reward.mean() for ctx in contexts[6:]) > 0.95

@@ -28,6 +28,8 @@ from rlpipe.policy import (
 )
 from rlpipe.utils.settings import Positive, PositiveCount
 
+_GUARD_WEIGHT = 10.0
+
 
 class PPOLearnSettings(ClippedLearnSettings):
     epoch_per_collect: PositiveCount = 10
@@ -40,6 +42,8 @@ class PPOLearnSettings(ClippedLearnSettings):
     """`linear` takes `clip_ratio` to 0 at `max_env_step`."""
     target_kl: Positive | None = None
     """Early stopping: skip the remaining epochs once one has a mean KL divergence above this."""
+    kl_guard: Positive | None = 0.1
+    """A minibatch's KL divergence above this is penalised, which keeps a policy from collapsing. Null turns it off."""
     sequence_length: PositiveCount = 16
     """For a recurrent model: the steps of backpropagation through time. It must divide `batch_size`."""
 
@@ -97,6 +101,11 @@ class PPOPolicy(Policy[PPOSettings]):
         loss = policy_loss + learn.value_weight * critic_loss - learn.entropy_weight * entropy
         return loss, {"loss": loss, "value_loss": critic_loss, "entropy": entropy, **metrics}
 
+    def guarded_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Clipping only stops pushing a ratio away. Where momentum carries it much further, this pulls it back."""
+        (loss, metrics), limit = self.loss(batch), self.settings.learn.kl_guard
+        return loss if limit is None else loss + _GUARD_WEIGHT * (metrics["approx_kl"] - limit).relu(), metrics
+
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         learn = self.settings.learn
         clip = data.advantage.new_tensor(learn.clip_ratio * (self.remaining if learn.clip_schedule == "linear" else 1))
@@ -110,7 +119,7 @@ class PPOPolicy(Policy[PPOSettings]):
                 rows = self._rows(estimate_advantages(self, data, revalue=True))
             kl = []
             for batch in minibatches(rows, learn.batch_size, rng, self._sequence_length()):
-                metrics = self.update(self.loss, Batch(batch, clip=clip))
+                metrics = self.update(self.guarded_loss, Batch(batch, clip=clip))
                 kl.append(metrics["approx_kl"])
                 yield metrics
             if learn.target_kl and agreed(torch.stack(kl).mean() > learn.target_kl):
