@@ -24,6 +24,8 @@ class Origin:
     """Where `command` was typed."""
     code: dict[str, Any] | None = None
     """Where the user's algorithm, encoder or optimiser was imported from."""
+    config: dict[str, Any] | None = None
+    """The settings that it ran with, against which an edited `config.yaml` is compared."""
 
     @classmethod
     def of_this_process(cls, recipe: dict[str, Any] | None, code: dict[str, Any] | None) -> "Origin":

@@ -20,7 +20,8 @@ _LEAST = 1e-6  # a row whose error is zero today may have one tomorrow
 class PriorityReplay(BufferMiddleware):
     """Draws rows, with replacement, in proportion to `priority ** alpha`. A new row gets the highest priority so far.
 
-    Each batch gets a `weight` of `(least chance / chance) ** beta`, and `beta` rises to 1 over `anneal_step` batches.
+    Each batch gets a `weight` of `(least probability / probability) ** beta`. `beta` rises to 1 over `anneal_step`
+    batches.
     """
 
     def __init__(self, buffer: ReplayBuffer, alpha: float = 0.6, beta: float = 0.4, anneal_step: int = 0) -> None:
@@ -43,8 +44,8 @@ class PriorityReplay(BufferMiddleware):
                 return drawn[:count]
             tries *= 4
         rows = np.arange(start, stop)  # other middleware hide nearly all of the priority
-        chances = self._tree.values[rows % self._size] * offered(rows)
-        return rng.choice(rows, count, p=chances / chances.sum())
+        probabilities = self._tree.values[rows % self._size] * offered(rows)
+        return rng.choice(rows, count, p=probabilities / probabilities.sum())
 
     def sampled(self, batch: Batch) -> None:
         annealed = min(1, self._batches / self._anneal_step) if self._anneal_step else 0
@@ -64,11 +65,12 @@ class PriorityReplay(BufferMiddleware):
 
     def state_dict(self) -> dict[str, Any]:
         held = self._tree.values[: min(self._storage.stop, self._size)]
-        return {"values": held, "highest": self._highest, "batches": self._batches}
+        return {"values": held, "highest": self._highest, "batches": self._batches, "alpha": self._alpha}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._tree.set(np.arange(len(state["values"])), state["values"])
-        self._highest, self._batches = state["highest"], state["batches"]
+        power = self._alpha / (state.get("alpha") or self._alpha or 1)  # 1, unless alpha has been changed
+        self._tree.set(np.arange(len(state["values"])), state["values"] ** power)
+        self._highest, self._batches = state["highest"] ** power, state["batches"]
 
 
 class _Tree:

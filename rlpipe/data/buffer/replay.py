@@ -150,12 +150,19 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         """This view's own state. The rows are the state of `storage`."""
-        return {"rng": self._rng.bit_generator.state, "middleware": [each.state_dict() for each in self._middleware]}
+        kinds, states = [type(each).__name__ for each in self._middleware], [x.state_dict() for x in self._middleware]
+        return {"rng": self._rng.bit_generator.state, "middleware": states, "kinds": kinds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
-        for middleware, saved in zip(self._middleware, state["middleware"], strict=True):
-            middleware.load_state_dict(saved)
+        saved = list(state["middleware"])
+        kinds = list(state.get("kinds") or _kinds_in_version_0_1(saved, self._middleware))
+        for middleware in self._middleware:  # a setting such as `priority` or `max_use` may have added or removed one
+            if (kind := type(middleware).__name__) in kinds:
+                middleware.load_state_dict(saved.pop(kinds.index(kind)))
+                kinds.remove(kind)
+            elif len(self):
+                middleware.pushed(np.arange(self.storage.start, self.storage.stop))
 
     def _window(self, start: int, stop: int) -> tuple[int, int]:
         """Each middleware sees all the rows held, so their order does not matter."""
@@ -176,3 +183,10 @@ class ReplayBuffer:
         for middleware in self._middleware:
             rows = rows[middleware.allows(rows)]
         return rows
+
+
+def _kinds_in_version_0_1(saved: list[dict[str, Any]], present: list[BufferMiddleware]) -> list[str]:
+    """Its snapshots do not say which middleware a state is of."""
+    if len(saved) == len(present):
+        return [type(each).__name__ for each in present]
+    return ["PriorityReplay" if "highest" in each else "_UseLimit" if "uses" in each else "_Range" for each in saved]

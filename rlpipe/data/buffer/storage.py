@@ -102,7 +102,10 @@ class Storage:
         if not state:
             return
         if state["capacity"] != self.capacity:
-            raise UsageError(f"The saved replay buffer has size {state['capacity']}, not {self.capacity}; restore that")
+            raise UsageError(
+                f"replay_buffer_size cannot change: the saved replay buffer has size {state['capacity']}, "
+                f"not {self.capacity}"
+            )
         example = state["example"][0]
         del example["row"]
         self._allocate(example)

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, overload
@@ -12,11 +13,14 @@ from rlpipe.framework.middleware.base import Bundled, Config
 from rlpipe.framework.runtime import Task, current_task
 from rlpipe.policy.base import Policy, policy_of
 from rlpipe.run.folder import Run
+from rlpipe.run.superseded import set_aside
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.weights import describe, load_weights, save_weights
 from rlpipe.utils.pacing import Every
 
 log = logging.getLogger(__name__)
+
+_OUR_NAMES = "best|last|iteration_[0-9]+"
 
 SaveDir = str | os.PathLike[str] | None
 
@@ -52,29 +56,40 @@ class CkptSaver(Bundled):
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
         yield  # so that it sees this iteration's evaluation, wherever the evaluator stands
-        self._save_if_best(ctx.eval_output)
+        self.save_if_best(ctx.eval_output)
         if self._due(ctx.train_iter):
             self._save(f"iteration_{ctx.train_iter}", self.policy.weights(), ctx)
             self._save("last", self.policy.weights(), ctx)
             self._prune()
 
     def on_finish(self, ctx: OnlineRLContext) -> None:
-        self._save_if_best(current_task().session.best)
         self._save("last", self.policy.weights(), ctx)
 
-    def on_resume(self, ctx: OnlineRLContext) -> None:
-        """The `best` on disk may be from after the snapshot, and only a better one is to replace it."""
-        self._due.last = ctx.train_iter
-        if (folder := self._folder()) and (folder / "best.safetensors").exists():
-            try:
-                self._best_return = load_weights(folder / "best.safetensors")[1]["eval_return"]
-            except DamagedFile as error:
-                log.warning("%s; the next evaluation replaces it", error)
+    def open_checkpoints(self, resumed: bool) -> None:
+        """Set aside the weights on disk that this run would replace, and go on from the `best` that still counts."""
+        task = current_task()
+        self._due.last = getattr(task.ctx, "train_iter", 0) if resumed else 0
+        if (folder := self._folder()) is None:
+            return
+        files = sorted(path for path in folder.glob("*.safetensors") if re.fullmatch(_OUR_NAMES, path.stem))
+        best = folder / "best.safetensors"
+        if not resumed:
+            _remove(files, folder, "This run starts from step 0")
+            return
+        headers = {path: header for path in files if (header := _header(path))}
+        newer = [path for path, header in headers.items() if path != best and header["env_step"] > task.ctx.env_step]
+        set_aside(newer, folder.parent, "The weights go back to the snapshot")
+        if best in headers and (settings := task.session.task_settings):
+            if headers[best].get("task", settings[1]) == settings[0]:
+                self._best_return = headers[best]["eval_return"]  # even if it is from after the snapshot
+            else:
+                _remove([best], folder, "The env or its evaluation has changed")
 
-    def _save_if_best(self, result: Evaluation | None) -> None:
+    def save_if_best(self, result: Evaluation | None) -> None:
         if result and result is not self._best and result.mean_return >= self._best_return:
             self._best, self._best_return = result, result.mean_return
-            self._save("best", result.weights, result, eval_return=result.mean_return)
+            settings = current_task().session.task_settings
+            self._save("best", result.weights, result, eval_return=result.mean_return, task=settings and settings[0])
 
     def _folder(self) -> Path | None:
         session = current_task().session
@@ -84,7 +99,7 @@ class CkptSaver(Bundled):
         save_dir = exp_name if self._save_dir is None else Path(self._save_dir)
         return (session.run if session.run and save_dir == exp_name else Run(save_dir)).checkpoint_dir
 
-    def _save(self, name: str, weights: dict[str, Any], counters: Any, **more: float) -> None:
+    def _save(self, name: str, weights: dict[str, Any], counters: Any, **more: Any) -> None:
         if folder := self._folder():
             header = describe(self.policy, current_task().session.env)
             header |= {"env_step": counters.env_step, "train_iter": counters.train_iter, **more}
@@ -96,3 +111,17 @@ class CkptSaver(Bundled):
             ours = sorted((int(n), path) for path, n in numbered.items() if n.isdigit() and int(n) <= self._due.last)
             for _, path in ours[: -self._keep]:
                 path.unlink()
+
+
+def _header(path: Path) -> dict[str, Any] | None:
+    try:
+        return load_weights(path)[1]
+    except DamagedFile as error:
+        log.warning("%s; it will be replaced", error)
+        return None
+
+
+def _remove(files: list[Path], folder: Path, why: str) -> None:
+    set_aside(files, folder.parent, why)
+    for each in files:
+        each.unlink()

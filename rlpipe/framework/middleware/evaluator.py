@@ -1,5 +1,6 @@
 """Periodic evaluation."""
 
+import copy
 import logging
 import math
 from typing import Any
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class interaction_evaluator(Bundled):
-    """Plays greedy episodes at the start and every `eval_freq` updates, and ends the run at `env.stop_value`."""
+    """Plays greedy episodes at the start, every `eval_freq` updates and at the end. `env.stop_value` ends the run."""
 
     role = Role.EVALUATOR
     writes = ("eval_value", "eval_output")
@@ -29,6 +30,7 @@ class interaction_evaluator(Bundled):
         super().__init__(cfg)
         self.policy, self.envs = policy_of(policy), as_manager(env)
         self._due = Every(cfg.policy.eval.evaluator.eval_freq, last=-1)
+        self._closed_at: int | None = None
 
     @property
     def next_evaluation(self) -> float:
@@ -40,7 +42,20 @@ class interaction_evaluator(Bundled):
         check_fit(self.cfg, self.policy, self.envs)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        if not self._due(ctx.train_iter):
+        if self._due(ctx.train_iter):
+            self.evaluate(ctx)
+
+    def closing_evaluation(self, ctx: OnlineRLContext) -> Evaluation | None:
+        """Score the weights that the run has ended with, unless those have been scored."""
+        if not self._due.period or ctx.train_iter in (self._due.last, self._closed_at):
+            return None
+        self._closed_at = ctx.train_iter
+        self.evaluate(scratch := copy.copy(ctx))
+        return scratch.eval_output
+
+    def evaluate(self, ctx: OnlineRLContext) -> None:
+        """Play the episodes now, and put the result in `ctx`."""
+        if not self._due.period:
             return
         env = self.cfg.env
         seeds = seed_sequence(self.cfg.seed, "evaluate", ctx.train_iter)

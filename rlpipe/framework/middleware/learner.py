@@ -44,6 +44,19 @@ class trainer(Random):
         if get_world_size() > 1:  # ranks that start alike and average their gradients stay alike
             self.policy.load_state_dict(from_rank_zero(self.policy.state_dict()))
 
+    def on_finish(self, ctx: OnlineRLContext) -> None:
+        if ctx.train_iter == 0 and current_task().finish and not current_task().session.solved:
+            log.warning(
+                "The run ended after %d env steps with no update, so the weights are untrained: %s",
+                ctx.env_step,
+                self._why_idle(ctx),
+            )
+
+    def _why_idle(self, ctx: OnlineRLContext) -> str:
+        for fetcher in current_task().find(offpolicy_data_fetcher):
+            return fetcher.why_idle(ctx)
+        return "ctx.train_data was never set, or the policy's learn yielded nothing"
+
     def __call__(self, ctx: OnlineRLContext) -> None:
         self._note_rewards(ctx)
         with self._learning():
@@ -150,6 +163,9 @@ class OffPolicyLearner(trainer):
     def on_start(self, task: Task) -> None:
         super().on_start(task)
         self._fetch.on_start(task)
+
+    def _why_idle(self, ctx: OnlineRLContext) -> str:
+        return self._fetch.why_idle(ctx)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "fetcher": self._fetch.state_dict()}

@@ -124,6 +124,13 @@ class offpolicy_data_fetcher(Random):
             return 1
         return max(1, _BYTES_AT_ONCE // (self._size * buffer.storage.row_bytes))
 
+    def why_idle(self, ctx: OnlineRLContext) -> str:
+        """Why no batch has been given yet."""
+        if ctx.env_step < self._first_step:
+            return f"learning starts after policy.random_collect_size, {self._first_step} steps"
+        offered = min(buffer.count() for buffer in self.buffers)
+        return f"replay offers {offered} transitions, and policy.learn.batch_size is {self._size}"
+
     def _note_miss(self) -> None:
         held = sum(map(len, self.buffers))
         self._misses, self._held = self._misses + 1 if held == self._held else 0, held

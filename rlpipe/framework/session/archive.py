@@ -3,55 +3,83 @@
 import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.dump import as_yaml, differences
-from rlpipe.config.loading import load_config
+from rlpipe.config.dump import as_yaml
 from rlpipe.config.stored import AUTO, RESUME_VARIABLE
+from rlpipe.framework.session.changes import Changes, changes_since, task_of
 from rlpipe.framework.session.recorder import Recorder
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin
+from rlpipe.run.superseded import set_aside
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 
 log = logging.getLogger(__name__)
 
-_FIXED = ("policy.type", "policy.model.", "policy.learn.optimizer.", "env.env_id", "env.channel_axis")
-_INCIDENTAL = ("exp_name",)
-
 
 class Archive:
-    """Makes a new run folder, or opens the one that `resume` or else the environment names."""
+    """Makes a new run folder, or opens the one that `resume` or else the environment names.
 
-    def __init__(self, config: dict[str, Any], origin: Origin, resume: str | None) -> None:
-        self._config, self._origin = config, origin
+    `fixed` has the algorithm's own keys that cannot change on resume.
+    """
+
+    def __init__(self, config: dict[str, Any], origin: Origin, resume: str | None, fixed: Iterable[str] = ()) -> None:
+        self._config, self._origin = config, replace(origin, config=config)
         resume = resume or os.environ.get(RESUME_VARIABLE)
         if resume == AUTO:
             resume = None if is_vacant(Path(config["exp_name"]).expanduser()) else config["exp_name"]
         self.resumes = bool(resume)
+        self._changes: Changes = {}
+        self._writing: tuple[ExitStack, int] | None = None  # and a descriptor that follows the folder's files
         if resume:
-            self.run = Run.open(resume)
-            self._changes = self._compare_configs()
+            self._run = Run.open(resume)
+            self._changes = changes_since(self._run, config, fixed)
         else:
-            self.run = Run.create(config["exp_name"], as_yaml(config))
+            self._run = Run.create(config["exp_name"], as_yaml(config))
             self._prepare()
-        self.recorder = Recorder(self.run, config["metrics"]["every_steps"])
+        self.task, self.earlier_task = task_of(config), task_of(config, self._changes)
+        self.recorder = Recorder(self._run, config["metrics"]["every_steps"])
+
+    @property
+    def run(self) -> Run:
+        """The folder, where it is now: a run follows its folder if that is moved."""
+        if self._writing and not _is_same_file(self._writing[1], self._run.metrics_path):
+            self._relocate(*self._writing)
+        return self._run
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep the metric files open."""
+        try:
+            with ExitStack() as stack:
+                self._open_metrics(stack)
+                yield
+        finally:
+            self._writing = None
 
     def rewind(self, recorder_state: dict[str, Any] | None) -> None:
         """Put the folder back as it was at the snapshot that has loaded, but with the present config."""
+        run = self.run
+        if run.metrics_path.exists() and run.metrics_path.stat().st_size > (recorder_state or {}).get("bytes", 0):
+            set_aside([run.metrics_path], run.path, "The metrics go back to the snapshot")
         for key, (old, new) in self._changes.items():
             log.info("%s changes from %s to %s", key, old, new)
-        write_atomically(self.run.config_path, as_yaml(self._config).encode())
+        write_atomically(run.config_path, as_yaml(self._config).encode())
         self._prepare()
-        self.run.summary_path.unlink(missing_ok=True)
+        run.summary_path.unlink(missing_ok=True)
         self.recorder.rewind(recorder_state)
 
     def start_over(self) -> None:
-        """Restart a run that died before its first snapshot. Any other is refused, since its results would be lost."""
+        """Restart a run that died before its first snapshot. One that got to its end is refused."""
         run = self.run
-        ended = run.summary_path.exists() and run.summary["status"] in ("solved", "finished")
+        summary = run.summary if run.summary_path.exists() else {}
+        budget = self._changes.get("max_env_step", [self._config["max_env_step"]])[0]
+        ended = summary.get("status") in ("solved", "finished") or summary.get("env_step", 0) >= (budget or 2**63)
         if ended or (run.checkpoint_dir.exists() and not run.snapshot_dir.exists()):
             raise UsageError(f"{run.path} has no snapshot to resume from; start a new run in another folder")
         log.warning("The run ended before its first snapshot, so it starts over")
@@ -80,15 +108,35 @@ class Archive:
                 print(f"Stopped. To go on:\n  {self._origin.resume_command(self.run.path)}", file=sys.stderr)
 
     def _prepare(self) -> None:
-        self._origin.write(self.run)
+        self._origin.write(self._run)
         if self._config["snapshot"]["enabled"]:
-            self.run.snapshot_dir.mkdir(exist_ok=True)
+            self._run.snapshot_dir.mkdir(exist_ok=True)
 
-    def _compare_configs(self) -> dict[str, tuple[Any, Any]]:
-        if self.run.config_path.is_file() and not self.run.config_path.stat().st_size:  # killed as it was being made
-            return {}
-        changes = differences(load_config(self.run.config_path), self._config)
-        for key, (old, new) in changes.items():
-            if f"{key}.".startswith(_FIXED) and None not in (old, new):
-                raise UsageError(f"{self.run.path} has {key} {old}, and cannot go on with {new}; start a new run")
-        return {key: change for key, change in changes.items() if key not in _INCIDENTAL}
+    def _open_metrics(self, stack: ExitStack) -> None:
+        stack.enter_context(self.recorder.opened())
+        self._writing = stack, stack.enter_context(self._run.metrics_path.open("rb")).fileno()
+
+    def _relocate(self, stack: ExitStack, descriptor: int) -> None:
+        before = self._run.path
+        with suppress(OSError):  # only Linux tells where an open file is
+            moved = Run(Path(f"/proc/self/fd/{descriptor}").readlink().parent)
+            if _is_same_file(descriptor, moved.metrics_path) and moved.config_path.exists():
+                log.warning("The run folder %s has been moved; the run goes on in %s", before, moved.path)
+                self._run = moved
+                return
+        log.warning(
+            "%s has been removed or replaced during the run. The rest of the run goes to a new folder of that name, "
+            "which lacks the earlier metrics",
+            self._run.metrics_path if before.exists() else before,
+        )
+        before.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._run.config_path, as_yaml(self._config).encode())
+        self._prepare()
+        self._open_metrics(stack)
+
+
+def _is_same_file(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError:
+        return False

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -38,6 +38,11 @@ from rlpipe.utils.signals import Stopped, StopRequest
 log = logging.getLogger(__name__)
 
 
+@runtime_checkable
+class ClosesRuns(Protocol):
+    def closing_evaluation(self, ctx: OnlineRLContext) -> Evaluation | None: ...
+
+
 class Session:
     """Keeps the run folder, the step budget and the snapshots, and has the ranks agree.
 
@@ -61,6 +66,9 @@ class Session:
         """Whether the run is to end here because of a signal to any rank."""
         self._policies: list[Policy[Any]] = []
         self._started: set[int] = set()
+        self._opened = False
+        self._resumed = False
+        self._ended_here = False  # whether a call of `task.run` got to its end at the present iteration
         self._archive: Archive | None = None  # on the one process that writes the folder
         self._snapshots: Snapshots | None = None  # on every rank of the learner
         self._progress: Progress | None = None
@@ -87,6 +95,11 @@ class Session:
     @property
     def run(self) -> Run | None:
         return self._archive.run if self._archive else None
+
+    @property
+    def task_settings(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """The settings that decide what an evaluation measures: now, and when the run was last started."""
+        return (self._archive.task, self._archive.earlier_task) if self._archive else None
 
     @property
     def writes_files(self) -> bool:
@@ -121,11 +134,23 @@ class Session:
             stack.enter_context(self.stop.listening(notice))
             if self.cfg is not None and task.has_role(Role.LEARNER):
                 self._open_run(stack)
+            self._open_checkpoints()
+            began_at = task.ctx.total_step
             try:
                 yield
                 self._call_hooks("on_finish", task.ctx)
-                if self._snapshots and self.settings.snapshot.enabled and not self._take_snapshot(self._snapshots):
-                    raise RunError("The last snapshot could not be written; free some disk space, and resume")
+                self._call_hooks("save_if_best", self.best)
+                ran = self._ended_here or task.ctx.total_step > began_at or task.finish
+                saves = self._snapshots and self.settings.snapshot.enabled
+                is_saved = not saves or self._take_snapshot(ends=not self.stopping)
+                if ran and not (self.stopping or self.solved):
+                    self._evaluate_last_weights()
+                self._ended_here = False
+                if not is_saved:
+                    raise RunError(
+                        "The last snapshot could not be written, so the run can resume only from an earlier one; "
+                        "its weights are under ckpt/. Free some disk space"
+                    )
             except BaseException as error:
                 try:
                     self._call_hooks("on_failure", error)
@@ -152,14 +177,28 @@ class Session:
                 self._archive.recorder.record(ctx, agreed[4:], self.wall_seconds)
                 self._progress.update(ctx.env_step, self._archive.recorder.latest)
         self._spend_budget()
-        if due and self._snapshots and not (task.finish or self.stopping):
-            self._take_snapshot(self._snapshots)
+        if due and not (task.finish or self.stopping):
+            self._take_snapshot()
 
     def note_evaluation(self, result: Evaluation) -> None:
         """Count an evaluation that came after the last iteration."""
         self._consider(result)
         if self._archive:
             self._archive.recorder.record_evaluation(result, result.mean_return, self.wall_seconds)
+
+    def _evaluate_last_weights(self) -> None:
+        """After the last snapshot, so that a run that is taken further has the metrics of an unbroken one."""
+        task = self._task
+        evaluates_here = task.has_role(Role.LEARNER) and task.has_role(Role.EVALUATOR)
+        for evaluator in task.find(ClosesRuns)[:1] if evaluates_here else ():
+            if result := evaluator.closing_evaluation(task.ctx):
+                self.note_evaluation(result)
+                self._call_hooks("save_if_best", result)
+
+    def _open_checkpoints(self) -> None:
+        if not self._opened:
+            self._opened = True
+            self._call_hooks("open_checkpoints", self._resumed)
 
     def _consider(self, result: Evaluation | None) -> None:
         if result and (self.best is None or result.mean_return >= self.best.mean_return):
@@ -192,7 +231,8 @@ class Session:
             state.check_policies()
         if first_time and self.writes_files:
             origin = Origin.of_this_process(self.recipe, next(map(locate_code, self._policies), None))
-            self._archive = Archive(self._resolved_config(), origin, self.resume)
+            fixed = [f"policy.{key}" for policy in self._policies for key in policy.fixed_settings]
+            self._archive = Archive(self._resolved_config(), origin, self.resume, fixed)
         if archive := self._archive:
             stack.enter_context(archive.run.lock())
             log.info("The run folder is %s", archive.run.path)
@@ -203,7 +243,7 @@ class Session:
             if resumes:
                 self._restore(self._snapshots)
         if archive:
-            stack.enter_context(archive.recorder.opened())
+            stack.enter_context(archive.writing())
             self._progress = stack.enter_context(Progress(getattr(task.ctx, "env_step", 0), self.max_env_step))
             if self.max_env_step is None and settings.env.stop_value is None:
                 log.info("With neither max_env_step nor env.stop_value, this runs until a middleware or Ctrl-C ends it")
@@ -216,10 +256,14 @@ class Session:
             config["env"]["env_id"] = self.env.env_id
         return config
 
-    def _take_snapshot(self, snapshots: Snapshots) -> bool:
-        recorder = self._archive.recorder.state_dict() if self._archive else None
-        solved_at = self.settings.env.stop_value if self.solved else None
-        return snapshots.take({"solved_at": solved_at, "wall_seconds": self.wall_seconds, "recorder": recorder})
+    def _take_snapshot(self, ends: bool = False) -> bool:
+        assert self._snapshots is not None
+        archive = self._archive
+        self._task.run_path = path = from_rank_zero(archive.run.path if archive else None)
+        own = {"solved_at": self.settings.env.stop_value if self.solved else None, "ends": ends}
+        recorded = {"recorder": archive.recorder.state_dict(), "task": archive.task} if archive else {"recorder": None}
+        assert path is not None
+        return self._snapshots.take(path, {**own, **recorded, "wall_seconds": self.wall_seconds})
 
     def _restore(self, snapshots: Snapshots) -> None:
         task, saved = self._task, snapshots.restore()
@@ -228,6 +272,11 @@ class Session:
                 self._archive.start_over()
             return
         self._earlier_seconds = saved["wall_seconds"]
+        self._resumed, self._ended_here = True, saved.get("ends", False)
+        archive = self._archive
+        if from_rank_zero(archive and saved.get("task", archive.earlier_task) != archive.task):
+            saved["solved_at"] = None
+            saved["recorder"] = saved["recorder"] and {**saved["recorder"], "best": None}
         self.solved = saved["solved_at"] is not None and saved["solved_at"] == self.settings.env.stop_value
         self._spend_budget()
         self._call_hooks("on_resume", task.ctx)

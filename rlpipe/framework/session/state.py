@@ -116,3 +116,4 @@ def _find_shared(holder: object, found: dict[int, tuple[str, Any]]) -> None:
             if id(part) not in found:
                 found[id(part)] = name, part
                 _find_shared(part, found)
+                found[id(part)] = found.pop(id(part))  # what it shares is loaded first, as a buffer's rows must be

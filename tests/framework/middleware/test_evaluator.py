@@ -66,6 +66,7 @@ def test_best_holds_the_weights_that_were_scored():
         gae_estimator(cfg, policy.collect_mode),
         multistep_trainer(policy.learn_mode),
         CkptSaver(policy),
+        lambda ctx: cfg.env.update(max_evaluator_steps=1),  # so that the closing evaluation scores less
     )
     (best, header), (last, _) = (load_weights(Run.open("run").weights_path(name)) for name in ("best", "last"))
     assert same_weights(best, scored)

@@ -193,9 +193,9 @@ def test_nothing_is_unpickled(monkeypatch):
     path = Path("broken/ckpt/best.safetensors")
     path.write_bytes(b"cos\nmkdir\n(S'unpickled'\ntR.")
     newest_slot("broken").path.write_bytes(path.read_bytes())
-    resume("broken")
     with pytest.raises(UsageError, match="is damaged"):
         rlpipe.load_policy(path)
+    resume("broken")
     assert not Path("unpickled").exists()
 
 
@@ -210,7 +210,7 @@ def test_by_default_the_pause_grows_with_the_cost(every_seconds, cost, pause, mo
         return {}
 
     snapshots = Snapshots(Path(), SnapshotSettings(every_seconds=every_seconds), SimpleNamespace(gather=gather))
-    assert snapshots.take({})
+    assert snapshots.take(Path(), {})
     for waited in itertools.count():
         clock.now = cost + waited
         if snapshots.due:

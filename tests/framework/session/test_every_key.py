@@ -1,0 +1,162 @@
+"""On resume, a change to any key of the schema takes effect or is refused by name."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rlpipe
+from rlpipe import UsageError
+from rlpipe.config.keys import schema_keys
+from rlpipe.config.schema import schema_for
+from rlpipe.policy.registry import algorithm
+from tests.framework.resuming import ALGORITHMS, config, outcome
+
+BASES = {
+    "dqn": {**ALGORITHMS["dqn"], "policy.learn.grad_clip_value": 0.1},
+    "ppo": {**ALGORITHMS["ppo"], "policy.learn.epoch_per_collect": 2, "policy.learn.learning_rate": 0.05},
+    "ppg": {**ALGORITHMS["ppg"]},
+    "sac": {**ALGORITHMS["sac"]},
+    "td3": {**ALGORITHMS["td3"]},
+}
+PRIORITY, FIXED_ALPHA = {"policy.priority": True}, {"policy.learn.auto_alpha": False}
+
+# Another value for each key, perhaps with the settings without which it has no bearing.
+REFUSED = {
+    "seed": 1,
+    "env.env_id": "CartPole-v0",
+    "env.channel_axis": "first",
+    "env.frame_stack": 2,
+    "policy.type": "ppo",
+    "policy.learn.optimizer": "sgd",
+    "policy.learn.alpha": 0.05,
+    "policy.other.replay_buffer.replay_buffer_size": 99,
+    "policy.other.replay_buffer.value.replay_buffer_size": 99,
+    "policy.model.obs_shape": 9,
+    "policy.model.action_shape": 9,
+    "policy.model.action_space": "continuous",
+    "policy.model.activation": "tanh",
+    "policy.model.normalize_obs": True,
+    "policy.model.dueling": False,
+    "policy.model.share_encoder": False,
+    "policy.model.rnn": ("gru", {"policy.learn.sequence_length": 2}),
+    "policy.model.encoder": "tests.own:Features",
+    "policy.model.encoder_kwargs": {"width": 3},
+    "policy.model.encoder_hidden_size_list": [4],
+    **dict.fromkeys(["policy.model.num_quantiles", "policy.model.log_std_init", "policy.model.value_scale"], 3),
+    **{f"policy.model.{x}head_{y}": 3 for x in ("", "actor_", "critic_") for y in ("hidden_size", "layer_num")},
+}
+EFFECTIVE = {
+    "max_env_step": 208,
+    "checkpoint.train_freq": 2,
+    "checkpoint.keep": (1, {"checkpoint.train_freq": 2}),
+    "metrics.every_steps": 16,
+    "env.kwargs": {"max_episode_steps": 5},
+    "env.wrappers": [{"TimeLimit": {"max_episode_steps": 5}}],
+    "env.collector_env_num": 4,
+    "env.evaluator_env_num": (2, {"env.n_evaluator_episode": 4}),
+    "env.n_evaluator_episode": 3,
+    "env.max_evaluator_steps": 2,
+    "env.stop_value": 1,
+    "env.manager.type": "vector",
+    "policy.reward_norm": True,
+    "policy.discount_factor": 0.5,
+    "policy.nstep": 2,
+    "policy.priority": True,
+    "policy.random_collect_size": 128,
+    "policy.recompute_adv": False,
+    "policy.eval.evaluator.eval_freq": 2,
+    "policy.collect.n_sample": 8,
+    "policy.collect.discount_factor": 0.5,
+    "policy.collect.gae_lambda": 0.5,
+    "policy.collect.noise_sigma": 0.5,
+    "policy.other.eps.type": "exp",
+    "policy.other.eps.start": 0.1,
+    "policy.other.eps.end": 0.9,
+    "policy.other.eps.decay": 10,
+    "policy.other.replay_buffer.max_use": 1,
+    "policy.other.replay_buffer.alpha": (0.1, PRIORITY),
+    "policy.other.replay_buffer.beta": (0.9, PRIORITY),
+    "policy.other.replay_buffer.anneal_step": (5, PRIORITY),
+    "policy.other.replay_buffer.policy.replay_buffer_size": 48,
+    "policy.other.replay_buffer.policy.max_use": (None, {"policy.learn.update_per_collect": 9}),
+    "policy.other.replay_buffer.value.max_use": 1,
+    **{
+        f"policy.learn.{key}": value
+        for key, value in {
+            **dict.fromkeys(["learning_rate", "learning_rate_q", "learning_rate_policy", "learning_rate_alpha"], 0.02),
+            **dict.fromkeys(["adam_eps", "weight_decay", "value_weight", "entropy_weight", "aux_bc_weight"], 0.3),
+            **dict.fromkeys(
+                ["grad_clip_value", "clip_ratio", "target_kl", "kl_guard", "noise_sigma", "noise_clip"], 1e-6
+            ),
+            **dict.fromkeys(["update_per_collect", "epoch_per_collect", "target_update_freq", "batch_size"], 4),
+            **dict.fromkeys(["aux_freq", "aux_train_epoch", "actor_update_freq", "target_entropy"], 2),
+            **dict.fromkeys(["value_norm", "auto_alpha"], False),
+            "alpha": (0.05, FIXED_ALPHA),
+            "adv_norm": False,
+            "double": (False, {"policy.learn.learning_rate": 0.1}),
+            "ignore_done": True,
+            "loss": "huber",
+            "target_theta": 0.5,
+            "grad_clip_type": "clip_value",
+            "lr_schedule": "cosine",
+            "clip_schedule": ("linear", {"policy.learn.clip_ratio": 1e-3}),
+            "lr_warmup": 100,
+            "lr_target_kl": (1e3, {"policy.learn.lr_schedule": "kl", "policy.learn.lr_target_kl": 1e-9}),
+            "optimizer_kwargs": {"betas": [0.5, 0.5]},
+            "param_groups": [{"params": "encoder", "learning_rate": 0.1}],
+            "sequence_length": (4, {"policy.model.rnn": "gru", "policy.learn.sequence_length": 2}),
+        }.items()
+    },
+}
+# These hold no state and are read anew by each process. They change no result, or none on these envs and pipelines.
+WITHOUT_BEARING = {
+    *("exp_name", "rank_timeout", "snapshot.enabled", "snapshot.every_seconds", "policy.collect.n_episode"),
+    *("policy.cuda", "policy.num_threads", "policy.tape", "policy.compile"),
+    *("env.is_train", "env.noop_max", "env.auto_fire"),
+    *(f"env.manager.{key}" for key in ("workers", "step_timeout", "reset_timeout", "max_restarts")),
+}
+
+
+def keys_by_algorithm():
+    """Each key, under the first algorithm that has it."""
+    found = {}
+    for algo in BASES:
+        keys = list(schema_keys(schema_for(algorithm(algo).Settings)))
+        leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
+        found |= {key: algo for key in leaves if key not in found}
+    return found
+
+
+def test_every_key_has_a_case():
+    assert keys_by_algorithm().keys() == {*REFUSED, *EFFECTIVE, *WITHOUT_BEARING}
+
+
+def begun(key, case):
+    """A run that has made 96 steps, and the new value."""
+    value, needs = case if isinstance(case, tuple) else (case, {})
+    algo = "ppo" if "kl" in key else keys_by_algorithm()[key]
+    cfg = config(BASES[algo], needs, {"max_env_step": 96, "snapshot.every_seconds": None})
+    return rlpipe.train(cfg, out="run"), value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", REFUSED)
+def test_a_change_is_refused_by_name(key):
+    run, value = begun(key, REFUSED[key])
+    before = outcome("run")
+    with pytest.raises(UsageError, match=key.rpartition(".")[2] if "replay" in key else key):
+        rlpipe.resume(run, steps=192, overrides={key: value})
+    assert outcome("run") == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", EFFECTIVE)
+def test_a_change_takes_effect(key):
+    run, value = begun(key, EFFECTIVE[key])
+    rlpipe.resume(shutil.copytree("run", Path("same")), overrides={"max_env_step": 192})
+    rlpipe.resume(run, overrides={"max_env_step": 192, key: value})
+    changed, same = outcome("run"), outcome("same")
+    for each in (changed, same):
+        each["weights"] = {name: tensors for name, (tensors, header) in each["weights"].items()}
+    assert changed != same
