@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST ?= .venv-lowest
+EXTRAS := atari box2d legacy mujoco onnx report video
 
-.PHONY: demo test test-slow test-wheel check install
+.PHONY: demo test test-slow test-wheel test-lowest check install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
@@ -14,6 +16,18 @@ test-slow: install
 
 test-wheel:
 	PYTHON=$(PYTHON) tests/wheel/run
+
+# The test tools have no bounds, so they join after the lowest versions are pinned. gym 0.26 is left to `make test`.
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct \
+		$(EXTRAS:%=--extra %) pyproject.toml > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/lowest.txt --editable . \
+		hypothesis onnxruntime pytest pytest-timeout
+	$(LOWEST)/bin/pip install --quiet --upgrade --no-deps --target $(LOWEST)/gym-0.25 gym==0.25.2
+	$(LOWEST)/bin/pytest -m "not slow" --deselect "tests/envs/test_legacy.py::test_gyms_envs_behave_as_gymnasiums[0.26]"
+	$(LOWEST)/bin/pytest -m slow tests/tools tests/envs/test_legacy.py  # no quick test exports to ONNX or uses DI-toolkit
 
 check: install
 	$(BIN)/ruff check .
