@@ -40,7 +40,12 @@ class interaction_evaluator(Bundled):
         check_fit(self.cfg, self.policy, self.envs)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        if not self._due(ctx.train_iter):
+        if self._due(ctx.train_iter):
+            self.evaluate(ctx)
+
+    def evaluate(self, ctx: OnlineRLContext) -> None:
+        """Evaluate now, unless `eval_freq` is 0."""
+        if not self._due.period:
             return
         env = self.cfg.env
         seeds = seed_sequence(self.cfg.seed, "evaluate", ctx.train_iter)
