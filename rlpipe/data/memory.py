@@ -6,7 +6,6 @@ The estimates are lower bounds: what they refuse cannot fit, whatever else is ru
 
 import math
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 
 from rlpipe.data.batch import leaves
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.machine import control_groups
 
 _ROW = 26  # bytes beside the observation: an action, a reward, two flags, a stream and a link
 _STEP = 1000  # the Python objects of one step of all envs, until the steps are stacked
@@ -42,20 +42,10 @@ def memory_limit(root: Path = Path("/")) -> float:
     limits = [math.inf]
     with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for file in _cgroup_files(root):
+    for version, group in control_groups("memory", root):
         with suppress(OSError, ValueError):  # it is absent, or says "max"
-            limits.append(int(file.read_text()))
+            limits.append(int((group / ("memory.max" if version == 2 else "memory.limit_in_bytes")).read_text()))
     return min(limit for limit in limits if limit > 0)
-
-
-def _cgroup_files(root: Path) -> Iterator[Path]:
-    """Where the limits of our control group and of those above it would be, in versions 1 and 2."""
-    with suppress(OSError, ValueError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
-                group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
-                yield from (root / "sys/fs/cgroup" / controllers / each / name for each in (group, *group.parents))
 
 
 def _require(needed: int, what: str, key: str) -> None:
