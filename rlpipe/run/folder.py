@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,23 +81,30 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """The rows of `metrics.jsonl`, less a last line that is still being written."""
+        """The rows of `metrics.jsonl`, less damaged lines and a last one that is still being written."""
         rows = []
         lines = self.metrics_path.read_bytes().split(b"\n")[:-1] if self.metrics_path.exists() else []
         for number, line in enumerate(lines, 1):
-            try:
-                rows.append(json.loads(line))
-            except ValueError:
+            if row := _parse_row(line):
+                rows.append(row)
+            else:
                 log.warning("Skipping line %d of %s, which is damaged", number, self.metrics_path)
         return rows
 
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Be the only writer. The system frees the lock when its holder dies."""
+        path = self.path / ".lock"
         try:
-            held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
-        except filelock.Timeout:
-            raise UsageError(f"Another process is writing {self.path}; wait for it, or stop it first") from None
+            held = filelock.FileLock(path).acquire(timeout=0)
+        except filelock.Timeout:  # without flock, the file itself is the lock, and may outlive a holder elsewhere
+            raise UsageError(
+                f"Another process is writing {self.path}; wait for it, or stop it first. If none is, delete {path}"
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"Cannot lock {path}: {error.strerror}; put the run in a writable folder on a file system with locks"
+            ) from None
         with held:
             yield
 
@@ -112,6 +120,16 @@ class Run:
         if saved:
             raise UsageError(f"{self.path} has no checkpoint {checkpoint or 'last'!r}; it has {', '.join(saved)}")
         raise UsageError(f"{self.path} holds no weights: it ended before saving any, or its pipeline has no CkptSaver")
+
+
+def _parse_row(line: bytes) -> dict[str, Any] | None:
+    """A row has both counters, and holds only finite numbers and nulls. Any other line gives None."""
+    try:
+        row = json.loads(line)
+        counts = all(0 <= row[name] < 2**63 for name in ("env_step", "train_iter"))
+        return row if counts and all(value is None or math.isfinite(value) for value in row.values()) else None
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return None
 
 
 def is_vacant(path: Path) -> bool:

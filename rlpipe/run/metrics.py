@@ -3,16 +3,16 @@
 import json
 import math
 import os
-import struct
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from io import FileIO
+from pathlib import Path
 from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import masked_crc32c
 
+from rlpipe.run.events import as_record, read_events
 from rlpipe.run.folder import Run
 
 _SUFFIX = ".rlpipe"  # marks our event files among any that the user writes
@@ -43,38 +43,62 @@ class MetricsWriter:
 
     def __init__(self, run: Run, keep: int | None = None) -> None:
         (folder := run.path / "tensorboard").mkdir(exist_ok=True)
-        for path in folder.glob(f"*{_SUFFIX}"):
-            path.unlink()
+        earlier = list(folder.glob(f"*{_SUFFIX}"))
+        last_write = run.metrics_path.stat().st_mtime if run.metrics_path.exists() else time.time()
+        if keep is not None:
+            _cut(run.metrics_path, keep)
+        events = _restore_events(run.metrics, earlier, last_write)
+        first = Event(wall_time=events[0].wall_time if events else time.time(), file_version="brain.Event:2")
+        path = folder / f"events.out.tfevents.{time.time():.0f}{_SUFFIX}"
         with ExitStack() as files:
             self._rows = files.enter_context(FileIO(run.metrics_path, "a"))
-            self._events = files.enter_context(FileIO(folder / f"events.out.tfevents.{time.time():.0f}{_SUFFIX}", "w"))
-            if keep is not None:
-                self._rows.truncate(min(keep, self._rows.tell()))
-            self._add_event(file_version="brain.Event:2")
-            for row in run.metrics:
-                self._plot(row)
+            self._events = files.enter_context(FileIO(path, "w"))
+            _append(self._events, b"".join(map(as_record, [first, *events])))
+            for old in set(earlier) - {path}:  # last, because they alone have the wall times
+                old.unlink()
             self.close = files.pop_all().close
 
     def write(self, env_step: int, train_iter: int, values: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
         row = {"env_step": env_step, "train_iter": train_iter, **finite}
         _append(self._rows, json.dumps(row).encode() + b"\n")
-        self._plot(row)
+        _append(self._events, as_record(_as_event(row, time.time())))
 
     def sync(self) -> int:
         """Put the rows on disk, and return their size."""
         os.fsync(self._rows.fileno())
         return os.fstat(self._rows.fileno()).st_size
 
-    def _plot(self, row: Mapping[str, Any]) -> None:
-        names = [name for name, value in row.items() if value is not None and name not in ("env_step", "train_iter")]
-        scalars = [{"tag": name, "simple_value": row[name]} for name in names]
-        self._add_event(step=int(row["env_step"]), summary={"value": scalars})
 
-    def _add_event(self, **fields: Any) -> None:
-        event = Event(wall_time=time.time(), **fields).SerializeToString()
-        parts = struct.pack("<Q", len(event)), event
-        _append(self._events, b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
+def _cut(path: Path, size: int) -> None:
+    """Keep the lines that begin within the first `size` bytes. After an edit, that may not be the end of a line."""
+    with path.open("a+b") as file:
+        if size := min(size, file.tell()):
+            file.seek(size - 1)
+            if not file.readline().endswith(b"\n"):
+                file.write(b"\n")
+            size = file.tell()
+        file.truncate(size)
+
+
+def _as_event(row: Mapping[str, Any], wall_time: float) -> Event:
+    names = [name for name, value in row.items() if value is not None and name not in ("env_step", "train_iter")]
+    scalars = [{"tag": name, "simple_value": row[name]} for name in names]
+    return Event(wall_time=wall_time, step=int(row["env_step"]), summary={"value": scalars})
+
+
+def _restore_events(rows: list[dict[str, Any]], earlier: list[Path], last_write: float) -> list[Event]:
+    """An event for each row, at the time that it has in an `earlier` file, or else counted back from `last_write`."""
+    times = {_content(event): event.wall_time for path in earlier for event in read_events(path)}
+    seconds = [row.get("wall_seconds") or 0 for row in rows]
+    events = [_as_event(row, last_write - seconds[-1] + each) for row, each in zip(rows, seconds, strict=True)]
+    for event in events:
+        event.wall_time = times.get(_content(event), event.wall_time)
+    return events
+
+
+def _content(event: Event) -> tuple[int, bytes]:
+    return event.step, event.summary.SerializeToString()
 
 
 def _append(file: FileIO, data: bytes) -> None:

@@ -1,5 +1,7 @@
 """The run folder, its metrics and TensorBoard."""
 
+import errno
+import os
 import struct
 from contextlib import closing
 from pathlib import Path
@@ -83,3 +85,34 @@ def test_a_folder_that_cannot_be_made_is_explained():
     Path("file").touch()
     with pytest.raises(rlpipe.UsageError, match="Cannot create the run folder"):
         Run.create("file/run", "")
+
+
+def without_flock(monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_a_file_system_without_flock_trains_resumes_and_keeps_a_second_writer_out(monkeypatch):
+    without_flock(monkeypatch, errno.ENOSYS)
+    run = rlpipe.resume(rlpipe.train(settings(), steps=8), steps=16)
+    assert run.summary["env_step"] == 16
+    with run.lock(), pytest.raises(rlpipe.UsageError, match="Another process is writing"):
+        rlpipe.resume(run)
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_without_flock_a_lock_file_from_elsewhere_is_named(monkeypatch):
+    without_flock(monkeypatch, errno.ENOSYS)
+    run = Run.create("run", "")
+    (run.path / ".lock").write_text("1\nanother-machine\n")
+    with pytest.raises(rlpipe.UsageError, match=r"delete \S+/run/\.lock"), run.lock():
+        pass
+
+
+def test_a_lock_that_fails_is_explained(monkeypatch):
+    without_flock(monkeypatch, errno.ENOLCK)
+    with pytest.raises(rlpipe.UsageError, match=r"Cannot lock \S+/runs/run/\.lock: No locks available; "):
+        rlpipe.train(settings(), steps=8)

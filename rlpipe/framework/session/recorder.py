@@ -1,5 +1,6 @@
 """Log metrics from the context of each iteration."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from numbers import Real
@@ -12,6 +13,11 @@ from rlpipe.run.folder import Run
 from rlpipe.run.metrics import Means, MetricsWriter
 from rlpipe.utils.pacing import Every
 
+log = logging.getLogger(__name__)
+
+_OWN_NAMES = {"env_step", "train_iter", "wall_seconds", "episode_return", "episode_length", "policy_lag"}
+_OWN_NAMES |= {"eval_return", "eval_return_std", "eval_length"}
+
 
 class Recorder:
     """Writes a row of metrics for each evaluation, and a row of means every `every_steps` env steps."""
@@ -21,6 +27,7 @@ class Recorder:
         self._due = Every(every_steps)
         self._means = Means()
         self._keep: int | None = None
+        self._renamed: set[str] = set()
         self.best_eval_return: float | None = None
         self.latest: dict[str, float] = {}
         """The newest value of each metric."""
@@ -56,7 +63,7 @@ class Recorder:
         for metrics in (ctx.train_output, ctx.collect_kwargs):
             for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
                 if type(value) is float or isinstance(value, Real) or getattr(value, "ndim", None) == 0:
-                    self._means.add(name, float(value))
+                    self._means.add(self._rename(name) if name in _OWN_NAMES else name, float(value))
         if self._due(ctx.env_step):
             self.flush(ctx, seconds)
 
@@ -71,6 +78,12 @@ class Recorder:
         self._write(result, row, seconds)
         if self.best_eval_return is None or mean_return > self.best_eval_return:
             self.best_eval_return = mean_return
+
+    def _rename(self, name: str) -> str:
+        if name not in self._renamed:
+            self._renamed.add(name)
+            log.warning("The run has its own metric %s, so yours is recorded as user/%s", name, name)
+        return f"user/{name}"
 
     def _write(self, counters: Any, values: dict[str, float], seconds: float) -> None:
         self.latest |= values
