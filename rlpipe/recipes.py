@@ -10,6 +10,8 @@ from typing import Any
 from torch import nn
 
 from rlpipe.config.compile import compile_config
+from rlpipe.config.dump import as_data, flattened
+from rlpipe.config.keywords import check_keywords
 from rlpipe.config.loading import ConfigSource, load_config
 from rlpipe.config.paths import lookup
 from rlpipe.config.stored import AUTO, RESUME_VARIABLE, keep_stored_defaults
@@ -58,14 +60,15 @@ def train(
     """
     if not isinstance(collectors, int) or collectors < 0:
         raise UsageError(f"collectors must be a whole number of processes, not {collectors!r}")
-    if launch_options and not collectors:
-        raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
     given = {key: value for key, value in (("seed", seed), ("max_env_step", steps)) if value is not None}
     with log_to_stderr():
         loaded = load_config(config, {**(overrides or {}), **given})
         if resume and out is not None:
             keep_stored_defaults(loaded, out)
         cfg = compile_config(loaded)
+    check_keywords(train, launch_options, LaunchOptions.model_fields, flattened(as_data(cfg)))
+    if launch_options and not collectors:
+        raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
     cfg.exp_name = _folder_name(cfg, out, resume)
     recipe = {"collectors": collectors, "launch": launch_options, "custom_model": model is not None}
     make_policy = partial(_make_policy, algorithm(cfg.policy.type), imports.named, cfg.policy, model)

@@ -36,3 +36,21 @@ def test_how_often_it_evaluates_does_not_change_what_it_learns(algo):
     never, often = (rlpipe.train(config, steps=96, overrides={"policy.eval.evaluator.eval_freq": f}) for f in (0, 2))
     assert same_weights(last(never), last(often))
     assert never.summary["best_eval_return"] is None
+
+
+@pytest.mark.parametrize(
+    ("keywords", "advice"),
+    [
+        ({"step": 10}, "step is not a keyword of train(); did you mean steps?"),
+        ({"step": 10, "collectors": 2}, "did you mean steps?"),
+        ({"colectors": 2}, "did you mean collectors?"),
+        ({"port": 5000, "collectors": 2}, "did you mean ports?"),
+        ({"batch_size": 4}, "move it to overrides, as policy.learn.batch_size"),
+        ({"total_timesteps": 10}, "it takes config, seed, steps, out,"),
+        ({"ports": 5000}, "add --collectors N"),
+    ],
+)
+def test_a_mistyped_keyword_gets_the_help_that_a_config_key_does(keywords, advice):
+    with pytest.raises(rlpipe.UsageError) as refusal:
+        rlpipe.train(settings(), **keywords)
+    assert advice in str(refusal.value)

@@ -21,6 +21,10 @@ def launch(main: Callable[[], Any] | str, *, package: str | os.PathLike[str] = "
 
     Under torchrun it starts nothing: each of torchrun's processes is one node.
     """
+    if options.keys() - LaunchOptions.model_fields:
+        from rlpipe.config.keywords import check_keywords  # it needs torch, which a launcher does not
+
+        check_keywords(launch, options, LaunchOptions.model_fields)
     settings = LaunchOptions.parse(options)
     if not Path(package).is_dir():
         raise UsageError(f"--package is {package}, which is not a folder; give the one that holds your module")

@@ -1,0 +1,25 @@
+"""Refuse a mistyped keyword argument, with the help that a mistyped config key gets."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable
+
+from rlpipe.config.keys import _nearest
+from rlpipe.utils.errors import UsageError
+
+
+def check_keywords(
+    function: Callable[..., object], given: Iterable[str], options: Iterable[str], settings: Collection[str] = ()
+) -> None:
+    """`given` is what the `**` of `function` caught, and `options` what it may. `settings` are dotted config keys."""
+    parameters = inspect.signature(function).parameters.values()
+    known = [*(each.name for each in parameters if each.kind is not each.VAR_KEYWORD), *options]
+    for name in given:
+        if name in known:
+            continue
+        if near := _nearest(name, known):
+            fix = f"did you mean {near}?"
+        elif homes := [key for key in settings if name in (key, key.rpartition(".")[2])]:
+            fix = f"move it to overrides, as {' or '.join(homes)}"
+        else:
+            fix = f"it takes {', '.join(known)}"
+        raise UsageError(f"{name} is not a keyword of {function.__name__}(); {fix}")
