@@ -1,6 +1,7 @@
 """The `rlpipe` command. Each subcommand imports the library only when it runs, so that `--help` is instant."""
 
 import argparse
+import logging
 import os
 import sys
 import traceback
@@ -9,6 +10,8 @@ from collections.abc import Sequence
 from rlpipe import __version__
 from rlpipe.cli import config, evaluate, export, launch, report, resume, train
 from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.out_of_memory import note_out_of_memory
+from rlpipe.utils.terminal import StderrHandler, fill_closed_streams, write_stderr
 
 __all__ = ["main"]
 
@@ -34,23 +37,29 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    fill_closed_streams()
+    logging.lastResort = StderrHandler(logging.WARNING)
     args = build_parser().parse_args(argv)
     try:
         args.command(args)
     except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
+        write_stderr(f"error: {error}\n")
         return 2
     except BrokenPipeError:  # a reader such as `head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (RunError, OSError) as error:
+    except Exception as error:
+        if not (isinstance(error, RunError | OSError) or note_out_of_memory(error)):
+            raise
         if error.__cause__:
-            traceback.print_exception(error.__cause__)
-        print(f"error: {error}", file=sys.stderr)
+            write_stderr("".join(traceback.format_exception(error.__cause__)))
+        write_stderr("\n".join([f"error: {str(error) or type(error).__name__}", *getattr(error, "__notes__", ()), ""]))
         return 1
     except KeyboardInterrupt:
-        print("Stopped.", file=sys.stderr)
+        write_stderr("Stopped.\n")
         return 130
+    finally:
+        write_stderr("")
     return 0
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 from rlpipe.cli.options import add_weights_arguments
+from rlpipe.utils.terminal import print_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,4 +14,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from rlpipe.tools.trained import load_policy
 
-    print(load_policy(args.run, checkpoint=args.checkpoint).export(args.file))
+    print_path(load_policy(args.run, checkpoint=args.checkpoint).export(args.file))

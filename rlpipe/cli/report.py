@@ -2,6 +2,8 @@
 
 import argparse
 
+from rlpipe.utils.terminal import print_path
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -17,4 +19,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from rlpipe.tools.report import write_report
 
-    print(write_report(args.runs, args.out))
+    print_path(write_report(args.runs, args.out))

@@ -6,6 +6,7 @@ from typing import Any
 from rlpipe.cli.launch import add_network_arguments, launch_options
 from rlpipe.cli.options import add_config_arguments, config_from, whole_number
 from rlpipe.utils.command import launched_rank
+from rlpipe.utils.terminal import print_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,4 +49,4 @@ def print_outcome(result: Any) -> None:
         f"{summary['status'].capitalize()} after {summary['env_step']:,} env steps in {summary['wall_seconds']:.1f} s"
         + ("" if best is None else f"; best evaluation return {best:.1f}")
     )
-    print(result.path)
+    print_path(result.path)

@@ -23,8 +23,10 @@ from rlpipe.framework.scheduler import Role, SkipRest, as_role, check_order, run
 from rlpipe.framework.session.session import Session
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.out_of_memory import note_out_of_memory
 from rlpipe.utils.pacing import Reminder
 from rlpipe.utils.seeding import seed_sequence
+from rlpipe.utils.terminal import fill_closed_streams
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +66,15 @@ class Task(TaskCore):
             raise UsageError("This task has already started; use a new Task() for a run inside a run")
         if ctx is not None and not isinstance(ctx, Context):
             raise UsageError(f"ctx must be a context, such as OnlineRLContext(), not {ctx!r}")
+        fill_closed_streams()
         self._reset(ctx, labels)
         self._open = True
         with self._current():
             try:
                 yield self
+            except Exception as error:
+                note_out_of_memory(error)
+                raise
             finally:
                 self.close()
 

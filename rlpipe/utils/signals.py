@@ -2,11 +2,20 @@
 
 import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
+_ECHO_SECONDS = 1.0  # `timeout` signals a process and then its group, and a wrapper script may forward a signal
+
+supervised = "TORCHELASTIC_RUN_ID" in os.environ
+"""Whether a launcher forwards signals to this process, and kills it when a stop takes too long.
+
+Slurm and Kubernetes signal every process of a job, so such a process gets one request twice, at any interval.
+"""
 
 
 def describe_exit(status: int) -> str:
@@ -29,6 +38,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal = 0
         """The first signal's number, once one has come."""
+        self._came_at = 0.0
 
     def abandon_wait(self) -> None:
         """Call this in a wait that may never end."""
@@ -41,9 +51,12 @@ class StopRequest:
 
         def handle(number: int, _: object) -> None:
             if self.signal:
+                echoes = number == signal.SIGTERM and time.monotonic() - self._came_at < _ECHO_SECONDS
+                if supervised or echoes:
+                    return
                 raise KeyboardInterrupt if number == signal.SIGINT else Stopped(number)
-            self.signal = number
-            if notice:
+            self.signal, self._came_at = number, time.monotonic()
+            if notice and sys.__stderr__:  # if it was closed at the start, descriptor 2 may be any file
                 with suppress(OSError):  # Ctrl-C also ends a `tee` that was reading
                     os.write(2, f"\n{notice}\n".encode())  # logging takes locks that the interrupted code may hold
 

@@ -114,7 +114,7 @@ def test_collectors_come_and_go_but_a_dead_learner_ends_the_job(stack):
     job.says("node 0 learner: 1 joined", 2)
     job.says("node 2 collector: 1 joined", 2)
     os.kill(pid(job, 1, life=2), signal.SIGKILL)
-    job.says("SIGKILL. It has no restarts left; the job goes on")
+    job.says("SIGKILL .*. It has no restarts left; the job goes on")
     os.kill(workers[2], signal.SIGTERM)
     job.says("Node 2 collector was stopped; the job goes on")
 
@@ -151,3 +151,9 @@ def test_the_learner_may_take_its_time_at_the_end_but_a_straggler_may_not(monkey
 @pytest.mark.slow
 def test_a_worker_that_calls_exit_still_delivers_its_messages():
     launch(f"{MAINS}.send_and_exit", parallel_workers=2)
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("parallel_worker", "parallel_workers"), ("packge", "package")])
+def test_a_mistyped_keyword_gets_a_suggestion(typed, meant):
+    with pytest.raises(UsageError, match=f"did you mean {meant}"):
+        launch("os.getpid", **{typed: 2})

@@ -22,6 +22,7 @@ from rlpipe.framework.router.node import Place
 from rlpipe.framework.router.plan import LaunchOptions, plan
 from rlpipe.framework.router.secret import job_secret
 from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.out_of_memory import GENERAL_ADVICE
 from rlpipe.utils.signals import Stopped, StopRequest, describe_exit
 
 log = logging.getLogger(__name__)
@@ -160,6 +161,8 @@ class _Job:
         if facts.get("job_over") and "learner" not in worker.roles:
             self._hear_learner_out()
         problem = f"{worker} failed: {facts['error']}" if "error" in facts else f"{worker} {describe_exit(status)}"
+        if status == -signal.SIGKILL:
+            problem += f" (if the system ran out of memory, {GENERAL_ADVICE})"
         if status == 2 and "error" in facts:
             raise UsageError(problem)
         if not worker.roles or "learner" in worker.roles or facts.get("job_over"):

@@ -15,9 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.framework.router import node
+from rlpipe.utils import signals
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.files import write_atomically
-from rlpipe.utils.signals import Stopped
+from rlpipe.utils.out_of_memory import note_out_of_memory
+from rlpipe.utils.terminal import StderrHandler, write_stderr
 
 log = logging.getLogger("rlpipe.worker")
 
@@ -47,11 +49,17 @@ def serve(place: node.Place, main: Callable[[], Any] | str, report_path: Path | 
         router.close(flush=not error.code)
         raise
     except Exception as error:
-        report(error=f"{type(error).__name__}: {error}" if not isinstance(error, UsageError | RunError) else str(error))
+        note_out_of_memory(error)
+        report(error=_describe(error))
         raise
     finally:
         router.close(flush=False)
         node.current = node.Router()
+
+
+def _describe(error: Exception) -> str:
+    kind = "" if isinstance(error, UsageError | RunError) else f"{type(error).__name__}: "
+    return "\n".join([f"{kind}{error}", *getattr(error, "__notes__", ())])
 
 
 def _resolve(name: str) -> Callable[[], Any]:
@@ -77,8 +85,7 @@ def _label_logs(node_id: int, facts: dict[str, Any]) -> None:
         return record
 
     logging.setLogRecordFactory(labelled)
-    if logging.lastResort:  # a handler of ours on the root would turn the user's `basicConfig` into a no-op
-        logging.lastResort.setLevel(logging.NOTSET)
+    logging.lastResort = StderrHandler()  # on the root logger, it would turn the user's `basicConfig` into a no-op
     logging.getLogger("rlpipe").setLevel(logging.INFO)
 
 
@@ -91,10 +98,11 @@ def _follow_launcher(lifeline: int) -> None:
 
 
 def _stop(number: int, _: object) -> None:
-    raise Stopped(number)
+    raise signals.Stopped(number)
 
 
 def _main(orders_path: str) -> int:
+    signals.supervised = True
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -114,6 +122,8 @@ def _main(orders_path: str) -> int:
     except Exception:
         log.exception("Failed")
         return 1
+    finally:
+        write_stderr("")
     return 0
 
 

@@ -7,19 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
+from rlpipe.utils.terminal import StderrHandler, stderr_is_open, surviving_stderr
+
 log = logging.getLogger(__name__)
 
 _SECONDS_PER_LINE = 5.0
 _SECONDS_PER_FRAME = 0.2
-
-
-class _StderrHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        try:
-            sys.stderr.write(f"{prefix}{self.format(record)}\n")  # not cached: the progress bar replaces sys.stderr
-        except Exception:
-            self.handleError(record)
 
 
 @contextmanager
@@ -29,7 +22,7 @@ def log_to_stderr() -> Iterator[None]:
     if logger.hasHandlers():
         yield
         return
-    handler, level = _StderrHandler(), logger.level
+    handler, level = StderrHandler(), logger.level
     logger.addHandler(handler)
     logger.setLevel(level or logging.INFO)
     try:
@@ -51,12 +44,13 @@ class Progress:
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty():
+        if stderr_is_open() and sys.stderr.isatty():
             from rich import console, progress
 
             columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
+            shares_terminal = bool(sys.stdout and sys.stdout.isatty())
             self._bar = progress.Progress(
-                *columns, console=console.Console(stderr=True), auto_refresh=False, redirect_stdout=sys.stdout.isatty()
+                *columns, console=console.Console(stderr=True), auto_refresh=False, redirect_stdout=shares_terminal
             )
             self._row = self._bar.add_task("starting", total=self._total)
             self._bar.start()
@@ -73,7 +67,8 @@ class Progress:
     def stop(self) -> None:
         if self._bar:
             self._show()
-            self._bar.stop()
+            with surviving_stderr():
+                self._bar.stop()
             self._bar = None
 
     def _show(self) -> None:
@@ -85,7 +80,8 @@ class Progress:
         labels = {"episode_return": "return", "eval_return": "eval"}
         parts += [f"{label} {metrics[name]:.1f}" for name, label in labels.items() if name in metrics]
         if self._bar:
-            self._bar.update(self._row, completed=env_step, description="  ".join(parts), refresh=True)
+            with surviving_stderr():
+                self._bar.update(self._row, completed=env_step, description="  ".join(parts), refresh=True)
         else:
             log.info("%s", "  ".join(parts))
 

@@ -62,7 +62,9 @@ def test_a_signal_ends_the_iteration_takes_a_snapshot_and_gives_the_command(numb
 
 
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, Stopped)])
-def test_a_second_signal_leaves_at_once_and_the_snapshot_before_stands(number, error, whole, caplog):
+def test_a_second_signal_leaves_at_once_and_the_snapshot_before_stands(number, error, whole, caplog, monkeypatch):
+    monkeypatch.setattr("rlpipe.utils.signals._ECHO_SECONDS", 0)
+
     def twice():
         signal.raise_signal(number)
         signal.raise_signal(number)
