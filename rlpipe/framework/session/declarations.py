@@ -36,3 +36,6 @@ class CollectsAtRandom(Protocol):
 @runtime_checkable
 class Evaluates(Protocol):
     next_evaluation: float
+
+    def evaluate(self, ctx: Any) -> None:
+        """Evaluate now, whether or not that is due, and set `ctx.eval_output`."""

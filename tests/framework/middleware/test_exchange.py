@@ -108,6 +108,36 @@ def test_a_node_of_another_build_and_a_second_learner_are_refused_while_the_job_
     learner.outcome.result(60)
 
 
+def configured(step, overrides=None):
+    def copy(ctx):
+        step(ctx)
+
+    copy.cfg = build(overrides=overrides)[0]
+    return copy
+
+
+def test_both_nodes_name_the_settings_that_differ_except_those_of_a_machine(stack, caplog):
+    learner = Node(stack, 0, "learner", configured(learn, {"env.kwargs": {"length": 3}}), steps=2)
+    local = {"seed": 5, "exp_name": "other", "env.collector_env_num": 4, "env.manager.workers": 3}
+    other = {"env.kwargs": {"length": 9, "terminates": True}, "policy.other.eps.end": 0.5, **local}
+    Node(stack, 1, "collector", configured(collect, other), dial=[learner.address]).outcome.result(60)
+    ours, theirs = (message for message in caplog.messages if "differ" in message)
+    assert ours == theirs
+    assert "env.kwargs.length is 3 on the learner, but 9 on node 1" in ours
+    assert "env.kwargs.terminates is not set on the learner, but True on node 1" in ours
+    assert "policy.other.eps.end" in ours
+    assert not any(key in ours for key in local)
+
+
+def test_a_second_evaluator_is_named(stack, caplog):
+    learner = Node(stack, 0, "learner", learn)
+    for node_id in 1, 2:
+        assert "evaluator" not in caplog.text
+        evaluator = Node(stack, node_id, "evaluator", lambda ctx: None, dial=[learner.address])
+        until(lambda: evaluator.ctx.total_step)  # noqa: B023
+    assert "Node 2 is another evaluator, beside node 1" in caplog.text
+
+
 def test_two_learners_are_refused_at_the_start(stack):
     first = Node(stack, 0, "learner", learn)
     for node in first, Node(stack, 1, "learner", learn, dial=[first.address]):

@@ -2,11 +2,11 @@
 
 They speak in dicts, each with a `kind`:
 
-    hello     both ways         this node's roles, and what it was built for
+    hello     both ways         this node's roles, what it was built for, and its settings
     refusal   learner to other  why the two cannot work together
     update    learner to other  counters and weights; one at the start, and one for each report
     report    other to learner  an iteration's experience or evaluation
-    finish    both ways         end the job
+    finish    both ways         end the job; to an evaluator, after scoring the last update
     done      other to learner  the answer to `finish`
 """
 

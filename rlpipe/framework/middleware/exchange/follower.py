@@ -10,6 +10,7 @@ from torch import nn
 
 from rlpipe.data.batch import Batch
 from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.middleware.exchange.agreement import build_of, shared_settings
 from rlpipe.framework.middleware.exchange.side import Side
 from rlpipe.framework.router.link import Link
 from rlpipe.framework.runtime import Task
@@ -35,31 +36,37 @@ class Follower(Side):
         self._credit = self._sent = self._weights_from = 0
         self._counters: dict[str, int] = {}
         self._weights: tuple[int, list[dict[str, Any]]] | None = None
-        self._dismissed = False
+        self._dismissed = self._owes_evaluation = False
+        self._evaluated_at: dict[str, int] | None = None  # the counters of the newest evaluation
 
     def iteration(self, ctx: OnlineRLContext) -> Iterator[None]:
         self.wait_until(self._may_go_on, self._awaited)
         if self.ending or (learner := self._learner) is None:
             raise SkipRest
         self._credit -= 1
-        vars(ctx).update(self._counters)
-        if self._weights:
-            (self._weights_from, states), self._weights = self._weights, None
-            for model, state in zip(self.models, states, strict=True):
-                model.load_state_dict(state)
-        began = ctx.env_step
+        self._load_update(ctx)
+        began, counters = ctx.env_step, self._counters
         yield
+        if ctx.eval_output is not None:
+            self._evaluated_at = counters
         self._report(learner, ctx, ctx.env_step - began or _size(ctx.trajectories))
 
     def finish(self) -> None:
+        session = self.task.session
         if self._learner:
+            if self._owes_evaluation and not (session.solved or session.stop.signal):
+                self._evaluate_final_weights(self._learner)
             if self.task.finish and not self._dismissed:  # as in one process, any middleware may end the run
-                self.send(self._learner, "finish", solved=self.task.session.solved)
-            self.send(self._learner, "done", sent=self._sent)
+                self.send(self._learner, "finish", solved=session.solved)
+            self.send(self._learner, "done", sent=self._sent, solved=session.solved)
+        if self._dismissed:  # not sooner, or the launcher would wait without limit for an evaluation that hangs
+            self.router.report(job_over=True)
 
     def handle(self, link: Link, kind: str, message: dict[str, Any]) -> None:
         if kind == "joined":
-            self.greet(link, build=self.build())
+            build, settings = build_of(self.task.session, self.models), shared_settings(self.task.session)
+            evaluates = self.task.has_role(Role.EVALUATOR) and self.pipeline_evaluates
+            self.greet(link, build=build, settings=settings, evaluates=evaluates)
         elif kind == "hello" and Role.LEARNER in message["roles"]:
             if self._learner is not None and self._learner.node_id != link.node_id:
                 log.warning("Ignoring a second learner, node %d", link.node_id)
@@ -68,8 +75,8 @@ class Follower(Side):
         elif kind == "finish" and self._learner in (link, None):
             if "error" in message:
                 self._give_up(f"The learner failed: {message['error']}")
-            self.router.report(job_over=True)
             self.task.finish = self._dismissed = True
+            self._owes_evaluation = message.get("evaluate", False)
         elif link is not self._learner:
             return
         elif kind == "refusal":
@@ -78,6 +85,22 @@ class Follower(Side):
             self._take(message)
         elif not self.ending:
             self._lose_learner(kind)
+
+    def _load_update(self, ctx: OnlineRLContext) -> None:
+        vars(ctx).update(self._counters)
+        if self._weights:
+            (self._weights_from, states), self._weights = self._weights, None
+            for model, state in zip(self.models, states, strict=True):
+                model.load_state_dict(state)
+
+    def _evaluate_final_weights(self, learner: Link) -> None:
+        self._owes_evaluation, ctx = False, self.task.ctx
+        if self._evaluated_at != self._counters:
+            self._load_update(ctx)
+            for evaluator in self.task.find(Evaluates):
+                ctx.eval_output = None
+                evaluator.evaluate(ctx)
+                self.send(learner, "report", trajectories=None, evaluation=ctx.eval_output, waits_for=None)
 
     def _report(self, learner: Link, ctx: OnlineRLContext, size: int) -> None:
         collects = self.task.has_role(Role.COLLECTOR)
@@ -101,6 +124,8 @@ class Follower(Side):
     def _take(self, update: dict[str, Any]) -> None:
         if "incarnation" in update:
             self.router.incarnation, self.task.run_path = update["incarnation"], update["run_path"]
+            if update["warning"]:
+                log.warning("%s", update["warning"])
         self._credit += update["credit"]
         self._counters = update["counters"]
         if update["weights"] is not None:

@@ -3,13 +3,14 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from rlpipe.framework.context import Evaluation, OnlineRLContext
+from rlpipe.framework.middleware.exchange.agreement import build_of, describe_differences, shared_settings
 from rlpipe.framework.middleware.exchange.ledger import Ledger
 from rlpipe.framework.middleware.exchange.side import COUNTERS, Side
 from rlpipe.framework.router.link import Link
@@ -29,6 +30,8 @@ _FAREWELL_SECONDS = 5.0
 class _Member:
     link: Link
     roles: list[str]
+    evaluates: bool
+    done: bool = False
     sent: int = 0
     weights_due: float = 0.0
     waits_for: float | None = None
@@ -44,7 +47,7 @@ class Leader(Side):
         self._evaluations: deque[Evaluation] = deque()
         self._on_policy = any(p.on_policy or isinstance(p, HasValues) for p in task.session.policies)
         self._collects_itself = task.has_role(Role.COLLECTOR)
-        self._over = False
+        self._learned = self._over = False
 
     def iteration(self, ctx: OnlineRLContext) -> Iterator[None]:
         self.wait_until(lambda: self._batches or self._collects_itself or self.ending, self._awaited)
@@ -55,19 +58,22 @@ class Leader(Side):
             ctx.eval_value = ctx.eval_output.mean_return
         sender = self._consume(ctx) if self._batches else None
         yield
+        self._learned = True
         for member in self._members.values():
             if member is sender or (member.waits_for is not None and ctx.train_iter >= member.waits_for):
                 self._update(member)
 
     def finish(self) -> None:
         """End the job. After a signal the others are not told so, and wait for a learner that resumes."""
-        if not self.task.session.stop.signal:
-            self._over = True
+        session = self.task.session
+        if not session.stop.signal:
             self.router.report(job_over=True)
+            if self._learned and not (session.solved or self.task.has_role(Role.EVALUATOR)):
+                self._have_final_weights_evaluated()
+            self._over = True
             for link in self.router.links:
                 self.send(link, "finish")
-            deadline = time.monotonic() + _FAREWELL_SECONDS
-            self.wait_until(lambda: not self._members or time.monotonic() > deadline, lambda: "the last reports")
+            self._wait_up_to(_FAREWELL_SECONDS, lambda: not self._members, "the last reports")
         self.serve()
         while self._evaluations:
             self.task.session.note_evaluation(self._evaluations.popleft())
@@ -103,8 +109,10 @@ class Leader(Side):
             self.task.session.solved |= message["solved"]
         else:  # `done`, or the link's end
             self._count_sent(member, message.get("sent", member.sent))
+            self.task.session.solved |= message.get("solved", False)
+            member.done = kind == "done"
             del self._members[link]
-            if not self.ending:
+            if not (self.ending or self._over):
                 log.info("Node %d is gone (%s); the job goes on", link.node_id, "left" if kind == "done" else kind)
 
     def _admit(self, link: Link, hello: dict[str, Any]) -> None:
@@ -116,23 +124,65 @@ class Leader(Side):
         elif reason := self._objection(hello):
             log.warning("Refusing node %d: %s", link.node_id, reason)
             self.send(link, "refusal", reason=reason)
-        elif self.task.finish or self._over:
+        elif self._over:
             self.send(link, "finish")
         else:
             counts = self.ledger.nodes[link.node_id]
-            member = self._members[link] = _Member(link, hello["roles"])
+            if warning := describe_differences(shared_settings(self.task.session), hello["settings"], link.node_id):
+                log.warning("%s", warning)
+            if Role.EVALUATOR in hello["roles"]:
+                self._warn_of_other_evaluators(link)
+            member = self._members[link] = _Member(link, hello["roles"], hello["evaluates"])
             window = 1 if self._on_policy or Role.COLLECTOR not in member.roles else _OFF_POLICY_WINDOW
-            self._update(member, credit=window, incarnation=counts["joins"], run_path=self.task.run_path)
+            welcome = {"incarnation": counts["joins"], "run_path": self.task.run_path, "warning": warning}
+            self._update(member, credit=0 if self.task.finish else window, **welcome)
             counts["joins"] += 1
             log.info("Node %d has joined as %s", link.node_id, " and ".join(member.roles))
 
     def _objection(self, hello: dict[str, Any]) -> str | None:
         if self._collects_itself and Role.COLLECTOR in hello["roles"]:
             return "the learner collects for itself; take that role from it to use other collectors"
-        for name, ours in self.build().items():
+        for name, ours in build_of(self.task.session, self.models).items():
             if (theirs := hello["build"].get(name, ours)) != ours:
                 return f"{name} is {ours} on the learner, but {theirs} on the other; give both the same config"
         return None
+
+    def _warn_of_other_evaluators(self, link: Link) -> None:
+        others = [each.link.node_id for each in self._members.values() if Role.EVALUATOR in each.roles]
+        if self.task.has_role(Role.EVALUATOR):
+            others.append(self.router.node_id)
+        if others:
+            log.warning(
+                "Node %d is another evaluator, beside node %d. Their results share one curve, and the highest is best; "
+                "unless you mean that, give it another role",
+                *(link.node_id, others[0]),
+            )
+
+    def _have_final_weights_evaluated(self) -> None:
+        if self.pipeline_evaluates:  # a short job can end before its evaluator has said hello
+            self._wait_up_to(self.router.place.peer_timeout, self._knows_its_evaluators, "an evaluator to join")
+        evaluators, seconds = self._evaluators(), self.task.session.settings.rank_timeout
+        if self.pipeline_evaluates and not evaluators:
+            log.warning("The final weights were not evaluated: the job has no evaluator")
+        for member in evaluators:
+            self._update(member, credit=0)
+            self.send(member.link, "finish", evaluate=True)
+            log.info("Waiting up to %g s for node %d to evaluate the final weights", seconds, member.link.node_id)
+        self._wait_up_to(seconds, lambda: not any(each.link in self._members for each in evaluators), "that evaluation")
+        for member in evaluators:
+            if not (member.done or self.task.session.stop.signal):
+                why = f"took more than {seconds:g} s (rank_timeout)" if member.link in self._members else "is gone"
+                log.warning("The final weights were not evaluated: node %d %s", member.link.node_id, why)
+
+    def _evaluators(self) -> list[_Member]:
+        return [member for member in self._members.values() if member.evaluates]
+
+    def _knows_its_evaluators(self) -> bool:
+        return bool(self._evaluators()) or all(link in self._members for link in self.router.links)
+
+    def _wait_up_to(self, seconds: float, done: Callable[[], bool], what: str) -> None:
+        deadline = time.monotonic() + seconds
+        self.wait_until(lambda: done() or self.task.session.stop.signal or time.monotonic() > deadline, lambda: what)
 
     def _enqueue(self, member: _Member, report: dict[str, Any]) -> None:
         if evaluation := report.pop("evaluation"):

@@ -1,7 +1,7 @@
 """What the learner's side of the exchange and the others' have in common."""
 
 import logging
-import zlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from torch import nn
 from rlpipe.framework.router.link import Link
 from rlpipe.framework.router.members import WATCH
 from rlpipe.framework.runtime import EVENTS, Task
-from rlpipe.policy.base import label
+from rlpipe.framework.session.declarations import Evaluates
 from rlpipe.utils.pacing import Reminder
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,11 @@ class Side(ABC):
     @property
     def ending(self) -> bool:
         return self.task.finish or bool(self.task.session.stop.signal)
+
+    @property
+    def pipeline_evaluates(self) -> bool:
+        """Whether the pipeline has an evaluator that is turned on, whichever node runs it."""
+        return any(each.next_evaluation < math.inf for each in self.task.find(Evaluates))
 
     def send(self, link: Link, kind: str, **content: Any) -> None:
         self.router.send(link, WATCH, {"kind": kind, **content})
@@ -52,16 +57,3 @@ class Side(ABC):
             self.serve()
             if reminder.due():
                 log.info("Waiting for %s, for %.0f s now", what(), reminder.waited)
-
-    def build(self) -> dict[str, Any]:
-        """What two nodes must agree on for one to use the other's experience."""
-        session = self.task.session
-        tensors = [(name, list(tensor.shape)) for model in self.models for name, tensor in model.state_dict().items()]
-        build: dict[str, Any] = {"the model's checksum of shapes": zlib.crc32(repr(tensors).encode())}
-        for policy in session.policies[:1]:
-            build |= {"policy.type": label(type(policy)), "policy.collect.n_sample": policy.settings.collect.n_sample}
-            build["policy.model.activation"] = policy.settings.model.activation
-        if env := session.env:
-            build |= {"the env": env.env_id, "the spaces": f"{env.observation_space} to {env.action_space}"}
-            build["the shape of an encoded observation"] = str(env.observations.shape)
-        return build

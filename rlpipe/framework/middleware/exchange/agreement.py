@@ -1,0 +1,54 @@
+"""What the nodes of a job must agree on, and the settings that they are expected to share."""
+
+import re
+import zlib
+from typing import Any
+
+from torch import nn
+
+from rlpipe.config.dump import as_data, flattened
+from rlpipe.framework.session.session import Session
+from rlpipe.policy.base import label
+
+_PER_MACHINE = (
+    *("env.manager.", "env.collector_env_num.", "env.evaluator_env_num."),
+    *("policy.cuda.", "policy.num_threads.", "policy.tape.", "policy.compile."),
+)
+_UNSET = "not set"
+
+
+def build_of(session: Session, models: list[nn.Module]) -> dict[str, Any]:
+    """What two nodes must agree on for one to use the other's experience."""
+    tensors = [(name, list(tensor.shape)) for model in models for name, tensor in model.state_dict().items()]
+    build: dict[str, Any] = {"the model's checksum of shapes": zlib.crc32(repr(tensors).encode())}
+    for policy in session.policies[:1]:
+        build |= {"policy.type": label(type(policy)), "policy.collect.n_sample": policy.settings.collect.n_sample}
+        build["policy.model.activation"] = policy.settings.model.activation
+    if env := session.env:
+        build |= {"the env": env.env_id, "the spaces": f"{env.observation_space} to {env.action_space}"}
+        build["the shape of an encoded observation"] = str(env.observations.shape)
+    return build
+
+
+def shared_settings(session: Session) -> dict[str, str]:
+    """The settings under `env` and `policy` by dotted key, less those that only suit a node to its machine."""
+    sections = {name: (session.cfg or {}).get(name, {}) for name in ("env", "policy")}
+    return {
+        key: re.sub(r" at 0x\w+", "", repr(value))  # a user's object has another address in each process
+        for key, value in flattened(as_data(sections)).items()
+        if not f"{key}.".startswith(_PER_MACHINE)
+    }
+
+
+def describe_differences(learners: dict[str, str], others: dict[str, str], node_id: int | None) -> str | None:
+    """A warning, not a refusal: a script may mean to give each collector its own port or variant of the task."""
+    if not (learners and others):  # a node whose middleware have no config
+        return None
+    lines = []
+    for key in learners | others:
+        ours, theirs = learners.get(key, _UNSET), others.get(key, _UNSET)
+        if ours != theirs:
+            lines.append(f"\n  {key} is {ours} on the learner, but {theirs} on node {node_id}")
+    if not lines:
+        return None
+    return f"The settings of node {node_id} differ; unless you mean that, give both the same config:{''.join(lines)}"
