@@ -92,7 +92,11 @@ def resume(
     origin = Origin.read(run)
     if origin.recipe is None or (origin.recipe["custom_model"] and model is None):
         raise UsageError(f"A script of your own made this run; resume it with\n  {origin.resume_command(run.path)}")
-    find_code(lookup(load_config(run.config_path), "policy.type"), origin.code)
+    configs = origin.config or load_config(run.config_path), load_config(run.config_path, overrides)
+    before, now = (imports.as_name(lookup(each, "policy.type")) for each in configs)
+    find_code(before, origin.code)
+    if now != before and algorithm(now) is not algorithm(before):  # before its keys are judged by the other's schema
+        raise UsageError(f"{run.path} has policy.type {before}, and cannot go on with {now}; start a new run")
     job = {"collectors": origin.recipe["collectors"], **origin.recipe["launch"]}
     return train(run.config_path, steps=steps, out=run.path, overrides=overrides, model=model, resume=True, **job)
 

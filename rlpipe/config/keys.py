@@ -33,7 +33,7 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
                 findings.unused.append(path)
             if prefix == "policy.model":
                 del section[key]
-        elif (near := _nearest(key, siblings)) and (prefix or _is_slip(key, section[key], near, schema)):
+        elif (near := nearest(key, siblings)) and (prefix or _is_slip(key, section[key], near, schema)):
             findings.errors.append(f"{path} is not a setting; did you mean {path.removesuffix(key)}{near}?")
         elif homes := [each for each in known if each.rpartition(".")[2] == key]:
             if key not in _ADDED_LATER:
@@ -81,7 +81,7 @@ def _is_slip(key: str, value: Any, near: str, schema: type[Settings]) -> bool:
     return section is None and (not is_short or _edits(folded(key), near) == 1 or sorted(folded(key)) == sorted(near))
 
 
-def _nearest(key: str, siblings: list[str]) -> str | None:
+def nearest(key: str, siblings: list[str]) -> str | None:
     key = key[:100]  # no setting is near a longer one, and comparing it takes time
     best = min(siblings, key=lambda sibling: _edits(folded(key), sibling.lower()))
     return best if _edits(folded(key), best.lower()) <= 2 else None

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable
 
-from rlpipe.config.keys import _nearest
+from rlpipe.config.keys import nearest
 from rlpipe.utils.errors import UsageError
 
 
@@ -16,7 +16,7 @@ def check_keywords(
     for name in given:
         if name in known:
             continue
-        if near := _nearest(name, known):
+        if near := nearest(name, known):
             fix = f"did you mean {near}?"
         elif homes := [key for key in settings if name in (key, key.rpartition(".")[2])]:
             fix = f"move it to overrides, as {' or '.join(homes)}"

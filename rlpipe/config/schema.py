@@ -36,7 +36,7 @@ class RunSettings(Settings):
     max_env_step: PositiveCount | None = None
     """The run's budget of env steps."""
     rank_timeout: Positive = 600.0
-    """Seconds without progress on any DDP rank after which the job ends."""
+    """Seconds without progress on any DDP rank after which the job ends; also the wait for a job's last evaluation."""
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     metrics: MetricsSettings = Field(default_factory=MetricsSettings)
     snapshot: SnapshotSettings = Field(default_factory=SnapshotSettings)

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,15 +96,14 @@ class Run:
         """Be the only writer. The system frees the lock when its holder dies."""
         path = self.path / ".lock"
         try:
-            held = filelock.FileLock(path).acquire(timeout=0)
+            held: AbstractContextManager[object] = filelock.FileLock(path).acquire(timeout=0)
         except filelock.Timeout:  # without flock, the file itself is the lock, and may outlive a holder elsewhere
             raise UsageError(
                 f"Another process is writing {self.path}; wait for it, or stop it first. If none is, delete {path}"
             ) from None
-        except OSError as error:
-            raise UsageError(
-                f"Cannot lock {path}: {error.strerror}; put the run in a writable folder on a file system with locks"
-            ) from None
+        except OSError as error:  # some network file systems have no locks at all
+            log.warning("Cannot lock %s (%s), so let no other process write this run", path, error.strerror)
+            held = nullcontext()
         with held:
             yield
 

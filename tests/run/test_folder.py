@@ -112,7 +112,7 @@ def test_without_flock_a_lock_file_from_elsewhere_is_named(monkeypatch):
         pass
 
 
-def test_a_lock_that_fails_is_explained(monkeypatch):
+def test_a_file_system_without_any_locks_gives_a_warning_and_a_working_run(monkeypatch, caplog):
     without_flock(monkeypatch, errno.ENOLCK)
-    with pytest.raises(rlpipe.UsageError, match=r"Cannot lock \S+/runs/run/\.lock: No locks available; "):
-        rlpipe.train(settings(), steps=8)
+    assert rlpipe.train(settings(), steps=8).summary["status"] == "finished"
+    assert ".lock (No locks available)" in caplog.text

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -18,6 +17,7 @@ from rlpipe.run.origin import Origin
 from rlpipe.run.superseded import set_aside
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
+from rlpipe.utils.terminal import write_stderr
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Archive:
             self._run = Run.create(config["exp_name"], as_yaml(config))
             self._prepare()
         self.task, self.earlier_task = task_of(config), task_of(config, self._changes)
-        self.recorder = Recorder(self._run, config["metrics"]["every_steps"])
+        self.recorder = Recorder(config["metrics"]["every_steps"])
 
     @property
     def run(self) -> Run:
@@ -91,8 +91,8 @@ class Archive:
             "env_step": getattr(ctx, "env_step", 0),
             "train_iter": getattr(ctx, "train_iter", 0),
             "best_eval_return": self.recorder.best_eval_return,
-            **more,
         }
+        summary |= {name: value for name, value in more.items() if name not in summary}
         if status == "failed":
             summary["error"] = f"{type(error).__name__}: {error}"
         try:
@@ -104,8 +104,7 @@ class Archive:
             log.error("The summary could not be written either: %s", problem)
         if status == "stopped" and self._config["snapshot"]["enabled"]:
             # Not a log line: a logging set-up must not hide it, nor wrap it.
-            with suppress(OSError):  # Ctrl-C also ends a `tee` that was reading
-                print(f"Stopped. To go on:\n  {self._origin.resume_command(self.run.path)}", file=sys.stderr)
+            write_stderr(f"Stopped. To go on:\n  {self._origin.resume_command(self.run.path)}\n")
 
     def _prepare(self) -> None:
         self._origin.write(self._run)
@@ -113,7 +112,7 @@ class Archive:
             self._run.snapshot_dir.mkdir(exist_ok=True)
 
     def _open_metrics(self, stack: ExitStack) -> None:
-        stack.enter_context(self.recorder.opened())
+        stack.enter_context(self.recorder.opened(self._run))
         self._writing = stack, stack.enter_context(self._run.metrics_path.open("rb")).fileno()
 
     def _relocate(self, stack: ExitStack, descriptor: int) -> None:

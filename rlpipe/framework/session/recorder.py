@@ -22,8 +22,7 @@ _OWN_NAMES |= {"eval_return", "eval_return_std", "eval_length"}
 class Recorder:
     """Writes a row of metrics for each evaluation, and a row of means every `every_steps` env steps."""
 
-    def __init__(self, run: Run, every_steps: int) -> None:
-        self._run = run
+    def __init__(self, every_steps: int) -> None:
         self._due = Every(every_steps)
         self._means = Means()
         self._keep: int | None = None
@@ -33,9 +32,9 @@ class Recorder:
         """The newest value of each metric."""
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
+    def opened(self, run: Run) -> Iterator[None]:
         keep, self._keep = self._keep, None
-        with closing(MetricsWriter(self._run, keep)) as self._writer:
+        with closing(MetricsWriter(run, keep)) as self._writer:
             yield
 
     def state_dict(self) -> dict[str, Any]:

@@ -86,7 +86,9 @@ def test_ctrl_c_takes_its_snapshot_though_it_has_also_ended_the_reader_of_stderr
 
     def interrupt():
         os.dup2(writer, 2)
-        monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=lambda text: os.write(2, text.encode())))
+        monkeypatch.setattr(
+            sys, "stderr", SimpleNamespace(write=lambda text: os.write(2, text.encode()), flush=lambda: None)
+        )
         signal.raise_signal(signal.SIGINT)
 
     try:
