@@ -8,15 +8,22 @@ from typing import Any
 import numpy as np
 import yaml
 
+from rlpipe.envs.settings import TUPLE, with_tuples
 
-def as_data(value: Any) -> Any:
-    """`value` in the types that YAML and JSON have. A user's own object becomes its text."""
+
+def as_data(value: Any, prefix: str = "") -> Any:
+    """`value` in the types that YAML and JSON have. A user's own object becomes its text.
+
+    `prefix` is its path in a config. A tuple that goes to an env or a wrapper is marked, to be read back as one.
+    """
     if isinstance(value, Mapping):
-        return {str(key): as_data(item) for key, item in value.items()}
+        return {str(key): as_data(item, f"{prefix}{key}.") for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, list | tuple):
-        return [as_data(item) for item in value]
+        items = [as_data(item, f"{prefix}{index}.") for index, item in enumerate(value)]
+        is_argument = re.match(r"env\.(kwargs|wrappers)\..", prefix)
+        return {TUPLE: items} if is_argument and isinstance(value, tuple) else items
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value if value is None or type(value) in (bool, int, float, str) else str(value)
@@ -25,7 +32,7 @@ def as_data(value: Any) -> Any:
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Every setting by its dotted key."""
     flat: dict[str, Any] = {}
-    for key, value in config.items():
+    for key, value in with_tuples(dict(config)).items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: as_data(value)}
     return flat
 

@@ -11,7 +11,7 @@ RESUME_VARIABLE = "RLPIPE_RESUME"
 AUTO = "auto"
 """In place of a folder to resume: the one that `exp_name` names, if a run has begun there."""
 
-_IN_VERSION_0_1 = {"env.channel_axis": "shorter"}
+_IN_VERSION_0_1 = {"env.channel_axis": "shorter", "env.compat_0_1": True}
 """How runs behaved before their configs had these keys."""
 _DEFAULT_CHANGED = ("policy.learn.target_kl",)
 """Keys that every stored config of an algorithm that has them states."""

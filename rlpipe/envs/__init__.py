@@ -2,6 +2,8 @@
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import AtariEnv
+from rlpipe.envs.box2d import FreshWorld
+from rlpipe.envs.images import ScaleImages
 from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
 from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.managers.subprocess import SubprocessEnvManager
@@ -20,6 +22,8 @@ __all__ = [
     "EnvDescription",
     "EnvManager",
     "EnvsRestarted",
+    "FreshWorld",
+    "ScaleImages",
     "SerialEnvManager",
     "SubprocessEnvManager",
     "SubprocessEnvManagerV2",

@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium
 
+from rlpipe.envs.guards import no_exit
 from rlpipe.envs.legacy import LegacyEnv, is_legacy
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.utils.errors import UsageError
@@ -24,3 +25,7 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
         spec = env.unwrapped.spec
         self.description = EnvDescription(spec.id if spec else None, env.observation_space, env.action_space)
         _ = self.description.observations, self.description.masked  # refuse an unsupported space now
+
+    def close(self) -> None:
+        with no_exit(f"While closing, {self.description.name}"):
+            super().close()

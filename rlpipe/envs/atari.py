@@ -1,5 +1,6 @@
 """Atari games with the standard preprocessing (Mnih et al., 2015; Machado et al., 2018)."""
 
+import importlib.util
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -17,11 +18,20 @@ from rlpipe.utils.lazy import require
 FRAME_SKIP, FRAME_STACK, SCREEN_SIZE = 4, 4, 84
 
 _ATARI_ID = re.compile(r"ale_py:.*|ALE/.*|\w+NoFrameskip-v[04]")
+PLAIN_ID = re.compile(r"\w+-v[04]")
+"""The form of ids such as `Pong-v4`, which other envs have too."""
 
 
-def is_atari(env_id: str | None) -> bool:
-    """Whether `env_id` is an Atari id, such as `ALE/Pong-v5` or `PongNoFrameskip-v4`. Works without ale-py."""
-    return bool(env_id and _ATARI_ID.fullmatch(env_id))
+def is_atari(settings: EnvSettings) -> bool:
+    """Whether the id is an Atari id, such as `ALE/Pong-v5`, `PongNoFrameskip-v4` or `Pong-v4`. Works without ale-py."""
+    env_id = settings.env_id or ""
+    if _ATARI_ID.fullmatch(env_id):
+        return True
+    if settings.compat_0_1 or not PLAIN_ID.fullmatch(env_id):
+        return False
+    if env_id not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")  # which registers its ids
+    return env_id in gymnasium.registry and str(gymnasium.registry[env_id].entry_point).startswith("ale_py")
 
 
 class AtariEnv(gymnasium.Env[Array, Any]):
@@ -49,7 +59,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         self.action_space = spaces.Discrete(len(self._actions))
         self._last, self._before_last = np.zeros((2, *self._ale.getScreenDims()), np.uint8)
         self._stack, self._lives = np.zeros(shape, np.uint8), 0
-        self.game = Score()
+        self.game, self._max_steps = Score(), _max_steps(settings)
         self._start = None
         if not self._ale.getFloat("repeat_action_probability"):
             # Without sticky actions, restoring this state leaves `np_random` as the only randomness, with no ROM
@@ -73,9 +83,10 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         if lost_life and self._fire is not None and not ale.game_over():
             reward += self._hold(self._fire)
         self._push_frame()
-        terminated, truncated = ale.game_over(with_truncation=False), ale.game_truncated()
         game.total += reward
         game.length += 1
+        terminated = ale.game_over(with_truncation=False)
+        truncated = ale.game_truncated() or game.length == self._max_steps
         if self.settings.is_train:
             game.goes_on = lost_life and not (terminated or truncated)
             reward, terminated = (reward > 0) - (reward < 0), terminated or lost_life
@@ -132,13 +143,17 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         self._stack = stack
 
 
-def make_vector_atari(settings: EnvSettings, count: int) -> Any:
+def make_vector_atari(settings: EnvSettings, count: int) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
     """Make ale-py's C++ vector env, with the id's sticky actions and preprocessing as close to `AtariEnv` as it can."""
     spec = _make_console(settings).spec
+    kwargs = {**spec.kwargs, "frameskip": FRAME_SKIP}
+    if steps := _max_steps(settings):
+        frames = kwargs.get("max_num_frames_per_episode") or steps * FRAME_SKIP
+        kwargs["max_num_frames_per_episode"] = min(frames, steps * FRAME_SKIP)
     try:
-        env = require("ale_py", "atari").AtariVectorEnv(
+        env: gymnasium.vector.VectorEnv[Any, Any, Any] = require("ale_py", "atari").AtariVectorEnv(
             num_envs=count,
-            **{**spec.kwargs, "frameskip": FRAME_SKIP},
+            **kwargs,
             autoreset_mode="SameStep",
             stack_num=settings.frame_stack or FRAME_STACK,
             noop_max=settings.noop_max,
@@ -150,6 +165,12 @@ def make_vector_atari(settings: EnvSettings, count: int) -> Any:
         raise UsageError(f"Atari's vector env does not take env.kwargs {settings.kwargs}: {error}") from None
     env.spec = spec
     return env
+
+
+def _max_steps(settings: EnvSettings) -> int | None:
+    """The limit on a game's steps. Gymnasium applies it with a wrapper, which `_make_console` strips."""
+    steps = settings.kwargs.get("max_episode_steps")
+    return None if settings.compat_0_1 or steps == -1 else steps
 
 
 def _make_console(settings: EnvSettings) -> Any:

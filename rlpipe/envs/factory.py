@@ -1,15 +1,19 @@
 """Making envs and managers from the config's `env` section."""
 
+import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
 import gymnasium
 
 from rlpipe.envs.adapter import EnvAdapter
-from rlpipe.envs.atari import AtariEnv, is_atari, make_vector_atari
+from rlpipe.envs.atari import PLAIN_ID, AtariEnv, is_atari, make_vector_atari
+from rlpipe.envs.box2d import FreshWorld, is_bipedal_walker
+from rlpipe.envs.guards import no_exit, time_limit
 from rlpipe.envs.managers.autoreset import Vector
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.serial import SerialEnvManager
@@ -22,38 +26,56 @@ from rlpipe.utils.imports import search_current_folder
 from rlpipe.utils.lazy import missing_extra
 from rlpipe.utils.machine import usable_cores
 
+log = logging.getLogger(__name__)
+
 _EXTRAS = {"Box2D": "box2d", "MuJoCo": "mujoco"}  # as Gymnasium names what is missing
 
 
 def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
+    """Make one env in this process. One that is meant for workers is tried in a worker first, which can be killed."""
     settings = EnvSettings.parse(cfg, "env")
-    wrappers = _wrappers(settings)
-    if is_atari(settings.env_id):
-        env: Env = AtariEnv(settings)
-    else:
-        with _making(settings) as env_id:
-            env = gymnasium.make(env_id, **settings.kwargs)
-    for wrap in wrappers:
-        env = wrap(env)
-    return EnvAdapter(env)
+    if settings.manager.type == "subprocess" or settings.manager.max_restarts:
+        with closing(SubprocessEnvManager([partial(_make_single, cfg)], cfg.get("manager"))) as trial:
+            _ = trial.description
+    who = f"While being made, {settings.env_id}"
+    with time_limit(who, settings.manager.timeout_in_process), no_exit(who):
+        return _make_single(cfg)
 
 
 def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) -> EnvManager:
     """The manager that `env.manager.type` names. Only for `training` do Atari envs clip rewards and end at a life."""
     cfg = {**cfg, "is_train": training}
     settings = EnvSettings.parse(cfg, "env")
-    kind, atari = settings.manager.type, is_atari(settings.env_id)
+    kind, atari = settings.manager.type, is_atari(settings)
+    if atari and settings.compat_0_1 and "max_episode_steps" in settings.kwargs:
+        log.warning(
+            "Atari ignores env.kwargs.max_episode_steps, as in version 0.1; set env.compat_0_1 to false to use it"
+        )
     if kind == "vector":
         settings.manager.refuse_restarts()
         if settings.wrappers:
             raise UsageError("env.wrappers wrap single envs; set env.manager.type to base or subprocess")
-        make = make_vector_atari if atari else _make_vector
-        return VectorEnvManager(partial(make, settings), count, clip_rewards=atari and training)
+        return VectorEnvManager(partial(_make_vector, settings), count, clip_rewards=atari and training)
     if kind == "auto":
         pays = atari and count > 1 and usable_cores() > 1 and os.name == "posix"
         kind = "subprocess" if pays or settings.manager.max_restarts else "base"
     manager = SubprocessEnvManager if kind == "subprocess" else SerialEnvManager
-    return manager([partial(make_env, cfg)] * count, cfg.get("manager"))
+    return manager([partial(_make_single, cfg)] * count, cfg.get("manager"))
+
+
+def _make_single(cfg: Mapping[str, Any]) -> EnvAdapter:
+    settings = EnvSettings.parse(cfg, "env")
+    wrappers = _wrappers(settings)
+    if is_atari(settings):
+        env: Env = AtariEnv(settings)
+    else:
+        with _making(settings) as env_id:
+            env = gymnasium.make(env_id, **settings.kwargs)
+    if is_bipedal_walker(env) and not settings.compat_0_1:
+        env = FreshWorld(env)
+    for wrap in wrappers:
+        env = wrap(env)
+    return EnvAdapter(env)
 
 
 def _wrappers(settings: EnvSettings) -> list[Callable[[Env], Env]]:
@@ -63,8 +85,11 @@ def _wrappers(settings: EnvSettings) -> list[Callable[[Env], Env]]:
 
 
 def _make_vector(settings: EnvSettings, count: int) -> Vector:
-    with _making(settings) as env_id:
-        return gymnasium.make_vec(env_id, count, **settings.kwargs)
+    with time_limit(f"While being made, the vector env of {settings.env_id}", settings.manager.timeout_in_process):
+        if is_atari(settings):
+            return make_vector_atari(settings, count)
+        with _making(settings) as env_id:
+            return gymnasium.make_vec(env_id, count, **settings.kwargs)
 
 
 @contextmanager
@@ -85,9 +110,11 @@ def _making(settings: EnvSettings) -> Iterator[str]:
         for package, extra in _EXTRAS.items():
             if isinstance(error, gymnasium.error.DependencyNotInstalled) and package in str(error):
                 raise missing_extra(package, extra) from None
+        may_be_atari = PLAIN_ID.fullmatch(settings.env_id) and "ale_py" not in sys.modules
         raise UsageError(
             f"Cannot make the env {settings.env_id!r}: {error}\n"
             "Give an id that Gymnasium has registered, or module:Id for an env that a module in this folder registers."
+            + (" An Atari id needs the atari extra: pip install '.[atari]'" if may_be_atari else "")
         ) from None
     except TypeError as error:
         if not settings.kwargs:

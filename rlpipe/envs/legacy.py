@@ -26,9 +26,9 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
         self._takes = inspect.signature(env.unwrapped.reset).parameters
 
     @property  # type: ignore[misc]
-    def np_random(self) -> np.random.Generator:
+    def np_random(self) -> Any:
         found = self._env.unwrapped.np_random
-        return found if isinstance(found, np.random.Generator) else super().np_random
+        return found if isinstance(found, np.random.Generator | np.random.RandomState) else super().np_random
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         arguments: dict[str, Any] = {"return_info": True} if "return_info" in self._takes else {}

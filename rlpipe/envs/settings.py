@@ -2,11 +2,26 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from rlpipe.envs.spaces.observations import ChannelAxis
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Settings
+
+TUPLE = "__tuple__"
+"""A config file has no tuples, so in `env.kwargs` and `env.wrappers` it writes one as `{__tuple__: [1, 2]}`."""
+_RESET_TIMEOUT = 300.0
+
+
+def with_tuples(value: Any) -> Any:
+    """Replace each `{__tuple__: [...]}` in nested dictionaries and lists with its tuple."""
+    if type(value) is list:
+        return [with_tuples(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {TUPLE} and isinstance(value[TUPLE], list):
+        return tuple(with_tuples(value[TUPLE]))
+    return {key: with_tuples(item) for key, item in value.items()}
 
 
 class ManagerSettings(Settings):
@@ -16,10 +31,15 @@ class ManagerSettings(Settings):
     """Subprocess: the processes that share the envs. Left out, one for each core."""
     step_timeout: Positive | None = 60.0
     """Subprocess: seconds after which an env's step counts as hung."""
-    reset_timeout: Positive | None = 300.0
-    """Subprocess: seconds after which making an env, or its first reset, counts as hung."""
+    reset_timeout: Positive | None = _RESET_TIMEOUT
+    """Seconds after which making an env, or its first reset, counts as hung. The default binds only workers."""
     max_restarts: Count = 0
     """Subprocess: how often a worker whose env crashed or hung is replaced, before that ends the run."""
+
+    @property
+    def timeout_in_process(self) -> float | None:
+        """`reset_timeout`, if the user has changed it: the limit takes over SIGALRM, which is not ours by default."""
+        return None if self.reset_timeout == _RESET_TIMEOUT else self.reset_timeout
 
     def refuse_restarts(self) -> None:
         if self.max_restarts:
@@ -53,4 +73,15 @@ class EnvSettings(Settings):
     """An evaluation episode that lasts this long is cut, with a warning."""
     stop_value: Number | None = None
     """The run ends when an evaluation's mean return reaches this."""
+    compat_0_1: bool = False
+    """Make and seed envs as version 0.1 did. Resuming or evaluating a run of that version sets it."""
     manager: ManagerSettings = Field(default_factory=ManagerSettings)
+
+    @field_validator("kwargs", "wrappers", mode="before")
+    @classmethod
+    def _restore_tuples(cls, value: Any) -> Any:
+        return with_tuples(value)
+
+    @property
+    def seed_bits(self) -> int:
+        return 32 if self.compat_0_1 else 31

@@ -1,6 +1,8 @@
 """The wrappers that `env.wrappers` lists."""
 
 import importlib
+import inspect
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -30,6 +32,16 @@ def wrapper(entry: str | dict[str, Any]) -> Callable[[Env], Env]:
 
 def _wrap(name: str, make: Callable[..., Env], arguments: dict[str, Any], env: Env) -> Env:
     try:
-        return make(env, **arguments)
+        return make(env, **_lists_as_tuples(make, arguments))
     except (TypeError, ValueError, AssertionError) as error:
         raise UsageError(f"The wrapper {name} with {arguments} refused the env: {error}") from error
+
+
+def _lists_as_tuples(make: Callable[..., Env], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Convert a list, which is all that YAML has, where the parameter is annotated as a tuple and not as a list."""
+    converted = dict(arguments)
+    for name, parameter in inspect.signature(make).parameters.items():
+        kinds = re.findall(r"\w+", str(parameter.annotation).lower())
+        if isinstance(arguments.get(name), list) and "tuple" in kinds and "list" not in kinds:
+            converted[name] = tuple(arguments[name])
+    return converted

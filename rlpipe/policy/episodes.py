@@ -9,7 +9,6 @@ from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
 from rlpipe.envs.managers.player import Episode
 from rlpipe.policy.actor import Actor
 from rlpipe.utils.distributed import pulse
-from rlpipe.utils.seeding import integer_seeds
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +20,7 @@ def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequen
     playing = np.zeros(envs.num_envs, bool)
     while owed.any():
         if not playing.any():  # at the start, and when only envs whose episode was cut still owe any
-            obs, seeds = envs.reset(integer_seeds(seeds, envs.num_envs)), seeds.spawn(1)[0]
+            obs, seeds = envs.reset(envs.seeds(seeds)), seeds.spawn(1)[0]
             scores, lengths, playing = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int), owed > 0
             memory = actor.first_memory(envs.num_envs)
         pulse.beats += 1

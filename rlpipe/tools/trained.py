@@ -11,6 +11,7 @@ from torch import nn
 
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces import records
+from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm, find_code
@@ -45,7 +46,11 @@ class TrainedPolicy:
         if env.mask_in_info and info is None:
             raise UsageError(f"{env.name} says in its info which actions are legal; call act(observation, info)")
         rows = np.empty(1, env.record_type)
-        rows[0] = env.record(observation, info or {})
+        try:
+            rows[0] = env.record(observation, info if info and env.mask_in_info else {})
+            env.check_values(rows)
+        except Misfit as misfit:
+            raise UsageError(f"act() got {misfit}; pass an observation as {env.name} returns it") from None
         encoded = env.encode(rows)
         if len(env.stuck(encoded)):
             raise UsageError("The action mask allows nothing; act only while an episode goes on")

@@ -17,11 +17,9 @@ import numpy as np
 from rlpipe.envs.factory import make_env
 from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.settings import EnvSettings
-from rlpipe.policy.episodes import play
-from rlpipe.tools.evaluate import policy_and_env
+from rlpipe.tools.evaluate import play_trained, policy_and_env
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.lazy import missing_extra, require
-from rlpipe.utils.seeding import seed_sequence
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +29,7 @@ _FORMATS = {
     # Browsers slow a GIF of over 50 frames a second to 10. A palette per frame avoids buffering frames.
     ".gif": ["-vf", "fps='min(source_fps,50)',split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"],
 }
+_OVERSHOOT = 0.25  # the share of its range by which a frame may stray, as after resampling; it is clipped
 
 
 class Video:
@@ -43,6 +42,7 @@ class Video:
         self._program = require("imageio_ffmpeg", "video").get_ffmpeg_exe()
         self._ffmpeg: subprocess.Popen[bytes] | None = None
         self._stack = ExitStack()
+        self._white = 1.0
         _draw_offscreen()  # before any env has imported pygame or MuJoCo
 
     def __enter__(self) -> "Video":
@@ -61,6 +61,7 @@ class Video:
                     self._draft.replace(self.path)
 
     def add(self, frame: Any, rate: float) -> None:
+        frame = self._pixels(frame)
         if self._ffmpeg is None:
             self._shape = height, width, _ = frame.shape
             source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {rate} -i -".split()
@@ -71,7 +72,21 @@ class Video:
             raise RunError(f"The env's frames changed in shape from {self._shape} to {frame.shape}; keep to one size")
         assert self._ffmpeg.stdin
         with suppress(BrokenPipeError):  # ffmpeg has exited, and `__exit__` reports its log
-            self._ffmpeg.stdin.write(frame.astype(np.uint8).tobytes())
+            self._ffmpeg.stdin.write(frame.tobytes())
+
+    def _pixels(self, frame: Any) -> Any:
+        """Convert to uint8. Floats count as 0 to 1 until a frame is brighter, and as 0 to 255 from then on."""
+        if frame.dtype == np.uint8:
+            return frame
+        low, high = float(frame.min()), float(frame.max())
+        if frame.dtype.kind in "iu" or high > 1 + _OVERSHOOT:
+            self._white = 255.0
+        if not -_OVERSHOOT <= low / self._white <= high / self._white <= 1 + _OVERSHOOT:
+            raise UsageError(
+                f"The env's render() returned {frame.dtype} values from {low:g} to {high:g}; "
+                "a video needs 0 to 255, or floats from 0 to 1"
+            )
+        return (frame.astype(np.float32) * (255 / self._white)).round().clip(0, 255).astype(np.uint8)
 
 
 class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -107,9 +122,7 @@ def film_run(
     if hasattr(env.unwrapped, "mujoco_renderer"):
         _check_opengl()
     with video, closing(SerialEnvManager([lambda: _Filmed(env, video)])) as envs:
-        envs.description.set_channel_axis(trained.env.channel_axis)
-        limit = EnvSettings.parse(env_cfg, "env").max_evaluator_steps
-        (episode,) = play(trained.policy.eval_mode, envs, 1, seed_sequence(seed, "final evaluation"), limit)
+        (episode,) = play_trained(trained, envs, EnvSettings.parse(env_cfg, "env"), 1, seed)
     log.info("%s shows an episode of %d steps with return %.1f", video.path, episode.length, episode.score)
 
 

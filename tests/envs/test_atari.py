@@ -1,4 +1,5 @@
 import logging
+import subprocess
 import sys
 from contextlib import closing
 
@@ -165,3 +166,22 @@ def test_a_missing_extra_gives_its_install_command(module, monkeypatch):
 def test_bad_settings_are_explained(make, cfg, message):
     with pytest.raises(UsageError, match=message):
         make(cfg)
+
+
+@pytest.mark.parametrize("kind", ["base", "vector"])
+def test_max_episode_steps_cuts_each_game(kind):
+    _, steps = trajectory(manager(PONG, kind, kwargs={"max_episode_steps": 100}), 200)
+    assert [t for t, step in enumerate(steps, 1) if step.truncated[0]] == [100, 200]
+    assert [step.episodes[0].length for step in steps if step.episodes] == [100, 100]
+
+
+def test_a_run_of_version_0_1_keeps_its_uncut_games_and_its_raw_screens(caplog):
+    _, steps = trajectory(manager(PONG, kwargs={"max_episode_steps": 5}, compat_0_1=True), 6)
+    assert not any(step.truncated[0] for step in steps) and "ignores env.kwargs.max_episode_steps" in caplog.text
+    assert make_env({"env_id": "Pong-v4", "compat_0_1": True}).observation_space.shape == (210, 160, 3)
+
+
+def test_a_plain_id_is_atari_in_a_process_that_has_not_imported_ale_py():
+    code = "from rlpipe.envs.factory import make_env; print(make_env({'env_id': 'Pong-v4'}).observation_space.shape)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "(4, 84, 84)\n"
+    assert_same_trajectory(trajectory(manager("Pong-v4"), 5), trajectory(manager(PONG), 5))

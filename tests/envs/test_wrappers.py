@@ -1,11 +1,16 @@
 import sys
 from contextlib import closing
 
+import gymnasium
 import numpy as np
 import pytest
 
+import rlpipe
 from rlpipe import UsageError
 from rlpipe.envs.factory import make_env, make_manager
+from rlpipe.tools.evaluate import evaluate_run
+from tests.kit import settings
+from tests.toys import Counter
 
 
 def test_keyword_arguments_and_wrappers_apply_in_order(tmp_path, monkeypatch):
@@ -33,3 +38,30 @@ def test_keyword_arguments_and_wrappers_apply_in_order(tmp_path, monkeypatch):
 def test_a_bad_wrapper_is_explained(entry, message):
     with pytest.raises(UsageError, match=message):
         make_env({"env_id": "CartPole-v1", "wrappers": [entry]})
+
+
+def test_a_list_becomes_the_tuple_that_a_wrapper_asks_for():
+    wrappers = [{"ReshapeObservation": {"shape": [2, 2]}}]
+    assert make_env({"env_id": "CartPole-v1", "wrappers": wrappers}).observation_space.shape == (2, 2)
+    wrappers = [{"ResizeObservation": {"shape": [12, 12]}}]
+    cfg = {"env_id": "tests.envs.test_images:Camera-v0", "kwargs": {"kind": "pixels"}, "wrappers": wrappers}
+    assert make_env(cfg).reset(seed=0)[0].shape == (12, 12, 3)
+
+
+def picky(env=None, *, goal, walls):
+    assert (goal, walls) == ((1, 2), [(3, 4), {"door": (5,)}])
+    return env or Counter()
+
+
+gymnasium.register("Picky-v0", picky)
+
+
+def test_tuples_and_lists_come_back_from_a_stored_config_as_they_were(caplog):
+    caplog.set_level("INFO", "rlpipe")
+    arguments = {"goal": (1, 2), "walls": [(3, 4), {"door": (5,)}]}
+    overrides = {"env.env_id": "Picky-v0", "env.kwargs": arguments, "env.wrappers": [{f"{__name__}:picky": arguments}]}
+    run = rlpipe.train(settings("dqn", overrides), steps=8)
+    for steps in (16, 24):
+        assert rlpipe.resume(run, steps=steps).summary["env_step"] == steps
+    assert evaluate_run(run.path)["mean_return"] == 3
+    assert [each for each in caplog.messages if each.startswith("env.")] == []

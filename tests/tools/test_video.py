@@ -21,15 +21,16 @@ class Painter(Counter):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
 
-    def __init__(self, length=3, render_mode=None, fault=None):
+    def __init__(self, length=3, render_mode=None, fault=None, white=None):
         super().__init__(length)
-        self.render_mode, self.fault = render_mode, fault
+        self.render_mode, self.fault, self.white = render_mode, fault, white
 
     def render(self):
         if self.fault == "pygame":
             raise gymnasium.error.DependencyNotInstalled("pygame is not installed")
         shape = {"grey": (15, 21), "growing": (15 + self.count, 21, 3)}.get(self.fault, (15, 21, 3))
-        return np.resize(np.array([50 * self.count, 0, 0], np.uint8), shape)
+        frame = np.resize(np.array([50 * self.count, 0, 0], np.uint8), shape)
+        return frame if self.white is None else frame / 255 * self.white
 
 
 gymnasium.register("Painter-v0", Painter, disable_env_checker=True)
@@ -63,12 +64,19 @@ def test_a_video_has_each_frame_of_one_episode_of_the_env_as_it_was_configured(n
     assert {str(path) for path in Path().iterdir()} == {"run", Path(name).parts[0]}
 
 
+@pytest.mark.parametrize("white", [1, 255])
+def test_frames_of_floats_give_the_same_picture(white):
+    assert main(["eval", trained("Painter-v0", white=white), "--video", "a.mp4"]) == 0
+    np.testing.assert_allclose(frames("a.mp4")[:, 5, 5], [[red, 0, 0] for red in (0, 50, 100, 150)], atol=6)
+
+
 @pytest.mark.parametrize(
     ("env_id", "kwargs", "name", "status", "message"),
     [
         ("Painter-v0", {}, "a.avi", 2, "ends in .mp4 or .gif"),
         ("Counter-v0", {}, "a.mp4", 2, "needs an env that takes render_mode='rgb_array'"),
         ("Painter-v0", {"fault": "grey"}, "a.mp4", 2, "[height, width, 3] array, not an array of (15, 21)"),
+        ("Painter-v0", {"white": 65535}, "a.mp4", 2, "float64 values from 0 to 12850"),
         ("Painter-v0", {"fault": "growing"}, "a.gif", 1, "changed in shape"),
         ("Painter-v0", {"fault": "pygame"}, "a.mp4", 2, "pip install '.[video]'"),
     ],

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rlpipe.envs.managers.base import Step
 from rlpipe.envs.spaces import masks, records
+from rlpipe.envs.spaces.checks import Misfit, check_form
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
+from rlpipe.envs.statistics import running_statistics
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.seeding import seed_global_generators
 
 Vector = VectorEnv[Any, Any, Any]
 
@@ -37,21 +40,27 @@ class Driver:
     def description(self) -> EnvDescription:
         env, spec = self.env, self.env.unwrapped.spec
         found = EnvDescription(spec.id if spec else None, env.single_observation_space, env.single_action_space)
-        return replace(found, mask_in_info=found.may_have_mask_in_info and masks.KEY in env.reset(seed=0)[1])
+        masked = found.may_have_mask_in_info and masks.KEY in env.reset(seed=0)[1]
+        return replace(found, mask_in_info=masked, running_statistics=running_statistics(env))
 
     @property
     def keeps_in_step(self) -> bool:
         """Whether one env can be reset without stepping the others.
 
         Next-step autoreset needs a partial reset for that, which an unknown env or wrapper may treat as a full one.
+        Without shared memory, the workers of `AsyncVectorEnv` forget a partial reset, and reset again at the next step.
         """
-        known = isinstance(self.env, SyncVectorEnv | AsyncVectorEnv | CartPoleVectorEnv)
+        known = isinstance(self.env, SyncVectorEnv | CartPoleVectorEnv)
+        known |= isinstance(self.env, AsyncVectorEnv) and self.env.shared_memory
         return known or self.mode is not AutoresetMode.NEXT_STEP or self.env.num_envs == 1
 
     def reset(self, seeds: Sequence[int]) -> Any:
         one_each = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         seed: Any = list(seeds) if one_each else seeds[0] >> 1  # native code may take a signed 32-bit seed
         _ = self.description  # its first use may reset the envs, so it must precede the seeded reset
+        if isinstance(workers := self.env.unwrapped, AsyncVectorEnv):  # a worker can call only an attribute of its env
+            workers.set_attr("seed_global_generators", [partial(seed_global_generators, each) for each in seeds])
+            workers.call("seed_global_generators")
         return self._rows(*self.env.reset(seed=seed))
 
     def step(self, actions: Array) -> tuple[Step, Array]:
@@ -66,7 +75,11 @@ class Driver:
                 next_obs, final_masks = obs.copy(), info.get("final_info", {}).get(masks.KEY)
                 for index in np.flatnonzero(over):
                     final_info = {} if final_masks is None else {masks.KEY: final_masks[index]}
-                    next_obs[index] = self.description.record(info["final_obs"][index], final_info, ended=True)
+                    try:
+                        next_obs[index] = self.description.record(info["final_obs"][index], final_info, ended=True)
+                    except Misfit as misfit:
+                        misfit.row = int(index)
+                        raise
             else:
                 obs = next_obs.copy()
                 obs[over] = self._rows(*self._restart(over, actions))[over]
@@ -74,6 +87,8 @@ class Driver:
 
     def _rows(self, obs: Any, info: dict[str, Any]) -> Array:
         description, count = self.description, self.env.num_envs
+        check_form(description.observation_space, obs, (count,))
+        description.refuse_unused_mask(obs, info)
         if description.mask_in_info:  # an env that has ended, or that a partial reset left out, may give none
             allowed = np.zeros((count, sum(description.actions.choices)), bool)
             for index in np.flatnonzero(info.get(f"_{masks.KEY}", [masks.KEY in info] * count)):

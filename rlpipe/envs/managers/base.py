@@ -8,9 +8,11 @@ import numpy as np
 
 from rlpipe.data.batch import leaves
 from rlpipe.envs.managers.player import MAX_HISTORY, Episode
+from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import RunError
+from rlpipe.utils.seeding import integer_seeds
 
 
 class Step(NamedTuple):
@@ -65,21 +67,35 @@ class EnvManager(ABC):
     num_envs: int
     spare_cores: int | None = None
     """The cores that its worker processes leave free, if it has any workers."""
+    seed_bits = 31
+    """The size of the seeds that `seeds` draws. Many simulators take a signed 32-bit integer."""
+    _steps = 0  # since `reset`, for error messages
 
     @property
     @abstractmethod
     def description(self) -> EnvDescription: ...
 
+    def seeds(self, sequence: np.random.SeedSequence) -> list[int]:
+        """Draw a seed for each env, for `reset`."""
+        return integer_seeds(sequence, self.num_envs, self.seed_bits)
+
     def reset(self, seeds: Sequence[int]) -> Any:
         """Start a new episode in every env, each from its seed, and return the observations."""
+        self._steps = 0
         return self._encode(self._reset(seeds))
 
     def step(self, actions: Array) -> Step:
         next_obs, reward, terminated, truncated, obs, episodes = self._step(self.description.actions.decode(actions))
-        self._check_finite(reward, "a reward")
+        self._steps += 1
+        if np.count_nonzero(np.isfinite(reward)) < reward.size:
+            index = int(np.argmin(np.isfinite(reward)))
+            raise RunError(
+                f"Env {index} of {self.description.name}, at step {self._steps}, returned a reward that is NaN or "
+                f"infinite: {reward[index]}. Fix the env, or wrap it to replace such values."
+            )
         encoded = final = self._encode(obs)
         if obs is not next_obs:
-            final = self._encode(next_obs, final=True)
+            final = self._encode(next_obs, terminated)
         return Step(final, reward, terminated, truncated, encoded, episodes)
 
     def state_dict(self) -> list[Any] | None:
@@ -120,24 +136,19 @@ class EnvManager(ABC):
     def _step(self, actions: Array) -> Step:
         """Like `step`, with the envs' own actions and observations."""
 
-    def _encode(self, rows: Array, final: bool = False) -> Any:
+    def _encode(self, rows: Array, terminated: Array | None = None) -> Any:
+        """Check and encode observations. `terminated` comes with those that may be an episode's last."""
         description = self.description
+        try:
+            description.check_values(rows, terminated)
+        except Misfit as misfit:
+            raise RunError(misfit.report(f"Env {misfit.row} of {description.name}", self._steps)) from None
         encoded = description.encode(rows)
-        for _, values in leaves(encoded):
-            self._check_finite(values, "an observation")
         if description.masked and len(stuck := description.stuck(encoded)):
-            if not final:
+            if terminated is None:
                 raise RunError(
                     f"Env {stuck[0]} of {description.name} gave an action mask that allows nothing, in an episode that "
                     "goes on. End the episode there, or allow an action that does nothing."
                 )
             encoded.action_mask[stuck] = True  # no action is taken there, but a target may look for the best
         return encoded
-
-    def _check_finite(self, values: Array, what: str) -> None:
-        if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
-            index = int(np.argwhere(~np.isfinite(values))[0, 0])
-            raise RunError(
-                f"Env {index} of {self.description.name} returned {what} that is NaN or infinite: {values[index]}. "
-                "Mend the env, or wrap it to replace such values."
-            )

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from rlpipe.envs.guards import exit_error, no_exit, time_limit
 from rlpipe.envs.managers.base import Step
 from rlpipe.envs.managers.player import EnvFactory, Player
+from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import RunError, UsageError
@@ -20,7 +22,10 @@ def check_factories(env_fn: Sequence[EnvFactory]) -> list[EnvFactory]:
 
 
 class Group:
-    """Envs that are created lazily and stepped in sequence, indexed from `first`. `description` is that of env 0."""
+    """Envs that are created lazily and stepped in sequence, indexed from `first`. `description` is that of env 0.
+
+    `timeout` is the seconds that an env may take to be made, or to answer anything but `step`.
+    """
 
     def __init__(
         self,
@@ -28,9 +33,13 @@ class Group:
         first: int = 0,
         description: EnvDescription | None = None,
         new_player: Callable[[EnvFactory, int], Player] = lambda factory, index: Player(factory),
+        timeout: float | None = None,
     ) -> None:
         self._factories, self._first, self._description, self._new_player = factories, first, description, new_player
+        self._timeout = timeout
         self._players: list[Player] = []
+        self._made: set[int] = set()  # the ids of the players' unwrapped envs
+        self._steps = 0  # since `reset`, for error messages
 
     def describe(self) -> EnvDescription:
         if self._description is None:
@@ -40,7 +49,7 @@ class Group:
         return self._description
 
     def reset(self, seeds: Sequence[int]) -> Any:
-        obs = np.empty(len(self._factories), self.describe().record_type)
+        obs, self._steps = np.empty(len(self._factories), self.describe().record_type), 0
         for index, first in enumerate(self.ask("reset", [(seed,) for seed in seeds])):
             obs[index] = first
         return obs
@@ -52,6 +61,7 @@ class Group:
         next_obs = np.empty(count, self.describe().record_type)
         reward, terminated, truncated = np.empty(count, np.float32), np.empty(count, bool), np.empty(count, bool)
         episodes, ended, index = {}, [], 0
+        self._steps += 1
         try:
             for index, action in enumerate(actions):
                 next_obs[index], reward[index], terminated[index], truncated[index], over = players[index].step(action)
@@ -64,7 +74,9 @@ class Group:
                 obs[index] = players[index].reset()
         except UsageError:
             raise
-        except Exception as error:
+        except Misfit as misfit:
+            raise RunError(misfit.report(self._name(index), self._steps)) from None
+        except (Exception, SystemExit) as error:
             raise self._blame(index, error) from error
         return Step(next_obs, reward, terminated, truncated, obs, episodes)
 
@@ -75,31 +87,43 @@ class Group:
         return [self._call(index, method, *arguments[index]) for index in range(len(self._players))]
 
     def close(self) -> None:
+        self._made.clear()
         with ExitStack() as stack:
             while self._players:
-                stack.callback(self._players.pop().env.close)
+                stack.callback(self._players.pop().close)
 
     def _make(self, count: int) -> None:
         for index in range(len(self._players), count):
-            try:
-                player = self._new_player(self._factories[index], self._first + index)
-            except UsageError:
-                raise
-            except Exception as error:
-                raise RunError(f"Env {self._first + index} could not be made: {error!r}") from error
-            if any(player.env.unwrapped is other.env.unwrapped for other in self._players):
+            who = f"While being made, env {self._first + index}"
+            with time_limit(who, self._timeout), no_exit(who):
+                try:
+                    player = self._new_player(self._factories[index], self._first + index)
+                except UsageError:
+                    raise
+                except Exception as error:
+                    raise RunError(f"Env {self._first + index} could not be made: {error!r}") from error
+            if id(player.env.unwrapped) in self._made:
                 raise UsageError("Two functions in env_fn returned the same env; each call must make a new one")
+            self._made.add(id(player.env.unwrapped))
             if self._description is not None:
                 player.adopt(self._description)
             self._players.append(player)
 
     def _call(self, index: int, method: str, *arguments: Any) -> Any:
-        try:
-            return getattr(self._players[index], method)(*arguments)
-        except UsageError as error:
-            raise UsageError(f"Env {self._first + index} cannot be used: {error}") from None
-        except Exception as error:
-            raise self._blame(index, error) from error
+        with time_limit(self._name(index), self._timeout):
+            try:
+                return getattr(self._players[index], method)(*arguments)
+            except UsageError as error:
+                raise UsageError(f"Env {self._first + index} cannot be used: {error}") from None
+            except Misfit as misfit:
+                raise UsageError(misfit.report(self._name(index), 0)) from None
+            except (Exception, SystemExit) as error:
+                raise self._blame(index, error) from error
 
-    def _blame(self, index: int, error: Exception) -> RunError:
-        return RunError(f"Env {self._first + index} of {self._players[index].description.name} raised {error!r}")
+    def _blame(self, index: int, error: Exception | SystemExit) -> BaseException:
+        if isinstance(error, SystemExit):
+            return exit_error(self._name(index), error)
+        return RunError(f"{self._name(index)} raised {error!r}")
+
+    def _name(self, index: int) -> str:
+        return f"Env {self._first + index} of {self._players[index].description.name}"

@@ -10,6 +10,7 @@ import numpy as np
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.statistics import running_statistics
 from rlpipe.utils.errors import UsageError
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
@@ -41,25 +42,23 @@ class Player:
     def __init__(self, factory: EnvFactory) -> None:
         env = factory()
         adapter = env if isinstance(env, EnvAdapter) else EnvAdapter(env)
-        self.env = adapter.env
+        self.env, self.close = adapter.env, adapter.close
         self.adopt(adapter.description)
         game = getattr(self.env.unwrapped, "game", None)
         self._game = game if isinstance(game, Score) else None
         self._score, self._length = 0.0, 0
         self._origin: int | Mapping[str, Any] = 0  # the last full reset's seed, or the RNG state before it
         self._actions: list[Any] = []
-        self._fitted = False
 
     def probe(self) -> EnvDescription:
         """Return the env's full description. This may reset the env, to see whether its info has an action mask."""
-        if self._game is None and self.description.may_have_mask_in_info:
-            info = self._checked(self.env.reset(seed=0))[1]
-            return replace(self.description, mask_in_info=masks.KEY in info)
-        return self.description
+        may_mask = self._game is None and self.description.may_have_mask_in_info
+        masked = may_mask and masks.KEY in self._checked(self.env.reset(seed=0))[1]
+        return replace(self.description, mask_in_info=masked, running_statistics=running_statistics(self.env))
 
     def adopt(self, description: EnvDescription) -> None:
         self.description = description
-        self._plain_obs = not records.is_composite(description.raw_space)
+        self._shape, self._dtype = description.raw_space.shape, description.raw_space.dtype  # None if it has parts
         self._plain_action = not records.is_composite(description.action_space)
         self._box_action = isinstance(description.action_space, gymnasium.spaces.Box)
 
@@ -71,8 +70,9 @@ class Player:
     def reset(self, seed: int | None = None) -> Any:
         self._score, self._length = 0.0, 0
         if seed is not None or not self.between_lives:
-            self._origin, self._actions = self._random.state if seed is None else seed, []
-        return self.description.record(*self._checked(self.env.reset(seed=seed)))
+            self._origin, self._actions = self._random_state() if seed is None else seed, []
+        obs, info = self._checked(self.env.reset(seed=seed))
+        return obs if self._is_plain(obs, info) else self.description.record(obs, info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, bool]:
         """Step once. If the last item is true, the caller copies the observation and calls `finished`, then `reset`."""
@@ -86,13 +86,8 @@ class Player:
         terminated, truncated = bool(terminated), bool(truncated)
         self._score += reward
         self._length += 1
-        if not self._plain_obs:
+        if not self._is_plain(obs, info):
             obs = self.description.record(obs, info, terminated or truncated)
-        elif info and masks.KEY in info and self.description.may_have_mask_in_info:
-            raise UsageError(
-                f"{self.description.name} has {masks.KEY} in the info of step() but not of reset(); "
-                "add it to that of reset() too"
-            )
         return obs, reward, terminated, truncated, terminated or truncated
 
     def finished(self) -> Episode | None:
@@ -114,9 +109,11 @@ class Player:
         """Replay a history's actions and return the last observation, or None if the env diverged from it."""
         if isinstance(history["origin"], int):
             obs = self.reset(history["origin"])
-        else:
-            self._random.state = history["origin"]
+        elif history["origin"]["bit_generator"] == self._random_state()["bit_generator"]:
+            self._set_random_state(history["origin"])
             obs = self.reset()
+        else:
+            return None
         kind = records.record_type(self.description.action_space)
         for action in np.frombuffer(bytearray(history["actions"]), kind):
             obs, *_, over = self.step(action)
@@ -125,22 +122,28 @@ class Player:
             obs = self.reset() if over else obs
         return obs if self._outcome() == history["outcome"] else None
 
-    @property
-    def _random(self) -> np.random.BitGenerator:
-        return self.env.unwrapped.np_random.bit_generator
+    def _is_plain(self, obs: Any, info: Mapping[str, Any]) -> bool:
+        """Whether `obs` can be stored as it is. This common case skips the cost of `description.record`."""
+        if type(obs) is not np.ndarray or obs.shape != self._shape or obs.dtype is not self._dtype:
+            return False
+        return not info or masks.KEY not in info
+
+    def _random_state(self) -> Mapping[str, Any]:
+        rng: Any = self.env.unwrapped.np_random  # dm_control's is a legacy RandomState
+        return rng.bit_generator.state if isinstance(rng, np.random.Generator) else rng.get_state(legacy=False)
+
+    def _set_random_state(self, state: Mapping[str, Any]) -> None:
+        rng: Any = self.env.unwrapped.np_random
+        if isinstance(rng, np.random.Generator):
+            rng.bit_generator.state = state
+        else:
+            rng.set_state(state)
 
     def _checked(self, result: Any) -> tuple[Any, dict[str, Any]]:
-        name, space = self.description.name, self.description.observation_space
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            name = self.description.name
             raise UsageError(f"The reset of {name} must return (observation, info), not {result!r:.80}")
-        if not self._fitted:
-            if not records.fits(space, result[0]):
-                raise UsageError(
-                    f"{name} returned an observation of {records.outline(result[0])}, "
-                    f"but observation_space is {space}; make the two agree"
-                )
-            self._fitted = True
         return result
 
     def _outcome(self) -> str:
-        return repr((self._score, self._length, self._random.state))
+        return repr((self._score, self._length, self._random_state()))

@@ -19,9 +19,9 @@ class SerialEnvManager(EnvManager):
     """
 
     def __init__(self, env_fn: Sequence[EnvFactory], cfg: Mapping[str, Any] | None = None) -> None:
-        self._group = Group(check_factories(env_fn))
         self.settings = ManagerSettings.parse(cfg, "env.manager")
         self.settings.refuse_restarts()
+        self._group = Group(check_factories(env_fn), timeout=self.settings.timeout_in_process)
         self.num_envs = len(env_fn)
 
     @cached_property

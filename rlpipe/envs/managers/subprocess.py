@@ -131,7 +131,8 @@ class SubprocessEnvManager(EnvManager):
                 self._restarts += 1
                 log.warning("Restarting the worker of envs %d to %d. %s", share[0], share[-1], error)
                 self._workers.pop(share).end(_GRACE_AFTER_FAILURE)
-            seeds = [integer_seeds(seed_sequence(seed, "restart", self._restarts), 1)[0] for seed in self._seeds]
+            sequences = [seed_sequence(seed, "restart", self._restarts) for seed in self._seeds]
+            seeds = [integer_seeds(sequence, 1, self.seed_bits)[0] for sequence in sequences]
             failures = self._reset_shares(list(failures), seeds)
 
     def _start(self, shares: list[Share], description: EnvDescription | None) -> None:

@@ -4,19 +4,23 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from rlpipe.envs.guards import exit_error, no_exit
 from rlpipe.envs.managers.autoreset import Driver, Vector, driver_for
 from rlpipe.envs.managers.base import EnvManager, Step, join_steps
 from rlpipe.envs.managers.player import Episode
+from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import RunError, UsageError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class VectorEnvManager(EnvManager):
@@ -37,27 +41,24 @@ class VectorEnvManager(EnvManager):
 
     @cached_property
     def description(self) -> EnvDescription:
-        return self._start()[0].description
+        self._start()
+        with no_exit("The vector env"):
+            return self._drivers[0].description
 
     def close(self) -> None:
-        with ExitStack() as stack:
+        with no_exit("While closing, the vector env"), ExitStack() as stack:
             while self._drivers:
                 stack.callback(self._drivers.pop().env.close)
 
     def _reset(self, seeds: Sequence[int]) -> Any:
         self._scores[:] = self._lengths[:] = 0
-        pairs = zip(self._start(), self._split(seeds), strict=True)
-        return np.concatenate([driver.reset(part) for driver, part in pairs])
+        self._start()
+        return np.concatenate(self._drive(lambda driver, part: driver.reset(part), seeds, 0))
 
     def _step(self, actions: Array) -> Step:
         if not self._drivers:
             raise UsageError("The envs have not started; call reset before step")
-        try:
-            results = [driver.step(part) for driver, part in zip(self._drivers, self._split(actions), strict=True)]
-        except UsageError:
-            raise
-        except Exception as error:
-            raise RunError(f"The vector env of {self.description.name} raised {error!r}") from error
+        results = self._drive(lambda driver, part: driver.step(part), actions, self._steps + 1)
         step, over = join_steps([step for step, _ in results]), np.concatenate([over for _, over in results])
         self._scores += step.reward
         self._lengths += 1
@@ -66,10 +67,26 @@ class VectorEnvManager(EnvManager):
         reward = np.sign(step.reward) if self._clip_rewards else step.reward
         return step._replace(reward=reward.astype(np.float32), episodes=episodes)
 
-    def _split(self, values: Any) -> list[Any]:
-        return [values] if len(self._drivers) == 1 else [values[i : i + 1] for i in range(self.num_envs)]
+    def _drive(self, call: Callable[[Driver, Any], T], values: Any, step: int) -> list[T]:
+        """Call each driver with its envs' share of `values`, and name the env in any failure."""
+        name, is_split = self.description.name, len(self._drivers) > 1
+        results: list[T] = []
+        try:
+            for index, driver in enumerate(self._drivers):
+                results.append(call(driver, values[index : index + 1] if is_split else values))
+        except UsageError:
+            raise
+        except Misfit as misfit:
+            row = len(results) if is_split else misfit.row
+            who = f"The vector env of {name}" if row is None else f"Env {row} of {name}"
+            raise (RunError if step else UsageError)(misfit.report(who, step)) from None
+        except SystemExit as request:
+            raise exit_error(f"The vector env of {name}", request) from request
+        except Exception as error:
+            raise RunError(f"The vector env of {name}, at step {step}, raised {error!r}") from error
+        return results
 
-    def _start(self) -> list[Driver]:
+    def _start(self) -> None:
         if not self._drivers:
             self._add(self.num_envs)
             if not self._drivers[0].keeps_in_step:
@@ -81,10 +98,10 @@ class VectorEnvManager(EnvManager):
                 self.close()
                 for _ in range(self.num_envs):
                     self._add(1)
-        return self._drivers
 
     def _add(self, count: int) -> None:
-        env = self._env_fn(count)
+        with no_exit("While being made, the vector env"):
+            env = self._env_fn(count)
         if not isinstance(env, VectorEnv) or env.num_envs != count:
             raise UsageError(f"env_fn({count}) must return a gymnasium.vector.VectorEnv of {count} envs, not {env!r}")
         self._drivers.append(driver_for(env))

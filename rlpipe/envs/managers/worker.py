@@ -20,6 +20,7 @@ import gymnasium
 from rlpipe.envs.managers.channel import Channel
 from rlpipe.envs.managers.group import Group
 from rlpipe.envs.managers.player import EnvFactory, Player
+from rlpipe.envs.managers.seeded import SeededGroup
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.utils.errors import RunError, UsageError
 
@@ -59,7 +60,7 @@ def _open(
     channel: Channel, factories: list[bytes], specs: dict[str, bytes], first: int, description: EnvDescription | None
 ) -> Group:
     makers = [partial(_make_env, factory, specs) for factory in factories]
-    return Group(makers, first, description, partial(_TrackedPlayer, channel))
+    return SeededGroup(makers, first, description, partial(_TrackedPlayer, channel))
 
 
 def _serve(channel: Channel) -> None:
@@ -73,7 +74,8 @@ def _serve(channel: Channel) -> None:
             except UsageError as error:
                 reply = UsageError, str(error)
             except RunError as error:
-                reply = RunError, f"{error}\n{''.join(traceback.format_exception(error.__cause__)).rstrip()}"
+                trace = traceback.format_exception(error.__cause__) if error.__cause__ else []
+                reply = RunError, f"{error}\n{''.join(trace)}".rstrip()
             channel.send(reply)
 
 

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.actions import ActionCodec
+from rlpipe.envs.spaces.checks import ValueCheck, check_form
 from rlpipe.envs.spaces.observations import ChannelAxis, ObservationCodec, observation_codec
 from rlpipe.envs.spaces.records import Array, Space
 from rlpipe.envs.spaces.serialization import space_from_json, space_to_json
@@ -30,6 +31,8 @@ class EnvDescription:
     mask_in_info: bool = False
     """Whether the env offers `info["action_mask"]`."""
     channel_axis: ChannelAxis = "auto"
+    running_statistics: tuple[str, ...] = ()
+    """The env's wrappers that keep running statistics, such as `NormalizeObservation`. Weights files omit it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EnvDescription, tuple(getattr(self, each.name) for each in fields(self))
@@ -88,13 +91,34 @@ class EnvDescription:
         return records.record_type(self.raw_space)
 
     def record(self, observation: Any, info: Mapping[str, Any], ended: bool = False) -> Any:
-        """What the env returned, as a row of `record_type` can be assigned it."""
+        """Convert what the env returned so that it can be assigned to a row of `record_type`, or raise `Misfit`."""
+        check_form(self.observation_space, observation)
         if not self.mask_in_info:
+            self.refuse_unused_mask(observation, info)
             return records.pack(self.observation_space, observation)
         if masks.KEY not in info and not ended:
             raise UsageError(f'{self.name} offers info["{masks.KEY}"], but this info lacks it; pass it at every step')
         mask = masks.flat_mask(info[masks.KEY], self.actions) if masks.KEY in info else True
         return records.pack(self.observation_space, observation), mask
+
+    def refuse_unused_mask(self, observation: Any, info: Mapping[str, Any]) -> None:
+        """Refuse an action mask from an env that is not `masked`, since the policy would take illegal actions."""
+        if self.masked or not self.actions.choices:
+            return
+        if info and masks.KEY in info:
+            raise UsageError(
+                f"{self.name} has {masks.KEY} in a later info, but not in that of its first reset(); "
+                "add it to that of reset() too"
+            )
+        if isinstance(observation, dict) and masks.KEY in observation:
+            raise UsageError(
+                f"{self.name} has {masks.KEY} in an observation, but not in its observation_space; "
+                "add it there, and return it from both reset() and step()"
+            )
+
+    def check_values(self, rows: Array, terminal: Array | None = None) -> None:
+        """Raise `Misfit` for a row that holds NaN or infinity, or lies outside a discrete space."""
+        self._value_check(rows["0"] if self.mask_in_info else rows, terminal)
 
     def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
         """Observations for a network; or if the env is `masked`, a `Batch` of `obs` and `action_mask`."""
@@ -124,6 +148,10 @@ class EnvDescription:
     def from_json(cls, data: dict[str, Any]) -> "EnvDescription":
         observations, actions = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
         return cls(data["env_id"], observations, actions, data["mask_in_info"], data.get("channel_axis", "shorter"))
+
+    @cached_property
+    def _value_check(self) -> ValueCheck:
+        return ValueCheck(self.observation_space)
 
     @cached_property
     def _mask_field(self) -> str | None:

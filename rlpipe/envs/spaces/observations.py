@@ -52,10 +52,10 @@ def observation_codec(space: Space, channel_axis: ChannelAxis = "auto") -> Obser
 
 def _is_image(space: spaces.Box) -> bool:
     rank = len(space.shape)
-    return rank == 3 or (_has_pixels(space) and (rank == 4 or (rank == 2 and min(space.shape) > 4)))
+    return rank == 3 or (has_pixels(space) and (rank == 4 or (rank == 2 and min(space.shape) > 4)))
 
 
-def _has_pixels(space: spaces.Box) -> bool:
+def has_pixels(space: spaces.Box) -> bool:
     return bool(space.dtype == np.uint8 and space.high.max() == 255)
 
 
@@ -89,7 +89,7 @@ class _Image(ObservationCodec):
         super().__init__(space)
         *frames, first, middle, last = space.shape if len(space.shape) > 2 else (1, *space.shape)
         self._channels_last = len(space.shape) > 2 and _has_channels_last(first, middle, last, channel_axis)
-        self._pixels = _has_pixels(space)
+        self._pixels = has_pixels(space)
         channels, height, width = (last, first, middle) if self._channels_last else (first, middle, last)
         self.shape = (channels * int(np.prod(frames)), height, width)
 

@@ -13,8 +13,11 @@ from rlpipe.compute.threads import torch_threads
 from rlpipe.data.batch import Batch, tree_map
 from rlpipe.data.buffer.storage import Storage
 from rlpipe.data.memory import check_replay_fits, check_rollout_fits
+from rlpipe.envs.images import warn_of_unscaled_images
 from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
 from rlpipe.envs.managers.player import Episode
+from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
 from rlpipe.framework.runtime import Task
@@ -36,8 +39,12 @@ def as_manager(envs: object) -> EnvManager:
 
 
 def check_fit(cfg: Config, policy: Policy[Any], envs: EnvManager) -> None:
-    """Have the envs read images as the config says, and refuse a policy that cannot act in them."""
-    envs.description.settle_channel_axis(cfg.env.channel_axis, partial(check_env, policy))
+    """Have the envs draw seeds and read images as the config says, and refuse a policy that cannot act in them."""
+    settings = EnvSettings.parse(cfg.env, "env")
+    envs.seed_bits = settings.seed_bits
+    if not settings.compat_0_1:
+        refuse_running_statistics(envs.description)
+    envs.description.settle_channel_axis(settings.channel_axis, partial(check_env, policy))
 
 
 def _with_rows(old: Batch, new: Batch, rows: list[int]) -> dict[str, Any]:
@@ -67,6 +74,8 @@ class _Collector(Random, ABC):
 
     def on_start(self, task: Task) -> None:
         check_fit(self.cfg, self.policy, self.envs)
+        warn_of_running_statistics(self.envs.description)
+        warn_of_unscaled_images(self.envs.description, self.cfg.policy.model.get("normalize_obs", False))
         for stage in task.active():  # of this node, which need not hold the learner's buffer
             for written in getattr(stage.middleware, "writes", None) or ():
                 if isinstance(written, Storage):
@@ -109,7 +118,7 @@ class _Collector(Random, ABC):
 
     def _start_episodes(self, ctx: OnlineRLContext) -> None:
         purpose = f"collect from {ctx.env_step}" if ctx.env_step else "collect"
-        self._obs = self.envs.reset(integer_seeds(self.seeds(purpose), self.envs.num_envs))
+        self._obs = self.envs.reset(self.envs.seeds(self.seeds(purpose)))
         self._cut(list(range(self.envs.num_envs)), ctx)
 
     @cached_property

@@ -78,3 +78,16 @@ def test_bad_factories_are_explained():
     ]:
         with pytest.raises(UsageError, match=message):
             play(env_fn, 0)
+
+
+def test_making_an_env_takes_no_look_at_the_others():
+    looks = []
+
+    class Watched(Counter):
+        @property
+        def unwrapped(self):
+            looks.append(self)
+            return self
+
+    play([Watched] * 100, 0)
+    assert looks.count(looks[0]) < 20

@@ -65,6 +65,12 @@ def test_a_next_step_env_with_no_known_partial_reset_is_split(env_fn, caplog):
     assert "a vector env of its own" in caplog.text
 
 
+@pytest.mark.slow
+def test_async_workers_without_shared_memory_take_no_false_step():
+    envs = VectorEnvManager(lambda n: AsyncVectorEnv([Counter] * n, shared_memory=False, context="spawn"), 2)
+    assert [step.next_obs[:, 0].tolist() for step in trajectory(envs, 5)[1]] == [[n, n] for n in (1, 2, 3, 1, 2)]
+
+
 def test_every_step_of_native_cartpole_follows_from_the_one_before(caplog):
     cfg = {"env_id": "CartPole-v1", "kwargs": {"max_episode_steps": 20}, "manager": {"type": "vector"}}
     obs, steps = trajectory(make_manager(cfg, 4), 100)
