@@ -4,7 +4,7 @@ import signal
 from functools import partial
 
 import pytest
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import rlpipe
 from rlpipe import RunError
@@ -30,6 +30,14 @@ def test_sys_exit_in_an_env_is_a_failure(manager, where):
 def test_sys_exit_in_a_worker_is_reported_with_its_traceback():
     with pytest.raises(RunError, match=r"(?s)Env 1 .* called sys\.exit\(0\).*in step"):
         trajectory(SubprocessEnvManager([Counter, partial(Quitter, "step")], {"workers": 1}), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_async_vector_env_whose_worker_exits_fails_and_closes(order):
+    env_fns = [Counter, partial(Quitter, "step")][::order]
+    with pytest.raises(RunError, match="at step 1, lost a worker"):
+        trajectory(VectorEnvManager(lambda n: AsyncVectorEnv(env_fns, context="spawn"), 2), 1)
 
 
 @pytest.mark.parametrize("where", ["make", "step", "close"])

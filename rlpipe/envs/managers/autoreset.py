@@ -85,6 +85,14 @@ class Driver:
                 obs[over] = self._rows(*self._restart(over, actions))[over]
         return Step(next_obs, reward, terminated, truncated, obs, {}), over
 
+    def kill_workers(self) -> None:
+        """Stop an `AsyncVectorEnv` that has lost a worker. Its `close` would wait for that worker's step for ever."""
+        if isinstance(env := self.env.unwrapped, AsyncVectorEnv):
+            for process in env.processes:
+                process.kill()
+                process.join()
+            env.closed = True
+
     def _rows(self, obs: Any, info: dict[str, Any]) -> Array:
         description, count = self.description, self.env.num_envs
         check_form(description.observation_space, obs, (count,))

@@ -80,6 +80,12 @@ class VectorEnvManager(EnvManager):
             row = len(results) if is_split else misfit.row
             who = f"The vector env of {name}" if row is None else f"Env {row} of {name}"
             raise (RunError if step else UsageError)(misfit.report(who, step)) from None
+        except (EOFError, ConnectionError) as error:
+            self._drivers[len(results)].kill_workers()
+            raise RunError(
+                f"The vector env of {name}, at step {step}, lost a worker or a connection: {error!r}. "
+                "An env may have crashed or called sys.exit; set env.manager.type to base to debug it in this process."
+            ) from error
         except SystemExit as request:
             raise exit_error(f"The vector env of {name}", request) from request
         except Exception as error:
