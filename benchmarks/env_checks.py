@@ -15,7 +15,7 @@ from rlpipe.envs import EnvDescription, EnvManager
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.managers.player import Player
 
-ENVS, STEPS, ROUNDS = 8, 100, 200
+ENVS, STEPS, ROUNDS = 8, 50, 400
 
 
 def microseconds_per_step(envs: EnvManager, checked: bool) -> float:
@@ -31,12 +31,11 @@ def microseconds_per_step(envs: EnvManager, checked: bool) -> float:
         return (time.process_time() - began) / (STEPS * ENVS) * 1e6
 
 
-def microseconds_per_trained_step(steps: int = 20_480) -> float:
+def microseconds_per_trained_step(steps: int = 8192) -> float:
     overrides = {"env.stop_value": None, "policy.eval.evaluator.eval_freq": 0, "env.collector_env_num": ENVS}
     with TemporaryDirectory() as folder:
-        rlpipe.train("cartpole_ppo", steps=1024, out=f"{folder}/warm", overrides=overrides)
         began = time.process_time()
-        rlpipe.train("cartpole_ppo", steps=steps, out=f"{folder}/timed", overrides=overrides)
+        rlpipe.train("cartpole_ppo", steps=steps, out=folder, overrides=overrides)
         return (time.process_time() - began) / steps * 1e6
 
 
@@ -44,6 +43,6 @@ if __name__ == "__main__":
     with closing(make_manager({"env_id": "CartPole-v1"}, ENVS)) as manager:
         rounds = [[microseconds_per_step(manager, checked) for checked in (True, False)] for _ in range(ROUNDS)]
     with_checks, without = np.min(rounds, axis=0)
-    cost, whole = with_checks - without, microseconds_per_trained_step()
+    cost, whole = with_checks - without, min(microseconds_per_trained_step() for _ in range(6))
     print(f"An env step takes {with_checks:.2f} microseconds with the checks, and {without:.2f} without")
     print(f"That is {cost:.2f}, or {cost / whole:.1%} of the {whole:.0f} that PPO takes for an env step")

@@ -124,7 +124,7 @@ class Player:
 
     def _is_plain(self, obs: Any, info: Mapping[str, Any]) -> bool:
         """Whether `obs` can be stored as it is. This common case skips the cost of `description.record`."""
-        if type(obs) is not np.ndarray or obs.shape != self._shape or obs.dtype is not self._dtype:
+        if type(obs) is not np.ndarray or obs.shape != self._shape or obs.dtype != self._dtype:
             return False
         return not info or masks.KEY not in info
 
