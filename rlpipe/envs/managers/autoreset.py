@@ -40,8 +40,9 @@ class Driver:
     def description(self) -> EnvDescription:
         env, spec = self.env, self.env.unwrapped.spec
         found = EnvDescription(spec.id if spec else None, env.single_observation_space, env.single_action_space)
-        masked = found.may_have_mask_in_info and masks.KEY in env.reset(seed=0)[1]
-        return replace(found, mask_in_info=masked, running_statistics=running_statistics(env))
+        found = replace(found, mask_in_info=found.may_have_mask_in_info and masks.KEY in env.reset(seed=0)[1])
+        found.running_statistics = running_statistics(env)
+        return found
 
     @property
     def keeps_in_step(self) -> bool:

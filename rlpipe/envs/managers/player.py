@@ -54,7 +54,9 @@ class Player:
         """Return the env's full description. This may reset the env, to see whether its info has an action mask."""
         may_mask = self._game is None and self.description.may_have_mask_in_info
         masked = may_mask and masks.KEY in self._checked(self.env.reset(seed=0))[1]
-        return replace(self.description, mask_in_info=masked, running_statistics=running_statistics(self.env))
+        found = replace(self.description, mask_in_info=masked)
+        found.running_statistics = running_statistics(self.env)
+        return found
 
     def adopt(self, description: EnvDescription) -> None:
         self.description = description

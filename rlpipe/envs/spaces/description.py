@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -31,11 +31,12 @@ class EnvDescription:
     mask_in_info: bool = False
     """Whether the env offers `info["action_mask"]`."""
     channel_axis: ChannelAxis = "auto"
-    running_statistics: tuple[str, ...] = ()
+    running_statistics: tuple[str, ...] = field(default=(), init=False, compare=False)
     """The env's wrappers that keep running statistics, such as `NormalizeObservation`. Weights files omit it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EnvDescription, tuple(getattr(self, each.name) for each in fields(self))
+        arguments = tuple(getattr(self, each.name) for each in fields(self) if each.init)
+        return EnvDescription, arguments, {"running_statistics": self.running_statistics}
 
     @property
     def name(self) -> str:
