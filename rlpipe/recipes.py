@@ -34,6 +34,7 @@ from rlpipe.utils.command import launched_rank
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import set_pkg_seed
+from rlpipe.utils.seeding import integer_seeds, seed_global_generators
 from rlpipe.utils.torchrun import DistContext
 
 
@@ -115,7 +116,10 @@ def _run_node(
         if roles:
             task.add_role(roles[task.router.node_id])
         set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
-        for middleware in pipeline(cfg, make_policy(), exchanges=bool(roles)):
+        policy = make_policy()
+        if task.router.node_id or get_rank():  # an env in this process may draw from np.random or random
+            seed_global_generators(integer_seeds(task.seeds("global generators", cfg.seed), 1)[0])
+        for middleware in pipeline(cfg, policy, exchanges=bool(roles)):
             task.use(middleware)
         task.run()
     return task.run_path or Path()

@@ -138,6 +138,11 @@ class Returning(Reinforce):
         return self.update(self.loss, data.flatten())
 
 
+class Column(Reinforce):
+    def explore(self, inputs, generator):
+        return {"action": super().explore(inputs, generator)["action"][:, None]}
+
+
 class Misshapen(Reinforce):
     def greedy(self, inputs):
         return {"action": self.model(inputs.obs)}
@@ -154,6 +159,7 @@ class Misshapen(Reinforce):
         (Lacking, "lacks build, explore, greedy, learn"),
         (OffWithoutReplay, "derive its Settings from rlpipe.policy.OffPolicySettings"),
         (Returning, "must yield"),
+        (Column, r"Column.explore does not suit CartPole-v1: the action should be int64 of shape \[8\]"),
         (Misshapen, r"the action should be int64 of shape \[2\], but is torch.float32 of shape \[2, 2\]"),
     ],
 )

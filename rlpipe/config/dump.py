@@ -37,12 +37,6 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The settings that both configs have, with different values."""
-    before, after = flattened(old), flattened(new)
-    return {key: (value, after[key]) for key, value in before.items() if after.get(key, value) != value}
-
-
 def as_yaml(config: Mapping[str, Any]) -> str:
     return yaml.dump(as_data(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 

@@ -11,10 +11,18 @@ RESUME_VARIABLE = "RLPIPE_RESUME"
 AUTO = "auto"
 """In place of a folder to resume: the one that `exp_name` names, if a run has begun there."""
 
-_IN_VERSION_0_1 = {"env.channel_axis": "shorter", "env.compat_0_1": True}
-"""How runs behaved before their configs had these keys."""
-_DEFAULT_CHANGED = ("policy.learn.target_kl",)
-"""Keys that every stored config of an algorithm that has them states."""
+_ADDED = ("env.channel_axis", "env.compat_0_1", "policy.learn.kl_guard")
+"""The keys whose default is not what runs did before their configs had them."""
+
+
+def stored_config(path: Path) -> dict[str, Any]:
+    """A run's `config.yaml`. If version 0.1 wrote it, keys are added that say how that version behaved."""
+    config: dict[str, Any] = load_config(path)
+    if not has(config, "env.channel_axis"):
+        earlier = {"env.channel_axis": "shorter", "env.compat_0_1": True, "policy.learn.optimizer": "adam"}
+        is_ppo = has(config, "policy.learn.clip_schedule") and not has(config, "policy.learn.kl_guard")
+        config = load_config(config, earlier | ({"policy.learn.kl_guard": None} if is_ppo else {}))
+    return config
 
 
 def keep_stored_defaults(config: dict[str, Any], folder: str | os.PathLike[str] | None = None) -> None:
@@ -24,8 +32,9 @@ def keep_stored_defaults(config: dict[str, Any], folder: str | os.PathLike[str] 
         return
     path = Path(str(config.get("exp_name", "run")) if folder == AUTO else folder).expanduser() / "config.yaml"
     if path.is_file() and path.stat().st_size:
-        stored = load_config(path)
-        stated = {key: lookup(stored, key) for key in (*_IN_VERSION_0_1, *_DEFAULT_CHANGED) if has(stored, key)}
-        for key, value in (_IN_VERSION_0_1 | stated).items():
-            if not has(config, key):
-                assign(config, key, value)
+        stored, optimizer = stored_config(path), "policy.learn.optimizer"
+        for key in _ADDED:
+            if has(stored, key) and not has(config, key):
+                assign(config, key, lookup(stored, key))
+        if has(config, optimizer) and lookup(config, optimizer) == lookup(load_config(path), optimizer):
+            assign(config, optimizer, lookup(stored, optimizer))  # version 0.1 kept that key, but did not use it

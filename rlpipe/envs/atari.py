@@ -14,6 +14,7 @@ from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.lazy import require
+from rlpipe.utils.machine import usable_cores
 
 FRAME_SKIP, FRAME_STACK, SCREEN_SIZE = 4, 4, 84
 
@@ -153,7 +154,7 @@ def make_vector_atari(settings: EnvSettings, count: int) -> gymnasium.vector.Vec
     try:
         env: gymnasium.vector.VectorEnv[Any, Any, Any] = require("ale_py", "atari").AtariVectorEnv(
             num_envs=count,
-            **kwargs,
+            **{"num_threads": min(count, usable_cores()), **kwargs},
             autoreset_mode="SameStep",
             stack_num=settings.frame_stack or FRAME_STACK,
             noop_max=settings.noop_max,

@@ -15,9 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def action_problem(outputs: object, count: int, env: EnvDescription) -> str | None:
-    """For what `greedy` returned for `count` observations."""
+    """For what `greedy` or `explore` returned for `count` observations."""
     if not (isinstance(outputs, dict) and isinstance(action := outputs.get("action"), Tensor)):
-        return f'greedy should return {{"action": tensor}}, but returned a {type(outputs).__name__}'
+        return f'it should return {{"action": tensor}}, but returned a {type(outputs).__name__}'
     example = env.actions.sample(count, np.random.default_rng(0))
     if action.shape == example.shape and action.is_floating_point() == (example.dtype.kind == "f"):
         return None

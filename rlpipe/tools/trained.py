@@ -1,7 +1,9 @@
 """A trained policy, loaded from its weights file alone."""
 
+import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,12 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm, find_code
 from rlpipe.run.folder import Run
+from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.weights import load_weights
 from rlpipe.tools.export import export_onnx
 from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 _ONLY_FOR_TRAINING = ("optimizer", "optimizer_kwargs", "param_groups")
 
@@ -74,6 +79,8 @@ def load_policy(
     if not path.is_file():
         path = Run.open(path).weights_path(checkpoint)
     weights, header = load_weights(path)
+    if checkpoint is None and path.stem == "best" and header["train_iter"] == 0 and _is_trained(path.with_stem("last")):
+        log.warning("%s has untrained weights, the best that were evaluated; the trained ones are in last", path)
     if header["custom_model"] and model is None:
         name = header["custom_model"]
         raise UsageError(f"{path} holds your own model; load it in Python with load_policy(run, model={name}(...))")
@@ -89,3 +96,9 @@ def load_policy(
     except RuntimeError as error:
         raise UsageError(f"The model is not built like the one in {path}: {error}") from None
     return TrainedPolicy(policy, EnvDescription.from_json(header["env"]))
+
+
+def _is_trained(path: Path) -> bool:
+    with suppress(DamagedFile):
+        return bool(load_weights(path)[1]["train_iter"])
+    return False

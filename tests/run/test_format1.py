@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import rlpipe
+from rlpipe.config import load_config
 from rlpipe.run import Run
 from rlpipe.tools.evaluate import evaluate_run
 
@@ -34,3 +35,10 @@ def test_a_run_of_format_1_acts_and_resumes_as_it_did(name, returns, updates, we
     resumed = rlpipe.load_policy(run, checkpoint="last").policy.weights()
     assert sum(each.double().abs().sum().item() for each in resumed.values()) == pytest.approx(weights, rel=1e-4)
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_a_key_that_format_1_kept_without_using_it_still_has_no_effect():
+    path = Path(shutil.copytree(Path(__file__).with_name("format1") / "ppo", "ppo"), "config.yaml")
+    path.write_text(path.read_text().replace("  learn:\n", "  learn:\n    optimizer: radam\n"))
+    learn = load_config(rlpipe.resume(path.parent, steps=240).config_path).policy.learn
+    assert (learn.optimizer, learn.kl_guard) == ("adam", None)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.threads import torch_threads
 from rlpipe.data.batch import Batch, tree_map
 from rlpipe.data.buffer.storage import Storage
@@ -25,6 +26,7 @@ from rlpipe.framework.scheduler import Role
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import Policy, label, policy_of
 from rlpipe.policy.checks import check_env
+from rlpipe.policy.protocols import action_problem
 from rlpipe.utils.distributed import pulse, totals
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import integer_seeds
@@ -69,6 +71,7 @@ class _Collector(Random, ABC):
         default = getattr(self.policy.settings, "random_collect_size", 0)
         self.random_collect_size: int = default if random_collect_size is None else random_collect_size
         self._obs: Any = None
+        self._has_acted = False
         self._memory = self._actor.first_memory(self.envs.num_envs)
         self._streams = np.zeros(self.envs.num_envs, np.int64)
 
@@ -148,7 +151,12 @@ class _Collector(Random, ABC):
         if ctx.env_step < self.random_collect_size:
             return inputs | {"action": env.actions.sample(self.envs.num_envs, self.rng, inputs.get("action_mask"))}
         knobs = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
-        return inputs | self._actor(Batch(inputs | knobs), self._noise)
+        outputs = self._actor(Batch(inputs | knobs), self._noise)
+        if not self._has_acted:
+            self._has_acted = True
+            if problem := action_problem(dict(to_tensors(Batch(outputs), CPU).items()), self.envs.num_envs, env):
+                raise UsageError(f"{type(self.policy).__name__}.explore does not suit {env.name}: {problem}")
+        return inputs | outputs
 
     def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
         """Give these envs new streams. Returns bootstrap where a stream ends, as they do at a time limit."""

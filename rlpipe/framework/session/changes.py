@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from rlpipe.config.dump import flattened
-from rlpipe.config.loading import load_config
+from rlpipe.config.stored import stored_config
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.weights import load_weights
@@ -13,7 +13,8 @@ from rlpipe.utils.errors import UsageError
 
 Changes = dict[str, tuple[Any, Any]]
 
-_FIXED = ("seed", "policy.type", "policy.model", "policy.learn.optimizer", "env.env_id", "env.channel_axis")
+_OPTIMIZER = "policy.learn.optimizer"
+_FIXED = ("seed", "policy.type", "policy.model", _OPTIMIZER, "env.env_id", "env.channel_axis")
 _FOUND_LATER = ("env.env_id", *(f"policy.model.{key}" for key in ("obs_shape", "action_shape", "action_space")))
 """Null in the config of a script that makes its own envs."""
 _OPTIONAL = (
@@ -50,11 +51,12 @@ def _as_last_run(run: Run) -> dict[str, Any]:
             return flattened(config)
     if not (run.config_path.is_file() and run.config_path.stat().st_size):  # it was killed as it was being made
         return {}
-    settings = flattened(load_config(run.config_path))
+    settings = flattened(stored_config(run.config_path))
     with suppress(UsageError):  # version 0.1 kept no second copy of the config, but its weights have much of it
         header, recipe = load_weights(run.weights_path("last"))[1], Origin.read(run).recipe
         if recipe and not recipe["custom_model"]:  # so the config alone decided what the header says
-            settings |= {key: x for key, x in flattened({"policy": header["policy"]}).items() if key in settings}
+            trained_with = flattened({"policy": header["policy"]})
+            settings |= {key: trained_with[key] for key in trained_with.keys() & settings.keys() - {_OPTIMIZER}}
             trained_on, named = header["env"]["env_id"], str(settings["env.env_id"]).rpartition(":")[2]
             if trained_on and named not in (trained_on, trained_on.rpartition("-v")[0]):
                 settings["env.env_id"] = trained_on
