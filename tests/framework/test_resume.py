@@ -21,6 +21,7 @@ from rlpipe.framework import Task
 from rlpipe.framework import middleware as mw
 from rlpipe.policy import PPOPolicy
 from rlpipe.recipes import pipeline, resume
+from rlpipe.run.weights import load_weights
 from rlpipe.utils import set_pkg_seed
 from tests.framework.resuming import (
     ALGORITHMS,
@@ -65,9 +66,18 @@ def test_a_run_that_crashes_and_resumes_equals_one_that_never_did(name, caplog):
 @pytest.mark.parametrize("changes", [DQN, PPO], ids=["dqn", "ppo"])
 def test_a_larger_budget_gives_the_longer_run_wherever_the_folder_has_moved(changes, capsys):
     cfg = config(changes, {"snapshot.every_seconds": None})
-    rlpipe.train(cfg, out="whole")
-    rlpipe.train(cfg, steps=300, out="short").path.rename("moved")  # it ends between two rows of metrics
+    whole = rlpipe.train(cfg, out="whole")
+    short = rlpipe.train(cfg, steps=300, out="short")  # it ends between two rows of metrics
+    closing = [row for row in short.metrics if "eval_return" in row][-1]
+    short.path.rename("moved")
     assert main(["resume", "moved", "--steps", str(STEPS)]) == 0
+
+    # The short run's closing evaluation, which the whole run never made, also competes for `best`.
+    evaluations = [closing, *(row for row in whole.metrics if "eval_return" in row)]
+    winner = max(evaluations, key=lambda row: (row["eval_return"], row["env_step"]))
+    assert load_weights(Path("moved/ckpt/best.safetensors"))[1]["env_step"] == winner["env_step"]
+    for name in ("whole", "moved"):
+        Path(name, "ckpt/best.safetensors").unlink()
     assert outcome("moved") == outcome("whole")
     assert capsys.readouterr().out.startswith(f"Finished after {STEPS} env steps")
     assert load_config("moved/config.yaml").max_env_step == STEPS

@@ -33,7 +33,8 @@ def test_the_folder_holds_the_documented_files(run):
 
 def test_metric_rows_are_paced_by_steps_and_the_rest_is_written_at_the_end(run):
     rows = [(row["env_step"], row["train_iter"], row.get("eval_return"), "loss" in row) for row in run.metrics]
-    assert rows == [(0, 0, 3, False), (16, 2, None, True), (24, 3, 3, False), (32, 4, None, True), (40, 5, None, True)]
+    assert rows[:4] == [(0, 0, 3, False), (16, 2, None, True), (24, 3, 3, False), (32, 4, None, True)]
+    assert rows[4:] == [(40, 5, 3, False), (40, 5, None, True)]  # the closing evaluation, and the rest
 
 
 def tensorboard_scalars(run_path):
@@ -48,7 +49,7 @@ def tensorboard_scalars(run_path):
 
 def test_tensorboard_holds_the_same_numbers(run):
     scalars = tensorboard_scalars(run.path)
-    assert [each[1:] for each in scalars if each[0] == "eval_return"] == [(0, 3), (24, 3)]
+    assert [each[1:] for each in scalars if each[0] == "eval_return"] == [(0, 3), (24, 3), (40, 3)]
     assert [each[1:] for each in scalars if each[0] == "episode_length"] == [(16, 3), (32, 3), (40, 3)]
 
 

@@ -86,9 +86,8 @@ def test_ctrl_c_takes_its_snapshot_though_it_has_also_ended_the_reader_of_stderr
 
     def interrupt():
         os.dup2(writer, 2)
-        monkeypatch.setattr(
-            sys, "stderr", SimpleNamespace(write=lambda text: os.write(2, text.encode()), flush=lambda: None)
-        )
+        stream = SimpleNamespace(write=lambda text: os.write(2, text.encode()), flush=lambda: None, fileno=lambda: 2)
+        monkeypatch.setattr(sys, "stderr", stream)
         signal.raise_signal(signal.SIGINT)
 
     try:
