@@ -32,7 +32,7 @@ assert package.is_relative_to(sys.prefix), f"rlpipe comes from {package}"
 shipped = files(package)
 wanted = files(checkout / "rlpipe") | {f"config/presets/{name}" for name in files(checkout / "configs")}
 assert shipped == wanted, f"missing: {wanted - shipped}; stray: {shipped - wanted}"
-assert {"py.typed", "policy/tapes/prelude.hpp", "config/presets/cartpole_ppo.yaml"} <= shipped
+assert {"py.typed", "compute/capture/prelude.hpp", "config/presets/cartpole_ppo.yaml"} <= shipped
 
 assert Run.open("alone").summary["env_step"] == 2048
 assert Run.open("job").summary["transitions_consumed"] == 4096

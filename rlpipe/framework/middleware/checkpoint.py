@@ -80,10 +80,20 @@ class CkptSaver(Bundled):
         newer = [path for path, header in headers.items() if path != best and header["env_step"] > task.ctx.env_step]
         set_aside(newer, folder.parent, "The weights go back to the snapshot")
         if best in headers and (settings := task.session.task_settings):
-            if headers[best].get("task", settings[1]) == settings[0]:
-                self._best_return = headers[best]["eval_return"]  # even if it is from after the snapshot
-            else:
-                _remove([best], folder, "The env or its evaluation has changed")
+            self._carry_best_over(best, *settings)
+            task.session.note_saved_best(self._best_return if best.exists() else None)
+
+    def _carry_best_over(self, path: Path, now: dict[str, Any], before: dict[str, Any]) -> None:
+        """`best` counts even if it is from after the snapshot. Where its task may have differed, it is scored again."""
+        (weights, header), evaluator, result = load_weights(path), current_task().session.evaluator, None
+        if header.get("task") != now and evaluator:
+            result = evaluator.evaluate_again(weights, header["env_step"], header["train_iter"])
+        has_its_score = result is None or math.isclose(result.mean_return, header["eval_return"], rel_tol=1e-3)
+        if header.get("task", before) == now and has_its_score:
+            self._best_return = header["eval_return"]
+        else:
+            _remove([path], path.parent, "The env or its evaluation has changed")
+            self.save_if_best(result)
 
     def save_if_best(self, result: Evaluation | None) -> None:
         if result and result is not self._best and result.mean_return >= self._best_return:

@@ -1,9 +1,10 @@
 """Periodic evaluation."""
 
-import copy
 import logging
 import math
 from typing import Any
+
+from torch import Tensor
 
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.framework.context import Evaluation, OnlineRLContext
@@ -50,30 +51,47 @@ class interaction_evaluator(Bundled):
         if not self._due.period or ctx.train_iter in (self._due.last, self._closed_at):
             return None
         self._closed_at = ctx.train_iter
-        self.evaluate(scratch := copy.copy(ctx))
-        return scratch.eval_output
+        result = self._play(ctx.env_step, ctx.train_iter)
+        if current_task().finish:  # after `run(max_step=...)`, a script may mean to go on
+            self._stop_if_solved(result)
+        return result
 
     def evaluate(self, ctx: OnlineRLContext) -> None:
         """Play the episodes now, and put the result in `ctx`."""
+        if self._due.period:
+            ctx.eval_output = self._play(ctx.env_step, ctx.train_iter)
+            ctx.eval_value = ctx.eval_output.mean_return
+            self._stop_if_solved(ctx.eval_output)
+
+    def evaluate_again(self, weights: dict[str, Tensor], env_step: int, train_iter: int) -> Evaluation | None:
+        """Score earlier weights on the present env, with the seeds that they had then."""
         if not self._due.period:
-            return
-        env = self.cfg.env
-        seeds = seed_sequence(self.cfg.seed, "evaluate", ctx.train_iter)
+            return None
+        present = self.policy.weights()
+        try:
+            self.policy.model.load_state_dict(weights)
+            return self._play(env_step, train_iter)
+        finally:
+            self.policy.model.load_state_dict(present)
+
+    def _play(self, env_step: int, train_iter: int) -> Evaluation:
+        env, seeds = self.cfg.env, seed_sequence(self.cfg.seed, "evaluate", train_iter)
         with self.policy.compute_backend.undisturbed():
             episodes = play(self.policy.eval_mode, self.envs, env.n_evaluator_episode, seeds, env.max_evaluator_steps)
         returns, lengths = [each.score for each in episodes], [each.length for each in episodes]
-        ctx.eval_output = Evaluation(returns, lengths, ctx.env_step, ctx.train_iter, self.policy.weights())
-        ctx.eval_value = ctx.eval_output.mean_return
-        if env.stop_value is not None and ctx.eval_value >= env.stop_value:
-            log.info("Solved at env step %d: evaluation returned %.1f", ctx.env_step, ctx.eval_value)
+        return Evaluation(returns, lengths, env_step, train_iter, self.policy.weights())
+
+    def _stop_if_solved(self, result: Evaluation) -> None:
+        if self.cfg.env.stop_value is not None and result.mean_return >= self.cfg.env.stop_value:
+            log.info("Solved at env step %d: evaluation returned %.1f", result.env_step, result.mean_return)
             task = current_task()
             task.finish = task.session.solved = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last": self._due.last}
+        return {"last": self._due.last, "closed_at": self._closed_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._due.last = state["last"]
+        self._due.last, self._closed_at = state["last"], state.get("closed_at")
 
     def close(self) -> None:
         self.envs.close()

@@ -39,8 +39,10 @@ log = logging.getLogger(__name__)
 
 
 @runtime_checkable
-class ClosesRuns(Protocol):
+class Evaluates(Protocol):
     def closing_evaluation(self, ctx: OnlineRLContext) -> Evaluation | None: ...
+
+    def evaluate_again(self, weights: dict[str, Any], env_step: int, train_iter: int) -> Evaluation | None: ...
 
 
 class Session:
@@ -104,6 +106,13 @@ class Session:
     @property
     def writes_files(self) -> bool:
         return get_rank() == 0 and self._task.has_role(Role.LEARNER)
+
+    @property
+    def evaluator(self) -> Evaluates | None:
+        """The learner's own evaluator. In a job, another node has that role."""
+        task = self._task
+        is_here = task.has_role(Role.LEARNER) and task.has_role(Role.EVALUATOR)
+        return next(iter(task.find(Evaluates)), None) if is_here else None
 
     @property
     def wall_seconds(self) -> float:
@@ -186,14 +195,16 @@ class Session:
         if self._archive:
             self._archive.recorder.record_evaluation(result, result.mean_return, self.wall_seconds)
 
+    def note_saved_best(self, mean_return: float | None) -> None:
+        """Have the summary describe the `best` weights that an earlier part of the run has left."""
+        if self._archive:
+            self._archive.recorder.best_eval_return = mean_return
+
     def _evaluate_last_weights(self) -> None:
         """After the last snapshot, so that a run that is taken further has the metrics of an unbroken one."""
-        task = self._task
-        evaluates_here = task.has_role(Role.LEARNER) and task.has_role(Role.EVALUATOR)
-        for evaluator in task.find(ClosesRuns)[:1] if evaluates_here else ():
-            if result := evaluator.closing_evaluation(task.ctx):
-                self.note_evaluation(result)
-                self._call_hooks("save_if_best", result)
+        if self.evaluator and (result := self.evaluator.closing_evaluation(self._task.ctx)):
+            self.note_evaluation(result)
+            self._call_hooks("save_if_best", result)
 
     def _open_checkpoints(self) -> None:
         if not self._opened:

@@ -54,7 +54,7 @@ EFFECTIVE = {
     "env.kwargs": {"max_episode_steps": 5},
     "env.wrappers": [{"TimeLimit": {"max_episode_steps": 5}}],
     "env.collector_env_num": 4,
-    "env.evaluator_env_num": (2, {"env.n_evaluator_episode": 4}),
+    "env.evaluator_env_num": (2, {"env.n_evaluator_episode": 4, "policy.eval.evaluator.eval_freq": 2}),
     "env.n_evaluator_episode": 3,
     "env.max_evaluator_steps": 2,
     "env.stop_value": 1,

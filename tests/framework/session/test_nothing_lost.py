@@ -11,10 +11,13 @@ import pytest
 
 import rlpipe
 from rlpipe import UsageError
+from rlpipe.config import load_config
 from rlpipe.config.dump import as_yaml
-from rlpipe.framework.middleware import CkptSaver, StepCollector
+from rlpipe.framework import Task
+from rlpipe.framework.middleware import CkptSaver, StepCollector, interaction_evaluator
+from rlpipe.recipes import pipeline
 from rlpipe.run import Run
-from rlpipe.run.weights import load_weights
+from rlpipe.run.weights import load_weights, save_weights
 from tests.framework.resuming import DQN, PPO, at_step, config, crashed, outcome
 from tests.kit import build, counters, mean_return, run, same_weights, settings
 
@@ -143,3 +146,43 @@ def test_a_budget_too_short_for_an_update_is_warned_of(overrides, cause, caplog)
     rlpipe.train(settings("dqn", overrides), steps=16)
     (warning,) = warnings(caplog)
     assert "with no update" in warning and cause in warning
+
+
+def test_best_stays_the_default_through_a_change_that_leaves_its_score_alone():
+    result = rlpipe.train(config(DQN), out="run")
+    before, weights = header("run", "best"), rlpipe.load_policy(result).policy.weights()
+    assert before["env_step"] < result.summary["env_step"]
+    rlpipe.resume(result, overrides={"env.kwargs.render_mode": "rgb_array"})
+    assert same_weights(rlpipe.load_policy(result).policy.weights(), weights)
+    assert header("run", "best")["eval_return"] == result.summary["best_eval_return"] == before["eval_return"]
+
+
+def test_the_best_of_a_format_1_run_is_scored_again_after_an_edit_that_cannot_be_noticed():
+    path = Path(shutil.copytree(FORMAT1 / "dqn", "run"), "config.yaml")
+    path.write_text(as_yaml(load_config(path, {"env.kwargs": {"max_episode_steps": 5}})))
+    assert rlpipe.resume("run", steps=240).summary["best_eval_return"] == header("run", "best")["eval_return"] == 5
+
+
+def test_the_summary_counts_a_best_from_after_the_snapshot():
+    result = rlpipe.train(config(PPO, {"policy.eval.evaluator.eval_freq": 1000}), steps=64, out="run")
+    path = result.path / "ckpt" / "best.safetensors"
+    weights, best = load_weights(path)
+    save_weights(path, weights, best | {"eval_return": 499.0})
+    assert rlpipe.resume(result, steps=96).summary["best_eval_return"] == 499
+
+
+def test_a_script_that_runs_its_task_in_parts_is_not_ended_by_a_closing_evaluation(monkeypatch):
+    def script(parts):
+        cfg, policy = build("ppo", {"env.stop_value": 1, "exp_name": "run", "max_env_step": 24})
+        evaluator = interaction_evaluator(cfg, policy.eval_mode, counters(3))
+        evaluator.load_state_dict({"last": 0})  # past the evaluation at the start
+        with Task().start() as task:
+            for each in (evaluator, *list(pipeline(cfg, policy))[1:]):
+                task.use(each)
+            for steps in parts:
+                task.run(steps)
+        return [row["env_step"] for row in Run.open("run").metrics if "eval_return" in row]
+
+    assert script([1, 1, 1, 1]) == [8, 16, 24]
+    monkeypatch.setenv("RLPIPE_RESUME", "run")
+    assert script([1, 1]) == [8, 16, 24]
