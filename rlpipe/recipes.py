@@ -115,7 +115,7 @@ def _run_node(
         task.session.recipe, task.session.resume = recipe, AUTO if resumes else None
         if roles:
             task.add_role(roles[task.router.node_id])
-        set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
+        set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda or cfg.policy.device not in (None, "cpu"))
         policy = make_policy()
         if task.router.node_id or get_rank():  # an env in this process may draw from np.random or random
             seed_global_generators(integer_seeds(task.seeds("global generators", cfg.seed), 1)[0])

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict
 from functools import partial
@@ -14,9 +14,12 @@ from torch import Tensor, nn
 from rlpipe.compute.capture import internals
 from rlpipe.compute.capture.captured import Captured, History
 from rlpipe.compute.capture.guard import Guard
+from rlpipe.compute.devices import choose_device, has_bf16
+from rlpipe.compute.precision import cast_hidden_layers
 from rlpipe.compute.schedule import Schedule
+from rlpipe.compute.settings import Compiles, ComputeOptions
 from rlpipe.compute.tensors import CPU, to_tensors
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, holds_tensors, to_arrays
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -26,7 +29,13 @@ Function = Callable[[Any, Batch], dict[str, Tensor]]
 
 _SMALL_MODEL = 500_000  # parameters; in a larger model, arithmetic outweighs the Python around it
 _MAX_ACTORS = 16  # pairs of an acting function and a generator
-_BUSY_UPDATE = 2**25  # parameters times rows, from which a second thread pays for waking it
+_BUSY_UPDATE = 2**25  # parameters times rows, from which a second thread of BLAS pays for waking it
+_HEAVY_UPDATE = 2**29  # and from which more threads beat one with compiled code
+_NOT_COMPILED = {
+    False: "",
+    True: ", uncompiled since the batch is under batch_size",
+    "auto": ", and will be compiled if the run is long enough",
+}
 
 
 class Step(Protocol):
@@ -39,26 +48,17 @@ class Step(Protocol):
 
 
 class Compute:
-    """Owns a policy's device, threads, learning-rate schedule, update steps and capture.
+    """Owns a policy's device, precision, threads, learning-rate schedule, update steps and capture.
 
-    Plain torch is the reference. On a CPU, acting and updating are replayed from tapes, or compiled, wherever that is
-    faster and gives the same results.
+    Plain torch is the reference. Acting and updating are replayed from tapes, compiled code or CUDA graphs wherever
+    that is faster and gives the same results.
     """
 
     def __init__(
-        self,
-        model: nn.Module | None = None,
-        *,
-        cuda: bool = False,
-        num_threads: int | None = None,
-        tape: bool = False,
-        compile: bool = False,
-        batch_size: int = 0,
+        self, model: nn.Module | None = None, settings: ComputeOptions | None = None, batch_size: int = 0
     ) -> None:
-        on_gpu = cuda and torch.cuda.is_available()
-        if cuda and not on_gpu:
-            log.info("policy.cuda is set, but there is no GPU: learning on the CPU")
-        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else CPU
+        settings = settings or ComputeOptions()
+        self.device = choose_device(settings.device, settings.cuda)
         self.model = None if model is None else model.to(self.device)
         self.schedule = Schedule()
         self.steps: list[Step] = []
@@ -69,16 +69,24 @@ class Compute:
         self._layers_guard = Guard() if model is None else Guard.on_layers(model)
         size = 0 if model is None else sum(parameter.numel() for parameter in model.parameters())
         is_small = size < _SMALL_MODEL and not any(isinstance(layer, nn.Conv2d) for layer in self.layers)
-        self._num_threads = num_threads
-        self._useful_threads = (2 if size * batch_size > _BUSY_UPDATE else 1) if is_small else None
+        is_heavy = not is_small or size * batch_size > _HEAVY_UPDATE
+        self._compiles = settings.compile if self.device == CPU else False
+        self._threads = settings.num_threads
+        self._useful_threads = None if is_heavy else 1
+        if is_small and settings.compile is False:  # BLAS does the arithmetic, and two threads serve it best
+            self._useful_threads = 2 if size * batch_size > _BUSY_UPDATE else 1
 
-        self._compiles = compile
+        self.precision = settings.precision
+        if self.precision == "auto":
+            self.precision = "bf16" if is_heavy and has_bf16(self.device) else "fp32"
+        self._cast_layers = 0 if model is None else cast_hidden_layers(model, self.precision == "bf16")
+
         self._plain_because: str | None = None
-        if on_gpu:
-            self._plain_because = "tapes and policy.compile are for the CPU"
-        elif not (compile or tape):
+        if not settings.tape and self._compiles is not True:
             self._plain_because = "policy.tape is false"
-        elif not (compile or is_small):
+        elif self.device.type == "meta":
+            self._plain_because = "there is nothing to replay on that device"
+        elif self.device == CPU and not is_small and self._compiles is not True:
             self._plain_because = "in a large or convolutional model, arithmetic takes the time"
         self._acting: dict[Hashable, Captured] = {}
         self._updating: dict[Hashable, Captured] = {}
@@ -130,6 +138,7 @@ class Compute:
         if self._layers_guard.changed(self.period):
             gone, self.layers = set(self.layers) - set(model.modules()), list(model.modules())
             self._layers_guard = Guard.on_layers(model)
+            cast_hidden_layers(model, self.precision == "bf16")
             if step := next((step for step in self.steps if step.module in gone), None):
                 raise UsageError(
                     f"The model's {type(step.module).__name__} was replaced, but it has an update step of its own; "
@@ -142,7 +151,18 @@ class Compute:
 
     def threads(self, available: int, learns: bool) -> int:
         """How many of torch's threads to use. A node that only acts takes one, since several share the cores."""
-        return self._num_threads or (min(available, self._useful_threads or available) if learns else 1)
+        return self._threads or (min(available, self._useful_threads or available) if learns else 1)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Make this policy's GPU the current one, with its precision, and afterwards put torch's settings back."""
+        with ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+                if self.precision == "tf32":
+                    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                    torch.set_float32_matmul_precision("high")
+            yield
 
     def is_finite(self) -> bool:
         return all(step.is_finite() for step in self.steps)
@@ -152,17 +172,23 @@ class Compute:
             internals.set_training(self.model, training)
             self.period = self.period and object()  # a user's `train` method may have run
 
-    def act(self, function: Function, generator: torch.Generator, inputs: Batch) -> dict[str, Any]:
-        """`function(generator, inputs)` in eval mode, from arrays to arrays."""
+    def act(self, function: Function, generator: torch.Generator, inputs: Batch, explores: bool) -> dict[str, Any]:
+        """`function(generator, inputs)` in eval mode: from arrays to arrays, or from tensors to tensors."""
         self.set_training(False)
-        if self._plain_because:
-            outputs = function(generator, to_tensors(inputs, self.device))
-            return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
-        if (captured := self._acting.get(key := (function, generator))) is None:
+        wants_tensors, captured = holds_tensors(inputs), self._acting.get(key := (function, generator))
+        if captured is None and not self._plain_because:
             if len(self._acting) >= _MAX_ACTORS:
                 del self._acting[next(iter(self._acting))]
-            captured = self._capture(self._acting, key, function, "Acting", _name(function))
-        return captured.on_arrays(generator, inputs, self.period)
+            compiles = self._compiles if explores else self._compiles is True  # evaluating starts no compiler
+            captured = self._capture(self._acting, key, function, "Acting", _name(function), compiles)
+        if captured and self.device == CPU:
+            if not wants_tensors:
+                return captured.on_arrays(generator, inputs, self.period)
+            arrays = captured.on_arrays(generator, to_arrays(inputs), self.period)
+            return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        inputs = to_tensors(inputs, self.device)
+        outputs = captured.on_tensors(generator, inputs, 0, self.period) if captured else function(generator, inputs)
+        return outputs if wants_tensors else {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
 
     def update(self, function: Function, loss: object, batch: Batch, usual_rows: int) -> dict[str, Tensor]:
         """`function(loss, batch)`, which is all or part of an update step."""
@@ -171,12 +197,14 @@ class Compute:
         if (captured := self._updating.get(key := (function, _code(loss)))) is None:
             index = self.steps.index(function.__self__)  # type: ignore[attr-defined]
             name = f"{_name(function)} of step {index} on {_name(loss)}"
-            captured = self._capture(self._updating, key, function, f"The update on {_name(loss)}", name)
+            captured = self._capture(
+                self._updating, key, function, f"The update on {_name(loss)}", name, self._compiles
+            )
         return captured.on_tensors(loss, batch, usual_rows, self.period)
 
     @property
     def replays(self) -> dict[str, int]:
-        """How often acting and updating have been replayed from a tape."""
+        """How often acting and updating have been replayed."""
         tables = {"acting": self._acting, "updating": self._updating}
         return {name: sum(each.replays for each in table.values()) for name, table in tables.items()}
 
@@ -188,12 +216,19 @@ class Compute:
         reason = self._plain_because or next((each.slow_because for each in captured if not each.replays), None)
         if reason or not captured:
             path = f"run in plain torch, because {reason or 'they use no UpdateStep'}"
+        elif self.device != CPU:
+            path = "are replayed from a CUDA graph"
         elif all(each.compiled for each in captured):
             path = "run as compiled C++"
         else:
-            path = "are replayed from a tape" + ", uncompiled since the batch is under batch_size" * self._compiles
+            path = f"are replayed from a tape{_NOT_COMPILED[self._compiles]}"
         threads = torch.get_num_threads()
-        log.info("Updates on %s, with %d thread%s, %s", self.device, threads, "s" * (threads > 1), path)
+        cast = f", {self._cast_layers} layers in bf16" if self.precision == "bf16" else ""
+        log.info("Updates on %s, with %d thread%s%s, %s", self.device, threads, "s" * (threads > 1), cast, path)
+        if self.precision == "tf32" and self.device == CPU:
+            log.info("policy.precision is tf32, which a CPU lacks: computing in fp32")
+        if self.precision == "bf16" and not has_bf16(self.device):
+            log.warning("This hardware emulates bf16, which is slower than fp32; set policy.precision to auto")
 
     def state_dict(self) -> dict[str, Any]:
         live = {id(each.history): each.saved_history() for each in (*self._acting.values(), *self._updating.values())}
@@ -206,10 +241,16 @@ class Compute:
         self._acting, self._updating = {}, {}
 
     def _capture(
-        self, table: dict[Hashable, Captured], key: Hashable, function: Function, what: str, name: str
+        self,
+        table: dict[Hashable, Captured],
+        key: Hashable,
+        function: Function,
+        what: str,
+        name: str,
+        compiles: Compiles,
     ) -> Captured:
         history = self._histories.setdefault(name, History())
-        table[key] = Captured(function, self._compiles, partial(self._warn, what), history)
+        table[key] = Captured(function, compiles, partial(self._warn, what), history, self.device)
         return table[key]
 
     def _warn(self, what: str, fate: str) -> None:

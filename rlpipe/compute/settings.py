@@ -1,8 +1,9 @@
-"""The keys under `policy.learn` that say how a gradient update is made."""
+"""The keys under `policy` that say where tensors are computed, and under `policy.learn` how an update is made."""
 
-from typing import Annotated, Any, Literal, Self
+import re
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from rlpipe.utils.imports import as_name
 from rlpipe.utils.settings import NonNegative, Positive, PositiveCount, Settings, folded
@@ -19,6 +20,35 @@ def _optimizer_name(value: Any) -> Any:
     if not isinstance(name, str) or folded(name) not in OPTIMIZERS:
         raise ValueError(f"Input should be one of {', '.join(OPTIMIZERS)}, or a class such as torch.optim:RAdam")
     return folded(name)
+
+
+def _device_name(value: Any) -> Any:
+    if value is not None and not re.fullmatch(r"auto|cpu|meta|cuda(:(0|[1-9][0-9]?))?", str(value)):
+        raise ValueError("Input should be auto, cpu, cuda, or a GPU by its index such as cuda:1")
+    return value and str(value)
+
+
+def _compile_mode(value: Any) -> Any:
+    try:
+        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("Input should be auto, true or false") from None
+
+
+Device = Annotated[str | None, BeforeValidator(_device_name)]
+Precision = Literal["fp32", "tf32", "bf16", "auto"]
+Compiles = Annotated[bool | Literal["auto"], BeforeValidator(_compile_mode)]
+
+
+class ComputeOptions(NamedTuple):
+    """The keys of the same names under `policy`. The defaults here are plain torch on the CPU."""
+
+    cuda: bool = False
+    device: Device = None
+    precision: Precision = "fp32"
+    num_threads: int | None = None
+    tape: bool = False
+    compile: Compiles = False
 
 
 class ParamGroup(Settings):

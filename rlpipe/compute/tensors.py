@@ -18,8 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 def to_tensors(arrays: Any, device: torch.device) -> Any:
     """Move an array or a `Batch` to `device`. Floats become float32; frames stay uint8."""
-    tensors = tree_map(_as_tensor, arrays)
-    return tensors if device == CPU else tree_map(partial(_upload, device), tensors)
+    return tree_map(partial(_as_tensor, device), arrays)
 
 
 def network_input(obs: Any) -> Any:
@@ -27,16 +26,17 @@ def network_input(obs: Any) -> Any:
     return tree_map(_as_float, obs)
 
 
-def _as_tensor(array: Any) -> Tensor:
+def _as_tensor(device: torch.device, array: Any) -> Tensor:
     tensor = torch.from_numpy(np.asarray(array, order="C")) if type(array) is np.ndarray else torch.as_tensor(array)
-    if (dtype := tensor.dtype) is torch.uint8 and tensor.ndim >= 4:
+    if (dtype := tensor.dtype) is torch.float64:
+        tensor = tensor.float()
+    elif dtype is torch.uint8 and tensor.ndim >= 4:
         _keep_freed_memory()
-    return tensor.float() if dtype is torch.float64 else tensor
-
-
-def _upload(device: torch.device, tensor: Tensor) -> Tensor:
-    """Through pinned memory, so that the host does not wait for the GPU's queue."""
-    return tensor.pin_memory().to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
+    if device is CPU and tensor.is_cpu:
+        return tensor
+    if tensor.is_cpu and device.type == "cuda":  # through pinned memory, so that the host need not wait for the GPU
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def _as_float(obs: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any
 
 from easydict import EasyDict
@@ -16,7 +15,7 @@ from rlpipe.config.paths import lookup
 from rlpipe.config.retired import successor
 from rlpipe.config.schema import TOP_LEVEL_KEYS, schema_for
 from rlpipe.config.stored import keep_stored_defaults
-from rlpipe.envs.factory import make_env
+from rlpipe.envs.factory import trial_env
 from rlpipe.policy.base import Policy
 from rlpipe.policy.checks import check_action_space
 from rlpipe.policy.registry import algorithm
@@ -105,8 +104,8 @@ def _complete_model(settings: Any, policy: type[Policy[Any]]) -> None:
     if "action_space" in type(model).model_fields and model.action_space is None:
         model.action_space = getattr(settings.policy, "action_space", None)  # where DI-engine has it too
     if settings.env.env_id is not None:
-        with closing(make_env(settings.env.model_dump())) as env:
-            check_action_space(policy, env.description)
-            settings.env.channel_axis = env.description.settle_channel_axis(settings.env.channel_axis, model.check_env)
-            for key, value in model.implied_by(env.description).items():
+        with trial_env(settings.env.model_dump()) as env:
+            check_action_space(policy, env)
+            settings.env.channel_axis = env.settle_channel_axis(settings.env.channel_axis, model.check_env)
+            for key, value in model.implied_by(env).items():
                 setattr(model, key, value)

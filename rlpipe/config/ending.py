@@ -1,11 +1,12 @@
 """An end for a run that was given only an algorithm and an env."""
 
 import logging
-from contextlib import closing
 from typing import Any
 
+import gymnasium
+
 from rlpipe.config.retired import successor
-from rlpipe.envs.factory import make_env
+from rlpipe.envs.factory import trial_env
 from rlpipe.envs.settings import EnvSettings
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,8 @@ def add_ending(config: Any) -> None:
     if "max_env_step" in config or "stop_value" in settings.model_fields_set:
         return
     settings.env_id = successor(settings.env_id or "") or settings.env_id
-    with closing(make_env(settings.model_dump())) as env:  # `module:Id` is registered only by making it
-        threshold = getattr(env.unwrapped.spec, "reward_threshold", None)
+    with trial_env(settings.model_dump()) as env:  # `module:Id` is registered only by making it
+        threshold = getattr(gymnasium.registry.get(env.env_id or ""), "reward_threshold", None)
     config["max_env_step"], ending = _BUDGET, f"after {_BUDGET:,} env steps"
     if threshold is not None:
         config["env"]["stop_value"] = float(threshold)

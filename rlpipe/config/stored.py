@@ -11,15 +11,19 @@ RESUME_VARIABLE = "RLPIPE_RESUME"
 AUTO = "auto"
 """In place of a folder to resume: the one that `exp_name` names, if a run has begun there."""
 
-_ADDED = ("env.channel_axis", "env.compat_0_1", "policy.learn.kl_guard")
-"""The keys whose default is not what runs did before their configs had them."""
+_ADDED = ("env.channel_axis", "env.compat_0_1", "policy.learn.kl_guard", "policy.compile", "policy.storage")
+"""The keys whose default is not what runs of version 0.1 did."""
+
+_UNUSED_IN_0_1 = {"policy.learn.optimizer": "adam", "policy.device": None, "policy.precision": "fp32"}
+_UNUSED_IN_0_1 |= {"policy.storage": "host"}
+"""Keys that its configs could hold to no effect, with the value that does what it did."""
 
 
 def stored_config(path: Path) -> dict[str, Any]:
     """A run's `config.yaml`. If version 0.1 wrote it, keys are added that say how that version behaved."""
     config: dict[str, Any] = load_config(path)
     if not has(config, "env.channel_axis"):
-        earlier = {"env.channel_axis": "shorter", "env.compat_0_1": True, "policy.learn.optimizer": "adam"}
+        earlier = {"env.channel_axis": "shorter", "env.compat_0_1": True, **_UNUSED_IN_0_1}
         is_ppo = has(config, "policy.learn.clip_schedule") and not has(config, "policy.learn.kl_guard")
         config = load_config(config, earlier | ({"policy.learn.kl_guard": None} if is_ppo else {}))
     return config
@@ -32,9 +36,10 @@ def keep_stored_defaults(config: dict[str, Any], folder: str | os.PathLike[str] 
         return
     path = Path(str(config.get("exp_name", "run")) if folder == AUTO else folder).expanduser() / "config.yaml"
     if path.is_file() and path.stat().st_size:
-        stored, optimizer = stored_config(path), "policy.learn.optimizer"
+        stored, written = stored_config(path), load_config(path)
         for key in _ADDED:
             if has(stored, key) and not has(config, key):
                 assign(config, key, lookup(stored, key))
-        if has(config, optimizer) and lookup(config, optimizer) == lookup(load_config(path), optimizer):
-            assign(config, optimizer, lookup(stored, optimizer))  # version 0.1 kept that key, but did not use it
+        for key in _UNUSED_IN_0_1:
+            if has(config, key) and has(stored, key) and lookup(config, key) == lookup(written, key):
+                assign(config, key, lookup(stored, key))

@@ -95,7 +95,7 @@ class Batch:
     @staticmethod
     def stack(batches: Sequence["Batch"]) -> "Batch":
         """Join batches along a new first dimension."""
-        joined: Batch = tree_map(lambda *arrays: np.array(arrays), *batches)
+        joined: Batch = tree_map(_stack, *batches)
         return joined
 
     @staticmethod
@@ -110,7 +110,24 @@ register(Batch, "Batch", lambda batch: batch._fields, Batch)
 
 
 def _library(array: Any) -> Any:
-    return sys.modules["torch"] if type(array).__module__.startswith("torch") else np
+    torch = sys.modules.get("torch")
+    return torch if isinstance(array, getattr(torch, "Tensor", ())) else np
+
+
+def _stack(*arrays: Any) -> Any:
+    return _library(arrays[0]).stack(arrays) if holds_tensors(arrays[0]) else np.array(arrays)
+
+
+def holds_tensors(tree: Any) -> bool:
+    """Whether an array or a `Batch` is of torch's tensors, going by its first field."""
+    while isinstance(tree, Batch):
+        tree = next(iter(tree._fields.values()), None)
+    return type(tree) is not np.ndarray and _library(tree) is not np
+
+
+def to_arrays(tree: Any) -> Any:
+    """An array, a tensor or a `Batch` in NumPy. Tensors on the CPU share their memory."""
+    return tree_map(lambda each: each.numpy(force=True) if holds_tensors(each) else each, tree)
 
 
 def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:

@@ -17,7 +17,6 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.machine import control_groups
 
 _ROW = 26  # bytes beside the observation: an action, a reward, two flags, a stream and a link
-_STEP = 1000  # the Python objects of one step of all envs, until the steps are stacked
 
 
 def check_replay_fits(capacity: int, obs: Any = None, next_obs: Any = None) -> None:
@@ -32,9 +31,9 @@ def check_replay_fits(capacity: int, obs: Any = None, next_obs: Any = None) -> N
 
 
 def check_rollout_fits(steps: int, envs: int, obs: Any) -> None:
-    """Stacking holds each observation three times: in its step, as `obs` and as `next_obs`."""
-    row = _ROW + 3 * sum(leaf.nbytes for _, leaf in leaves(obs))
-    _require(steps * (envs * row + _STEP), f"A rollout of {steps * envs:,} transitions", "policy.collect.n_sample")
+    """It holds each observation twice: as `obs` and as `next_obs`."""
+    row = _ROW + 2 * sum(leaf.nbytes for _, leaf in leaves(obs))
+    _require(steps * envs * row, f"A rollout of {steps * envs:,} transitions", "policy.collect.n_sample")
 
 
 def memory_limit(root: Path = Path("/")) -> float:

@@ -1,14 +1,17 @@
 """Making envs and managers from the config's `env` section."""
 
+import importlib
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
+from gymnasium.vector import VectorEnv
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import PLAIN_ID, AtariEnv, is_atari, make_vector_atari
@@ -20,6 +23,7 @@ from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.envs.managers.vector import VectorEnvManager
 from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.wrappers import Env, wrapper
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import search_current_folder
@@ -42,6 +46,14 @@ def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
         return _make_single(cfg)
 
 
+@contextmanager
+def trial_env(cfg: Mapping[str, Any]) -> Iterator[EnvDescription]:
+    """Make an env for the length of the block, to learn its spaces."""
+    is_vector = _has_only_vector_form(EnvSettings.parse(cfg, "env"))
+    with closing(make_manager(cfg, 1) if is_vector else make_env(cfg)) as env:
+        yield env.description
+
+
 def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) -> EnvManager:
     """The manager that `env.manager.type` names. Only for `training` do Atari envs clip rewards and end at a life."""
     cfg = {**cfg, "is_train": training}
@@ -51,7 +63,7 @@ def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) 
         log.warning(
             "Atari ignores env.kwargs.max_episode_steps, as in version 0.1; set env.compat_0_1 to false to use it"
         )
-    if kind == "vector":
+    if kind == "vector" or (kind == "auto" and _has_only_vector_form(settings)):
         settings.manager.refuse_restarts()
         if settings.wrappers:
             raise UsageError("env.wrappers wrap single envs; set env.manager.type to base or subprocess")
@@ -63,9 +75,24 @@ def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) 
     return manager([partial(_make_single, cfg)] * count, cfg.get("manager"))
 
 
+def _has_only_vector_form(settings: EnvSettings) -> bool:
+    module, _, name = (settings.env_id or "").rpartition(":")
+    if module and settings.manager.type in ("auto", "vector") and not settings.manager.max_restarts:
+        who = f"While being made, {settings.env_id}"
+        with time_limit(who, settings.manager.timeout_in_process), no_exit(who), _making(settings):
+            importlib.import_module(module)
+    spec = gymnasium.registry.get(name)
+    return spec is not None and spec.entry_point is None
+
+
 def _make_single(cfg: Mapping[str, Any]) -> EnvAdapter:
     settings = EnvSettings.parse(cfg, "env")
     wrappers = _wrappers(settings)
+    if _has_only_vector_form(settings):
+        raise UsageError(
+            f"{settings.env_id} has only a vector_entry_point, so it cannot run or be filmed as a single env; "
+            "set env.manager.type to vector"
+        )
     if is_atari(settings):
         env: Env = AtariEnv(settings)
     else:
@@ -89,7 +116,17 @@ def _make_vector(settings: EnvSettings, count: int) -> Vector:
         if is_atari(settings):
             return make_vector_atari(settings, count)
         with _making(settings) as env_id:
-            return gymnasium.make_vec(env_id, count, **settings.kwargs)
+            if not _has_only_vector_form(settings):
+                return gymnasium.make_vec(env_id, count, **settings.kwargs)
+            spec = gymnasium.spec(env_id.rpartition(":")[2])  # `make_vec` would overwrite a spec that EnvPool needs
+            entry: Any = spec.vector_entry_point
+            limit = {} if spec.max_episode_steps is None else {"max_episode_steps": spec.max_episode_steps}
+            env: Any = (entry if callable(entry) else load_env_creator(entry))(
+                num_envs=count, **limit | spec.kwargs | settings.kwargs
+            )
+            if isinstance(env, VectorEnv) and env.unwrapped.spec is None:
+                env.unwrapped.spec = spec
+            return cast(Vector, env)
 
 
 @contextmanager

@@ -33,15 +33,17 @@ def middleware(
     load_state_dict: Callable[[Any], None] | None = None,
     close: Callable[[], None] | None = None,
     name: str | None = None,
+    takes_tensors: bool | None = None,
 ) -> Callable[[M], M]:
     """Declare on a function what a class would declare as attributes and methods.
 
-    Without `writes`, the function may write anything.
+    Without `writes`, the function may read and write anything. With `takes_tensors`, experience need not be NumPy.
     """
     if (state_dict is None) != (load_state_dict is None):
         raise UsageError("A middleware with state needs both state_dict and load_state_dict")
     declared: dict[str, object] = {"role": role, "reads": _names(reads), "name": name, "close": close}
     declared |= {"writes": writes and _names(writes), "state_dict": state_dict, "load_state_dict": load_state_dict}
+    declared["takes_tensors"] = takes_tensors
 
     def declare(function: M) -> M:
         vars(function).update({key: value for key, value in declared.items() if value is not None})

@@ -16,15 +16,27 @@ from rlpipe.functional.gaussian import gaussian_log_density
 
 
 def uniform_like(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Uniform noise in (0, 1), shaped like `like`. It is drawn on the CPU, so a seed means the same on any device."""
-    return torch.empty(like.shape).uniform_(1e-30, 1, generator=generator).to(like.device)
+    """Uniform noise in (0, 1), shaped like `like`."""
+    return _blank(like, generator).uniform_(1e-30, 1, generator=generator).to(like.device)
 
 
 def normal_like(like: Tensor, generator: torch.Generator | np.random.Generator) -> Tensor:
     """Standard normal noise shaped like `like`, from the generator that `explore` or `learn` is given."""
     if isinstance(generator, np.random.Generator):
-        return torch.from_numpy(generator.standard_normal(like.shape, np.float32)).to(like.device)
-    return torch.empty(like.shape).normal_(generator=generator).to(like.device)
+        if like.is_cpu:
+            return torch.from_numpy(generator.standard_normal(like.shape, np.float32))
+        generator = device_generator(generator, like.device)
+    return _blank(like, generator).normal_(generator=generator).to(like.device)
+
+
+def device_generator(rng: np.random.Generator, device: torch.device) -> torch.Generator:
+    """A generator for noise on `device`, seeded from `rng`."""
+    generator = torch.Generator("cpu" if device.type == "meta" else device)
+    return generator.manual_seed(int(rng.integers(2**63)))
+
+
+def _blank(like: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.empty(like.shape, device=like.device if like.is_meta else generator.device)
 
 
 def mask_scores(scores: Tensor, mask: Tensor) -> Tensor:

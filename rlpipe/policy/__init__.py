@@ -6,7 +6,7 @@ from rlpipe.compute.tensors import network_input
 from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.policy.actor_critic import HasValues, actor_critic_outputs, estimate_advantages
 from rlpipe.policy.base import Policy
-from rlpipe.policy.batches import agreed, as_sequences, minibatches, replay_loss
+from rlpipe.policy.batches import agreed, as_sequences, minibatches, replay_loss, valid_rows
 from rlpipe.policy.protocols import actor_critic_problem, twin_critic_problem
 from rlpipe.policy.settings import (
     ClippedLearnSettings,
@@ -60,6 +60,7 @@ __all__ = [
     "network_input",
     "replay_loss",
     "twin_critic_problem",
+    "valid_rows",
 ]
 __getattr__ = lazy_exports(
     __name__, {"rlpipe.policy.algorithms": ["DQNPolicy", "PPGOffPolicy", "PPOPolicy", "SACPolicy", "TD3Policy"]}

@@ -7,6 +7,7 @@ import torch
 
 from rlpipe.compute.backend import Compute, Function
 from rlpipe.data.batch import Batch
+from rlpipe.data.columns import like
 from rlpipe.envs.spaces.records import Array
 
 
@@ -18,14 +19,14 @@ class Owner(Protocol):
 
 
 class Actor:
-    """Chooses actions with the model in eval mode. It takes and returns NumPy arrays."""
+    """Chooses actions with the model in eval mode. It returns NumPy arrays for arrays, and tensors for tensors."""
 
     def __init__(self, policy: Owner, choose: Function, explores: bool) -> None:
         self.policy, self._choose, self.explores = policy, choose, explores
 
     def __call__(self, inputs: Batch, generator: torch.Generator = torch.default_generator) -> dict[str, Any]:
         """The `action` for each row of `inputs.obs`, and what else the policy records."""
-        return self.policy.compute_backend.act(self._choose, generator, inputs)
+        return self.policy.compute_backend.act(self._choose, generator, inputs, self.explores)
 
     def first_memory(self, count: int) -> dict[str, Array]:
         """The recurrent `state` with which `count` episodes start. Without a recurrent model, nothing."""
@@ -36,4 +37,5 @@ class Actor:
         """The recurrent `state` for the step after the one that gave `outputs`. It is reset where an episode ended."""
         if not self.policy.state_size:
             return {}
-        return {"state": outputs["next_state"] * ~(terminated | truncated)[:, None]}
+        state = outputs["next_state"]
+        return {"state": state * like(state, ~(terminated | truncated))[:, None]}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.compute.backend import Compute
+from rlpipe.compute.settings import ComputeOptions
 from rlpipe.compute.tensors import network_input, to_tensors
 from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch
@@ -17,6 +18,7 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.functional.returns import td_target
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.policy.actor import Actor
+from rlpipe.policy.batches import end_to_end, valid_rows
 from rlpipe.policy.live import LiveSettings
 from rlpipe.policy.protocols import action_problem
 from rlpipe.policy.rewards import RewardScale
@@ -53,6 +55,8 @@ class Policy(ABC, Generic[S]):
     """The entries of `ctx.collect_kwargs` that `explore` needs."""
     views: ClassVar[tuple[str, ...]] = ()
     """The names of the buffer views that it learns from, if it takes several."""
+    skips_invalid_rows: ClassVar[bool] = False
+    """Whether `learn` leaves out a rollout's rows that are not `valid`. If not, it gets the others as `[rows, 1]`."""
     fixed_settings: tuple[str, ...] = ()
     """Keys that only `build` reads, such as `learn.alpha`. A change to one during a run is refused."""
 
@@ -72,8 +76,8 @@ class Policy(ABC, Generic[S]):
         if not isinstance(model, nn.Module):
             raise UsageError(f"model must be an instance of torch.nn.Module, not {model!r}")
         self.model = model
-        options = {name: getattr(settings, name) for name in ("cuda", "num_threads", "tape", "compile")}
-        self.compute_backend = Compute(model, batch_size=settings.learn.batch_size, **options)
+        options = ComputeOptions(*(getattr(settings, name) for name in ComputeOptions._fields))
+        self.compute_backend = Compute(model, options, settings.learn.batch_size)
         self.device = self.compute_backend.device
         self.live_settings = LiveSettings(settings, cfg)
         self.reward_scale = RewardScale(settings, self.device)
@@ -146,13 +150,16 @@ class Policy(ABC, Generic[S]):
         return self
 
     def train_on(self, data: Batch, rng: np.random.Generator, remaining: float = 1.0) -> list[Metrics]:
-        """Run `learn` on arrays, with the fraction `remaining` of the step budget left."""
+        """Run `learn` on arrays or tensors, with the fraction `remaining` of the step budget left."""
         compute = self.compute_backend
         self.remaining = compute.schedule.remaining = remaining
         self.__state.begin()
         compute.check_model(self.model)
         compute.set_training(True)
-        updates = compute.activating(lambda: self.__updates(to_tensors(data, self.device), rng))
+        tensors = to_tensors(data, self.device)
+        if "valid" in data and not self.skips_invalid_rows:
+            tensors = end_to_end(tensors) if tensors.valid.ndim == 2 else valid_rows(tensors)
+        updates = compute.activating(lambda: self.__updates(tensors, rng))
         if updates:
             compute.announce()
             for metrics in updates:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from rlpipe.compute.tensors import to_tensors
+from rlpipe.compute.tensors import CPU
 from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.functional.returns import episode_continues
+from rlpipe.model.distributions import device_generator
 from rlpipe.utils.distributed import largest, on_any_rank
 
 
@@ -17,11 +19,16 @@ def minibatches(rows: Batch, size: int, rng: np.random.Generator, length: int = 
 
     Every rank gets as many as the rank with the most rows, or they could not average their gradients.
     """
-    order, own_count = rng.permutation(-(-len(rows) // length)), -(-len(rows) // size)
+    device, runs, own_count = leaves(rows)[0][1].device, -(-len(rows) // length), -(-len(rows) // size)
+    if device == CPU:
+        order = torch.from_numpy(rng.permutation(runs))
+    else:
+        order = torch.randperm(runs, generator=device_generator(rng, device), device=device)
     if (count := largest(own_count)) > own_count:
-        order = np.resize(order, count * size // length)
-    order = (order[:, None] * length + np.arange(length)).ravel() % len(rows)  # the last run is filled from the first
-    for indices in to_tensors(order, leaves(rows)[0][1].device).split(size):
+        order = order[torch.arange(count * size // length, device=device) % runs]
+    if length > 1:  # the last run is filled from the first
+        order = (order[:, None] * length + torch.arange(length, device=device)).ravel() % len(rows)
+    for indices in order.split(size):
         batch = rows.map(lambda field: field.index_select(0, indices))  # noqa: B023
         if "linked" in batch:
             batch.linked = batch.linked.view(-1, length)
@@ -36,6 +43,19 @@ def as_sequences(rollout: Batch, *names: str) -> Batch:
     continues = episode_continues(rollout.terminated, rollout.truncated, rollout.stream)
     linked = continues.roll(1, 0)  # an env's last step is never continued
     return Batch(rollout.select(*names), linked=linked).map(lambda field: field.transpose(0, 1)).flatten()
+
+
+def valid_rows(rows: Batch) -> Batch:
+    """Flat `rows` without those that only reset an env, which their field `valid` marks if they have one."""
+    if "valid" not in rows:
+        return rows
+    kept = rows.valid.nonzero()[:, 0]
+    return rows.select(*(name for name in rows.keys() if name != "valid")).map(lambda field: field[kept])  # noqa: SIM118
+
+
+def end_to_end(rollout: Batch) -> Batch:
+    """The valid rows of a `[steps, envs]` rollout as `[rows, 1]`, one env's after another's."""
+    return valid_rows(rollout.map(lambda field: field.transpose(0, 1)).flatten()).map(lambda field: field[:, None])
 
 
 def replay_loss(batch: Batch, losses: Tensor, td_error: Tensor) -> tuple[Tensor, Metrics]:

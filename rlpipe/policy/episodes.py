@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequence, max_steps: int) -> list[Episode]:
     """Play `count` episodes. Each env has a fixed share: taking the first to finish would favour short ones."""
     owed = np.bincount(np.arange(count) % envs.num_envs, minlength=envs.num_envs)
-    episodes = []
+    episodes, envs.may_mark_rows, envs.may_give_tensors = [], True, False
     playing = np.zeros(envs.num_envs, bool)
     while owed.any():
         if not playing.any():  # at the start, and when only envs whose episode was cut still owe any
@@ -34,7 +34,7 @@ def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequen
             continue
         obs, memory = step.obs, actor.next_memory(chosen, step.terminated, step.truncated)
         scores += step.reward
-        lengths += 1
+        lengths += 1 if envs.valid is None else envs.valid
         for index, episode in step.episodes.items():
             scores[index] = lengths[index] = 0
             if playing[index]:

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlpipe.compute.capture.guard import Guard
+from rlpipe.compute.settings import ComputeOptions
 from rlpipe.policy.settings import PolicySettings
 from rlpipe.policy.state import is_plain
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Settings
 
 _READ_AT_THE_START = (
-    *("type", "cuda", "num_threads", "tape", "compile", "model", "eval", "other", "priority", "random_collect_size"),
+    *("type", "model", "eval", "other", "priority", "random_collect_size", "storage", *ComputeOptions._fields),
     *("learn.optimizer", "learn.optimizer_kwargs", "learn.param_groups"),
 )
 

@@ -1,12 +1,13 @@
 """Reward normalisation."""
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, to_arrays
 from rlpipe.functional.returns import episode_continues
 from rlpipe.model.normalizer import RunningMoments
 from rlpipe.policy.settings import PolicySettings
@@ -32,13 +33,16 @@ class RewardScale:
     def observe(self, trajectories: Batch) -> None:
         if not self._settings.reward_norm:
             return
-        gamma, sums = self._settings.gamma, trajectories.reward.astype(np.float64)
-        decay = gamma * episode_continues(trajectories.terminated, trajectories.truncated, trajectories.stream)
-        sums[0] += [gamma * self._sums.pop(stream, 0.0) for stream in trajectories.stream[0].tolist()]
+        steps = to_arrays(trajectories.select("reward", "terminated", "truncated", "stream", "valid"))
+        gamma, sums = self._settings.gamma, steps.reward.astype(np.float64)
+        decay = gamma * episode_continues(steps.terminated, steps.truncated, steps.stream)
+        sums[0] += gamma * np.array(list(map(self._sums.pop, steps.stream[0].tolist(), repeat(0.0))))
         for t in range(1, len(sums)):
             sums[t] += decay[t - 1] * sums[t - 1]
-        going = ~(trajectories.terminated[-1] | trajectories.truncated[-1])
-        self._sums.update(zip(trajectories.stream[-1, going].tolist(), sums[-1, going].tolist(), strict=True))
+        going = ~(steps.terminated[-1] | steps.truncated[-1])
+        self._sums.update(zip(steps.stream[-1, going].tolist(), sums[-1, going].tolist(), strict=True))
+        if not (sums := sums[steps.valid] if "valid" in steps else sums).size:
+            return
         self._moments.update(torch.from_numpy(sums).to(self._unit.device))
         self._unit.copy_((self._moments.var + 1e-8).sqrt())
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from rlpipe.compute.settings import GradClipType, UpdateSettings
+from rlpipe.compute.settings import Compiles, Device, GradClipType, Precision, UpdateSettings
 from rlpipe.model.base import ModelSettings
 from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Settings
 
@@ -128,13 +128,19 @@ class PolicySettings(Settings):
     type: str | None = None
     """The algorithm: a bundled one by name, or your own as `module:Class`."""
     cuda: bool = False
-    """Learn on a GPU if there is one."""
+    """Learn on a GPU if there is one. `device` overrides it."""
+    device: Device = None
+    """`cpu`, `cuda`, a GPU such as `cuda:1`, or `auto` for a GPU if there is one. Left out, `cuda` decides."""
+    precision: Precision = "fp32"
+    """Of the hidden layers. `auto` is `bf16` where the hardware has it and the model is large enough to gain."""
+    storage: Literal["auto", "host", "device"] = "auto"
+    """Experience as NumPy arrays (`host`) or as tensors on the `device`. `auto` is `device` for GPUs and tensors."""
     num_threads: PositiveCount | None = None
-    """Torch's CPU threads. Left out, a small model gets one or two, and a large one torch's default."""
+    """Torch's CPU threads. Left out, a small model gets one, and a large one torch's default."""
     tape: bool = True
-    """Replay the recorded kernels of a small model on a CPU, which is much faster. Turn it off to use a debugger."""
-    compile: bool = False
-    """Compile acting and the update to native code on a CPU. It needs a C++ compiler."""
+    """Replay recorded kernels, from a tape on a CPU or a CUDA graph on a GPU. Turn it off to use a debugger."""
+    compile: Compiles = "auto"
+    """Compile tapes to native code on a CPU. `auto` does so once a run is long enough, if there is a C++ compiler."""
     reward_norm: bool = False
     """Learn from rewards divided by the running standard deviation of their discounted sum."""
     model: ModelSettings = Field(default_factory=ModelSettings)

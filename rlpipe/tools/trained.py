@@ -26,6 +26,7 @@ from rlpipe.utils.errors import UsageError
 log = logging.getLogger(__name__)
 
 _ONLY_FOR_TRAINING = ("optimizer", "optimizer_kwargs", "param_groups")
+_ON_ANY_MACHINE = {"cuda": False, "device": "cpu", "precision": "fp32", "storage": "host", "compile": False}
 
 
 class TrainedPolicy:
@@ -88,7 +89,7 @@ def load_policy(
         raise UsageError(f"{path} does not describe an env, because its pipeline had no collector or evaluator")
     find_code(header["algorithm"], header.get("code"))
     learn = {key: value for key, value in header["policy"]["learn"].items() if key not in _ONLY_FOR_TRAINING}
-    settings = {**header["policy"], "type": None, "cuda": False, "compile": False, "learn": learn}
+    settings = {**header["policy"], **_ON_ANY_MACHINE, "type": None, "learn": learn}
     with torch.random.fork_rng(devices=[]):  # building a model must not move the caller's generator
         policy = algorithm(header["algorithm"])(settings, model)
     try:

@@ -1,8 +1,9 @@
-"""How much of the machine this process may use."""
+"""What the machine has, and how much of it this process may use."""
 
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 
@@ -19,6 +20,15 @@ def usable_cores(root: Path = Path("/")) -> int:
             if quota > 0:
                 cores = min(cores, quota // period)
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+@cache
+def cpu_features() -> frozenset[str]:
+    """The processor's vendor and flags, as Linux names them. On another system, none."""
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return frozenset(word for x in lines if x.startswith(("flags", "vendor_id")) for word in x.split()[2:])
+    return frozenset()
 
 
 def control_groups(controller: str, root: Path) -> Iterator[tuple[int, Path]]:

@@ -22,16 +22,18 @@ ONLY = {
     "Bundled": "",
     "BundledModel": "",
     "EnvDescription": "action_space actions.choices actions.dimensions name observation_space",
-    "EnvManager": "close reset step",
+    "EnvManager": "close may_mark_rows reset step valid",
     "Policy": "Model Settings action_kinds bootstrap build collect_mode device eval_mode explore explores_with"
     " fixed_settings greedy learn learn_mode load_state_dict model names on_policy output_problem remaining"
-    " separate_networks settings state_dict state_size views",
+    " separate_networks settings skips_invalid_rows state_dict state_size views",
     "ReplayBuffer": "count learned load_state_dict push sample size state_dict use view",
     "Run": "config_path metrics open path summary weights_path",
     "Task": "add_role ctx emit finish has_role labels match_labels off on once role router.is_active router.node_id"
     " run run_path seeds serial start use use_wrapper wait_for wrap",
     "UpdateStep": "__call__ steps",
 }
+# Optional parameters that came after a release. The form without them keeps its line, so that the pin only gains.
+ADDED = {"middleware": {"takes_tensors"}, "UpdateStep.__init__": {"decay"}}
 
 
 def public_modules():
@@ -42,14 +44,18 @@ def public_modules():
             yield importlib.import_module(".".join(parts).removesuffix(".__init__"))
 
 
-def signature(function):
+def signature(function, without=()):
     """Each form of it, without annotations, whose text varies with the libraries' versions."""
     forms = []
     for form in map(inspect.signature, get_overloads(function) or [function]):
         public = [each for name, each in form.parameters.items() if name != "self" and not name.startswith("_")]
-        bare = [each.replace(annotation=each.empty) for each in public]
+        bare = [each.replace(annotation=each.empty) for each in public if each.name not in without]
         forms.append(str(form.replace(parameters=bare, return_annotation=form.empty)))
     return " or ".join(forms)
+
+
+def signatures(name, function):
+    return dict.fromkeys(name + signature(function, x) for x in (ADDED.get(function.__qualname__, ()), ()))
 
 
 def members(kind):
@@ -76,10 +82,10 @@ def python_lines():
         if first != name:
             yield f"{name} = {first}"
         elif not inspect.isclass(value) or get_origin(value):
-            yield name + signature(value) if inspect.isfunction(value) else name
+            yield from signatures(name, value) if inspect.isfunction(value) else [name]
         else:
             constructs = inspect.isfunction(value.__init__) and value.__init__.__module__.startswith("rlpipe.")
-            yield name + signature(value.__init__) if constructs else name
+            yield from signatures(name, value.__init__) if constructs else [name]
             yield from members(value)
     yield f"rlpipe.framework.launch takes {', '.join(LaunchOptions.model_fields)}"
 

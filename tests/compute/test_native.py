@@ -1,6 +1,8 @@
 """Compiled tapes against torch, an operation at a time and an algorithm at a time."""
 
+import itertools
 import logging
+import platform
 import shutil
 
 import numpy as np
@@ -12,8 +14,9 @@ from torch.testing import assert_close
 
 import rlpipe
 from rlpipe import RunError
-from rlpipe.compute.capture import lowering
+from rlpipe.compute.capture import compiler, lowering
 from rlpipe.compute.capture.recording import Recording
+from rlpipe.compute.threads import torch_threads
 from rlpipe.data import Batch
 from rlpipe.policy import DQNPolicy
 from tests.compute.helpers import CASES, Taped, experience, learn, make
@@ -31,6 +34,7 @@ def operations(batch):
         *(function(x) for function in (torch.exp, torch.tanh, torch.sigmoid, torch.relu, torch.neg, torch.square)),
         x.relu() + 1,  # whose square has a slope where x is 0
         functional.softplus(30 * x),
+        functional.elu(x, 0.7),
         (x * x + 1).sqrt().log(),
         torch.add(x, row, alpha=3) - 2,
         1 - x / (y * y + 1),
@@ -107,6 +111,31 @@ def test_each_operation_equals_torchs():
     }
 
 
+@pytest.mark.parametrize("target", ["", "-mno-avx512f", "-mno-avx"], ids=["this processor", "AVX2", "BLAS"])
+def test_matrix_products_of_every_shape_and_layout_equal_torchs(target, monkeypatch):
+    if target and platform.machine() != "x86_64":
+        pytest.skip("the flag is for x86")
+    monkeypatch.setattr(compiler, "_FLAGS", [*compiler._FLAGS, *target.split()])
+
+    def products(batch):
+        results = {}
+        for rows, depth, columns in [(1, 5, 1), (8, 300, 3), (13, 33, 81), (20, 16, 64), (9, 1, 17)]:
+            lefts = batch.x[1 : rows + 1, :depth], batch.x[:depth, 2 : rows + 2].T
+            rights = batch.y[:depth, 1 : columns + 1], batch.y[:columns, 1 : depth + 1].T
+            for index, (left, right) in enumerate(itertools.product(lefts, rights)):
+                results[f"{rows} {index}"] = (
+                    torch.addmm(batch.y[0, :columns], left, right) if index % 3 else left @ right
+                )
+        return results
+
+    tapes = Taped(compiles=True)
+    for seed in range(2):
+        x, y = torch.randint(-4, 5, (2, 301, 301), generator=torch.Generator().manual_seed(seed)).float()
+        with torch_threads(1):  # whole numbers, whose sums are exact in any order
+            assert_close(tapes.on_tensors(products, Batch(x=x, y=y)), products(Batch(x=x, y=y)), rtol=0, atol=0)
+    assert (tapes.compiled, tapes.reports) == (True, [])
+
+
 def test_an_index_out_of_range_is_an_error():
     tapes, batch = Taped(compiles=True), inputs(0).select("x", "index")
     tapes.on_tensors(gather := lambda batch: {"y": batch.x.gather(1, batch.index)}, batch)
@@ -144,7 +173,7 @@ def test_builds_are_announced_cached_and_not_repeated_for_schedules_or_short_min
     build.unlink()  # it is still mapped
     build.write_bytes(damaged)
     assert same_weights(first, train())
-    assert caplog.text.count("Compiling") == 2
+    assert build.stat().st_size > len(damaged)
 
 
 def dqn_on(model, replays=0, **settings):

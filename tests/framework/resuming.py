@@ -57,6 +57,13 @@ ALGORITHMS = {
     "ppo-compiled": {**PPO, "policy.compile": True, "policy.learn.batch_size": 6, "policy.learn.lr_schedule": "linear"},
     "ppo-recurrent": {**PPO, "policy.model.rnn": "lstm", "policy.learn.sequence_length": 4, "policy.reward_norm": True},
     "ppo-kl-radam": {**PPO, "policy.learn.lr_schedule": "kl", "policy.learn.optimizer": "torch.optim:RAdam"},
+    "dqn-on-device": {**DQN, "policy.storage": "device", "policy.priority": True, "policy.reward_norm": True},
+    "ppo-bf16": {
+        **PPO,
+        "policy.precision": "bf16",
+        "policy.model.encoder_hidden_size_list": [32, 32],
+        "policy.storage": "device",
+    },
     "own": {**DQN, "policy.type": "tests.own:Ensemble", "policy.model.encoder": "tests.own:Features"},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""

@@ -1,9 +1,10 @@
-"""Calling a function through its tapes for as long as they give what the function would."""
+"""Calling a function through its tapes or CUDA graphs for as long as they give what the function would."""
 
+import logging
 import random
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -11,19 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlpipe.compute.capture.graph import Graph
 from rlpipe.compute.capture.guard import PLAIN, Guard, bound_parts, cell_contents
 from rlpipe.compute.capture.kernels import exact_kernels, numpy_kernels
-from rlpipe.compute.capture.native import native_kernels
 from rlpipe.compute.capture.recording import Recording, Untraceable
 from rlpipe.compute.capture.tape import Tape
+from rlpipe.compute.settings import Compiles
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.data.batch import Batch, leaves
+
+log = logging.getLogger(__name__)
 
 _MAX_INPUT = 2**20  # numbers; beyond this, arithmetic takes the time and a tape's intermediates take memory
 _PIXEL = 32  # what a pixel counts as, since convolutions use each many times
 _MAX_TAPES = 16  # shapes of one function
 _FREE_CHANGES, _CALLS_PER_CHANGE = 4, 1000  # recording more often than this costs more than it saves
 _FIRST_AUDIT = 1024  # calls
+# With `auto`, the nominal seconds of replays after which a build starts, and after which it is waited for and used.
+_BUILD_AFTER, _NATIVE_AFTER = 0.04, 0.4
+_STEADY = 8  # calls in a row with one shape
 
 
 @dataclass
@@ -36,10 +43,13 @@ class History:
     """Of the numbers that the function read when it was last recorded."""
     given_up: str | None = None
     """Why it stays in plain torch."""
+    shape: str = ""
+    streak: int = 0
+    """The calls in a row with that `shape` of batch since the last change, short batches aside."""
 
 
 class Captured:
-    """`function(argument, batch)` on the CPU, with a tape for each shape of batch.
+    """`function(argument, batch)`, with a tape for each shape of batch, or on a GPU a CUDA graph.
 
     Whatever a tape cannot repeat runs in plain torch, and `report` is told why. Even the first result comes from a
     replay, or a resumed run would round differently.
@@ -48,18 +58,21 @@ class Captured:
     def __init__(
         self,
         function: Callable[[Any, Batch], dict[str, Tensor]],
-        compiles: bool,
+        compiles: Compiles,
         report: Callable[[str], None],
         history: History,
+        device: torch.device = CPU,
     ) -> None:
         self._function, self.compiles, self._report, self.history = function, compiles, report, history
+        self._device = device
         self.replays = 0
         self.compiled = False
         self.slow_because: str | None = None
         """Why the last call that was not replayed ran in plain torch."""
         self._argument: Any = None
         self._guard: Guard | None = None
-        self._tapes: dict[Hashable, Tape | None] = {}
+        self._tapes: dict[Hashable, Tape | Graph | None] = {}
+        self._last_key: Hashable = None
 
     def on_tensors(self, argument: Any, batch: Batch, usual_rows: int = 0, period: object = None) -> dict[str, Tensor]:
         """The function's result bit for bit, or to rounding if it is compiled.
@@ -72,23 +85,27 @@ class Captured:
         except AttributeError:
             self._fall_back("its batch has a field that is not a tensor")
             return self._function(argument, batch)
-        if not self._is_current(argument, key, period):
-            is_short = any(np.ndim(each) and len(each) < usual_rows for _, each in inputs[:1])
-            if (result := self._record(argument, batch, key, acts=False, compiles=not is_short)) is not None:
-                return result
+        is_short = bool(key and key[0][1]) and key[0][1][0] < usual_rows
+        is_current = self._is_current(argument, key, period, is_short)
+        if not is_current and (result := self._record(argument, batch, key, False, is_short)) is not None:
+            return result
         if (tape := self._tapes.get(key)) is None:
             return self._function(argument, batch)
         self.replays += 1
+        if self.compiles and not is_short:
+            self._choose_kernels(tape)
         return tape.on_tensors(inputs)
 
     def on_arrays(self, argument: Any, batch: Batch, period: object = None) -> dict[str, Any]:
         """From arrays to arrays, and equal to the function's result to rounding."""
         inputs, result = leaves(batch), None
         key = tuple([(path, each.shape, each.dtype) for path, each in inputs])
-        if not self._is_current(argument, key, period):
-            result = self._record(argument, to_tensors(batch, CPU), key, acts=True, compiles=True)
-        if tape := self._tapes.get(key):
+        if not self._is_current(argument, key, period, False):
+            result = self._record(argument, to_tensors(batch, CPU), key, True, False)
+        if isinstance(tape := self._tapes.get(key), Tape):
             self.replays += 1
+            if self.compiles:
+                self._choose_kernels(tape)
             return tape.on_arrays(inputs)
         if result is None:
             result = self._function(argument, to_tensors(batch, CPU))
@@ -98,7 +115,7 @@ class Captured:
         """The history for a snapshot. A replacement that the next call would find counts on resume too."""
         return replace(self.history, digest=-1) if self._guard and self._guard.has_replacement() else self.history
 
-    def _is_current(self, argument: Any, key: Hashable, period: object) -> bool:
+    def _is_current(self, argument: Any, key: Hashable, period: object, is_short: bool) -> bool:
         """Drop the tapes if they are out of date, and return whether `key` needs no recording."""
         history = self.history
         history.calls = calls = history.calls + 1
@@ -112,7 +129,29 @@ class Captured:
         if history.given_up:
             self._fall_back(history.given_up)
             return True
+        if not is_short:
+            if key != self._last_key:
+                self._last_key = key
+                history.shape, history.streak = repr(key), history.streak if repr(key) == history.shape else 0
+            history.streak += 1
         return key in self._tapes
+
+    def _choose_kernels(self, tape: Any) -> None:
+        """`auto` goes by counts and not by the clock or the cache, so that a seed always gives the same weights."""
+        history = self.history
+        spent = history.streak * tape.nominal_seconds / (1 + history.changes) * (history.streak >= _STEADY)
+        native = self.compiles is True or spent >= _NATIVE_AFTER
+        try:
+            if not native and spent >= _BUILD_AFTER:
+                _ = tape.build
+            tape.use_native(native)
+            self.compiled |= native
+        except Exception as error:
+            asked, self.compiles = self.compiles is True, False
+            if asked:
+                self._report(f"is not compiled, because {error}")
+            else:
+                _note_no_compiler(str(error))
 
     def _note_change(self, what: str) -> None:
         self._guard, self._tapes, self.history.digest = None, {}, None
@@ -120,7 +159,7 @@ class Captured:
 
     def _count_change(self, what: str) -> None:
         history = self.history
-        history.changes += 1
+        history.changes, history.streak = history.changes + 1, 0
         if history.changes > _FREE_CHANGES + history.calls // _CALLS_PER_CHANGE:
             self._give_up(
                 f"{what} keeps changing; pass it in the batch, or keep it in a tensor and change that in place"
@@ -134,7 +173,7 @@ class Captured:
         self.slow_because = reason
         self._report(f"runs in plain torch, because {reason}")
 
-    def _audit(self, tape: Tape) -> None:
+    def _audit(self, tape: Tape | Graph) -> None:
         """Record again, at each doubling of the calls, in case the function reads something that no guard sees."""
         try:
             agrees = self._rehearse(tape.batch).outline == tape.outline
@@ -147,24 +186,26 @@ class Captured:
             )
 
     def _record(
-        self, argument: Any, batch: Batch, key: Hashable, acts: bool, compiles: bool
+        self, argument: Any, batch: Batch, key: Hashable, acts: bool, is_short: bool
     ) -> dict[str, Tensor] | None:
         """Make a tape for `key`, or note that there is none.
 
         The function's effects on tensors are undone. If it had effects in Python, which cannot be, this was the real
         call, and its result is returned.
         """
-        compiles &= self.compiles
         if len(self._tapes) >= _MAX_TAPES:
-            if not (acts or compiles):  # such a tape changes no bit, so doing without it changes nothing
-                return None
+            rounds_otherwise = acts or (self.compiles is True and not is_short)
+            if not rounds_otherwise and (is_short or self.history.streak < _STEADY):
+                return None  # such a tape changes no bit, so doing without it changes nothing
             del self._tapes[next(iter(self._tapes))]
-            self._count_change("the shape of its batch")
+            if rounds_otherwise:
+                self._count_change("the shape of its batch")
             if self.history.given_up:
                 return None
         self._tapes[key] = None
         tensors = [tensor for _, tensor in leaves(batch)]
-        if sum(each.numel() * (_PIXEL if each.ndim >= 4 else 1) for each in tensors) > _MAX_INPUT:
+        size = sum(each.numel() * (_PIXEL if each.ndim >= 4 else 1) for each in tensors)
+        if size > _MAX_INPUT and self._device == CPU:
             self.slow_because = "the batch is so large that arithmetic takes the time"
             return None
 
@@ -178,7 +219,7 @@ class Captured:
                 return outputs
             self._check(first, inputs)
             if not self.history.given_up:
-                self._tapes[key] = self._tape(first, inputs, outputs, acts, compiles)
+                self._tapes[key] = self._capture(first, inputs, outputs, acts)
         except Exception as error:  # if the fault is the function's own, it is raised again in plain torch
             first.undo()
             self._fall_back(str(error) if isinstance(error, Untraceable) else f"recording it raised {error!r}")
@@ -221,22 +262,17 @@ class Captured:
                 self._count_change("a number that it reads")
 
     def _rehearse(self, batch: Batch) -> Recording:
-        recording = Recording()
-        try:
-            recording.run(partial(self._function, self._argument), batch)
-        finally:
-            recording.undo()
-        return recording
+        return Recording.rehearsal(partial(self._function, self._argument), batch)
 
-    def _tape(self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], acts: bool, compiles: bool) -> Tape:
-        calls, bind = recording.calls(), numpy_kernels if acts else exact_kernels
-        try:
-            kernels = native_kernels(calls, bind) if compiles else None
-        except Exception as error:
-            self.compiles, kernels = False, None
-            self._report(f"is not compiled, because {error}")
-        self.compiled |= kernels is not None
-        return Tape(recording, batch, outputs, kernels or [each for call in calls for each in bind(call)])
+    def _capture(self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], acts: bool) -> Tape | Graph:
+        if self._device.type == "cuda":
+            return Graph(partial(self._function, self._argument), recording, batch, self._device)
+        return Tape(recording, batch, outputs, numpy_kernels if acts else exact_kernels)
+
+
+@cache
+def _note_no_compiler(reason: str) -> None:
+    log.info("Tapes stay uncompiled, because %s", reason)
 
 
 def _random_state() -> tuple[Any, ...]:

@@ -40,16 +40,19 @@ _POINTWISE: dict[str, str] = {
     "logical_and": "({self} != 0) & ({other} != 0)",
     "logical_not": "{self} == 0",
     "relu": "{self} < 0 ? T(0) : {self}",
+    "elu": "{self} > 0 ? {scale} * {self} : {alpha} * {scale} * expm1_({self} * {input_scale})",
     "threshold_backward": "{self} <= {threshold} ? T(0) : {grad_output}",
     "tanh_backward": "{grad_output} * (1 - {output} * {output})",
     "sigmoid_backward": "{grad_output} * (1 - {output}) * {output}",
     "softplus": "{self} * {beta} > {threshold} ? {self} : log1p_(exp_({self} * {beta})) / {beta}",
     "softplus_backward": "{grad_output} * ({self} * {beta} > {threshold} ? T(1) : sigmoid_({self} * {beta}))",
 }
+_ELU_SLOPE = "{self_or_result} > 0 ? T(1) : {alpha} * {input_scale} * exp_({self_or_result} * {input_scale})"
 # Those that hold only for one value of an argument.
 _SPECIAL: list[tuple[str, str, Any, str]] = [
     ("pow", "exponent", 1, "{self}"),
     ("pow", "exponent", 2, "{self} * {self}"),
+    ("elu_backward", "is_result", False, f"{{grad_output}} * {{scale}} * ({_ELU_SLOPE})"),
     ("huber_loss", "reduction", 0, "huber_({self} - {target}, {delta})"),
     ("huber_loss_backward", "reduction", 0, "{grad_output} * clamp_({self} - {target}, -{delta}, {delta})"),
 ]
@@ -135,19 +138,22 @@ def _dot(given: Arguments, result: Tensor) -> list[Routine] | None:
 
 
 def _product(given: Arguments, result: Tensor) -> list[Routine] | None:
-    """A matrix product, through the BLAS that torch itself uses. That is column-major, so it computes the transpose."""
+    """A matrix product: by product.hpp where the processor and the shape suit that, and else by torch's own BLAS."""
     adds = "mat1" in given
     left, right = given["mat1" if adds else "self"], given["mat2"]
-    if not adds and 2 < result.shape[1] < 8 <= result.shape[0]:  # MKL takes five times as long over so narrow a result
-        wide = result.new_empty(result.T.shape)
-        routines = _product({"self": right.T, "mat2": left.T}, wide)
-        return routines and [*routines, *_copy(result, wide.T)]
     layouts = _layout(right), _layout(left)
     scaled = (given.get("alpha", 1), given.get("beta", 1)) != (1, 1)
     if None in layouts or scaled or not _floats(left, right, result) or not result.is_contiguous():
         return None
-    sizes = f"{result.shape[1]}, {result.shape[0]}, {left.shape[1]}"
-    call = Routine(f"gemm_({sizes}, t1, {layouts[0]}, t2, {layouts[1]}, {int(adds)}, t0);", [result, right, left])
+    (rows, columns), depth = result.shape, left.shape[1]
+    # BLAS is column-major, so it computes the transpose.
+    statement = f"gemm_({columns}, {rows}, {depth}, t1, {layouts[0]}, t2, {layouts[1]}, {int(adds)}, t0);"
+    pays_for_packing = rows >= 8 or right.stride(1) == 1
+    if pays_for_packing and torch.get_num_threads() == 1:
+        a, b = (f"{matrix.stride(0)}, {matrix.stride(1)}" for matrix in (left, right))
+        tiled = f"tiled<{rows}, {columns}>({depth}, t2, {a}, t1, {b}, t0, {int(adds)});"
+        statement = f"#ifdef HAS_TILES\n{tiled}\n#else\n{statement}\n#endif"
+    call = Routine(statement, [result, right, left])
     return [*_copy(result, given["self"]), call] if adds else [call]
 
 

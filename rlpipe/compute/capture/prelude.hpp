@@ -9,12 +9,16 @@
 #define VECTORISED
 #endif
 
+#if defined(__AVX512F__) && !defined(__clang__)
+#pragma GCC target("prefer-vector-width=512")
+#endif
+
 #define MATHS(name)                                          \
     extern "C" float name##f(float) noexcept VECTORISED;     \
     extern "C" double name(double) noexcept;                 \
     static inline float name##_(float x) { return name##f(x); } \
     static inline double name##_(double x) { return name(x); }
-MATHS(exp) MATHS(log) MATHS(log1p) MATHS(tanh)
+MATHS(exp) MATHS(expm1) MATHS(log) MATHS(log1p) MATHS(tanh)
 
 static inline float sqrt_(float x) { return __builtin_sqrtf(x); }
 static inline double sqrt_(double x) { return __builtin_sqrt(x); }

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rlpipe.compute.capture import internals
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, leaves
 
 Function = Callable[[Batch], dict[str, Tensor]]
 
@@ -66,11 +66,27 @@ class Recording:
         self._given: dict[int, tuple[Any, Any]] = {}  # memory that was there before, and a copy of what it held
         self._made: dict[int, tuple[int, Tensor]] = {}
         self._literals: dict[int, bytes] = {}
-        self._generators = [(torch.default_generator, torch.get_rng_state())]
+        self._returned: set[int] = set()
+        self.own_generators: list[torch.Generator] = []
+        """The generators that it drew from, beside torch's default ones."""
+        defaults = [torch.default_generator, *torch.cuda.default_generators]  # the latter once CUDA is in use
+        self._generators = [(each, each.get_state()) for each in defaults]
+
+    @classmethod
+    def rehearsal(cls, function: Function, batch: Batch) -> "Recording":
+        """Record a call, and undo it."""
+        recording = cls()
+        try:
+            recording.run(function, batch)
+        finally:
+            recording.undo()
+        return recording
 
     def run(self, function: Function, batch: Batch) -> dict[str, Tensor]:
         with _WaysOut(self._note), internals.intercepting(self._record):
-            return function(batch)
+            outputs = function(batch)
+        self._returned = set(map(_place, _tensors(list(outputs.values()))))
+        return outputs
 
     def undo(self) -> None:
         for generator, state in reversed(self._generators):
@@ -81,9 +97,14 @@ class Recording:
         for storage, before in self._given.values():
             storage.copy_(before)
 
-    def uses(self, tensor: Tensor, outputs: dict[str, Tensor]) -> bool:
-        """Whether a kernel read `tensor`, or the function returned it."""
-        return _place(tensor) in self._given or _place(tensor) in map(_place, outputs.values())
+    def inputs(self, batch: Batch) -> list[tuple[int, Tensor]]:
+        """Those of the `leaves` of its batch that a kernel read or the function returned, by their index."""
+        used = self._returned | self._given.keys()
+        return [(index, tensor) for index, (_, tensor) in enumerate(leaves(batch)) if _place(tensor) in used]
+
+    def stray_call(self, device: torch.device) -> Call | None:
+        """A call with a tensor on another device."""
+        return next((x for x in self.calls() if any(t.device != device for t in _tensors([x.tensors, x.result]))), None)
 
     def writes_to(self, tensors: list[Tensor]) -> bool:
         return bool(self._written() & set(map(_place, tensors)))
@@ -121,6 +142,7 @@ class Recording:
         is_random = own or torch.Tag.nondeterministic_seeded in op.tags
         states = [(each, each.get_state()) for each in own or [torch.default_generator]] if is_random else []
         self._generators += states
+        self.own_generators += [each for each in own if each not in self.own_generators]
         for tensor in _tensors(given):
             if not self._knows(tensor):
                 self._given[_place(tensor)] = tensor.untyped_storage(), tensor.untyped_storage().clone()  # type: ignore[no-untyped-call, unused-ignore]

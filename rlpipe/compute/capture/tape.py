@@ -4,6 +4,8 @@ With a small network, that machinery takes most of the time. On a tape every int
 so views cost nothing, and each kernel writes where it wrote before.
 """
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,19 +13,40 @@ import torch
 from torch import Tensor
 
 from rlpipe.compute.capture.kernels import Kernel
-from rlpipe.compute.capture.recording import Recording
-from rlpipe.data.batch import Batch, leaves
+from rlpipe.compute.capture.native import Build
+from rlpipe.compute.capture.recording import Call, Recording
+from rlpipe.data.batch import Batch
+
+_SECONDS_PER_CALL, _SECONDS_PER_PRODUCT = 3e-6, 2.5e-11  # the second for each multiplication in a matrix product
 
 
 class Tape:
-    """`kernels` read the tensors of `batch`, and leave their results in `outputs`."""
+    """Its kernels read the tensors of `batch`, and leave their results in `outputs`."""
 
-    def __init__(self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], kernels: list[Kernel]) -> None:
-        self.batch, self.outline, self._kernels = batch, recording.outline, kernels
+    def __init__(
+        self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], bind: Callable[[Call], list[Kernel]]
+    ) -> None:
+        self.batch, self.outline, self._bind = batch, recording.outline, bind
+        self._calls = recording.calls()
+        self._kernels = self._plain = [kernel for call in self._calls for kernel in bind(call)]
+        self.nominal_seconds = sum(map(_nominal_seconds, self._calls))
+        """What an uncompiled replay takes on a typical core. It is never timed, so that a seed repeats."""
         # Copies go through NumPy: a replay pushes torch's long code paths out of the CPU's caches.
-        inputs = enumerate(tensor for _, tensor in leaves(batch))
-        self._inputs = [(index, each.numpy()) for index, each in inputs if recording.uses(each, outputs)]
+        self._inputs = [(index, each.numpy()) for index, each in recording.inputs(batch)]
         self._outputs = {name: tensor.detach().numpy() for name, tensor in outputs.items()}
+
+    @cached_property
+    def build(self) -> Build:
+        """Its native form. The first use starts the compiler."""
+        return Build(self._calls)
+
+    @cached_property
+    def _native(self) -> list[Kernel]:
+        return self.build.kernels(self._bind)
+
+    def use_native(self, native: bool) -> None:
+        """Replay the native form, which may have to be waited for, or else torch's kernels."""
+        self._kernels = self._native if native else self._plain
 
     def on_arrays(self, inputs: list[tuple[str, Any]]) -> dict[str, Any]:
         """The outputs for the `leaves` of a batch of arrays."""
@@ -41,3 +64,8 @@ class Tape:
             for kernel in self._kernels:
                 kernel()
         return {name: torch.from_numpy(array.copy()) for name, array in self._outputs.items()}
+
+
+def _nominal_seconds(call: Call) -> float:
+    products: int = call.result.numel() * call.args[-1].shape[0] if call.name in ("mm", "addmm") else 0
+    return _SECONDS_PER_CALL + _SECONDS_PER_PRODUCT * products

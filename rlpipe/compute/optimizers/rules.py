@@ -7,7 +7,6 @@ A rule works on a `Span` of the flat parameter vector. The numbers that change f
 from abc import ABC, abstractmethod
 from typing import Annotated, Self
 
-import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
@@ -29,8 +28,9 @@ class Span:
         self._array = self._numbers.numpy() if weights.is_cpu else None
 
     def set(self, step_size: float, epsilon: float = 0.0, scale: float = 1.0) -> None:
-        if self._array is None:
-            self._numbers.copy_(torch.tensor([step_size, epsilon, scale]))
+        if self._array is None:  # a copy from the host would wait for the GPU
+            for place, value in zip(self._numbers, (step_size, epsilon, scale), strict=True):
+                place.fill_(value)
         else:  # which takes a fifth of the time
             self._array[:] = step_size, epsilon, scale
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.int64]
+from rlpipe.data.batch import holds_tensors, to_arrays
+from rlpipe.data.columns import Rows, like, put, take, zeros
 
 
 class FramePool:
@@ -13,16 +14,16 @@ class FramePool:
 
     An observation of three or more dimensions is taken as frames along its first axis; any other is one frame.
     Frames are shared only after comparing them, so what is read back is always what was written,
-    whether or not the env really stacks frames.
+    whether or not the env really stacks frames. The frames may be on a device, while the indices stay on the host.
     """
 
-    def __init__(self, capacity: int, example: NDArray[Any]) -> None:
+    def __init__(self, capacity: int, example: Any) -> None:
         self._capacity = capacity
-        self._shape = example.shape
+        self._shape = tuple(example.shape)
         self._depth = example.shape[0] if example.ndim >= 3 else 1
-        self._frame_shape = example.shape[1:] if example.ndim >= 3 else example.shape
+        self._frame_shape = self._shape[1:] if example.ndim >= 3 else self._shape
         self._index = np.zeros((2, capacity, self._depth), np.int32)  # of obs, then of next_obs
-        self._frames = np.zeros((capacity, *self._frame_shape), example.dtype)
+        self._frames = zeros(capacity, example[0] if example.ndim >= 3 else example)
         self._last_user = np.zeros(capacity, np.int64)  # a frame is free once this row is evicted
         self._used = 0  # frames from here on were never handed out
         self._free: list[int] = []
@@ -33,15 +34,18 @@ class FramePool:
 
     @property
     def nbytes(self) -> int:
-        return self._frames.nbytes + self._index.nbytes + self._last_user.nbytes
+        return int(self._frames.nbytes) + self._index.nbytes + self._last_user.nbytes
 
-    def obs(self, slots: Rows) -> NDArray[Any]:
+    def move_like(self, column: Any) -> None:
+        self._frames = like(column, self._frames)
+
+    def obs(self, slots: Rows) -> Any:
         return self._read(self._index[0].take(slots, axis=0))
 
-    def next_obs(self, slots: Rows) -> NDArray[Any]:
+    def next_obs(self, slots: Rows) -> Any:
         return self._read(self._index[1].take(slots, axis=0))
 
-    def write(self, rows: Rows, previous: Rows, obs: NDArray[Any], next_obs: NDArray[Any]) -> NDArray[np.bool_]:
+    def write(self, rows: Rows, previous: Rows, obs: Any, next_obs: Any) -> NDArray[np.bool_]:
         """Store some rows, and return where `obs` is the `next_obs` of row `previous`.
 
         `previous` is -1 where a stream has no earlier row that stays in the ring. Unless observations are
@@ -54,7 +58,7 @@ class FramePool:
 
         self._index[1, slots, -1:] = self._store(next_obs[:, -1:])
         index, next_index = self._index[1, previous % self._capacity], self._index[1, slots]
-        follows = (previous >= 0) & _same(self._frames[index], obs)
+        follows = (previous >= 0) & _same(take(self._frames, index), obs)
         if not follows.all():
             index[~follows] = self._store(obs[~follows])
 
@@ -70,7 +74,7 @@ class FramePool:
     def state_dict(self) -> dict[str, Any]:
         used = self._used
         return {
-            "frames": self._frames[:used],
+            "frames": to_arrays(self._frames[:used]),
             "last_user": self._last_user[:used],
             "index": self._index,
             "free": np.array(self._free, np.int32),
@@ -82,14 +86,14 @@ class FramePool:
         self._index[:], self._free = state["index"], state["free"].tolist()
         self._used = len(self._frames)
 
-    def _read(self, index: NDArray[np.int32]) -> NDArray[Any]:
-        return self._frames.take(index, axis=0).reshape(len(index), *self._shape)
+    def _read(self, index: NDArray[np.int32]) -> Any:
+        return take(self._frames, index).reshape(len(index), *self._shape)
 
     def _evict(self, rows: Rows) -> None:
         index = self._index.take(rows % self._capacity, axis=1)
         self._free += sorted(set(index[self._last_user[index] == rows[:, None]].tolist()))
 
-    def _store(self, frames: NDArray[Any]) -> NDArray[np.int32]:
+    def _store(self, frames: Any) -> NDArray[np.int32]:
         """Copy `[rows, frames, ...]` into free places, and return those."""
         count = frames.shape[0] * frames.shape[1]
         kept = max(0, len(self._free) - count)
@@ -101,19 +105,23 @@ class FramePool:
                 self._grow(self._used + self._used // 64)
             index = np.concatenate([index, np.arange(start, self._used, dtype=np.int32)])
         places = index.reshape(frames.shape[:2])
-        self._frames[places] = frames
+        put(self._frames, places, frames)
         return places
 
     def _grow(self, size: int) -> None:
         """Episode starts need frames beyond one a row. Resizing in place avoids a second copy of a large pool."""
-        if size > len(self._frames):
+        if holds_tensors(self._frames):
+            size = max(size, len(self._frames) * 9 // 8)  # a tensor has to be copied, so do that less often
+            before, self._frames = self._frames, zeros(size, self._frames[0])
+            self._frames[: len(before)] = before
+        else:
             try:
                 self._frames.resize((size, *self._frame_shape))
             except ValueError:  # someone holds a view, which must stay valid
                 self._frames = np.resize(self._frames, (size, *self._frame_shape))
-            self._last_user = np.resize(self._last_user, size)
+        self._last_user = np.resize(self._last_user, size)
 
 
-def _same(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:
-    same: NDArray[np.bool_] = (a == b).reshape(len(a), -1).all(axis=1)
-    return same
+def _same(a: Any, b: Any) -> NDArray[np.bool_]:
+    same = (a == b).reshape(len(a), -1).all(1)
+    return same if type(same) is np.ndarray else to_arrays(same)

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.data.batch import Batch
-from rlpipe.data.buffer.frames import Rows
 from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
+from rlpipe.data.columns import Rows
 from rlpipe.utils.errors import UsageError
 
 __all__ = ["PriorityReplay", "sample_range_view", "use_time_check"]

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.data.batch import Batch
-from rlpipe.data.buffer.frames import Rows
 from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
+from rlpipe.data.columns import Rows
 from rlpipe.utils.errors import UsageError
 
 Floats = NDArray[np.float64]

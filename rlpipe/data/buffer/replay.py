@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.data.batch import Batch
-from rlpipe.data.buffer.frames import Rows
 from rlpipe.data.buffer.storage import Storage
+from rlpipe.data.columns import Rows
 from rlpipe.utils.errors import UsageError
 
 
@@ -93,7 +93,7 @@ class ReplayBuffer:
         return self
 
     def push(self, batch: Batch) -> None:
-        """Copy in a time-major batch, `[steps, envs, ...]`, with all of its fields."""
+        """Copy in a time-major batch, `[steps, envs, ...]`, with all of its fields. Rows not `valid` are left out."""
         self.storage.push(batch)
 
     def sample(
@@ -134,6 +134,10 @@ class ReplayBuffer:
     def is_uniform(self) -> bool:
         """Whether this view has no middleware, so that nothing about one batch bears on the next."""
         return not self._middleware
+
+    @property
+    def middleware(self) -> tuple[BufferMiddleware, ...]:
+        return tuple(self._middleware)
 
     def learned(self, batch: Batch) -> None:
         """Tell the middleware what came of a batch that this view gave."""

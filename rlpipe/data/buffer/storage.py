@@ -1,13 +1,16 @@
 """The ring of rows behind a replay buffer and all its views."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
+from itertools import compress, count, repeat
+from operator import not_
 from typing import Any
 
 import numpy as np
 
-from rlpipe.data.batch import Batch, leaves, tree_map
-from rlpipe.data.buffer.frames import FramePool, Rows
+from rlpipe.data.batch import Batch, holds_tensors, leaves, to_arrays, tree_map
+from rlpipe.data.buffer.frames import FramePool
+from rlpipe.data.columns import Rows, like, put, take, zeros
 from rlpipe.data.memory import check_replay_fits
 from rlpipe.functional.returns import n_step_return
 from rlpipe.utils.errors import UsageError
@@ -20,6 +23,7 @@ class Storage:
 
     Rows are numbered in the order of their arrival, and row `r` lives in slot `r % capacity`.
     Each row links to the next step of its episode, whichever push brings that.
+    From the first push of tensors on, the rows live on their device. The links stay on the host.
     """
 
     writer = "data_pusher, or gae_estimator with the buffer"  # for the scheduler's message when nothing fills it
@@ -52,47 +56,60 @@ class Storage:
         return sum(array.nbytes for array in arrays if array is not None)
 
     def push(self, batch: Batch) -> None:
+        batch, valid = Batch(batch), to_arrays(batch.get("valid"))
+        if valid is not None:
+            del batch["valid"]
         self._check(batch)
-        if not batch.stream.size:
+        first, (steps, envs) = self.stop, batch.reward.shape
+        if not steps * envs:
             return
         if self._pools is None:
             self._allocate(batch[0, 0])
-        first, (steps, envs) = self.stop, batch.reward.shape
+        links = batch.select("stream", "terminated", "truncated")
+        if holds_tensors(batch.reward) or holds_tensors(self._columns):
+            batch, links = self._meet(batch), to_arrays(links)
+        previous = self._link(links.stream, links.terminated | links.truncated, valid)
         rows, stacked = batch.flatten(), any(pool.stacked for _, pool in leaves(self._pools))
-        size = min(self.capacity, envs if stacked else steps * envs)
-        for at in range(0, steps * envs, size):
-            self._write(rows if size == steps * envs else rows[at : at + size])
-        for listener in self.listeners:
+        if valid is not None:
+            rows = rows.map(partial(take, rows=np.flatnonzero(valid)))
+        counts = [len(previous)] if not stacked else [envs] * steps if valid is None else valid.sum(1).tolist()
+        for total in counts:  # stacked frames refer to those of the step before, so they go in a step at a time
+            for size in [self.capacity] * (total // self.capacity) + [total % self.capacity]:
+                part = slice(self.stop - first, self.stop - first + size)
+                if size:
+                    self._write(rows if size == len(previous) else rows[part], previous[part])
+        for listener in self.listeners if self.stop > first else ():
             listener(np.arange(max(first, self.start), self.stop))
 
     def read(self, rows: Rows, nstep: int = 1, gamma: float = 1.0) -> Batch:
         slots = last = rows % self.capacity
-        batch = self._columns.map(lambda column: column.take(slots, axis=0))
+        reward = self._columns.reward
+        batch = self._columns.map(partial(take, rows=like(reward, slots)))
         if nstep > 1:
             window, valid = np.tile(slots, (nstep, 1)), np.ones((nstep, len(rows)), bool)
             for k in range(1, nstep):
                 successor = self._successor[last]
                 valid[k] = successor > 0
                 window[k] = last = np.where(valid[k], successor % self.capacity, last)
-            totals = n_step_return(self._columns.reward[window], valid, gamma)
-            batch.reward, batch.discount = (each.astype(np.float32) for each in totals)
+            totals = n_step_return(take(reward, window), like(reward, valid), gamma)
+            batch.reward, batch.discount = (x if holds_tensors(x) else x.astype(np.float32) for x in totals)
             for name, column in self._columns.items():
                 if name in ("terminated", "truncated") or name.startswith("next_"):
-                    batch[name] = column[last]
+                    batch[name] = tree_map(partial(take, rows=last), column)
         batch["obs"] = tree_map(lambda pool: pool.obs(slots), self._pools)
         batch["next_obs"] = tree_map(lambda pool: pool.next_obs(last), self._pools)
         batch["row"] = rows
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        if self._pools is None:
+        if not self.stop:
             return {}
         held = min(self.stop, self.capacity)
         return {
             "capacity": self.capacity,
             "stop": self.stop,
-            "example": self.read(np.array([self.start])),
-            "columns": self._columns[:held],
+            "example": to_arrays(self.read(np.array([self.start]))),
+            "columns": to_arrays(self._columns[:held]),
             "pools": {path: pool.state_dict() for path, pool in leaves(self._pools)},
             "successor": self._successor[:held],
             "open_episodes": list(self._open_episodes.items()),
@@ -119,10 +136,11 @@ class Storage:
     def _check(self, batch: Batch) -> None:
         if missing := [name for name in REQUIRED if name not in batch]:
             raise UsageError(f"A batch for replay needs the fields {', '.join(REQUIRED)}; this lacks {missing}")
-        layout, leading = {}, np.shape(batch.stream)
+        layout, leading = {}, tuple(np.shape(batch.stream))
         for path, leaf in leaves(batch):
-            if not isinstance(leaf, np.ndarray) or len(leading) != 2 or leaf.shape[:2] != leading:
-                raise UsageError(f"Replay takes NumPy arrays of [steps, envs, ...], but {path} is not one in {batch}")
+            is_array = isinstance(leaf, np.ndarray) or holds_tensors(leaf)
+            if not is_array or len(leading) != 2 or leaf.shape[:2] != leading:
+                raise UsageError(f"Replay takes arrays or tensors of [steps, envs, ...], unlike {path} in {batch}")
             layout[path] = leaf.shape[2:]
         if self._layout and layout != self._layout:
             changed = sorted({path for path, _ in set(layout.items()) ^ set(self._layout.items())})
@@ -133,34 +151,50 @@ class Storage:
             )
 
     def _allocate(self, example: Batch) -> None:
-        check_replay_fits(self.capacity, example.obs, example.next_obs)
+        if not holds_tensors(example.reward) or example.reward.is_cpu:  # a device refuses at once what it cannot hold
+            check_replay_fits(self.capacity, to_arrays(example.obs), to_arrays(example.next_obs))
+        example.reward = example.reward.float() if holds_tensors(example.reward) else example.reward
         self.row_bytes = sum(leaf.nbytes for _, leaf in leaves(example))
         self._layout = {path: leaf.shape for path, leaf in leaves(example)}
         self._pools = tree_map(lambda leaf: FramePool(self.capacity, leaf), example.obs)
         plain = Batch({name: value for name, value in example.items() if name not in ("obs", "next_obs")})
-        plain.reward = np.float32(0)  # whole-number rewards in the first push must not round the later ones
-        self._columns = plain.map(lambda leaf: np.zeros((self.capacity, *leaf.shape), leaf.dtype))
+        if not holds_tensors(plain.reward):
+            plain.reward = np.float32(0)  # whole-number rewards in the first push must not round the later ones
+        self._columns = plain.map(partial(zeros, self.capacity))
 
-    def _write(self, batch: Batch) -> None:
-        rows = np.arange(self.stop, self.stop + len(batch))
+    def _meet(self, batch: Batch) -> Batch:
+        """Move what is stored to the device of the first tensors, as after a resume, and later batches to that."""
+        if not holds_tensors(self._columns.reward):
+            self._columns = self._columns.map(partial(like, batch.reward))
+        for _, pool in leaves(self._pools):
+            pool.move_like(self._columns.reward)
+        return batch.map(partial(like, self._columns.reward))
+
+    def _write(self, batch: Batch, previous: Rows) -> None:
+        rows = np.arange(self.stop, self.stop + len(previous))
         slots = rows % self.capacity
         self.stop += len(rows)
-        previous = self._link(rows, batch)
+        previous = np.where(previous >= self.start, previous, -1)
         matches = tree_map(
             lambda pool, *pair: pool.write(rows, previous, *pair), self._pools, batch.obs, batch.next_obs
         )
         follows = reduce(np.logical_and, [match for _, match in leaves(matches)])
         self._successor[slots] = 0
         self._successor[previous[follows] % self.capacity] = rows[follows]
+        places = like(self._columns.reward, slots)
         for name, column in self._columns.items():
-            tree_map(lambda into, new: into.__setitem__(slots, new), column, batch[name])
+            if type(column) is Batch:
+                tree_map(lambda into, new: put(into, places, new), column, batch[name])
+            else:
+                put(column, places, batch[name])
 
-    def _link(self, rows: Rows, batch: Batch) -> Rows:
-        """For each row, the one before it in its episode, or -1 if none is held."""
-        previous, start, ended = [], self.start, (batch.terminated | batch.truncated).tolist()
-        for stream, row, done in zip(batch.stream.tolist(), rows.tolist(), ended, strict=True):
-            before = self._open_episodes.pop(stream, -1)
-            previous.append(before if before >= start else -1)
-            if not done:
-                self._open_episodes[stream] = row
-        return np.array(previous)
+    def _link(self, streams: Any, ended: Any, valid: Any) -> Rows:
+        """For each valid row of a `[steps, envs]` push, the one before it in its episode, or -1."""
+        previous: list[int] = []
+        episodes = self._open_episodes
+        for step, (ids, done) in enumerate(zip(streams, ended, strict=True)):  # no Python runs for each env
+            ids, done = (each.tolist() if valid is None else each[valid[step]].tolist() for each in (ids, done))
+            first = self.stop + len(previous)
+            previous += map(episodes.pop, ids, repeat(-1))
+            episodes.update(compress(zip(ids, count(first)), map(not_, done)))
+        return np.array(previous, np.int64)

@@ -1,7 +1,11 @@
-"""Convert each of Gymnasium's autoreset modes to same-step autoreset: an env resets in the step that ends it."""
+"""Convert each of Gymnasium's autoreset modes to same-step autoreset: an env resets in the step that ends it.
 
+Where that cannot be done, the step that only resets an env is marked as invalid.
+"""
+
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,6 +14,8 @@ import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from rlpipe.data.batch import holds_tensors, to_arrays
+from rlpipe.data.columns import like
 from rlpipe.envs.managers.base import Step
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit, check_form
@@ -19,7 +25,11 @@ from rlpipe.envs.statistics import running_statistics
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.seeding import seed_global_generators
 
+log = logging.getLogger(__name__)
+
 Vector = VectorEnv[Any, Any, Any]
+
+_FINAL_KEYS = ("final_obs", "final_observation")  # the second is Gymnasium 0.29's, which ManiSkill keeps
 
 
 def driver_for(env: Vector) -> "Driver":
@@ -27,20 +37,38 @@ def driver_for(env: Vector) -> "Driver":
     return _AtariDriver(env) if ale_py and isinstance(env.unwrapped, ale_py.AtariVectorEnv) else Driver(env)
 
 
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to each array of an observation, an action or an info."""
+    if isinstance(value, Mapping):
+        return {key: map_nested(function, part) for key, part in value.items()}
+    return tuple(map_nested(function, part) for part in value) if isinstance(value, tuple) else function(value)
+
+
+def first_array(value: Any) -> Any:
+    while isinstance(value, Mapping | tuple) and value:
+        value = next(iter(value.values() if isinstance(value, Mapping) else value))
+    return value
+
+
 class Driver:
-    """Steps one native vector env, in any autoreset mode, so that every step of every env is a real transition."""
+    """Steps one native vector env, in any autoreset mode, with NumPy arrays."""
 
     def __init__(self, env: Vector) -> None:
         self.env = env
         # The attribute comes first, since some envs write their mode into metadata that their whole class shares.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self.mode, self._mode_is_known = AutoresetMode(mode or AutoresetMode.NEXT_STEP), bool(mode)
+        self.tensor: Any = None
+        """If the env's observations are tensors, one of them, to show their device."""
+        self.valid: Array | None = None
+        """Without `keeps_in_step`, which envs' last step did more than reset them."""
+        self._warned = False
 
     @cached_property
     def description(self) -> EnvDescription:
-        env, spec = self.env, self.env.unwrapped.spec
-        found = EnvDescription(spec.id if spec else None, env.single_observation_space, env.single_action_space)
-        found = replace(found, mask_in_info=found.may_have_mask_in_info and masks.KEY in env.reset(seed=0)[1])
+        env, env_id = self.env, getattr(self.env.unwrapped.spec, "id", None)
+        found = EnvDescription(env_id, env.single_observation_space, env.single_action_space)
+        found = replace(found, mask_in_info=found.may_have_mask_in_info and masks.KEY in self._seeded_reset(0)[1])
         found.running_statistics = running_statistics(env)
         return found
 
@@ -55,36 +83,62 @@ class Driver:
         known |= isinstance(self.env, AsyncVectorEnv) and self.env.shared_memory
         return known or self.mode is not AutoresetMode.NEXT_STEP or self.env.num_envs == 1
 
-    def reset(self, seeds: Sequence[int]) -> Any:
-        one_each = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        seed: Any = list(seeds) if one_each else seeds[0] >> 1  # native code may take a signed 32-bit seed
+    def start(self, seeds: Sequence[int]) -> tuple[Any, dict[str, Any]]:
+        """Reset every env, and return what the env did."""
         _ = self.description  # its first use may reset the envs, so it must precede the seeded reset
+        one_each = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         if isinstance(workers := self.env.unwrapped, AsyncVectorEnv):  # a worker can call only an attribute of its env
             workers.set_attr("seed_global_generators", [partial(seed_global_generators, each) for each in seeds])
             workers.call("seed_global_generators")
-        return self._rows(*self.env.reset(seed=seed))
+        obs, info = self._seeded_reset(list(seeds) if one_each else seeds[0] >> 1)  # native code may take 31 bits
+        self.tensor = first_array(obs) if holds_tensors(first_array(obs)) else None
+        return obs, info
+
+    def first_rows(self, obs: Any, info: dict[str, Any]) -> Array:
+        """The observations that `start` gave."""
+        self._obs, self._over = self._rows(obs, info), np.zeros(self.env.num_envs, bool)
+        return self._obs.copy()
 
     def step(self, actions: Array) -> tuple[Step, Array]:
-        """Step all envs. Return the `Step`, with `episodes` still empty, and a mask of the envs that were reset."""
+        """Step all envs. Return the `Step`, with `episodes` still empty, and a mask of the envs whose episode ended."""
         actions = records.unpack(self.description.action_space, actions)
-        obs, reward, terminated, truncated, info = self.env.step(actions)
+        if self.tensor is not None:
+            actions = map_nested(partial(like, self.tensor), actions)
+        obs, *outcome, info = self.env.step(actions)
         obs = next_obs = self._rows(obs, info)
-        reward, terminated, truncated = np.array(reward, float), np.array(terminated, bool), np.array(truncated, bool)
-        over = self._games_over(terminated, truncated, info)
+        reward, terminated, truncated = map(np.array, map(to_arrays, outcome), (float, bool, bool))
+        over, final = self._games_over(terminated, truncated, info), self.final_obs(info)
+        if not self.keeps_in_step:
+            self.valid = ~self._over
+            over &= self.valid
+            reward, terminated, truncated = reward * self.valid, terminated & self.valid, truncated | self._over
         if over.any():
             if self.mode is AutoresetMode.SAME_STEP:
-                next_obs, final_masks = obs.copy(), info.get("final_info", {}).get(masks.KEY)
-                for index in np.flatnonzero(over):
-                    final_info = {} if final_masks is None else {masks.KEY: final_masks[index]}
-                    try:
-                        next_obs[index] = self.description.record(info["final_obs"][index], final_info, ended=True)
-                    except Misfit as misfit:
-                        misfit.row = int(index)
-                        raise
-            else:
+                next_obs = obs.copy()
+                next_obs[over] = self._obs[over] if final is None else self._final_rows(final, info, over)
+                if final is None and truncated.any():
+                    self.warn_of_missing_final_obs()
+            else:  # the action that only resets an env is ignored, so any valid observation will do for choosing it
                 obs = next_obs.copy()
-                obs[over] = self._rows(*self._restart(over, actions))[over]
+                obs[over] = (self._rows(*self._restart(over, actions)) if self.keeps_in_step else self._obs)[over]
+        self._obs, self._over = obs, over
         return Step(next_obs, reward, terminated, truncated, obs, {}), over
+
+    def final_obs(self, info: Mapping[str, Any]) -> Any:
+        """The last observations of episodes, if `info` has them. That shows an undeclared mode to be same-step."""
+        final = next((info[key] for key in _FINAL_KEYS if key in info), None)
+        if final is not None and not self._mode_is_known:
+            self.mode = AutoresetMode.SAME_STEP
+        return final
+
+    def warn_of_missing_final_obs(self) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                '%s resets in the step that truncates an episode, but gives no info["final_obs"]. '
+                "Values bootstrap from the observation before it, which is slightly wrong",
+                self.description.name,
+            )
 
     def kill_workers(self) -> None:
         """Stop an `AsyncVectorEnv` that has lost a worker. Its `close` would wait for that worker's step for ever."""
@@ -94,8 +148,29 @@ class Driver:
                 process.join()
             env.closed = True
 
+    def _seeded_reset(self, seed: Any) -> tuple[Any, dict[str, Any]]:
+        is_pool = hasattr(self.env.unwrapped, "all_env_ids")
+        return self.env.reset() if is_pool else self.env.reset(seed=seed)  # EnvPool takes a seed only when it is made
+
+    def _final_rows(self, final: Any, info: dict[str, Any], over: Array) -> Array:
+        """The last observations of the envs that are `over`, from a batch of them or an array of objects."""
+        final_info: Any = info["final_info"] if isinstance(info.get("final_info"), Mapping) else {}
+        if not (isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)):
+            return self._rows(final, final_info)[over]
+        rows, final_masks = np.empty(len(over), self.description.record_type), final_info.get(masks.KEY)
+        for index in np.flatnonzero(over):
+            try:
+                own_info = {} if final_masks is None else {masks.KEY: final_masks[index]}
+                rows[index] = self.description.record(map_nested(to_arrays, final[index]), own_info, ended=True)
+            except Misfit as misfit:
+                misfit.row = int(index)
+                raise
+        return rows[over]
+
     def _rows(self, obs: Any, info: dict[str, Any]) -> Array:
         description, count = self.description, self.env.num_envs
+        if self.tensor is not None:
+            obs, info = map_nested(to_arrays, (obs, {x: info[x] for x in (masks.KEY, f"_{masks.KEY}") if x in info}))
         check_form(description.observation_space, obs, (count,))
         description.refuse_unused_mask(obs, info)
         if description.mask_in_info:  # an env that has ended, or that a partial reset left out, may give none
@@ -119,7 +194,7 @@ class Driver:
             for name, value in before.items():
                 setattr(env, name, np.where(over, getattr(env, name), value))
             return obs, {}
-        return env.reset(options={"reset_mask": over.copy()})
+        return env.reset(options={"reset_mask": over.copy() if self.tensor is None else like(self.tensor, over.copy())})
 
 
 class _AtariDriver(Driver):
@@ -134,10 +209,10 @@ class _AtariDriver(Driver):
     def keeps_in_step(self) -> bool:
         return self.env is self.env.unwrapped or super().keeps_in_step
 
-    def reset(self, seeds: Sequence[int]) -> Any:
+    def start(self, seeds: Sequence[int]) -> tuple[Any, dict[str, Any]]:
         seed: Any = np.array(seeds) >> 1
         _ = self.description
-        return self._rows(*self._note(*self.env.reset(seed=seed)))
+        return self._note(*self.env.reset(seed=seed))
 
     def _games_over(self, terminated: Array, truncated: Array, info: dict[str, Any]) -> Array:
         lives, began = self._lives, self._began
@@ -145,7 +220,7 @@ class _AtariDriver(Driver):
         restarted: Array = self._began != began
         if self.mode is AutoresetMode.SAME_STEP:
             return restarted
-        if restarted.any():
+        if (restarted if self.keeps_in_step else restarted & ~self._over).any():
             raise UsageError(
                 "AtariVectorEnv restarted a game that had lives left, as episodic_life=True does; "
                 "use life_loss_info=True in its place, or autoreset_mode='SameStep'"

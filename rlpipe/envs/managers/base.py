@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlpipe.data.batch import leaves
+from rlpipe.data.batch import leaves, to_arrays
 from rlpipe.envs.managers.player import MAX_HISTORY, Episode
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
@@ -16,7 +16,7 @@ from rlpipe.utils.seeding import integer_seeds
 
 
 class Step(NamedTuple):
-    """One step of every env. Each is a real transition, and the arrays are the caller's to keep."""
+    """One step of every env. Each is a real transition, unless the manager marks it. The arrays are the caller's."""
 
     next_obs: Any
     """What the action led to: at an episode's end, its true final observation."""
@@ -69,6 +69,12 @@ class EnvManager(ABC):
     """The cores that its worker processes leave free, if it has any workers."""
     seed_bits = 31
     """The size of the seeds that `seeds` draws. Many simulators take a signed 32-bit integer."""
+    may_mark_rows = False
+    """Set this before `reset` to accept steps that only reset an env, which some vector envs need for full speed."""
+    valid: Any = None
+    """With `may_mark_rows`, which envs' last step was a real transition. None if every step is."""
+    may_give_tensors = False
+    """Set this before `reset` to get an env's own tensors, and its episodes from `catch_up` and not with each step."""
     _steps = 0  # since `reset`, for error messages
 
     @property
@@ -85,6 +91,7 @@ class EnvManager(ABC):
         return self._encode(self._reset(seeds))
 
     def step(self, actions: Array) -> Step:
+        actions = actions if type(actions) is np.ndarray else to_arrays(actions)
         next_obs, reward, terminated, truncated, obs, episodes = self._step(self.description.actions.decode(actions))
         self._steps += 1
         if np.count_nonzero(np.isfinite(reward)) < reward.size:
@@ -97,6 +104,10 @@ class EnvManager(ABC):
         if obs is not next_obs:
             final = self._encode(next_obs, terminated)
         return Step(final, reward, terminated, truncated, encoded, episodes)
+
+    def catch_up(self) -> list[Episode]:
+        """Check the steps that gave tensors since the last call, and return their finished episodes."""
+        return []
 
     def state_dict(self) -> list[Any] | None:
         """How each env got to where it is. Simulators do not survive pickling, so `replay` plays them there again."""

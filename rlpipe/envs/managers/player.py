@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -24,6 +25,11 @@ class Episode(NamedTuple):
 
     score: float
     length: int
+
+
+def episodes_of(scores: Any, lengths: Any) -> list[Episode]:
+    """Episodes from two arrays, with no Python run for each."""
+    return list(map(tuple.__new__, repeat(Episode), zip(scores.tolist(), lengths.tolist(), strict=True)))
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,8 @@ from gymnasium.vector import VectorEnv
 from rlpipe.envs.guards import exit_error, no_exit
 from rlpipe.envs.managers.autoreset import Driver, Vector, driver_for
 from rlpipe.envs.managers.base import EnvManager, Step, join_steps
-from rlpipe.envs.managers.player import Episode
+from rlpipe.envs.managers.player import Episode, episodes_of
+from rlpipe.envs.managers.tensors import TensorDriver
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
@@ -37,6 +38,8 @@ class VectorEnvManager(EnvManager):
             )
         self._env_fn, self.num_envs, self._clip_rewards = env_fn, num_envs, clip_rewards
         self._drivers: list[Driver] = []
+        self._started: list[tuple[Any, dict[str, Any]]] = []
+        self._on_device: TensorDriver | None = None
         self._scores, self._lengths = np.zeros(num_envs), np.zeros(num_envs, int)
 
     @cached_property
@@ -46,24 +49,50 @@ class VectorEnvManager(EnvManager):
             return self._drivers[0].description
 
     def close(self) -> None:
+        self._on_device = self.valid = None
         with no_exit("While closing, the vector env"), ExitStack() as stack:
             while self._drivers:
                 stack.callback(self._drivers.pop().env.close)
 
+    def reset(self, seeds: Sequence[int]) -> Any:
+        self._start()
+        if not (self._drivers[0].keeps_in_step or self.may_mark_rows):
+            self._split()
+        self._steps, self._on_device, self.valid = 0, None, None
+        self._started = self._drive(lambda driver, part: driver.start(part), seeds, 0)
+        if not (self.may_give_tensors and self.may_mark_rows and self._drivers[0].tensor is not None):
+            return super().reset(seeds)
+        make = partial(TensorDriver, obs=self._started[0][0], info=self._started[0][1], clip_rewards=self._clip_rewards)
+        [self._on_device] = self._drive(lambda driver, _: make(driver), seeds, 0)
+        return self._on_device.obs
+
+    def step(self, actions: Array) -> Step:
+        if (on_device := self._on_device) is None:
+            return super().step(actions)
+        self._steps += 1
+        [step] = self._drive(lambda _, part: on_device.step(part), actions, self._steps)
+        self.valid = on_device.valid
+        return step
+
+    def catch_up(self) -> list[Episode]:
+        return self._on_device.catch_up() if self._on_device else []
+
     def _reset(self, seeds: Sequence[int]) -> Any:
         self._scores[:] = self._lengths[:] = 0
-        self._start()
-        return np.concatenate(self._drive(lambda driver, part: driver.reset(part), seeds, 0))
+        started = iter(self._started)
+        return np.concatenate(self._drive(lambda driver, _: driver.first_rows(*next(started)), seeds, 0))
 
     def _step(self, actions: Array) -> Step:
         if not self._drivers:
             raise UsageError("The envs have not started; call reset before step")
         results = self._drive(lambda driver, part: driver.step(part), actions, self._steps + 1)
         step, over = join_steps([step for step, _ in results]), np.concatenate([over for _, over in results])
+        self.valid = self._drivers[0].valid
         self._scores += step.reward
-        self._lengths += 1
-        episodes = {i: Episode(float(self._scores[i]), int(self._lengths[i])) for i in np.flatnonzero(over).tolist()}
-        self._scores[over] = self._lengths[over] = 0
+        self._lengths += 1 if self.valid is None else self.valid
+        ended = np.flatnonzero(over)
+        episodes = dict(zip(ended.tolist(), episodes_of(self._scores[ended], self._lengths[ended]), strict=True))
+        self._scores[ended] = self._lengths[ended] = 0
         reward = np.sign(step.reward) if self._clip_rewards else step.reward
         return step._replace(reward=reward.astype(np.float32), episodes=episodes)
 
@@ -95,15 +124,16 @@ class VectorEnvManager(EnvManager):
     def _start(self) -> None:
         if not self._drivers:
             self._add(self.num_envs)
-            if not self._drivers[0].keeps_in_step:
-                log.warning(
-                    "%s cannot reset one env without stepping the others, so each env gets a vector env of its own. "
-                    "Its same-step autoreset mode, if it has one, is faster.",
-                    type(self._drivers[0].env).__name__,
-                )
-                self.close()
-                for _ in range(self.num_envs):
-                    self._add(1)
+
+    def _split(self) -> None:
+        log.warning(
+            "%s cannot reset one env without stepping the others, so each env gets a vector env of its own. "
+            "To step them together, set may_mark_rows on the manager, and skip the rows that are not valid.",
+            type(self._drivers[0].env).__name__,
+        )
+        self.close()
+        for _ in range(self.num_envs):
+            self._add(1)
 
     def _add(self, count: int) -> None:
         with no_exit("While being made, the vector env"):

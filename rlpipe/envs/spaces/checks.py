@@ -3,12 +3,15 @@
 A Box's bounds are not checked, since real envs stray outside them and the network gets such values unchanged.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from rlpipe.data.batch import holds_tensors
 from rlpipe.envs.spaces.records import Array, Space, is_composite, outline, parts
 
 
@@ -35,7 +38,12 @@ def check_form(space: Space, value: Any, batch: tuple[int, ...] = (), part: str 
                 raise Misfit(f"lacks the part {key!r}: {outline(value)}", space, part) from None
             check_form(subspace, item, batch, f"{part}[{key!r}]")
         return
-    array, shape = _numbers(value), batch + space.shape
+    shape = batch + space.shape
+    if holds_tensors(value) and batch:  # its values stay on its device
+        if _without_ones(tuple(value.shape)) != _without_ones(shape):
+            raise Misfit(f"has shape {tuple(value.shape)} instead of {shape}", space, part)
+        return
+    array = _numbers(value)
     if array is None:
         raise Misfit(f"is not an array of numbers: {value!r:.80}", space, part)
     if array.shape != shape and _without_ones(array.shape) != _without_ones(shape):
@@ -79,6 +87,13 @@ class ValueCheck:
                     if terminal is None or not terminal[row]:
                         raise Misfit(f"is {_brief(values[row])}", space, part, row)
 
+    def flags(self, rows: Any, like: Callable[[Any], Any]) -> Any:
+        """For tensors, which rows are faulty, or False if none can be. `like` puts a constant on their device."""
+        faults = [~_select(rows, fields).isfinite() for fields, _, _ in self._floats]
+        for fields, _, _, low, high in self._discrete:
+            faults.append((_select(rows, fields) < like(low)) | (_select(rows, fields) > like(high)))
+        return reduce(or_, [each.reshape(len(each), -1).any(1) for each in faults], False)
+
 
 def _leaves(space: Space, fields: tuple[str, ...], part: str) -> Iterator[tuple[tuple[str, ...], str, Space]]:
     if is_composite(space):
@@ -88,7 +103,7 @@ def _leaves(space: Space, fields: tuple[str, ...], part: str) -> Iterator[tuple[
         yield fields, part, space
 
 
-def _select(rows: Array, fields: tuple[str, ...]) -> Array:
+def _select(rows: Any, fields: tuple[str, ...]) -> Any:
     for field in fields:
         rows = rows[field]
     return rows

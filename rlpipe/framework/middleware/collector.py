@@ -11,16 +11,18 @@ import torch
 
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.threads import torch_threads
-from rlpipe.data.batch import Batch, tree_map
+from rlpipe.data.batch import Batch, holds_tensors, to_arrays, tree_map
 from rlpipe.data.buffer.storage import Storage
+from rlpipe.data.columns import Rollout, count_transitions, put
 from rlpipe.data.memory import check_replay_fits, check_rollout_fits
 from rlpipe.envs.images import warn_of_unscaled_images
-from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
+from rlpipe.envs.managers.base import EnvManager, EnvsRestarted, Step
 from rlpipe.envs.managers.player import Episode
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
+from rlpipe.framework.middleware.placement import stores_on_device
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.scheduler import Role
 from rlpipe.policy.actor import Actor
@@ -49,10 +51,11 @@ def check_fit(cfg: Config, policy: Policy[Any], envs: EnvManager) -> None:
     envs.description.settle_channel_axis(settings.channel_axis, partial(check_env, policy))
 
 
-def _with_rows(old: Batch, new: Batch, rows: list[int]) -> dict[str, Any]:
-    mixed = old.map(np.copy)
-    tree_map(lambda into, source: into.__setitem__(rows, source[rows]), mixed, new)
-    return dict(mixed.items())
+def _with_rows(old: Any, new: Any, rows: Any) -> Any:
+    """A copy of `old`, an array or a `Batch`, with these rows of `new`."""
+    mixed = tree_map(lambda each: each.clone() if holds_tensors(each) else each.copy(), old)
+    tree_map(lambda into, source: put(into, np.asarray(rows), source[rows]), mixed, new)
+    return mixed
 
 
 class _Collector(Random, ABC):
@@ -73,13 +76,15 @@ class _Collector(Random, ABC):
         self._obs: Any = None
         self._has_acted = False
         self._memory = self._actor.first_memory(self.envs.num_envs)
-        self._streams = np.zeros(self.envs.num_envs, np.int64)
+        self._streams: Any = np.zeros(self.envs.num_envs, np.int64)
+        self._on_device = False
+        self.envs.may_mark_rows = True
 
     def on_start(self, task: Task) -> None:
         check_fit(self.cfg, self.policy, self.envs)
         warn_of_running_statistics(self.envs.description)
         warn_of_unscaled_images(self.envs.description, self.cfg.policy.model.get("normalize_obs", False))
-        for stage in task.active():  # of this node, which need not hold the learner's buffer
+        for stage in () if self._on_device and self.policy.device != CPU else task.active():
             for written in getattr(stage.middleware, "writes", None) or ():
                 if isinstance(written, Storage):
                     check_replay_fits(written.capacity, self.envs.description.observations.zeros(1)[0])
@@ -93,24 +98,27 @@ class _Collector(Random, ABC):
         threads = nullcontext() if spare is None else torch_threads(min(torch.get_num_threads(), 1 + spare))
         with threads, self.policy.compute_backend.undisturbed():
             ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
-        steps, episodes = totals(ctx.trajectories.reward.size, len(ctx.finished_episodes))
+        steps, episodes = totals(count_transitions(ctx.trajectories), len(ctx.finished_episodes))
         ctx.env_step += int(steps)
         ctx.env_episode += int(episodes)
 
     def state_dict(self) -> dict[str, Any]:
         envs = None if self._obs is None else self.envs.state_dict()
-        episodes = {"obs": self._obs, "memory": self._memory, "streams": self._streams, "envs": envs}
+        memory = {name: to_arrays(value) for name, value in self._memory.items()}
+        episodes = {"obs": to_arrays(self._obs), "memory": memory, "streams": to_arrays(self._streams), "envs": envs}
         return {**super().state_dict(), "noise": self._noise.get_state(), **episodes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._noise.set_state(state["noise"])
+        if len(state["noise"]) == len(self._noise.get_state()):  # or the run has moved between a CPU and a GPU
+            self._noise.set_state(state["noise"])
         if state["obs"] is None:
             return
         if problem := self.envs.replay(state["envs"], state["obs"]):
             log.warning("The episodes under way start anew, so this differs from an unbroken run: %s", problem)
         else:
-            self._obs, self._memory, self._streams = state["obs"], state["memory"], state["streams"]
+            self._obs, self._streams = self._place(state["obs"]), self._place(state["streams"])
+            self._memory = {name: self._place(value) for name, value in state["memory"].items()}
 
     def close(self) -> None:
         self._obs = None
@@ -121,49 +129,74 @@ class _Collector(Random, ABC):
 
     def _start_episodes(self, ctx: OnlineRLContext) -> None:
         purpose = f"collect from {ctx.env_step}" if ctx.env_step else "collect"
-        self._obs = self.envs.reset(self.envs.seeds(self.seeds(purpose)))
+        obs = self.envs.reset(self.envs.seeds(self.seeds(purpose)))
+        self._on_device |= holds_tensors(obs)
+        self._obs = self._place(obs)
         self._cut(list(range(self.envs.num_envs)), ctx)
 
     @cached_property
     def _noise(self) -> torch.Generator:
-        return torch.Generator().manual_seed(integer_seeds(self.seeds("noise"), 1)[0])
+        return torch.Generator(self.policy.device).manual_seed(integer_seeds(self.seeds("noise"), 1)[0])
 
-    def _step(self, ctx: OnlineRLContext) -> tuple[Batch, dict[int, Episode]]:
+    def _place(self, values: Any) -> Any:
+        """An array or a `Batch`, where experience is kept."""
+        return to_tensors(values, self.policy.device) if self._on_device else values
+
+    def _step(self, ctx: OnlineRLContext) -> tuple[dict[str, Any], dict[int, Episode]]:
         """One transition of every env."""
         pulse.beats += 1
-        chosen = self._choose(ctx, self._obs)
+        envs, chosen = self.envs, self._choose(ctx, self._obs)
         while True:
             try:
-                step = self.envs.step(chosen["action"])
+                step = envs.step(chosen["action"])
                 break
             except EnvsRestarted as restart:
                 self._cut(restart.indices, ctx)
-                chosen = _with_rows(Batch(chosen), Batch(self._choose(ctx, restart.obs)), restart.indices)
+                anew = self._choose(ctx, self._place(restart.obs))
+                chosen = dict(_with_rows(Batch(chosen), Batch(anew), restart.indices).items())
+        if self._on_device:
+            step = self._upload(step)
         self._obs, self._memory = step.obs, self._actor.next_memory(chosen, step.terminated, step.truncated)
-        for name, value in self.envs.description.inputs(step.next_obs).items():
+        for name, value in envs.description.inputs(step.next_obs).items():
             chosen["next_" + name] = value
         chosen.update(reward=step.reward, terminated=step.terminated, truncated=step.truncated, stream=self._streams)
-        return Batch(chosen), step.episodes
+        if envs.valid is not None:
+            chosen["valid"] = self._place(envs.valid)
+        return chosen, step.episodes
+
+    def _upload(self, step: Step) -> Step:
+        """Each observation goes up once: `next_obs` differs from `obs` only where an episode has ended."""
+        obs = next_obs = self._place(step.obs)
+        if holds_tensors(step.obs):
+            next_obs = self._place(step.next_obs)
+        elif step.next_obs is not step.obs:
+            next_obs = _with_rows(obs, step.next_obs, np.flatnonzero(step.terminated | step.truncated))
+        reward, terminated, truncated = map(self._place, (step.reward, step.terminated, step.truncated))
+        return Step(next_obs, reward, terminated, truncated, obs, step.episodes)
 
     def _choose(self, ctx: OnlineRLContext, obs: Any) -> dict[str, Any]:
         env = self.envs.description
         inputs = env.inputs(obs) | self._memory
         if ctx.env_step < self.random_collect_size:
-            return inputs | {"action": env.actions.sample(self.envs.num_envs, self.rng, inputs.get("action_mask"))}
+            action = env.actions.sample(self.envs.num_envs, self.rng, to_arrays(inputs.get("action_mask")))
+            return inputs | {"action": self._place(action)}
         knobs = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
         outputs = self._actor(Batch(inputs | knobs), self._noise)
         if not self._has_acted:
             self._has_acted = True
-            if problem := action_problem(dict(to_tensors(Batch(outputs), CPU).items()), self.envs.num_envs, env):
+            tensors = dict(to_tensors(Batch(outputs), CPU).items())
+            if problem := action_problem(tensors, self.envs.num_envs, env):
                 raise UsageError(f"{type(self.policy).__name__}.explore does not suit {env.name}: {problem}")
         return inputs | outputs
 
     def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
         """Give these envs new streams. Returns bootstrap where a stream ends, as they do at a time limit."""
         ids = self.seeds(f"streams from {ctx.env_step}").generate_state(len(envs), np.uint64)
-        self._memory = _with_rows(Batch(self._memory), Batch(self._actor.first_memory(self.envs.num_envs)), envs)
-        self._streams = self._streams.copy()
-        self._streams[envs] = ids >> 1  # at 63 random bits, no two in a job are alike
+        first = self._actor.first_memory(self.envs.num_envs)
+        self._memory = {name: _with_rows(self._place(x), first[name], envs) for name, x in self._memory.items()}
+        streams = to_arrays(self._streams).copy()
+        streams[envs] = ids >> 1  # at 63 random bits, no two in a job are alike
+        self._streams = self._place(streams)
 
 
 class StepCollector(_Collector):
@@ -174,12 +207,19 @@ class StepCollector(_Collector):
         return int(-(-self.setting("collect.n_sample", self.policy) // self.envs.num_envs))
 
     def on_start(self, task: Task) -> None:
+        self._on_device = stores_on_device(task, self.policy)
+        self.envs.may_give_tensors = self.policy.settings.storage != "host"
         super().on_start(task)
         check_rollout_fits(self._steps, self.envs.num_envs, self.envs.description.observations.zeros(1)[0])
 
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
-        steps, episodes = zip(*(self._step(ctx) for _ in range(self._steps)), strict=True)
-        return Batch.stack(steps), [episode for ended in episodes for episode in ended.values()]
+        rollout = Rollout(steps := self._steps)
+        episodes: list[Episode] = []
+        for _ in range(steps):
+            step, ended = self._step(ctx)
+            rollout.add(step)
+            episodes += ended.values()
+        return rollout.batch, episodes + self.envs.catch_up()
 
 
 class EpisodeCollector(_Collector):
@@ -198,10 +238,11 @@ class EpisodeCollector(_Collector):
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
         count = self.setting("collect.n_episode", self.policy)
         while len(self._whole) < count:
-            step, episodes = self._step(ctx)
+            fields, episodes = self._step(ctx)
+            valid, step = fields.pop("valid", True), Batch(fields)
             self._recent.append(step)
-            self._ages += 1
-            for env in np.flatnonzero(step.terminated | step.truncated).tolist():
+            self._ages += valid
+            for env in np.flatnonzero((step.terminated | step.truncated) & valid).tolist():
                 self._set_aside(env, episodes.get(env))
             del self._recent[: len(self._recent) - self._ages.max()]
         delivered, self._whole = self._whole[:count], self._whole[count:]

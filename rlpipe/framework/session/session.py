@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -36,6 +37,8 @@ from rlpipe.utils.machine import usable_cores
 from rlpipe.utils.signals import Stopped, StopRequest
 
 log = logging.getLogger(__name__)
+
+_score, _length = attrgetter("score"), attrgetter("length")
 
 
 @runtime_checkable
@@ -130,6 +133,7 @@ class Session:
             threads = [policy.compute_backend.threads(available, learns) for policy in self._policies]
             stack.enter_context(torch_threads(max(threads, default=available)))
             for policy in self._policies:
+                stack.enter_context(policy.compute_backend.running())
                 policy.live_settings.begin()
             if launched_processes() > 1 and not (in_group() or node.current.is_active):
                 raise UsageError(
@@ -177,7 +181,7 @@ class Session:
         for policy in self._policies:
             policy.live_settings.poll(policy.fixed_settings)
         due = bool(self._archive and self._snapshots and self._snapshots.due)
-        sums = len(ended), sum(episode.score for episode in ended), sum(episode.length for episode in ended)
+        sums = len(ended), sum(map(_score, ended)), sum(map(_length, ended))
         agreed = totals(bool(task.finish), self.solved, self.stop.signal, due, *sums)
         task.finish, self.solved, self.stopping, due = map(bool, agreed[:4])
         if isinstance(ctx, OnlineRLContext) and task.has_role(Role.LEARNER):

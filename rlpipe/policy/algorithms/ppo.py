@@ -25,6 +25,7 @@ from rlpipe.policy import (
     as_sequences,
     estimate_advantages,
     minibatches,
+    valid_rows,
 )
 from rlpipe.utils.settings import Positive, PositiveCount
 
@@ -60,6 +61,7 @@ class PPOPolicy(Policy[PPOSettings]):
     Settings = PPOSettings
     Model = VAC
     on_policy = True
+    skips_invalid_rows = True
 
     def build(self) -> None:
         self.state_size = getattr(self.model, "state_size", 0)
@@ -108,9 +110,10 @@ class PPOPolicy(Policy[PPOSettings]):
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         learn = self.settings.learn
-        clip = data.advantage.new_tensor(learn.clip_ratio * (self.remaining if learn.clip_schedule == "linear" else 1))
+        share = self.remaining if learn.clip_schedule == "linear" else 1
+        clip = data.advantage.new_full((), learn.clip_ratio * share)
         if learn.value_norm:
-            self.returns.update(data.value_target)
+            self.returns.update(valid_rows(data.select("value_target", "valid").flatten()).value_target)
             self.value_scale.copy_(self.returns.var.sqrt().clamp(min=1e-2))
 
         rows = self._rows(data)
@@ -131,8 +134,8 @@ class PPOPolicy(Policy[PPOSettings]):
 
     def _rows(self, rollout: Batch) -> Batch:
         """What the loss needs of a rollout, a row for each transition."""
-        names = "obs", "action_mask", "state", "action", "log_prob", "advantage", "value_target"
-        rows = as_sequences(rollout, *names) if self.state_size else rollout.select(*names).flatten()
+        names = "obs", "action_mask", "state", "action", "log_prob", "advantage", "value_target", "valid"
+        rows = valid_rows(as_sequences(rollout, *names) if self.state_size else rollout.select(*names).flatten())
         rows.value_target = rows.value_target / self.value_scale
         if self.settings.learn.adv_norm:
             rows.advantage = standardize(rows.advantage)

@@ -61,6 +61,7 @@ EFFECTIVE = {
     "env.compat_0_1": (True, {"policy.eval.evaluator.eval_freq": 2}),
     "env.manager.type": "vector",
     "policy.reward_norm": True,
+    "policy.precision": ("bf16", {"policy.model.encoder_hidden_size_list": [32, 32]}),
     "policy.discount_factor": 0.5,
     "policy.nstep": 2,
     "policy.priority": True,
@@ -113,7 +114,7 @@ EFFECTIVE = {
 # These hold no state and are read anew by each process. They change no result, or none on these envs and pipelines.
 WITHOUT_BEARING = {
     *("exp_name", "rank_timeout", "snapshot.enabled", "snapshot.every_seconds", "policy.collect.n_episode"),
-    *("policy.cuda", "policy.num_threads", "policy.tape", "policy.compile"),
+    *("policy.cuda", "policy.num_threads", "policy.tape", "policy.compile", "policy.device", "policy.storage"),
     *("env.is_train", "env.noop_max", "env.auto_fire"),
     *(f"env.manager.{key}" for key in ("workers", "step_timeout", "reset_timeout", "max_restarts")),
 }

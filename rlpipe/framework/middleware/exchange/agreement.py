@@ -12,7 +12,7 @@ from rlpipe.policy.base import label
 
 _PER_MACHINE = (
     *("env.manager.", "env.collector_env_num.", "env.evaluator_env_num."),
-    *("policy.cuda.", "policy.num_threads.", "policy.tape.", "policy.compile."),
+    *(f"policy.{key}." for key in ("cuda", "device", "storage", "num_threads", "tape", "compile")),
 )
 _UNSET = "not set"
 

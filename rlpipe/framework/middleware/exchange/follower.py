@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import numpy as np
 from torch import nn
 
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, to_arrays
+from rlpipe.data.columns import count_transitions
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.exchange.agreement import build_of, shared_settings
 from rlpipe.framework.middleware.exchange.side import Side
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 def _size(trajectories: object) -> int:
     """For a user's collector that does not count its steps."""
-    return int(np.size(trajectories.get("reward", ()))) if isinstance(trajectories, Batch) else 0
+    return count_transitions(trajectories) if isinstance(trajectories, Batch) else 0
 
 
 class Follower(Side):
@@ -112,7 +112,7 @@ class Follower(Side):
         self.send(
             learner,
             "report",
-            trajectories=ctx.trajectories,
+            trajectories=to_arrays(ctx.trajectories),
             size=size,
             episodes=ctx.finished_episodes,
             collect_kwargs=ctx.collect_kwargs,

@@ -1,0 +1,48 @@
+"""Running the hidden layers of any model in bfloat16.
+
+Autocast would also round a network's outputs, and values of 8 significant bits are too coarse for a TD error. So the
+cast is made layer by layer. Weights stay float32, and so does whatever leaves a run of hidden layers.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_KEEP_THE_TYPE = (nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.LeakyReLU, nn.Flatten, nn.MaxPool2d)
+_NARROW = 32  # a linear layer with fewer inputs or outputs gains nothing, and those are likely the model's own
+
+
+def cast_hidden_layers(model: nn.Module, bf16: bool) -> int:
+    """Have the hidden layers compute in bfloat16, or all layers in float32. Return how many are cast."""
+    count = 0
+    for parent in model.modules():
+        layers = list(parent) if type(parent) is nn.Sequential else list(parent.children())
+        hidden = [bf16 and _can_be_cast(layer) and layer is not layers[-1] for layer in layers]
+        for index, layer in enumerate(layers):
+            if getattr(vars(layer).get("forward"), "func", None) is _in_bf16:
+                del layer.forward
+            if hidden[index] and "forward" not in vars(layer):
+                later = (hidden[at] for at in range(index + 1, len(layers)) if type(layers[at]) not in _KEEP_THE_TYPE)
+                feeds_another = type(parent) is nn.Sequential and next(later, False)
+                layer.forward = partial(_in_bf16, layer, feeds_another)
+                count += 1
+    return count
+
+
+def _can_be_cast(layer: nn.Module) -> bool:
+    if type(layer) is nn.Conv2d:
+        return layer.padding_mode == "zeros"
+    return type(layer) is nn.Linear and min(layer.weight.shape) >= _NARROW
+
+
+def _in_bf16(layer: Any, feeds_another: bool, inputs: Tensor) -> Tensor:
+    inputs, weight = inputs.to(torch.bfloat16), layer.weight.to(torch.bfloat16)
+    bias = None if layer.bias is None else layer.bias.to(torch.bfloat16)
+    if isinstance(layer, nn.Linear):
+        outputs = functional.linear(inputs, weight, bias)
+    else:
+        outputs = functional.conv2d(inputs, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+    return outputs if feeds_another else outputs.float()
