@@ -19,6 +19,7 @@ from rlpipe.compute.precision import cast_hidden_layers
 from rlpipe.compute.schedule import Schedule
 from rlpipe.compute.settings import Compiles, ComputeOptions
 from rlpipe.compute.tensors import CPU, to_tensors
+from rlpipe.compute.threads import SecondCore
 from rlpipe.data.batch import Batch, holds_tensors, to_arrays
 from rlpipe.utils.errors import UsageError
 
@@ -72,6 +73,7 @@ class Compute:
         is_heavy = not is_small or size * batch_size > _HEAVY_UPDATE
         self._compiles = settings.compile if self.device == CPU else False
         self._threads = settings.num_threads
+        self._second_core = SecondCore()
         self._useful_threads = None if is_heavy else 1
         if is_small and settings.compile is False:  # BLAS does the arithmetic, and two threads serve it best
             self._useful_threads = 2 if size * batch_size > _BUSY_UPDATE else 1
@@ -150,7 +152,11 @@ class Compute:
         return {} if self.model is None else {id(each): name for name, each in self.model.named_parameters()}
 
     def threads(self, available: int, learns: bool) -> int:
-        """How many of torch's threads to use. A node that only acts takes one, since several share the cores."""
+        """How many of torch's threads to use. A node that only acts takes one, since several share the cores.
+
+        Compiled code may borrow a second core beside these.
+        """
+        self._second_core.is_allowed = learns and (self._threads or available) > 1
         return self._threads or (min(available, self._useful_threads or available) if learns else 1)
 
     @contextmanager
@@ -250,7 +256,7 @@ class Compute:
         compiles: Compiles,
     ) -> Captured:
         history = self._histories.setdefault(name, History())
-        table[key] = Captured(function, compiles, partial(self._warn, what), history, self.device)
+        table[key] = Captured(function, compiles, partial(self._warn, what), history, self.device, self._second_core)
         return table[key]
 
     def _warn(self, what: str, fate: str) -> None:

@@ -1,9 +1,14 @@
-"""Changing the number of torch's CPU threads for a while."""
+"""CPU threads: torch's, and a second one for compiled code."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import perf_counter
 
 import torch
+
+_MOST_SAVED = 0.02  # seconds of gain that may be set against a stall
+_REST = 30  # times a loss, so that trying again on a busy machine costs about 3%
+_FIRST_CALLS, _EVERY = 3, 256  # the calls that are timed on one thread
 
 
 @contextmanager
@@ -15,3 +20,34 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+class SecondCore:
+    """Lends compiled code a second thread for as long as that is faster.
+
+    Two threads that share a core with another process wait for each other many times in each call, which is far slower
+    than one. The clock may decide here, because the results are the same bits either way.
+    """
+
+    def __init__(self) -> None:
+        self.is_allowed = False
+        self._saved = self._rests_until = 0.0
+
+    def sharing(self, function: Callable[[bool], None]) -> Callable[[], None]:
+        """`function(True)` uses two threads, and `function(False)` one."""
+        calls, alone = 0, 0.0
+
+        def run() -> None:
+            nonlocal calls, alone
+            began, calls = perf_counter(), calls + 1
+            shares = self.is_allowed and calls > _FIRST_CALLS and bool(calls % _EVERY) and began >= self._rests_until
+            function(shares)
+            ended = perf_counter()
+            if not shares:
+                alone = min(ended - began, 1.1 * alone or ended - began)  # one slow call must not excuse many
+                return
+            self._saved = min(self._saved + alone - (ended - began), _MOST_SAVED)
+            if self._saved < 0:
+                self._saved, self._rests_until = 0.0, ended - _REST * self._saved
+
+        return run

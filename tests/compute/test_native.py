@@ -119,7 +119,7 @@ def test_matrix_products_of_every_shape_and_layout_equal_torchs(target, monkeypa
 
     def products(batch):
         results = {}
-        for rows, depth, columns in [(1, 5, 1), (8, 300, 3), (13, 33, 81), (20, 16, 64), (9, 1, 17)]:
+        for rows, depth, columns in [(1, 5, 1), (8, 300, 3), (13, 33, 81), (20, 16, 64), (9, 1, 17), (200, 290, 170)]:
             lefts = batch.x[1 : rows + 1, :depth], batch.x[:depth, 2 : rows + 2].T
             rights = batch.y[:depth, 1 : columns + 1], batch.y[:columns, 1 : depth + 1].T
             for index, (left, right) in enumerate(itertools.product(lefts, rights)):

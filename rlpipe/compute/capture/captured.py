@@ -19,6 +19,7 @@ from rlpipe.compute.capture.recording import Recording, Untraceable
 from rlpipe.compute.capture.tape import Tape
 from rlpipe.compute.settings import Compiles
 from rlpipe.compute.tensors import CPU, to_tensors
+from rlpipe.compute.threads import SecondCore
 from rlpipe.data.batch import Batch, leaves
 
 log = logging.getLogger(__name__)
@@ -62,9 +63,10 @@ class Captured:
         report: Callable[[str], None],
         history: History,
         device: torch.device = CPU,
+        second_core: SecondCore | None = None,
     ) -> None:
         self._function, self.compiles, self._report, self.history = function, compiles, report, history
-        self._device = device
+        self._device, self._second_core = device, second_core or SecondCore()
         self.replays = 0
         self.compiled = False
         self.slow_because: str | None = None
@@ -267,7 +269,7 @@ class Captured:
     def _capture(self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], acts: bool) -> Tape | Graph:
         if self._device.type == "cuda":
             return Graph(partial(self._function, self._argument), recording, batch, self._device)
-        return Tape(recording, batch, outputs, numpy_kernels if acts else exact_kernels)
+        return Tape(recording, batch, outputs, numpy_kernels if acts else exact_kernels, self._second_core)
 
 
 @cache

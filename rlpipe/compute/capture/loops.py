@@ -15,6 +15,7 @@ C_TYPES = {
     torch.uint8: "unsigned char",
     torch.bool: "unsigned char",
 }
+_WORTH_HALVING = 2**15  # elements
 
 
 class Routine(NamedTuple):
@@ -22,12 +23,15 @@ class Routine(NamedTuple):
 
     body: str
     tensors: Sequence[Tensor]
+    in_halves: bool = False
+    """Whether it is run twice, with `half` 0 and 1, which two threads may do at once."""
 
 
-def each_element(statement: str, tensors: Sequence[Tensor], vectorised: bool = True) -> Routine:
+def each_element(statement: str, tensors: Sequence[Tensor]) -> Routine:
     """Run `statement` throughout the first tensor's shape. In it, `{0}`, `{1}`, ... are the tensors' elements."""
-    loops, elements = _nest(tensors, tensors[0])
-    return Routine(_wrapped(loops, statement.format(*elements), "#pragma omp simd\n" if vectorised else ""), tensors)
+    in_halves = tensors[0].numel() >= _WORTH_HALVING
+    loops, elements = _nest(tensors, tensors[0], in_halves)
+    return Routine(_wrapped(loops, statement.format(*elements), "#pragma omp simd\n"), tensors, in_halves)
 
 
 def accumulate(term: str, total: Tensor, *tensors: Tensor) -> Routine:
@@ -55,7 +59,7 @@ def each_line(statement: str, dim: int, tensors: Sequence[Tensor]) -> Routine:
     return Routine(_wrapped(loops, statement.format(*[f"({line})" for line in lines])), tensors)
 
 
-def _nest(tensors: Sequence[Tensor], leader: Tensor) -> tuple[list[str], list[str]]:
+def _nest(tensors: Sequence[Tensor], leader: Tensor, in_halves: bool = False) -> tuple[list[str], list[str]]:
     """Loops in the order of `leader`'s memory, merged where every tensor allows; and each tensor's element."""
     strides = [tensor.expand(leader.shape).stride() for tensor in tensors]
     dims: list[tuple[int, list[int]]] = []
@@ -66,6 +70,9 @@ def _nest(tensors: Sequence[Tensor], leader: Tensor) -> tuple[list[str], list[st
         elif size != 1:
             dims.append((size, steps))
     loops = [f"for (long i{n} = 0; i{n} < {size}; i{n}++)" for n, (size, _) in enumerate(dims)]
+    if in_halves:
+        size, middle = dims[0][0], dims[0][0] // 2
+        loops[0] = f"for (long i0 = half * {middle}; i0 < {middle} + half * {size - middle}; i0++)"
     offsets = [[f"i{n}*{steps[t]}" for n, (_, steps) in enumerate(dims) if steps[t]] for t in range(len(tensors))]
     return loops, [f"t{t}[{' + '.join(terms) or 0}]" for t, terms in enumerate(offsets)]
 

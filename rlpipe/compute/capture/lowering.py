@@ -146,15 +146,25 @@ def _product(given: Arguments, result: Tensor) -> list[Routine] | None:
     if None in layouts or scaled or not _floats(left, right, result) or not result.is_contiguous():
         return None
     (rows, columns), depth = result.shape, left.shape[1]
-    # BLAS is column-major, so it computes the transpose.
-    statement = f"gemm_({columns}, {rows}, {depth}, t1, {layouts[0]}, t2, {layouts[1]}, {int(adds)}, t0);"
-    pays_for_packing = rows >= 8 or right.stride(1) == 1
-    if pays_for_packing and torch.get_num_threads() == 1:
-        a, b = (f"{matrix.stride(0)}, {matrix.stride(1)}" for matrix in (left, right))
-        tiled = f"tiled<{rows}, {columns}>({depth}, t2, {a}, t1, {b}, t0, {int(adds)});"
-        statement = f"#ifdef HAS_TILES\n{tiled}\n#else\n{statement}\n#endif"
-    call = Routine(statement, [result, right, left])
-    return [*_copy(result, given["self"]), call] if adds else [call]
+    bias = given["self"] if adds else result
+    is_row = not adds or (bias.shape == (columns,) and bias.is_contiguous() and _floats(bias))
+    tiles = is_row and (rows >= 8 or right.stride(1) == 1) and torch.get_num_threads() <= 2  # or packing would not pay
+    in_halves = tiles and rows % 2 == 0 and max(rows * columns, rows * depth) >= 2**15
+    rows //= 1 + in_halves
+    blas = f"gemm_({columns}, {rows}, {depth}, t1, {layouts[0]}, t2, {layouts[1]}, {int(adds)}, t0);"  # column-major
+    if not tiles:
+        return [*(_copy(result, bias) if adds else []), Routine(blas, [result, right, left])]
+    a, b = (f"{matrix.stride(0)}, {matrix.stride(1)}" for matrix in (left, right))
+    lines = [
+        f"t0 += half * {rows * columns}; t2 += half * {rows * left.stride(0)};",
+        "#ifdef HAS_TILES",
+        f"tiled<{rows}, {columns}>({depth}, {{t2, {a}}}, {{t1, {b}}}, {'t3' if adds else 'nullptr'}, t0);",
+        "#else",
+        f"for (long i = 0; i < {rows * columns * adds}; i++) t0[i] = t3[i % {columns}];",
+        blas,
+        "#endif",
+    ]
+    return [Routine("\n".join(lines), [result, right, left, bias], in_halves)]
 
 
 def _layout(matrix: Tensor) -> str | None:

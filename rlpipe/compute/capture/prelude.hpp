@@ -36,6 +36,28 @@ template <class T> static inline T huber_(T error, T delta) {
 
 extern "C" {
 void (*sgemm)(char*, char*, int*, int*, int*, float*, float*, int*, float*, int*, float*, float*, int*);
+void (*omp_parallel)(void (*)(void*), void*, unsigned, unsigned);
+}
+
+// While one of these lives, this thread takes numbers below 1e-38 for 0. Adam's averages for a dead ReLU decay to such
+// numbers, and an Intel processor takes a hundred times as long over each.
+struct NoSubnormals {
+#ifdef __x86_64__
+    unsigned before = __builtin_ia32_stmxcsr();
+    NoSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+    ~NoSubnormals() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
+
+// Run the two halves of a routine. Whichever thread takes a half, its results are the same.
+static void in_halves(int (*routine)(void**, long), void** tensors, bool shares) {
+    struct Job { int (*routine)(void**, long); void** tensors; long next; } job = {routine, tensors, 0};
+    auto work = [](void* given) {
+        NoSubnormals scope;
+        Job* job = (Job*)given;
+        for (long half; (half = __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED)) < 2;) job->routine(job->tensors, half);
+    };
+    shares ? omp_parallel(work, &job, 2, 0) : work(&job);
 }
 
 static void gemm_(int m, int n, int k, float* a, char ta, int lda, float* b, char tb, int ldb, float beta, float* c) {

@@ -10,17 +10,25 @@
 #ifdef HAS_TILES
 #ifdef __AVX512F__
 constexpr int LANES = 16, WIDEST = 4;  // a tile's vectors in each row
-#define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
+#define ZIP(n) ZIP4(n), ZIP4(n + 4)
 #else
 constexpr int LANES = 8, WIDEST = 2;
-#define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
+#define ZIP(n) ZIP4(n)
 #endif
+#define ZIP4(n) n, n + LANES, n + 1, n + 1 + LANES, n + 2, n + 2 + LANES, n + 3, n + 3 + LANES
+#define NOINLINE __attribute__((noinline)) static
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 constexpr int DEPTH = 256;  // of a panel, which then stays in the cache
 
-__attribute__((noinline)) static void transpose(const float* from, long from_stride, float* to, long to_stride) {
+struct Matrix {
+    const float* first;
+    long down, across;
+    Matrix from(long row, long column) const { return {first + row * down + column * across, down, across}; }
+};
+
+NOINLINE void transpose(const float* from, long from_stride, float* to, long to_stride) {
     Vector rows[LANES], zipped[LANES];
     UNROLLED for (int i = 0; i < LANES; i++) rows[i] = *(const Vector*)(from + i * from_stride);
     UNROLLED for (int round = 1; round < LANES; round *= 2) {
@@ -34,56 +42,63 @@ __attribute__((noinline)) static void transpose(const float* from, long from_str
 }
 
 // Copy `depth` rows and `columns` columns of b into rows of `width`, padded with zeros.
-__attribute__((noinline)) static void pack(const float* b, long down, long across, int depth, int columns, float* panel, int width) {
+NOINLINE void pack(Matrix b, int depth, int columns, float* panel, int width) {
     int whole = columns / LANES * LANES, done = 0;
-    if (across == 1)
+    if (b.across == 1)
         for (; done < depth; done++)
-            for (int j = 0; j < whole; j += LANES) *(Vector*)(panel + done * width + j) = *(const Vector*)(b + done * down + j);
-    else if (down == 1)
+            for (int j = 0; j < whole; j += LANES)
+                *(Vector*)(panel + done * width + j) = *(const Vector*)b.from(done, j).first;
+    else if (b.down == 1)
         for (; done + LANES <= depth; done += LANES)
-            for (int j = 0; j < whole; j += LANES) transpose(b + j * across + done, across, panel + done * width + j, width);
+            for (int j = 0; j < whole; j += LANES)
+                transpose(b.from(done, j).first, b.across, panel + done * width + j, width);
     for (int k = 0; k < depth; k++) {
         if (whole < width) *(Vector*)(panel + k * width + whole) = Vector{};
-        for (int j = k < done ? whole : 0; j < columns; j++) panel[k * width + j] = b[k * down + j * across];
+        for (int j = k < done ? whole : 0; j < columns; j++) panel[k * width + j] = *b.from(k, j).first;
     }
 }
 
+// c = start + a panel
 template <int ROWS, int COLUMNS>
-__attribute__((noinline)) static void tile(const float* a, long down, long across, const float* panel, int depth, float* c, long stride, bool adds) {
+NOINLINE void tile(Matrix a, const float* panel, int depth, Matrix start, float* c, long stride) {
     constexpr int VECTORS = (COLUMNS + LANES - 1) / LANES;
     Vector sums[ROWS][VECTORS] = {};
-    for (int k = 0; k < depth; k++, a += across, panel += VECTORS * LANES)
+    for (int k = 0; k < depth; k++, a.first += a.across, panel += VECTORS * LANES)
         UNROLLED for (int i = 0; i < ROWS; i++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] += a[i * down] * ((const Vector*)panel)[v];
+            UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] += a.first[i * a.down] * ((const Vector*)panel)[v];
     UNROLLED for (int i = 0; i < ROWS; i++)
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             float* place = c + i * stride + v * LANES;
+            const float* term = start.from(i, 0).first + v * LANES;
             Vector sum = sums[i][v];
-            if ((v + 1) * LANES <= COLUMNS) *(Vector*)place = adds ? *(Vector*)place + sum : sum;
-            else for (int j = 0; j < COLUMNS % LANES; j++) place[j] = adds ? place[j] + sum[j] : sum[j];
+            if ((v + 1) * LANES <= COLUMNS) *(Vector*)place = *(const Vector*)term + sum;
+            else for (int j = 0; j < COLUMNS % LANES; j++) place[j] = term[j] + sum[j];
         }
 }
 
 // `COLUMNS` columns of the product, in tiles that fill the registers.
 template <int M, int COLUMNS>
-__attribute__((noinline)) static void strip(int K, const float* a, long a_down, long a_across, const float* b, long b_down, long b_across, float* c, long stride, bool adds) {
-    constexpr int WIDTH = (COLUMNS + LANES - 1) / LANES * LANES, TALL = WIDTH > LANES ? 6 : 8;
-    alignas(64) float panel[DEPTH * WIDTH];
-    for (int k = 0; k < K; k += DEPTH, a += DEPTH * a_across, adds = true) {
-        int depth = K - k < DEPTH ? K - k : DEPTH, i = 0;
-        pack(b + k * b_down, b_down, b_across, depth, COLUMNS, panel, WIDTH);
-        if constexpr (M >= TALL)
-            for (; i + TALL <= M; i += TALL) tile<TALL, COLUMNS>(a + i * a_down, a_down, a_across, panel, depth, c + i * stride, stride, adds);
-        if constexpr (M % TALL > 0) tile<M % TALL, COLUMNS>(a + i * a_down, a_down, a_across, panel, depth, c + i * stride, stride, adds);
+NOINLINE void strip(int K, Matrix a, Matrix b, const float* bias, float* c, long stride) {
+    constexpr int WIDTH = (COLUMNS + LANES - 1) / LANES * LANES, TALL = WIDTH > LANES ? 6 : 8, WHOLE = M / TALL * TALL;
+    alignas(64) float panel[DEPTH * WIDTH], zeros[WIDTH] = {};
+    for (int k = 0; k < K; k += DEPTH) {
+        int depth = K - k < DEPTH ? K - k : DEPTH;
+        pack(b.from(k, 0), depth, COLUMNS, panel, WIDTH);
+        Matrix start = k ? Matrix{c, stride, 1} : Matrix{bias ? bias : zeros, 0, 1};
+        if constexpr (WHOLE > 0)
+            for (int i = 0; i < WHOLE; i += TALL)
+                tile<TALL, COLUMNS>(a.from(i, k), panel, depth, start.from(i, 0), c + i * stride, stride);
+        if constexpr (WHOLE < M)
+            tile<M - WHOLE, COLUMNS>(a.from(WHOLE, k), panel, depth, start.from(WHOLE, 0), c + WHOLE * stride, stride);
     }
 }
 
-// c = a b, or c += a b, where c is [M, N] and contiguous.
+// c = a b + bias, where c is [M, N] and contiguous, and bias is a row or null.
 template <int M, int N>
-static void tiled(int K, const float* a, long a_down, long a_across, const float* b, long b_down, long b_across, float* c, bool adds) {
+static void tiled(int K, Matrix a, Matrix b, const float* bias, float* c) {
     constexpr int WIDTH = WIDEST * LANES, WHOLE = N / WIDTH * WIDTH;
     if constexpr (WHOLE > 0)
-        for (int j = 0; j < WHOLE; j += WIDTH) strip<M, WIDTH>(K, a, a_down, a_across, b + j * b_across, b_down, b_across, c + j, N, adds);
-    if constexpr (WHOLE < N) strip<M, N - WHOLE>(K, a, a_down, a_across, b + WHOLE * b_across, b_down, b_across, c + WHOLE, N, adds);
+        for (int j = 0; j < WHOLE; j += WIDTH) strip<M, WIDTH>(K, a, b.from(0, j), bias ? bias + j : bias, c + j, N);
+    if constexpr (WHOLE < N) strip<M, N - WHOLE>(K, a, b.from(0, WHOLE), bias ? bias + WHOLE : bias, c + WHOLE, N);
 }
 #endif

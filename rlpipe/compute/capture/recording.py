@@ -40,6 +40,10 @@ class Call(NamedTuple):
         return list(_tensors([self.args, list(self.kwargs.values())]))
 
     @property
+    def results(self) -> list[Tensor]:
+        return list(_tensors(self.result))
+
+    @property
     def named_arguments(self) -> dict[str, Any]:
         """Every argument by its name in the kernel's schema, defaults included."""
         given = {each.name: each.default for each in internals.arguments(self.op)}
@@ -85,7 +89,7 @@ class Recording:
     def run(self, function: Function, batch: Batch) -> dict[str, Tensor]:
         with _WaysOut(self._note), internals.intercepting(self._record):
             outputs = function(batch)
-        self._returned = set(map(_place, _tensors(list(outputs.values()))))
+        self._returned = set(map(place_of, _tensors(list(outputs.values()))))
         return outputs
 
     def undo(self) -> None:
@@ -100,14 +104,14 @@ class Recording:
     def inputs(self, batch: Batch) -> list[tuple[int, Tensor]]:
         """Those of the `leaves` of its batch that a kernel read or the function returned, by their index."""
         used = self._returned | self._given.keys()
-        return [(index, tensor) for index, (_, tensor) in enumerate(leaves(batch)) if _place(tensor) in used]
+        return [(index, tensor) for index, (_, tensor) in enumerate(leaves(batch)) if place_of(tensor) in used]
 
     def stray_call(self, device: torch.device) -> Call | None:
         """A call with a tensor on another device."""
-        return next((x for x in self.calls() if any(t.device != device for t in _tensors([x.tensors, x.result]))), None)
+        return next((x for x in self.calls() if any(t.device != device for t in x.tensors + x.results)), None)
 
     def writes_to(self, tensors: list[Tensor]) -> bool:
-        return bool(self._written() & set(map(_place, tensors)))
+        return bool(self._written() & set(map(place_of, tensors)))
 
     def calls(self) -> list[Call]:
         """The calls to repeat. One whose result is the same every time is left out, since that is still there."""
@@ -116,17 +120,17 @@ class Recording:
         kept = []
         for call in self._calls:
             sources = [] if call.name in _TAKE_ONLY_A_SHAPE else call.tensors
-            results = {_place(tensor) for tensor in _tensors(call.result)}
+            results = {place_of(tensor) for tensor in call.results}
             is_random = torch.Tag.nondeterministic_seeded in call.op.tags
             is_pure = not (is_random or internals.writes_to_arguments(call.op))
-            if is_pure and not results & written and all(_place(tensor) in constant for tensor in sources):
+            if is_pure and not results & written and all(place_of(tensor) in constant for tensor in sources):
                 constant |= results
             else:
                 kept.append(call)
         return kept
 
     def _written(self) -> set[int]:
-        return {_place(tensor) for call in self._calls for tensor in call.written}
+        return {place_of(tensor) for call in self._calls for tensor in call.written}
 
     def _note(self, obstacle: str) -> None:
         """The function still runs to its end, so that its effects in Python happen once and in full."""
@@ -145,13 +149,13 @@ class Recording:
         self.own_generators += [each for each in own if each not in self.own_generators]
         for tensor in _tensors(given):
             if not self._knows(tensor):
-                self._given[_place(tensor)] = tensor.untyped_storage(), tensor.untyped_storage().clone()  # type: ignore[no-untyped-call, unused-ignore]
+                self._given[place_of(tensor)] = tensor.untyped_storage(), tensor.untyped_storage().clone()  # type: ignore[no-untyped-call, unused-ignore]
         if _name(op) == "lift_fresh":  # a new `torch.tensor(...)`, which may then be changed in place
-            op, self._literals[_place(args[0])] = torch.ops.aten.clone.default, _contents(args[0])
+            op, self._literals[place_of(args[0])] = torch.ops.aten.clone.default, _contents(args[0])
         result = op(*args, **kwargs)
         self.draws += [_contents(state) for each, state in states if not each.get_state().equal(state)]
         new = [tensor for tensor in _tensors(result) if not self._knows(tensor)]
-        self._made.update({_place(tensor): (len(self._calls), tensor) for tensor in new})
+        self._made.update({place_of(tensor): (len(self._calls), tensor) for tensor in new})
         writes = internals.writes_to_arguments(op) and torch.Tag.inplace_view not in op.tags
         if writes or (new and _name(op) not in _UNFILLED):
             keywords = {name: _detached(value) for name, value in kwargs.items()}
@@ -160,14 +164,14 @@ class Recording:
         return result
 
     def _knows(self, tensor: Tensor) -> bool:
-        return _place(tensor) in self._made or _place(tensor) in self._given
+        return place_of(tensor) in self._made or place_of(tensor) in self._given
 
     def _outlined(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [self._outlined(each) for each in value]
         if not isinstance(value, Tensor):
             return repr(value) if isinstance(value, int | float) else None
-        place = _place(value)
+        place = place_of(value)
         origin = self._made[place][0] if place in self._made else self._literals.get(place, place)
         return origin, value.shape, value.stride(), value.storage_offset()
 
@@ -201,7 +205,8 @@ def _has_dynamic_shape(op: Any, args: Any) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags
 
 
-def _place(tensor: Tensor) -> int:
+def place_of(tensor: Tensor) -> int:
+    """The address of the memory that a tensor and its views share."""
     return tensor.untyped_storage().data_ptr()
 
 

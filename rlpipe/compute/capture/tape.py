@@ -15,6 +15,7 @@ from torch import Tensor
 from rlpipe.compute.capture.kernels import Kernel
 from rlpipe.compute.capture.native import Build
 from rlpipe.compute.capture.recording import Call, Recording
+from rlpipe.compute.threads import SecondCore
 from rlpipe.data.batch import Batch
 
 _SECONDS_PER_CALL, _SECONDS_PER_PRODUCT = 3e-6, 2.5e-11  # the second for each multiplication in a matrix product
@@ -24,10 +25,15 @@ class Tape:
     """Its kernels read the tensors of `batch`, and leave their results in `outputs`."""
 
     def __init__(
-        self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], bind: Callable[[Call], list[Kernel]]
+        self,
+        recording: Recording,
+        batch: Batch,
+        outputs: dict[str, Tensor],
+        bind: Callable[[Call], list[Kernel]],
+        second_core: SecondCore,
     ) -> None:
-        self.batch, self.outline, self._bind = batch, recording.outline, bind
-        self._calls = recording.calls()
+        self.batch, self.outline, self._bind, self._second_core = batch, recording.outline, bind, second_core
+        self._calls, self._results = recording.calls(), list(outputs.values())
         self._kernels = self._plain = [kernel for call in self._calls for kernel in bind(call)]
         self.nominal_seconds = sum(map(_nominal_seconds, self._calls))
         """What an uncompiled replay takes on a typical core. It is never timed, so that a seed repeats."""
@@ -38,11 +44,11 @@ class Tape:
     @cached_property
     def build(self) -> Build:
         """Its native form. The first use starts the compiler."""
-        return Build(self._calls)
+        return Build(self._calls, self._results)
 
     @cached_property
     def _native(self) -> list[Kernel]:
-        return self.build.kernels(self._bind)
+        return self.build.kernels(self._bind, self._second_core)
 
     def use_native(self, native: bool) -> None:
         """Replay the native form, which may have to be waited for, or else torch's kernels."""
