@@ -3,7 +3,7 @@ BIN := .venv/bin
 LOWEST ?= .venv-lowest
 EXTRAS := atari box2d legacy mujoco onnx report video
 
-.PHONY: demo test test-slow test-wheel test-lowest check install
+.PHONY: demo test test-slow test-wheel test-lowest test-gpu check install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
@@ -28,6 +28,12 @@ test-lowest:
 	$(LOWEST)/bin/pip install --quiet --upgrade --no-deps --target $(LOWEST)/gym-0.25 gym==0.25.2
 	$(LOWEST)/bin/pytest -m "not slow" --deselect "tests/envs/test_legacy.py::test_gyms_envs_behave_as_gymnasiums[0.26]"
 	$(LOWEST)/bin/pytest -m slow tests/tools tests/envs/test_legacy.py  # no quick test exports to ONNX or uses DI-toolkit
+
+test-gpu: install
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit(f'torch {torch.__version__} sees no GPU')"
+	$(BIN)/pytest -m cuda
+	$(BIN)/python benchmarks/throughput.py --device cuda --peers sb3
+	cd "$$(mktemp -d)" && $(CURDIR)/$(BIN)/python $(CURDIR)/benchmarks/pong.py pong_ppo --set max_env_step=2000000
 
 check: install
 	$(BIN)/ruff check .

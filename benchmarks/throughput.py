@@ -1,6 +1,6 @@
 """Steady env steps per second of rlpipe and its peers on the same work, in alternating runs.
 
-Run this on an otherwise idle machine. Every compiled run starts with an empty cache.
+Run this on an otherwise idle machine. Every run of rlpipe starts with nothing compiled.
 """
 
 import argparse
@@ -17,21 +17,23 @@ import yaml
 from peers import PACKAGES, peer_python
 
 HERE = Path(__file__).resolve().parent
-WARM_UP_STEPS = {"ppo_cartpole": 2048, "dqn_cartpole": 1200, "sac_pendulum": 300, "ppo_pong": 1024}
-MODES = ["eager", "compiled"]
+WARM_UP_STEPS = {"ppo_cartpole": 2048, "dqn_cartpole": 1200, "sac_pendulum": 300, "ppo_pong": 1024, "ppo_tensors": 1}
+PEERS_WITH = {"ppo_pong": ["sb3", "tianshou"], "ppo_tensors": []}  # SBX's PPO has no CNN, and no peer takes tensors
 
 
-def measure(library: str, workload: str, seconds: float) -> dict[str, float]:
+def measure(library: str, workload: str, seconds: float, device: str = "cpu") -> dict[str, float]:
     config = yaml.safe_load((HERE / "workloads" / f"{workload}.yaml").read_text())
-    config["policy"]["compile"] = library == "compiled"
-    python = sys.executable if library in MODES else peer_python(library)
-    runner = {"eager": "rlpipe", "compiled": "rlpipe", "sbx": "sb3"}.get(library, library)
+    config["policy"]["device"] = device
+    if workload == "ppo_tensors":
+        config["env"]["kwargs"] = {"device": device}
+    python = sys.executable if library == "rlpipe" else peer_python(library)
+    runner = HERE / "runners" / f"run_{'sb3' if library == 'sbx' else library}.py"
     job = {"library": library, "config": config, "warm_up_steps": WARM_UP_STEPS[workload], "seconds": seconds}
     with tempfile.TemporaryDirectory() as scratch:
-        command = [python, HERE / "runners" / f"run_{runner}.py", json.dumps({**job, "launched": time.time()})]
+        command = [python, runner, json.dumps({**job, "launched": time.time()})]
         env = {**os.environ, "XDG_CACHE_HOME": scratch}
         done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
-    if done.returncode or (library in MODES and "warning:" in done.stderr):
+    if done.returncode or (library == "rlpipe" and "warning:" in done.stderr):
         sys.exit(f"{library} failed on {workload}:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -46,27 +48,23 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WARM_UP_STEPS)}")
     parser.add_argument("--peers", nargs="*", default=list(PACKAGES), choices=list(PACKAGES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=6, help="timed in each run, after its warm-up")
+    parser.add_argument("--seconds", type=float, default=5, help="timed in each run, after a warm-up as long")
+    parser.add_argument("--device", default="cpu", help="of rlpipe and Stable-Baselines3")
     args = parser.parse_args()
     for peer in args.peers:
         peer_python(peer)
 
-    print("| Workload | Library | Steps/s | rlpipe eager is | rlpipe compiled is | Start-up | Peak memory |")
-    print("|---|---|--:|--:|--:|--:|--:|")
+    print("| Workload | Library | Env steps/s | rlpipe is | Start-up | Peak memory |\n|---|---|--:|--:|--:|--:|")
     for workload in args.workloads or WARM_UP_STEPS:
-        peers = [peer for peer in args.peers if (peer, workload) != ("sbx", "ppo_pong")]  # its PPO has no CNN
-        runs: dict[str, list[dict[str, float]]] = {library: [] for library in (*MODES, *peers)}
+        peers = [peer for peer in args.peers if peer in PEERS_WITH.get(workload, PACKAGES)]
+        runs: dict[str, list[dict[str, float]]] = {library: [] for library in ("rlpipe", *peers)}
         for _ in range(args.rounds):
             for library, results in runs.items():
-                results.append(measure(library, workload, args.seconds))
+                results.append(measure(library, workload, args.seconds, args.device))
         for library, results in runs.items():
-            rate, start_up, build, memory = (median(each[name] for each in results) for name in results[0])
-            ratios = ["" if library in (mode, "compiled") else ratio(runs[mode], results) for mode in MODES]
-            start = f"{start_up:.1f} s" + (f", {build:.1f} s of it compiling" if library == "compiled" else "")
-            print(
-                f"| {workload} | {library} | {rate:,.0f} | {' | '.join(ratios)} | {start} | {memory:,.0f} MB |",
-                flush=True,
-            )
+            rate, start_up, memory = (median(each[name] for each in results) for name in results[0])
+            lead = "" if library == "rlpipe" else ratio(runs["rlpipe"], results)
+            print(f"| {workload} | {library} | {rate:,.0f} | {lead} | {start_up:.1f} s | {memory:,.0f} MB |", flush=True)
 
 
 if __name__ == "__main__":

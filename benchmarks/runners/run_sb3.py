@@ -33,7 +33,8 @@ def make_agent(sb3, config):
     kind, envs = make_envs(config["env"])
     policy = config["policy"]
     learn, steps = policy["learn"], policy["collect"]["n_sample"] // envs.num_envs
-    common = {"batch_size": learn["batch_size"], "learning_rate": learn["learning_rate"], "device": "cpu", "seed": 0}
+    common = {"batch_size": learn["batch_size"], "learning_rate": learn["learning_rate"], "seed": 0}
+    common["device"] = policy["device"]
     if policy["type"] == "ppo":
         epochs, entropy = learn["epoch_per_collect"], learn["entropy_weight"]
         return sb3.PPO(kind, envs, n_steps=steps, n_epochs=epochs, ent_coef=entropy, **common)

@@ -1,6 +1,7 @@
 env: {env_id: PongNoFrameskip-v4, frame_stack: 4, collector_env_num: 8}
 policy:
   type: ppo
+  precision: auto
   recompute_adv: false
   model:
     encoder_hidden_size_list: [32, 64, 64, 512]

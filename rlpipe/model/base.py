@@ -54,7 +54,7 @@ class ModelSettings(Settings):
     activation: Activation = "relu"
     """The activation after every hidden layer."""
     normalize_obs: bool = False
-    """Standardise vector observations by their running mean and standard deviation."""
+    """Standardise observations by their running mean and standard deviation. Images inside a Dict or Tuple are not."""
     encoder: Annotated[Any, BeforeValidator(as_name)] = None
     """Your own encoder as `module:Class`, built as `Class(obs_shape, **encoder_kwargs)`. It keeps the bundled heads."""
     encoder_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rlpipe.envs.spaces.observations import in_order
 from rlpipe.model.base import ModelSettings
-from rlpipe.model.normalizer import ObservationNormalizer
+from rlpipe.model.normalizer import ObservationNormalizer, PixelNormalizer
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
 
@@ -59,16 +59,15 @@ def flattener(settings: ModelSettings, second: bool = False) -> tuple[list[nn.Mo
         return [parts], [parts.width, *sizes]
     if len(shape) != 3:
         return _vector_layers(settings, math.prod(shape), len(shape) > 1), [math.prod(shape), *sizes]
-    if settings.normalize_obs:
-        raise UsageError("policy.model.normalize_obs is for vectors, and images are scaled to [0, 1]; turn it off")
     if len(sizes) > 4:
         raise UsageError(
             f"policy.model.encoder_hidden_size_list is {sizes}, but observations of shape {shape} need "
             "the channels of three convolutions and perhaps the width of a linear layer, as in [32, 64, 64, 512]"
         )
-    if len(sizes) < 3:
-        return _image_layers(_PART_SIZES, settings.activation, *shape), [_PART_SIZES[-1], *sizes]
-    return _image_layers(sizes, settings.activation, *shape), sizes[-1:]
+    layers = _image_layers(_PART_SIZES if len(sizes) < 3 else sizes, settings.activation, *shape)
+    if settings.normalize_obs:
+        layers.insert(1, PixelNormalizer(shape))
+    return layers, [_PART_SIZES[-1], *sizes] if len(sizes) < 3 else sizes[-1:]
 
 
 def head(

@@ -1,12 +1,14 @@
 """Running statistics, kept in buffers so that they travel with a model's weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlpipe.utils.distributed import sum_over_ranks
+
+_PIXEL_NOISE = 0.02  # the least standard deviation of a pixel, since many never change
 
 
 def moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -50,8 +52,11 @@ class ObservationNormalizer(RunningMoments):
     under the statistics that it was collected with. For a part of a Dict, `select` picks that from the whole.
     """
 
-    def __init__(self, size: int, select: Callable[[Any], Tensor] | None = None) -> None:
-        super().__init__(size)
+    sample_size: int | None = None
+    """About how many of each iteration's observations are counted, if not all."""
+
+    def __init__(self, size: int | Sequence[int], select: Callable[[Any], Tensor] | None = None) -> None:
+        super().__init__(*size if isinstance(size, Sequence) else [size])
         self._select = select
 
     def observe(self, obs: Any) -> None:
@@ -59,3 +64,14 @@ class ObservationNormalizer(RunningMoments):
 
     def forward(self, obs: Tensor) -> Tensor:
         return ((obs - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10).float()
+
+
+class PixelNormalizer(ObservationNormalizer):
+    """Standardises each pixel of images in [0, 1], which removes a still background and brings out what moves."""
+
+    sample_size = 64
+
+    def forward(self, obs: Tensor) -> Tensor:
+        scale = (self.var + _PIXEL_NOISE**2).rsqrt()
+        shift, scale = (torch.empty_like(obs[:1]).copy_(each) for each in (-self.mean * scale, scale))  # obs's layout
+        return torch.addcmul(shift, obs, scale).clamp_(-5, 5)

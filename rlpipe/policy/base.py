@@ -171,10 +171,12 @@ class Policy(ABC, Generic[S]):
 
     def observe(self, trajectories: Batch) -> None:
         """Update the model's observation normalisers with fresh experience."""
-        if normalizers := [each for each in self.compute_backend.layers if isinstance(each, ObservationNormalizer)]:
-            obs = network_input(to_tensors(trajectories.select("obs").flatten().obs, self.device))
-            for normalizer in normalizers:
-                normalizer.observe(obs)
+        for layer in self.compute_backend.layers:
+            if isinstance(layer, ObservationNormalizer):
+                rows = trajectories.select("obs").flatten()
+                if layer.sample_size:
+                    rows = rows[:: len(rows) // layer.sample_size | 1]  # an even stride could meet only one env
+                layer.observe(network_input(to_tensors(rows.obs, self.device)))
 
     def weights(self) -> dict[str, Tensor]:
         """A copy of the model's state, which is all that acting needs."""

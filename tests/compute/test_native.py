@@ -16,6 +16,7 @@ import rlpipe
 from rlpipe import RunError
 from rlpipe.compute.capture import compiler, lowering
 from rlpipe.compute.capture.recording import Recording
+from rlpipe.compute.capture.reuse import reuse_memory
 from rlpipe.compute.threads import torch_threads
 from rlpipe.data import Batch
 from rlpipe.policy import DQNPolicy
@@ -224,3 +225,18 @@ def test_compiled_presets_solve_cartpole(preset, caplog):
     caplog.set_level(logging.INFO)
     assert rlpipe.train(preset, overrides={"policy.compile": True}).summary["status"] == "solved"
     assert "run as compiled C++" in caplog.text and "WARNING" not in caplog.text
+
+
+def test_intermediates_share_memory_only_once_they_are_no_longer_read():
+    def chain(batch):
+        first = later = batch.x + 1
+        for _ in range(6):
+            later = later * 2
+        return {"y": first[1:] + later[:-1]}
+
+    batch = Batch(x=torch.arange(4.0))
+    assert Taped(compiles=True).on_tensors(chain, batch)["y"].tolist() == [66, 131, 196]
+    outputs = (recording := Recording()).run(chain, batch)
+    calls = recording.calls()
+    blocks = reuse_memory(calls, [True] * len(calls), list(outputs.values()))
+    assert (len(blocks), len({block.data_ptr() for block in blocks.values()})) == (7, 3)

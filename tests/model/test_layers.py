@@ -45,10 +45,6 @@ def test_kernels_are_orthogonal_and_stay_channels_last():
         assert layer.weight.is_contiguous(memory_format=torch.channels_last)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"encoder_hidden_size_list": [8] * 5}, "three convolutions"), ({"normalize_obs": True}, "is for vectors")],
-)
-def test_settings_that_do_not_suit_an_image_are_explained(options, message):
-    with pytest.raises(UsageError, match=message):
-        VAC([4, 84, 84], 6, **options)
+def test_widths_that_do_not_suit_an_image_are_explained():
+    with pytest.raises(UsageError, match="three convolutions"):
+        VAC([4, 84, 84], 6, encoder_hidden_size_list=[8] * 5)

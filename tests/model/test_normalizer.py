@@ -1,8 +1,11 @@
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
-from rlpipe.model.normalizer import ObservationNormalizer, RunningMoments, standardize
+from rlpipe.data import Batch
+from rlpipe.model.normalizer import ObservationNormalizer, PixelNormalizer, RunningMoments, standardize
+from rlpipe.policy import PPOPolicy
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])
@@ -26,3 +29,20 @@ def test_observations_are_standardised_and_clipped():
 @pytest.mark.parametrize(("values", "expected"), [([1.0, 5], [-1, 1]), ([2.0, 2], [0, 0]), ([7.0], [0])])
 def test_standardize_is_finite_even_without_spread(values, expected):
     assert standardize(torch.tensor(values)).tolist() == expected
+
+
+def test_a_still_pixel_becomes_zero_and_a_change_in_one_is_bounded():
+    normalizer = PixelNormalizer([1, 1, 3])
+    normalizer.update(torch.tensor([[0.5, 0.5, 0.0], [0.5, 0.5, 1.0]]))
+    found = normalizer(torch.tensor([[0.5, 0.54, 1.0], [1.0, 0.0, 0.5]]).view(2, 1, 1, 3)).view(2, 3)
+    assert_close(found, torch.tensor([[0, 2, 0.9992], [5, -5, 0]]), rtol=0, atol=1e-4)
+
+
+def test_pixel_statistics_come_from_a_sample_of_every_env():
+    policy = PPOPolicy({"model": {"obs_shape": [1, 6, 6], "action_shape": 2, "normalize_obs": True}})
+    obs = np.zeros((128, 8, 1, 6, 6), np.uint8)
+    obs[:, 1::2] = 255
+    policy.observe(Batch(obs=obs))
+    normalizer = policy.model.encoder[1]
+    assert normalizer.count.unique().tolist() == [61]
+    assert_close(normalizer.mean, torch.full((1, 6, 6), 30 / 61, dtype=torch.float64))

@@ -1,0 +1,13 @@
+env: {env_id: "joints:Joints-v0", collector_env_num: 4096}
+policy:
+  type: ppo
+  recompute_adv: false
+  model:
+    encoder_hidden_size_list: [256, 128, 64]
+    activation: elu
+    share_encoder: false
+    actor_head_layer_num: 0
+    critic_head_layer_num: 0
+  collect: {n_sample: 98304, discount_factor: 0.9}
+  learn: {epoch_per_collect: 5, batch_size: 24576, learning_rate: 3.0e-4, value_norm: false}
+  eval: {evaluator: {eval_freq: 0}}

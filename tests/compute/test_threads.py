@@ -1,0 +1,81 @@
+"""A second core changes a compiled update's speed, and nothing else."""
+
+import platform
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from rlpipe.compute import threads
+from rlpipe.compute.threads import SecondCore, torch_threads
+from rlpipe.data import Batch
+from rlpipe.policy import SACPolicy
+from tests.compute.helpers import Taped
+from tests.kit import same_weights
+
+needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+
+
+def shares_at(monkeypatch, seconds_when_shared, calls=2000):
+    """Which calls used two threads, on a clock by which one thread takes a millisecond."""
+    clock, shared, core = [1.0], [], SecondCore()
+    monkeypatch.setattr(threads, "perf_counter", lambda: clock[0])
+
+    def work(shares):
+        shared.append(shares)
+        clock[0] += seconds_when_shared(len(shared)) if shares else 0.001
+
+    core.is_allowed, run = True, core.sharing(work)
+    for _ in range(calls):
+        run()
+    return np.array(shared), clock[0] - 1
+
+
+def test_a_free_core_is_used(monkeypatch):
+    shared, _ = shares_at(monkeypatch, lambda call: 0.0006)
+    assert shared.mean() > 0.99
+
+
+def test_a_busy_core_is_left_alone_until_it_is_free(monkeypatch):
+    shared, seconds = shares_at(monkeypatch, lambda call: 0.02 if call < 3000 else 0.0006, 5000)
+    assert shared[:3000].sum() <= 6 and shared[4000:].mean() > 0.99 and seconds < 5
+
+
+def wide_sac(second_core):
+    torch.manual_seed(0)
+    model = {"obs_shape": 3, "action_shape": 1, "encoder_hidden_size_list": [128, 128]}
+    policy, rng = SACPolicy({"compile": True, "model": model}), np.random.default_rng(0)
+    policy.compute_backend.threads(2 if second_core else 1, learns=True)
+    for _ in range(12):
+        obs, next_obs, action = rng.normal(size=(3, 256, 3)).astype(np.float32)
+        rows = Batch(obs=obs, next_obs=next_obs, action=action[:, :1], reward=obs[:, 0], terminated=obs[:, 1] > 1)
+        with torch_threads(1):
+            policy.train_on(rows, rng)
+    return policy.weights()
+
+
+@needs_compiler
+def test_weights_are_the_same_on_one_core_on_two_and_beside_a_busy_process(stack, monkeypatch):
+    asked, sharing = [], SecondCore.sharing
+
+    def watched(core, function):
+        return sharing(core, lambda shares: (asked.append(shares), function(shares)))
+
+    monkeypatch.setattr(SecondCore, "sharing", watched)
+    alone = wide_sac(False)
+    assert asked and not any(asked)
+    assert same_weights(wide_sac(True), alone) and any(asked)
+    busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+    stack.callback(busy.kill)
+    assert same_weights(wide_sac(True), alone)
+
+
+@needs_compiler
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is slow at subnormal numbers")
+def test_subnormal_numbers_are_zero_inside_compiled_code_alone():
+    tiny, half = Batch(x=torch.tensor([2e-38, 1.0])), lambda batch: {"y": batch.x * 0.5}
+    assert Taped(compiles=True).on_tensors(half, tiny)["y"].tolist() == [0, 0.5]
+    assert half(tiny)["y"][0] > 0
