@@ -64,7 +64,9 @@ def main() -> None:
         for library, results in runs.items():
             rate, start_up, memory = (median(each[name] for each in results) for name in results[0])
             lead = "" if library == "rlpipe" else ratio(runs["rlpipe"], results)
-            print(f"| {workload} | {library} | {rate:,.0f} | {lead} | {start_up:.1f} s | {memory:,.0f} MB |", flush=True)
+            print(
+                f"| {workload} | {library} | {rate:,.0f} | {lead} | {start_up:.1f} s | {memory:,.0f} MB |", flush=True
+            )
 
 
 if __name__ == "__main__":

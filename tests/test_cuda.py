@@ -1,4 +1,4 @@
-"""Learning on a GPU. Run these alone with `pytest -m cuda`."""
+"""Learning on a GPU. `make test-gpu` runs these."""
 
 from pathlib import Path
 
@@ -9,9 +9,14 @@ import torch
 import rlpipe
 from rlpipe.compute.tensors import to_tensors
 from rlpipe.config import compile_config, load_config
+from rlpipe.data.batch import Batch, leaves
+from rlpipe.framework import Task
+from rlpipe.framework.middleware import middleware
 from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import pipeline
 from rlpipe.run import Run
+from tests.compute.helpers import CASES, learn, make
+from tests.framework.resuming import ALGORITHMS, config
 from tests.framework.router.helpers import Command, Torchrun
 from tests.kit import build, run, same_weights, settings
 from tests.ranks import transitions
@@ -38,6 +43,37 @@ def test_each_algorithm_updates_its_weights_on_the_gpu(preset):
 @pytest.mark.parametrize("preset", ["cartpole_dqn", "cartpole_ppo", "cartpole_ppg"])
 def test_cartpole_is_solved_on_the_gpu(preset):
     assert rlpipe.train(preset, overrides=CUDA).summary["status"] == "solved"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+@pytest.mark.parametrize("case", CASES)
+def test_cuda_graphs_give_what_plain_torch_does(case, precision, caplog):
+    policies = [make(case, device="cuda", precision=precision, tape=tape) for tape in (True, False)]
+    for policy in policies:
+        with policy.compute_backend.running():
+            for step in range(4):
+                learn(case, policy, np.random.default_rng(step))
+    assert policies[0].compute_backend.replays["updating"] and "plain torch" not in caplog.text
+    torch.testing.assert_close(policies[0].weights(), policies[1].weights(), rtol=1e-3, atol=1e-4)
+
+
+def test_a_graph_draws_new_noise_at_each_replay():
+    policy, generator = make("ppo-continuous", device="cuda"), torch.Generator("cuda").manual_seed(0)
+    actions = [policy.collect_mode(Batch(obs=np.zeros((4, 3), np.float32)), generator)["action"] for _ in range(3)]
+    assert policy.compute_backend.replays["acting"] == 3 and len({each.tobytes() for each in actions}) == 3
+
+
+@pytest.mark.parametrize("case", ["dqn-priorities-quantiles", "dqn-masks", "ppo-recurrent", "ppg", "sac"])
+def test_experience_stays_on_the_gpu_and_a_run_resumes_there(case):
+    cfg = compile_config(config(ALGORITHMS[case], CUDA))
+    with Task().start() as task:
+        seen = []
+        for each in (*pipeline(cfg), middleware(takes_tensors=True)(lambda ctx: seen.append(ctx.trajectories))):
+            task.use(each)
+        task.run(2)
+    assert all(leaf.is_cuda for _, leaf in leaves(seen[-1]))
+    stopped = rlpipe.train(config(ALGORITHMS[case], CUDA), steps=160)
+    assert rlpipe.resume(stopped, steps=320).summary["env_step"] == 320
 
 
 @pytest.mark.parametrize("algo", ["dqn", "ppo"])
