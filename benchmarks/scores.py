@@ -9,7 +9,6 @@ from pathlib import Path
 
 import rlpipe
 from rlpipe.config.loading import parse_assignment
-from rlpipe.tools.evaluate import evaluate_run
 
 PRESETS = [
     *("acrobot_ppo", "acrobot_dqn", "mountaincar_dqn", "pendulum_sac", "pendulum_td3"),
@@ -23,7 +22,7 @@ def score(preset: str, seed: int, overrides: dict) -> tuple[float, float, float]
         began = time.process_time()
         run = rlpipe.train(preset, seed=seed, out=Path(scratch), overrides=overrides)
         seconds = run.summary["wall_seconds"], time.process_time() - began
-        return evaluate_run(run.path, episodes=20, checkpoint="last", seed=seed)["mean_return"], *seconds
+        return rlpipe.evaluate(run.path, episodes=20, checkpoint="last", seed=seed).mean_return, *seconds
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,22 +14,28 @@ from rlpipe.config.compile import compile_config
 from rlpipe.config.dump import as_data, flattened
 from rlpipe.config.keywords import check_keywords
 from rlpipe.config.loading import ConfigSource, load_config
-from rlpipe.config.paths import lookup
+from rlpipe.config.paths import assign, has, lookup
 from rlpipe.config.stored import AUTO, RESUME_VARIABLE, keep_stored_defaults
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
+from rlpipe.envs.callables import is_importable, with_factory
 from rlpipe.envs.factory import make_manager
+from rlpipe.envs.settings import evaluation_env
+from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework import Role, Task, launch
 from rlpipe.framework import middleware as mw
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.router.plan import LaunchOptions
 from rlpipe.framework.scheduler import Middleware
 from rlpipe.framework.session.display import log_to_stderr
+from rlpipe.framework.session.fine_tuning import architecture, weights_file
 from rlpipe.policy.actor_critic import HasValues
 from rlpipe.policy.base import Policy, label
 from rlpipe.policy.registry import algorithm, find_code
+from rlpipe.policy.settings import PolicySettings
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin
+from rlpipe.run.weights import load_weights
 from rlpipe.utils import imports
 from rlpipe.utils.command import launched_rank
 from rlpipe.utils.distributed import get_rank
@@ -36,6 +43,10 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import set_pkg_seed
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators
 from rlpipe.utils.torchrun import DistContext
+
+Env = str | Callable[..., Any]
+
+_ENV_KEYS = {"env": "env_id", "eval_env": "eval_env_id"}
 
 
 def train(
@@ -48,6 +59,10 @@ def train(
     model: nn.Module | None = None,
     resume: bool = False,
     collectors: int = 0,
+    env: Env | None = None,
+    eval_env: Env | None = None,
+    middleware: Sequence[Middleware] = (),
+    init_from: str | os.PathLike[str] | Run | None = None,
     **launch_options: Any,
 ) -> Run:
     """Train a preset, a config file or a mapping, and return the run.
@@ -56,25 +71,38 @@ def train(
     With `resume`, a run that has begun in `out` goes on. `overrides` maps dotted keys to values.
     `model` is your own network, in place of the bundled one.
 
+    `env` is an id, or any callable that makes an env; `eval_env` is another for evaluations. `middleware` run in each
+    iteration between collecting and learning. `init_from` is a run, or a weights file, whose weights to start from.
+
     With `collectors`, that many processes collect for a learner and an evaluator, and the options of `launch`
     apply. With `attach_to` as well, only the collectors start; they join a running job, whose run is returned.
     """
     if not isinstance(collectors, int) or collectors < 0:
         raise UsageError(f"collectors must be a whole number of processes, not {collectors!r}")
-    given = {key: value for key, value in (("seed", seed), ("max_env_step", steps)) if value is not None}
+    if not isinstance(middleware, list | tuple):
+        raise UsageError(f"middleware takes a list, as in middleware=[curriculum], not {middleware!r}")
+    given = {"seed": seed, "max_env_step": steps, "env.env_id": env, "env.eval_env_id": eval_env}
+    given = {key: value for key, value in (given | {"policy.init_from": init_from}).items() if value is not None}
     with log_to_stderr():
         loaded = load_config(config, {**(overrides or {}), **given})
         if resume and out is not None:
             keep_stored_defaults(loaded, out)
+        _inherit_architecture(loaded)
         cfg = compile_config(loaded)
     check_keywords(train, launch_options, LaunchOptions.model_fields, flattened(as_data(cfg)))
     if launch_options and not collectors:
         raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
     cfg.exp_name = _folder_name(cfg, out, resume)
     recipe = {"collectors": collectors, "launch": launch_options, "custom_model": model is not None}
+    unnamed = [name for name, key in _ENV_KEYS.items() if not is_importable(cfg.env[key])]
+    if needs := unnamed + ["middleware"] * bool(middleware):
+        recipe["needs"] = needs
     make_policy = partial(_make_policy, algorithm(cfg.policy.type), imports.named, cfg.policy, model)
-    node = partial(_run_node, cfg, make_policy, recipe, resume)
+    node = partial(_run_node, cfg, make_policy, middleware, recipe, resume)
     if collectors:
+        if cfg.env.info_keys:  # or only the collectors would find out, once the learner has made the folder
+            with closing(make_manager(cfg.env, 1)) as envs:
+                check_info_keys(envs)
         options, roles = _cast(cfg, collectors, launch_options)
         return Run(Path(launch(partial(node, roles), **options)[0] or ""))
     with DistContext(cfg.rank_timeout):
@@ -87,19 +115,53 @@ def resume(
     steps: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     model: nn.Module | None = None,
+    env: Env | None = None,
+    eval_env: Env | None = None,
+    middleware: Sequence[Middleware] | None = None,
+    init_from: str | os.PathLike[str] | Run | None = None,
 ) -> Run:
-    """Continue a run of `train` from its newest snapshot. `steps` is its total budget, from step 0."""
+    """Continue a run of `train` from its newest snapshot. `steps` is its total budget, from step 0.
+
+    Pass again whatever `train` was given that no file can hold. `init_from` counts only if the run has to start over.
+    """
     run = Run.open(run.path if isinstance(run, Run) else run)
     origin = Origin.read(run)
     if origin.recipe is None or (origin.recipe["custom_model"] and model is None):
         raise UsageError(f"A script of your own made this run; resume it with\n  {origin.resume_command(run.path)}")
+    passed: dict[str, Any] = {"env": env, "eval_env": eval_env, "middleware": middleware}
+    _check_passed_again(run, origin, [name for name in origin.recipe.get("needs", ()) if passed[name] is None])
     configs = origin.config or load_config(run.config_path), load_config(run.config_path, overrides)
     before, now = (imports.as_name(lookup(each, "policy.type")) for each in configs)
     find_code(before, origin.code)
     if now != before and algorithm(now) is not algorithm(before):  # before its keys are judged by the other's schema
         raise UsageError(f"{run.path} has policy.type {before}, and cannot go on with {now}; start a new run")
     job = {"collectors": origin.recipe["collectors"], **origin.recipe["launch"]}
+    job |= {**passed, "middleware": () if middleware is None else middleware, "init_from": init_from}
     return train(run.config_path, steps=steps, out=run.path, overrides=overrides, model=model, resume=True, **job)
+
+
+def _check_passed_again(run: Run, origin: Origin, absent: list[str]) -> None:
+    """A class that the script or the notebook still defines is found by its name."""
+    for name, key in _ENV_KEYS.items():
+        with suppress(UsageError):
+            if name in absent and with_factory(lookup(origin.config, f"env.{key}")):
+                absent.remove(name)
+    if absent:
+        arguments, command = ", ".join(f"{name}=..." for name in absent), origin.resume_command(run.path)
+        raise UsageError(
+            f"{run.path} was started with {arguments}, which no file can hold; in Python, call "
+            f"rlpipe.resume(run, {arguments})" + ("" if command.startswith("rlpipe.") else f", or run\n  {command}")
+        )
+
+
+def _inherit_architecture(config: Any) -> None:
+    """Fill in the keys of `policy.model` that a config leaves out, from the weights that it starts from."""
+    source = PolicySettings.parse({"init_from": lookup(config, "policy.init_from")}, "policy").init_from
+    with suppress(UsageError):  # the session refuses such a source, unless it resumes and needs none
+        schema = algorithm(imports.as_name(lookup(config, "policy.type"))).Settings.model_fields["model"].annotation
+        for key, value in architecture(load_weights(weights_file(source))[1]).items() if source else ():
+            if key in getattr(schema, "model_fields", ()) and not has(config, f"policy.model.{key}"):
+                assign(config, f"policy.model.{key}", value)
 
 
 def _make_policy(kind: type[Policy[Any]], classes: dict[str, Any], cfg: Any, model: nn.Module | None) -> Policy[Any]:
@@ -108,7 +170,12 @@ def _make_policy(kind: type[Policy[Any]], classes: dict[str, Any], cfg: Any, mod
 
 
 def _run_node(
-    cfg: Any, make_policy: Callable[[], Policy[Any]], recipe: dict[str, Any], resumes: bool, roles: Mapping[int, Role]
+    cfg: Any,
+    make_policy: Callable[[], Policy[Any]],
+    own: Sequence[Middleware],
+    recipe: dict[str, Any],
+    resumes: bool,
+    roles: Mapping[int, Role],
 ) -> Path:
     """Be the whole run, or the node that `roles` has a role for."""
     with log_to_stderr(), Task().start() as task:
@@ -119,7 +186,10 @@ def _run_node(
         policy = make_policy()
         if task.router.node_id or get_rank():  # an env in this process may draw from np.random or random
             seed_global_generators(integer_seeds(task.seeds("global generators", cfg.seed), 1)[0])
-        for middleware in pipeline(cfg, policy, exchanges=bool(roles)):
+        own = [
+            each for each in own if getattr(each, "role", None) or task.has_role(Role.LEARNER)
+        ]  # or it would act twice
+        for middleware in pipeline(cfg, policy, bool(roles), own):
             task.use(middleware)
         task.run()
     return task.run_path or Path()
@@ -136,9 +206,11 @@ def _cast(cfg: Any, collectors: int, options: dict[str, Any]) -> tuple[dict[str,
     return options, dict(zip(LaunchOptions.parse(options).each_node_id(), roles, strict=True))
 
 
-def pipeline(cfg: Any, policy: Policy[Any] | None = None, exchanges: bool = False) -> Iterator[Middleware]:
-    """The middleware that train the algorithm of `cfg`, in order."""
-    evaluator_envs = make_manager(cfg.env, min(cfg.env.evaluator_env_num, cfg.env.n_evaluator_episode))
+def pipeline(
+    cfg: Any, policy: Policy[Any] | None = None, exchanges: bool = False, middleware: Sequence[Middleware] = ()
+) -> Iterator[Middleware]:
+    """The middleware that train the algorithm of `cfg`, in order. `middleware` go between collecting and learning."""
+    evaluator_envs = make_manager(evaluation_env(cfg.env), min(cfg.env.evaluator_env_num, cfg.env.n_evaluator_episode))
     collector_envs = make_manager(cfg.env, cfg.env.collector_env_num, training=True)
     policy = policy or algorithm(cfg.policy.type)(cfg.policy)
 
@@ -150,6 +222,7 @@ def pipeline(cfg: Any, policy: Policy[Any] | None = None, exchanges: bool = Fals
     if "eps" in policy.explores_with:
         yield mw.eps_greedy_handler(cfg)
     yield mw.StepCollector(cfg, policy.collect_mode, collector_envs)
+    yield from middleware
     yield from _on_policy(cfg, policy) if policy.on_policy else _off_policy(cfg, policy)
     yield mw.CkptSaver(policy)
 

@@ -17,7 +17,6 @@ from rlpipe.envs import SerialEnvManager, VectorEnvManager
 from rlpipe.framework.middleware import data_pusher
 from rlpipe.policy import DQNPolicy, PPOPolicy
 from rlpipe.recipes import pipeline
-from rlpipe.tools.evaluate import evaluate_run
 from tests import kit
 from tests.kit import settings
 from tests.policy.helpers import FixedQ, ValueIsObs, config, run, tensors
@@ -157,7 +156,7 @@ def test_a_mask_that_reset_lacks_is_not_ignored():
 def test_taxi_is_learned_without_one_illegal_action(preset):
     result = rlpipe.train(preset, overrides={"env.wrappers": [f"{__name__}:Strict"]})
     assert result.summary["status"] == "solved"
-    assert np.median(evaluate_run(result.path, episodes=21)["returns"]) > 0  # the passenger arrives within 20 steps
+    assert np.median(rlpipe.evaluate(result.path, episodes=21).returns) > 0  # the passenger arrives within 20 steps
     env, policy = Strict(gymnasium.make(TAXI)), rlpipe.load_policy(result.path)
     obs, info = env.reset(seed=0)
     with pytest.raises(UsageError, match=r"act\(observation, info\)"):

@@ -3,7 +3,8 @@
 import argparse
 import json
 
-from rlpipe.cli.options import add_weights_arguments, whole_number
+from rlpipe.cli.options import add_set_argument, add_weights_arguments, whole_number
+from rlpipe.utils.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--episodes", type=whole_number(1), default=10, metavar="N", help="number of episodes to evaluate (default: 10)"
     )
     parser.add_argument(
-        "--env", metavar="ID", help="evaluate on this env id, which must have the same spaces as the run's env"
+        "--env", metavar="ID", help="evaluate on this id or module:Class, which must have the run's spaces"
     )
     parser.add_argument(
         "--seed",
@@ -23,23 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--video", metavar="FILE", help="record the first episode to an .mp4 or .gif file")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    add_set_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlpipe.framework.session.display import log_to_stderr
-    from rlpipe.tools.evaluate import evaluate_run
-    from rlpipe.tools.video import Video, film_run
+    from rlpipe.config.loading import parse_assignment
+    from rlpipe.tools.evaluate import evaluate
 
-    video = None if args.video is None else Video(args.video)
-    result = evaluate_run(args.run, args.episodes, args.checkpoint, args.env, args.seed)
-    if args.json:
-        print(json.dumps(result))
-    else:
-        returns = result["returns"]
-        print(
-            f"Mean return {result['mean_return']:.1f} over {len(returns)} episodes "
-            f"(standard deviation {result['std_return']:.1f}, min {min(returns):.1f}, max {max(returns):.1f})"
-        )
-    if video:
-        with log_to_stderr():
-            film_run(args.run, video, args.checkpoint, args.env, args.seed)
+    options = {name: getattr(args, name) for name in ("env", "episodes", "checkpoint", "seed", "video")}
+    result = evaluate(args.run, overrides=dict(map(parse_assignment, args.set)), **options)
+    names = "mean_return", "std_return", "returns", "lengths", *["info"] * bool(result.info)
+    print(json.dumps({name: getattr(result, name) for name in names}) if args.json else printable(str(result)))

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--collectors", type=whole_number(0), default=0, metavar="N", help="collect in N processes beside the learner"
     )
     parser.add_argument("--resume", action="store_true", help="go on with the run in --out, if one has begun there")
+    parser.add_argument("--init-from", metavar="RUN", help="start from the weights of this run, or in this file")
     add_network_arguments(parser)
 
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     if args.config is None and args.steps is None:
         with log_to_stderr():
             add_ending(config)
-    options = {name: getattr(args, name) for name in ("seed", "steps", "out", "resume", "collectors")}
+    options = {name: getattr(args, name) for name in ("seed", "steps", "out", "resume", "collectors", "init_from")}
     result = train(config, **options, **launch_options(args))
     if args.attach_to:
         print("The job has ended; its run folder is on the learner's machine")

@@ -48,6 +48,12 @@ class Step(Protocol):
     def is_finite(self) -> bool: ...
 
 
+class Target(Protocol):
+    """What it knows of a target network."""
+
+    def copy_source(self) -> None: ...
+
+
 class Compute:
     """Owns a policy's device, precision, threads, learning-rate schedule, update steps and capture.
 
@@ -63,6 +69,7 @@ class Compute:
         self.model = None if model is None else model.to(self.device)
         self.schedule = Schedule()
         self.steps: list[Step] = []
+        self.targets: list[Target] = []
         self.period: object = None
         """While this is one object, nothing but rlpipe's own code runs, so each guard need look only once."""
 
@@ -81,7 +88,7 @@ class Compute:
         self.precision = settings.precision
         if self.precision == "auto":
             self.precision = "bf16" if is_heavy and has_bf16(self.device) else "fp32"
-        self._cast_layers = 0 if model is None else cast_hidden_layers(model, self.precision == "bf16")
+        self._cast_layers = [] if model is None else cast_hidden_layers(model, self.precision == "bf16")
 
         self._plain_because: str | None = None
         if not settings.tape and self._compiles is not True:
@@ -229,7 +236,7 @@ class Compute:
         else:
             path = f"are replayed from a tape{_NOT_COMPILED[self._compiles]}"
         threads = torch.get_num_threads()
-        cast = f", {self._cast_layers} layers in bf16" if self.precision == "bf16" else ""
+        cast = f", {' '.join(self._cast_layers) or 'no layer':.300} in bf16" if self.precision == "bf16" else ""
         log.info("Updates on %s, with %d thread%s%s, %s", self.device, threads, "s" * (threads > 1), cast, path)
         if self.precision == "tf32" and self.device == CPU:
             log.info("policy.precision is tf32, which a CPU lacks: computing in fp32")

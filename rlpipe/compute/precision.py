@@ -12,15 +12,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _KEEP_THE_TYPE = (nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.LeakyReLU, nn.Flatten, nn.MaxPool2d)
+_WEIGHTED, _NEVER_LAST = (nn.Linear, nn.Conv2d), (nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.LeakyReLU)
 _NARROW = 32  # a linear layer with fewer inputs or outputs gains nothing, and those are likely the model's own
 
 
-def cast_hidden_layers(model: nn.Module, bf16: bool) -> int:
-    """Have the hidden layers compute in bfloat16, or all layers in float32. Return how many are cast."""
-    count = 0
+def cast_hidden_layers(model: nn.Module, bf16: bool) -> list[str]:
+    """Have the hidden layers compute in bfloat16, or all layers in float32. Return the names of those cast."""
+    names, cast = {layer: name for name, layer in model.named_modules()}, []
     for parent in model.modules():
         layers = list(parent) if type(parent) is nn.Sequential else list(parent.children())
-        hidden = [bf16 and _can_be_cast(layer) and layer is not layers[-1] for layer in layers]
+        hidden = [
+            bf16 and _can_be_cast(layer) and _is_hidden(parent, layer, layers[at + 1 :])
+            for at, layer in enumerate(layers)
+        ]
         for index, layer in enumerate(layers):
             if getattr(vars(layer).get("forward"), "func", None) is _in_bf16:
                 del layer.forward
@@ -28,8 +32,17 @@ def cast_hidden_layers(model: nn.Module, bf16: bool) -> int:
                 later = (hidden[at] for at in range(index + 1, len(layers)) if type(layers[at]) not in _KEEP_THE_TYPE)
                 feeds_another = type(parent) is nn.Sequential and next(later, False)
                 layer.forward = partial(_in_bf16, layer, feeds_another)
-                count += 1
-    return count
+                cast.append(names[layer])
+    return cast
+
+
+def _is_hidden(parent: nn.Module, layer: Any, later: list[nn.Module]) -> bool:
+    """Whether, by what follows it in its container, its result goes on to another layer and is no output."""
+    if type(parent) is nn.Sequential:
+        return any(isinstance(each, (*_WEIGHTED, *_NEVER_LAST)) for each in later)
+    if isinstance(layer, nn.Conv2d):
+        return any(isinstance(each, _WEIGHTED) for each in later)
+    return any(isinstance(each, nn.Linear) and each.in_features == layer.out_features for each in later)
 
 
 def _can_be_cast(layer: nn.Module) -> bool:

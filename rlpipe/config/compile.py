@@ -8,7 +8,7 @@ from typing import Any
 from easydict import EasyDict
 from torch import nn
 
-from rlpipe.config.ding.files import translate_policy
+from rlpipe.config.ding.files import translate_load_path, translate_policy
 from rlpipe.config.keys import review_keys
 from rlpipe.config.loading import name_the_file, plain_copy
 from rlpipe.config.paths import lookup
@@ -16,6 +16,7 @@ from rlpipe.config.retired import successor
 from rlpipe.config.schema import TOP_LEVEL_KEYS, schema_for
 from rlpipe.config.stored import keep_stored_defaults
 from rlpipe.envs.factory import trial_env
+from rlpipe.envs.settings import evaluation_env
 from rlpipe.policy.base import Policy
 from rlpipe.policy.checks import check_action_space
 from rlpipe.policy.registry import algorithm
@@ -66,6 +67,7 @@ def _validated(config: dict[str, Any]) -> Any:
             "policy.model.encoder is an instance, which a config cannot hold; give its class, "
             "or build the model yourself, as in VAC(**cfg.policy.model, encoder=instance)"
         )
+    translate_load_path(config)
     schema = schema_for(policy.Settings)
     findings = review_keys(config, schema)
     try:
@@ -109,3 +111,7 @@ def _complete_model(settings: Any, policy: type[Policy[Any]]) -> None:
             settings.env.channel_axis = env.settle_channel_axis(settings.env.channel_axis, model.check_env)
             for key, value in model.implied_by(env).items():
                 setattr(model, key, value)
+            if settings.env.eval_env_id is not None:
+                with trial_env(evaluation_env(settings.env.model_dump())) as held_out:
+                    held_out.set_channel_axis(env.channel_axis)
+                    env.check_same_spaces(held_out, "A policy for the env", f"eval_env, {settings.env.eval_env_id},")

@@ -1,5 +1,6 @@
 """Adapt a single env to the Gymnasium API."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -7,23 +8,27 @@ import gymnasium
 from rlpipe.envs.guards import no_exit
 from rlpipe.envs.legacy import LegacyEnv, is_legacy
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.observations import with_keys
 from rlpipe.utils.errors import UsageError
 
 
 class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Wraps a Gymnasium or legacy `gym` env, and checks that rlpipe supports its spaces.
 
-    Env managers add this wrapper to any env that lacks it.
+    Env managers add this wrapper to any env that lacks it. `obs_keys` are the parts of a Dict that the policy sees.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, obs_keys: Sequence[str] | None = None) -> None:
         if is_legacy(env):
             env = LegacyEnv(env)
         if not isinstance(env, gymnasium.Env):
             raise UsageError(f"Expected a gymnasium.Env, such as gymnasium.make('CartPole-v1') returns, not {env!r}")
         super().__init__(env)
         spec = env.unwrapped.spec
-        self.description = EnvDescription(spec.id if spec else None, env.observation_space, env.action_space)
+        if missing := [name for name in ("observation_space", "action_space") if not hasattr(env, name)]:
+            raise UsageError(f"{env} has no {missing[0]}; set it in the env's __init__")
+        seen = with_keys(env.observation_space, obs_keys)
+        self.description = EnvDescription(spec.id if spec else None, seen, env.action_space)
         _ = self.description.observations, self.description.masked  # refuse an unsupported space now
 
     def close(self) -> None:

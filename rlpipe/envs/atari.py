@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rlpipe.envs.callables import FactoryId
 from rlpipe.envs.managers.player import Score
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.records import Array
@@ -26,6 +27,8 @@ PLAIN_ID = re.compile(r"\w+-v[04]")
 def is_atari(settings: EnvSettings) -> bool:
     """Whether the id is an Atari id, such as `ALE/Pong-v5`, `PongNoFrameskip-v4` or `Pong-v4`. Works without ale-py."""
     env_id = settings.env_id or ""
+    if isinstance(env_id, FactoryId):
+        return False
     if _ATARI_ID.fullmatch(env_id):
         return True
     if settings.compat_0_1 or not PLAIN_ID.fullmatch(env_id):

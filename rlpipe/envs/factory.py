@@ -11,11 +11,12 @@ from typing import Any, cast
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import PLAIN_ID, AtariEnv, is_atari, make_vector_atari
 from rlpipe.envs.box2d import FreshWorld, is_bipedal_walker
+from rlpipe.envs.callables import FactoryId, call_factory, takes, with_factory
 from rlpipe.envs.guards import no_exit, time_limit
 from rlpipe.envs.managers.autoreset import Vector
 from rlpipe.envs.managers.base import EnvManager
@@ -37,7 +38,7 @@ _EXTRAS = {"Box2D": "box2d", "MuJoCo": "mujoco"}  # as Gymnasium names what is m
 
 def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
     """Make one env in this process. One that is meant for workers is tried in a worker first, which can be killed."""
-    settings = EnvSettings.parse(cfg, "env")
+    settings = EnvSettings.parse(cfg := _resolved(cfg), "env")
     if settings.manager.type == "subprocess" or settings.manager.max_restarts:
         with closing(SubprocessEnvManager([partial(_make_single, cfg)], cfg.get("manager"))) as trial:
             _ = trial.description
@@ -49,14 +50,37 @@ def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
 @contextmanager
 def trial_env(cfg: Mapping[str, Any]) -> Iterator[EnvDescription]:
     """Make an env for the length of the block, to learn its spaces."""
-    is_vector = _has_only_vector_form(EnvSettings.parse(cfg, "env"))
+    is_vector = _has_only_vector_form(EnvSettings.parse(cfg := _resolved(cfg), "env"))
     with closing(make_manager(cfg, 1) if is_vector else make_env(cfg)) as env:
         yield env.description
 
 
 def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) -> EnvManager:
     """The manager that `env.manager.type` names. Only for `training` do Atari envs clip rewards and end at a life."""
-    cfg = {**cfg, "is_train": training}
+    manager = _manager({**_resolved(cfg), "is_train": training}, count, training)
+    manager.configure(EnvSettings.parse(cfg, "env"))
+    return manager
+
+
+def _resolved(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The section with its callable found here, since a worker has neither the script nor the notebook."""
+    settings = EnvSettings.parse(cfg, "env")
+    if settings.env_id is None:
+        return cfg
+    module, has_workers = (
+        settings.env_id.rpartition(":")[0],
+        settings.manager.type == "subprocess" or settings.manager.max_restarts,
+    )
+    if (
+        module and not isinstance(settings.env_id, FactoryId) and not has_workers
+    ):  # a worker, which can be killed, imports it
+        who = f"While being made, {settings.env_id}"
+        with time_limit(who, settings.manager.timeout_in_process), no_exit(who), _making(settings):
+            importlib.import_module(module)
+    return {**cfg, "env_id": with_factory(settings.env_id), "eval_env_id": None}
+
+
+def _manager(cfg: Mapping[str, Any], count: int, training: bool) -> EnvManager:
     settings = EnvSettings.parse(cfg, "env")
     kind, atari = settings.manager.type, is_atari(settings)
     if atari and settings.compat_0_1 and "max_episode_steps" in settings.kwargs:
@@ -67,7 +91,8 @@ def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) 
         settings.manager.refuse_restarts()
         if settings.wrappers:
             raise UsageError("env.wrappers wrap single envs; set env.manager.type to base or subprocess")
-        return VectorEnvManager(partial(_make_vector, settings), count, clip_rewards=atari and training)
+        make = partial(_make_vector, settings)
+        return VectorEnvManager(make, count, clip_rewards=atari and training, obs_keys=settings.obs_keys)
     if kind == "auto":
         pays = atari and count > 1 and usable_cores() > 1 and os.name == "posix"
         kind = "subprocess" if pays or settings.manager.max_restarts else "base"
@@ -76,33 +101,33 @@ def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) 
 
 
 def _has_only_vector_form(settings: EnvSettings) -> bool:
-    module, _, name = (settings.env_id or "").rpartition(":")
-    if module and settings.manager.type in ("auto", "vector") and not settings.manager.max_restarts:
-        who = f"While being made, {settings.env_id}"
-        with time_limit(who, settings.manager.timeout_in_process), no_exit(who), _making(settings):
-            importlib.import_module(module)
-    spec = gymnasium.registry.get(name)
+    if isinstance(settings.env_id, FactoryId):
+        return takes(settings.env_id.factory, "num_envs")
+    spec = gymnasium.registry.get((settings.env_id or "").rpartition(":")[2])
     return spec is not None and spec.entry_point is None
 
 
 def _make_single(cfg: Mapping[str, Any]) -> EnvAdapter:
-    settings = EnvSettings.parse(cfg, "env")
+    settings = EnvSettings.parse(_resolved({**cfg, "manager": {}}), "env")
     wrappers = _wrappers(settings)
     if _has_only_vector_form(settings):
         raise UsageError(
-            f"{settings.env_id} has only a vector_entry_point, so it cannot run or be filmed as a single env; "
+            f"{settings.env_id} has only a vector form, so it cannot run or be filmed as a single env; "
             "set env.manager.type to vector"
         )
     if is_atari(settings):
         env: Env = AtariEnv(settings)
     else:
         with _making(settings) as env_id:
-            env = gymnasium.make(env_id, **settings.kwargs)
+            if isinstance(env_id, FactoryId):
+                env = call_factory(env_id, settings.kwargs)
+            else:
+                env = gymnasium.make(env_id, **settings.kwargs)
     if is_bipedal_walker(env) and not settings.compat_0_1:
         env = FreshWorld(env)
     for wrap in wrappers:
         env = wrap(env)
-    return EnvAdapter(env)
+    return EnvAdapter(env, settings.obs_keys)
 
 
 def _wrappers(settings: EnvSettings) -> list[Callable[[Env], Env]]:
@@ -116,6 +141,10 @@ def _make_vector(settings: EnvSettings, count: int) -> Vector:
         if is_atari(settings):
             return make_vector_atari(settings, count)
         with _making(settings) as env_id:
+            if isinstance(env_id, FactoryId):
+                if _has_only_vector_form(settings):
+                    return cast(Vector, call_factory(env_id, {**settings.kwargs, "num_envs": count}))
+                return SyncVectorEnv([partial(call_factory, env_id, settings.kwargs)] * count)
             if not _has_only_vector_form(settings):
                 return gymnasium.make_vec(env_id, count, **settings.kwargs)
             spec = gymnasium.spec(env_id.rpartition(":")[2])  # `make_vec` would overwrite a spec that EnvPool needs
@@ -150,7 +179,8 @@ def _making(settings: EnvSettings) -> Iterator[str]:
         may_be_atari = PLAIN_ID.fullmatch(settings.env_id) and "ale_py" not in sys.modules
         raise UsageError(
             f"Cannot make the env {settings.env_id!r}: {error}\n"
-            "Give an id that Gymnasium has registered, or module:Id for an env that a module in this folder registers."
+            "Give an id that Gymnasium has registered; or for a module in this folder, module:Id for an id that it "
+            "registers, or module:Class."
             + (" An Atari id needs the atari extra: pip install '.[atari]'" if may_be_atari else "")
         ) from None
     except TypeError as error:

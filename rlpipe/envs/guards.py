@@ -29,7 +29,9 @@ def no_exit(who: str) -> Iterator[None]:
 
 
 @contextmanager
-def time_limit(who: str, seconds: float | None) -> Iterator[None]:
+def time_limit(
+    who: str, seconds: float | None, fix: str = "increase the timeout env.manager.reset_timeout"
+) -> Iterator[None]:
     """Interrupt the block with SIGALRM after `seconds`. Only the main thread on Linux and macOS can do that."""
     if seconds is None or not hasattr(signal, "SIGALRM") or threading.current_thread() is not threading.main_thread():
         yield
@@ -43,10 +45,7 @@ def time_limit(who: str, seconds: float | None) -> Iterator[None]:
     try:
         yield
     except _Expired as expired:
-        raise RunError(
-            f"{who} hung: it has not answered for {seconds:g} s. "
-            "If it is only slow, increase the timeout env.manager.reset_timeout."
-        ) from expired
+        raise RunError(f"{who} hung: it has not answered for {seconds:g} s. If it is only slow, {fix}.") from expired
     finally:
         signal.setitimer(signal.ITIMER_REAL, *timer)
         signal.signal(signal.SIGALRM, handler)

@@ -1,9 +1,12 @@
 """The `env` section of the config."""
 
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PlainSerializer, WrapValidator, field_validator
 
+from rlpipe.envs.callables import FactoryId, as_env_id
+from rlpipe.envs.infos import Reduction
 from rlpipe.envs.spaces.observations import ChannelAxis
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Settings
@@ -22,6 +25,14 @@ def with_tuples(value: Any) -> Any:
     if value.keys() == {TUPLE} and isinstance(value[TUPLE], list):
         return tuple(with_tuples(value[TUPLE]))
     return {key: with_tuples(item) for key, item in value.items()}
+
+
+def _keep_factory(value: Any, as_text: Callable[[Any], str | None]) -> str | None:
+    named = as_env_id(value)
+    return named if isinstance(named, FactoryId) else as_text(value)
+
+
+EnvId = Annotated[str | None, WrapValidator(_keep_factory), PlainSerializer(lambda env_id: env_id)]
 
 
 class ManagerSettings(Settings):
@@ -47,10 +58,16 @@ class ManagerSettings(Settings):
 
 
 class EnvSettings(Settings):
-    env_id: str | None = None
-    """A Gymnasium id, or `module:Id` for an env that `module` registers."""
+    env_id: EnvId = None
+    """A Gymnasium id; `module:Id` for an env that `module` registers; or `module:Name` for a class or a function."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for `gymnasium.make`."""
+    """Keyword arguments for `gymnasium.make`, or for the class or function."""
+    eval_env_id: EnvId = None
+    """Another env with the same spaces for evaluations, named as `env_id` is. `kwargs` do not apply to it."""
+    info_keys: dict[str, Reduction] = Field(default_factory=dict)
+    """Numbers in `info` to log, each as its `sum`, `mean`, `max`, `min` or `last` over an episode: `{cost: sum}`."""
+    obs_keys: Annotated[list[str], Field(min_length=1)] | None = None
+    """The parts of a Dict observation that the policy sees. Left out, all."""
     wrappers: list[str | dict[str, Any]] = Field(default_factory=list)
     """Applied in order: `Name` of `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
     channel_axis: ChannelAxis = "auto"
@@ -82,6 +99,20 @@ class EnvSettings(Settings):
     def _restore_tuples(cls, value: Any) -> Any:
         return with_tuples(value)
 
+    @field_validator("info_keys", mode="before")
+    @classmethod
+    def _each_with_its_reduction(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple | str):
+            raise ValueError("Input should map each key to sum, mean, max, min or last, as in {cost: sum}")
+        return value
+
     @property
     def seed_bits(self) -> int:
         return 32 if self.compat_0_1 else 31
+
+
+def evaluation_env(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """The `env` section with which to make the envs of an evaluation."""
+    if cfg.get("eval_env_id") is None:
+        return dict(cfg)
+    return {**cfg, "env_id": cfg["eval_env_id"], "kwargs": {}, "eval_env_id": None}

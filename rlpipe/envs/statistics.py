@@ -38,9 +38,13 @@ def refuse_running_statistics(env: EnvDescription) -> None:
         raise UsageError(_PROBLEMS["NormalizeObservation"].format(env.name))
 
 
+def statistics_problems(env: EnvDescription) -> list[str]:
+    return [_PROBLEMS[wrapper].format(env.name) for wrapper in env.running_statistics]
+
+
 def warn_of_running_statistics(env: EnvDescription) -> None:
-    for wrapper in env.running_statistics:
-        log.warning(_PROBLEMS[wrapper].format(env.name))
+    for problem in statistics_problems(env):
+        log.warning("%s", problem)
 
 
 def _find(layer: Any) -> Iterator[str]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs.managers.player import Episode
+from rlpipe.envs.episode import Episode
 from rlpipe.utils.arrays import register
 
 __all__ = ["Context", "OnlineRLContext"]  # DI-engine's scripts import them from here
@@ -58,13 +58,14 @@ class Evaluation:
     env_step: int
     train_iter: int
     weights: dict[str, Any] = field(repr=False)
+    info: dict[str, float] = field(default_factory=dict)
+    """The mean over its episodes of each of `env.info_keys`, and of `is_success`."""
 
     @property
     def mean_return(self) -> float:
         return sum(self.returns) / len(self.returns)
 
 
-register(Episode, "Episode", list, Episode._make)
 register(Evaluation, "Evaluation", vars, lambda values: Evaluation(**values))
 
 
@@ -84,7 +85,7 @@ class OnlineRLContext(Context):
     trajectories: Batch | None = _input("StepCollector or EpisodeCollector")
     """This iteration's experience, `[steps, envs, ...]`."""
     finished_episodes: list[Episode] = field(default_factory=list)
-    """The `score` and `length` of each episode that ended in `trajectories`."""
+    """The `score`, `length` and `info` of each episode that ended in `trajectories`."""
     policy_lag: int | None = None
     """The updates made since the weights that collected `trajectories`, where another process did."""
     train_data: Batch | None = _input("gae_estimator or offpolicy_data_fetcher")

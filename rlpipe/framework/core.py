@@ -5,8 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
+from rlpipe.envs.managers.base import EnvManager
 from rlpipe.framework.context import Context, OnlineRLContext
 from rlpipe.framework.scheduler import Middleware, Role, Stage, as_role, run_stages
+from rlpipe.utils.errors import UsageError
 
 Wrapper = Callable[[Middleware], Middleware]
 T = TypeVar("T")
@@ -22,6 +24,8 @@ class TaskCore:
         self.run_path: Path | None = None
         """The job's run folder, once `run` has begun, as the process that writes it names it."""
         self.roles: set[Role] = set()
+        self.logged: list[tuple[str, float]] = []
+        """What `log` has been given in this iteration."""
         self._pipeline: list[Stage] = []
         self._stages: list[Stage] = []  # those, and the ones that are only called through a composed pipeline
         self._wrappers: list[Wrapper] = []
@@ -45,6 +49,28 @@ class TaskCore:
     def wrap(self, middleware: Middleware) -> "Pipeline":
         """A middleware that is wrapped, timed and closed with the rest, for another middleware to call."""
         return self.serial(middleware)
+
+    @property
+    def envs(self) -> EnvManager:
+        """The manager of the envs that collect experience, with `get_attr`, `set_attr` and `call`."""
+        if (envs := self.collector_envs) is None:
+            raise UsageError("This task has no envs; use task.envs inside a middleware, in a pipeline with a collector")
+        envs.is_idle = not self.has_role(Role.COLLECTOR)
+        return envs
+
+    @property
+    def collector_envs(self) -> EnvManager | None:
+        held = (getattr(stage.middleware, "envs", None) for stage in self._stages if stage.role is Role.COLLECTOR)
+        return next((envs for envs in held if isinstance(envs, EnvManager)), None)
+
+    def log(self, name: str, value: Any) -> None:
+        """Record a metric. Its mean since the last row goes to the display, `metrics.jsonl` and TensorBoard."""
+        try:
+            self.logged.append((name + "", float(value.item() if hasattr(value, "item") else value + 0)))
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(
+                f"task.log takes a name and one number, such as a mean, not {name!r} and {value!r:.80}"
+            ) from None
 
     def has_role(self, role: Role | str) -> bool:
         """Whether this node has `role`. A task that was given no role has them all."""

@@ -8,6 +8,7 @@ from rlpipe.model.distributions import (
     Joint,
     mask_scores,
     normal_like,
+    parameters_of,
     uniform_like,
 )
 from rlpipe.model.dqn import DQN, DQNModelSettings, QNetwork
@@ -43,6 +44,7 @@ __all__ = [
     "make_encoder",
     "mask_scores",
     "normal_like",
+    "parameters_of",
     "standardize",
     "uniform_like",
 ]

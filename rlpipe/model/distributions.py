@@ -163,3 +163,14 @@ class Joint:
 
 def _total(terms: list[Tensor]) -> Tensor:
     return torch.stack(terms).sum(0)
+
+
+def parameters_of(distribution: Distribution) -> dict[str, Tensor]:
+    """The `probabilities` of its discrete options, end to end, and the `mean` and `std` of its continuous ones."""
+    if isinstance(distribution, Joint):
+        parts = [parameters_of(part) for part in distribution._parts]
+        chances = [part.pop("probabilities") for part in parts if "probabilities" in part]
+        return {"probabilities": torch.cat(chances, -1), **parts[-1]}
+    if isinstance(distribution, Gaussian):
+        return {"mean": distribution.mean, "std": distribution.log_std.exp()}
+    return {"probabilities": distribution.params.exp()} if isinstance(distribution, Categorical) else {}

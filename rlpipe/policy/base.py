@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from itertools import count
+from math import gcd
 from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 import numpy as np
@@ -18,7 +20,7 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.functional.returns import td_target
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.policy.actor import Actor
-from rlpipe.policy.batches import end_to_end, valid_rows
+from rlpipe.policy.batches import agreed, end_to_end, valid_rows
 from rlpipe.policy.live import LiveSettings
 from rlpipe.policy.protocols import action_problem
 from rlpipe.policy.rewards import RewardScale
@@ -62,6 +64,8 @@ class Policy(ABC, Generic[S]):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        if "learn" in vars(cls) and "skips_invalid_rows" not in vars(cls):  # its parent's promise is not its own
+            cls.skips_invalid_rows = False
         for name in vars(cls).get("names", ()):
             if name.lower() not in ALGORITHMS or not cls.__module__.startswith(BUNDLED):  # a user's class wins
                 ALGORITHMS[name.lower()] = cls
@@ -112,6 +116,17 @@ class Policy(ABC, Generic[S]):
         """What is wrong with the model's output for `inputs`, or None. By default this checks `greedy`'s action."""
         return action_problem(self.greedy(inputs), len(inputs), env)
 
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        """What lies behind an action, for a loaded policy's `inspect`. By default the state's `value`, if it has one."""
+        state_value = getattr(self, "state_value", None)
+        return {"value": state_value(inputs)} if state_value else {}
+
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        """Begin a run with another's weights, for `init_from`. Target networks start as copies of them."""
+        self.model.load_state_dict(weights)
+        for target in self.compute_backend.targets:
+            target.copy_source()
+
     # What an algorithm may call.
 
     def bootstrap(self, batch: Batch, next_value: Tensor) -> Tensor:
@@ -157,6 +172,8 @@ class Policy(ABC, Generic[S]):
         compute.check_model(self.model)
         compute.set_training(True)
         tensors = to_tensors(data, self.device)
+        if "valid" in data and agreed(not tensors.valid.any()):
+            return []
         if "valid" in data and not self.skips_invalid_rows:
             tensors = end_to_end(tensors) if tensors.valid.ndim == 2 else valid_rows(tensors)
         updates = compute.activating(lambda: self.__updates(tensors, rng))
@@ -175,7 +192,8 @@ class Policy(ABC, Generic[S]):
             if isinstance(layer, ObservationNormalizer):
                 rows = trajectories.select("obs").flatten()
                 if layer.sample_size:
-                    rows = rows[:: len(rows) // layer.sample_size | 1]  # an even stride could meet only one env
+                    envs, strides = len(rows) // len(trajectories), count(len(rows) // layer.sample_size or 1)
+                    rows = rows[:: next(x for x in strides if gcd(x, envs) == 1)]  # which meets every env
                 layer.observe(network_input(to_tensors(rows.obs, self.device)))
 
     def weights(self) -> dict[str, Tensor]:

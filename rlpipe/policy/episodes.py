@@ -5,8 +5,8 @@ import logging
 import numpy as np
 
 from rlpipe.data.batch import Batch
+from rlpipe.envs.episode import Episode, EpisodeWithInfo
 from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
-from rlpipe.envs.managers.player import Episode
 from rlpipe.policy.actor import Actor
 from rlpipe.utils.distributed import pulse
 
@@ -47,7 +47,7 @@ def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequen
                 "or raise env.max_evaluator_steps",
                 max_steps,
             )
-            episodes.append(Episode(float(scores[index]), max_steps))
+            episodes.append(EpisodeWithInfo.of(float(scores[index]), max_steps, envs.info_so_far(index)))
             owed[index] -= 1
             playing[index] = False
     return episodes

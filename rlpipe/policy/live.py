@@ -12,7 +12,17 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Settings
 
 _READ_AT_THE_START = (
-    *("type", "model", "eval", "other", "priority", "random_collect_size", "storage", *ComputeOptions._fields),
+    *(
+        "type",
+        "init_from",
+        "model",
+        "eval",
+        "other",
+        "priority",
+        "random_collect_size",
+        "storage",
+        *ComputeOptions._fields,
+    ),
     *("learn.optimizer", "learn.optimizer_kwargs", "learn.param_groups"),
 )
 

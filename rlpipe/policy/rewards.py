@@ -11,6 +11,7 @@ from rlpipe.data.batch import Batch, to_arrays
 from rlpipe.functional.returns import episode_continues
 from rlpipe.model.normalizer import RunningMoments
 from rlpipe.policy.settings import PolicySettings
+from rlpipe.utils.distributed import on_any_rank
 
 _LIMIT = 10.0
 
@@ -41,7 +42,7 @@ class RewardScale:
             sums[t] += decay[t - 1] * sums[t - 1]
         going = ~(steps.terminated[-1] | steps.truncated[-1])
         self._sums.update(zip(steps.stream[-1, going].tolist(), sums[-1, going].tolist(), strict=True))
-        if not (sums := sums[steps.valid] if "valid" in steps else sums).size:
+        if "valid" in steps and on_any_rank(not (sums := sums[steps.valid]).size):
             return
         self._moments.update(torch.from_numpy(sums).to(self._unit.device))
         self._unit.copy_((self._moments.var + 1e-8).sqrt())

@@ -1,9 +1,11 @@
 """The parts of the config's `policy` section that several algorithms share. An algorithm's schema extends these."""
 
 import math
-from typing import Literal
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rlpipe.compute.settings import Compiles, Device, GradClipType, Precision, UpdateSettings
 from rlpipe.model.base import ModelSettings
@@ -122,11 +124,23 @@ class OtherSettings(Settings):
     replay_buffer: PriorityReplaySettings = Field(default_factory=PriorityReplaySettings)
 
 
+def _as_path(source: Any) -> Any:
+    """A `Run` or a path as absolute text, so that it still holds in another folder."""
+    path = getattr(source, "path", source)
+    return (
+        str(Path(path).expanduser().absolute())
+        if isinstance(path, str | os.PathLike) and path != ""
+        else source or None
+    )
+
+
 class PolicySettings(Settings):
     """The `policy` section, with what every algorithm has."""
 
     type: str | None = None
     """The algorithm: a bundled one by name, or your own as `module:Class`."""
+    init_from: Annotated[str | None, BeforeValidator(_as_path)] = None
+    """A run, or a weights file, whose weights a new run starts from. A resume goes on from its own."""
     cuda: bool = False
     """Learn on a GPU if there is one. `device` overrides it."""
     device: Device = None

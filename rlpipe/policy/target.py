@@ -19,6 +19,7 @@ class TargetNetwork:
         self._network = copy.deepcopy(source).requires_grad_(False).eval()
         self._ticks = 0
         self._pair_up()
+        Compute.active().targets.append(self)
 
     def __call__(self, *inputs: Any) -> Any:
         return self._network(*inputs)
@@ -35,6 +36,9 @@ class TargetNetwork:
                 mine.lerp_(theirs, rate)
             for mine, theirs in self._buffers:
                 mine.copy_(theirs)
+
+    def copy_source(self) -> None:
+        self._network.load_state_dict(self._source.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return {"ticks": self._ticks, "network": self._network.state_dict()}

@@ -13,6 +13,7 @@ from typing import Any
 
 import filelock
 
+from rlpipe.run.card import run_card
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 
@@ -90,6 +91,10 @@ class Run:
             else:
                 log.warning("Skipping line %d of %s, which is damaged", number, self.metrics_path)
         return rows
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return run_card(str(self.path), self.summary if self.summary_path.exists() else {}, self.metrics)
 
     @contextmanager
     def lock(self) -> Iterator[None]:

@@ -18,7 +18,8 @@ from rlpipe.utils.files import write_atomically
 @dataclass
 class Origin:
     recipe: dict[str, Any] | None = None
-    """For a run of `rlpipe.train`: its `collectors`, its `launch` options and whether it had a `custom_model`."""
+    """For a run of `rlpipe.train`: its `collectors`, its `launch` options, whether it had a `custom_model`, and
+    any other arguments that it `needs` again, since no file can hold them."""
     command: list[str] = field(default_factory=list)
     folder: str = "."
     """Where `command` was typed."""
@@ -52,8 +53,11 @@ class Origin:
         write_atomically(run.path / "origin.json", text.encode(), b"\n")
 
     def resume_command(self, run_path: Path) -> str:
-        """As a shell takes it, whatever the paths hold."""
-        if self.recipe is None or self.recipe["custom_model"]:
+        """As a shell takes it, whatever the paths hold; or for a run in a notebook, as a cell does."""
+        if self.recipe and any("ipykernel" in word for word in self.command):
+            needs = [*self.recipe.get("needs", ()), *["model"] * self.recipe["custom_model"]]
+            return f"rlpipe.resume({', '.join([repr(str(run_path)), *(f'{name}=...' for name in needs)])})"
+        if self.recipe is None or self.recipe["custom_model"] or self.recipe.get("needs"):
             variable = f"{RESUME_VARIABLE}={shlex.quote(str(run_path))}"
             return f"cd {shlex.quote(self.folder)} && {variable} {shlex.join(self.command)}"
         program = ["rlpipe"]

@@ -1,80 +1,125 @@
 """Scoring a run's weights on fresh episodes."""
 
+import logging
 import os
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from rlpipe.config.loading import load_config
 from rlpipe.config.stored import keep_stored_defaults
+from rlpipe.envs.episode import Episode, info_values
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.managers.base import EnvManager
-from rlpipe.envs.managers.player import Episode
-from rlpipe.envs.settings import EnvSettings
-from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.settings import EnvSettings, evaluation_env
 from rlpipe.envs.statistics import warn_of_running_statistics
+from rlpipe.envs.trial import check_info_keys
+from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.policy.episodes import play
 from rlpipe.run.folder import Run
+from rlpipe.run.origin import Origin
+from rlpipe.tools.overrides import with_env_overrides
 from rlpipe.tools.trained import TrainedPolicy, load_policy
+from rlpipe.tools.video import Video, filmed_env
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.imports import search_folders
 from rlpipe.utils.seeding import seed_global_generators, seed_sequence
 
+__all__ = ["EvaluationResult"]
 
-def evaluate_run(
-    path: str | os.PathLike[str],
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class EvaluationResult:
+    """What `rlpipe.evaluate` found."""
+
+    returns: list[float]
+    lengths: list[int]
+    infos: dict[str, list[float]]
+    """For each of `env.info_keys`, and for `is_success`, its value in every episode that had it."""
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def std_return(self) -> float:
+        return float(np.std(self.returns))
+
+    @property
+    def info(self) -> dict[str, float]:
+        """The means of `infos`."""
+        return {key: float(np.mean(values)) for key, values in self.infos.items()}
+
+    def __repr__(self) -> str:
+        spread = f"standard deviation {self.std_return:.1f}, min {min(self.returns):.1f}, max {max(self.returns):.1f}"
+        means = "".join(f"\n{key} {mean:.4g}" for key, mean in self.info.items())
+        return f"Mean return {self.mean_return:.1f} over {len(self.returns)} episodes ({spread}){means}"
+
+
+def evaluate(
+    run: str | os.PathLike[str] | Run,
+    *,
+    env: str | Callable[..., Any] | None = None,
     episodes: int = 10,
     checkpoint: str | None = None,
-    env_id: str | None = None,
     seed: int = 0,
-) -> dict[str, Any]:
-    """Score a run's weights on fresh episodes of its env, or of `env_id`."""
-    trained, env_cfg = policy_and_env(path, checkpoint, env_id)
-    settings = EnvSettings.parse(env_cfg, "env")
-    with closing(make_manager(env_cfg, min(episodes, settings.evaluator_env_num))) as envs:
-        played = play_trained(trained, envs, settings, episodes, seed)
-    returns = [episode.score for episode in played]
-    return {
-        "mean_return": float(np.mean(returns)),
-        "std_return": float(np.std(returns)),
-        "returns": returns,
-        "lengths": [episode.length for episode in played],
-    }
+    overrides: Mapping[str, Any] | None = None,
+    model: nn.Module | None = None,
+    video: str | os.PathLike[str] | None = None,
+) -> EvaluationResult:
+    """Play greedy episodes with a run's `best` weights, or those of `checkpoint`.
+
+    `env` is an id, or a callable that makes an env; left out, it is the one on which the run was evaluated.
+    `overrides` maps dotted keys under `env` to values. `video` is an .mp4 or .gif file for the first episode.
+    """
+    for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise UsageError(f"{name} is {value!r}, but it should be a whole number of at least {least}")
+    film = None if video is None else Video(video)
+    with log_to_stderr():
+        run = Run.open(run.path if isinstance(run, Run) else run)
+        trained = load_policy(run, checkpoint=checkpoint, model=model)
+        env_cfg = _env_section(run, trained, env, overrides or {})
+        settings = EnvSettings.parse(env_cfg, "env")
+        with closing(make_manager(env_cfg, min(episodes, settings.evaluator_env_num))) as envs:
+            played = _play(trained, envs, settings, episodes, seed)
+        if film:
+            with filmed_env(env_cfg, film) as envs:
+                (episode,) = _play(trained, envs, settings.model_copy(update={"info_keys": {}}), 1, seed)
+            log.info("%s shows an episode of %d steps with return %.1f", film.path, episode.length, episode.score)
+    return EvaluationResult([each.score for each in played], [each.length for each in played], info_values(played))
 
 
-def play_trained(
-    trained: TrainedPolicy, envs: EnvManager, settings: EnvSettings, episodes: int, seed: int
-) -> list[Episode]:
+def _play(trained: TrainedPolicy, envs: EnvManager, settings: EnvSettings, episodes: int, seed: int) -> list[Episode]:
     """Play greedy episodes, with the envs seeded and their images read as in the policy's run."""
-    seed_global_generators(seed)
-    envs.seed_bits = settings.seed_bits
+    envs.configure(settings)
     envs.description.set_channel_axis(trained.env.channel_axis)
-    _check_same_spaces(trained.env, envs.description)
+    trained.env.check_same_spaces(envs.description, "The policy", envs.description.name)
     warn_of_running_statistics(envs.description)
+    check_info_keys(envs)
+    seed_global_generators(seed)
     seeds = seed_sequence(seed, "final evaluation")
     return play(trained.policy.eval_mode, envs, episodes, seeds, settings.max_evaluator_steps)
 
 
-def policy_and_env(
-    path: str | os.PathLike[str], checkpoint: str | None, env_id: str | None
-) -> tuple[TrainedPolicy, dict[str, Any]]:
-    """A run's policy, and the `env` section with which to make its env, or `env_id`."""
-    run = Run.open(path)
-    trained = load_policy(run, checkpoint=checkpoint)
+def _env_section(run: Run, trained: TrainedPolicy, env: object, overrides: Mapping[str, Any]) -> dict[str, Any]:
     config = load_config(run.config_path) if run.config_path.is_file() else {}
     keep_stored_defaults(config, run.path)
-    env_cfg = dict(config.get("env", {}))
-    if env_id not in (None, trained.env.env_id, env_cfg.get("env_id")):
-        env_cfg.pop("kwargs", None)
-    env_cfg["env_id"] = env_id or env_cfg.get("env_id") or trained.env.env_id
-    if env_cfg["env_id"] is None:
-        raise UsageError(f"{run.path} was trained on an env that has no Gymnasium id; name one with --env")
-    return trained, env_cfg
-
-
-def _check_same_spaces(trained: EnvDescription, given: EnvDescription) -> None:
-    if trained.observations.shape != given.observations.shape or trained.action_space != given.action_space:
-        raise UsageError(
-            f"The policy takes {trained.observation_space} and acts in {trained.action_space}, but {given.name} has "
-            f"{given.observation_space} and {given.action_space}; choose an env with the same spaces"
-        )
+    with suppress(UsageError):
+        search_folders((Origin.read(run).code or {}).get("folders", {}))
+    section = dict(config.get("env", {}))
+    section["env_id"] = section.get("env_id") or trained.env.env_id
+    env_id = EnvSettings.parse({"env_id": env}, "env").env_id
+    if env_id is None or env_id not in (trained.env.env_id, section["env_id"]):
+        section = evaluation_env(section if env_id is None else {**section, "eval_env_id": env_id})
+    else:
+        section |= {"env_id": env_id, "eval_env_id": None}
+    if section["env_id"] is None:
+        raise UsageError(f"{run.path} was trained on an env that has no Gymnasium id; name one with --env, or env=")
+    return with_env_overrides(section, overrides)

@@ -52,7 +52,8 @@ def _page(groups: Groups) -> str:
     title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
     labels = [_label(number, group, differing) for number, group in enumerate(groups)]
     metrics = list(dict.fromkeys(name for run in runs for name in run.curves))
-    losses = [name for name in metrics if name not in (*_RETURNS, *_EPISODES, SPEED)]
+    infos = [name for name in metrics if name.startswith(("episode_info/", "eval_info/"))]
+    losses = [name for name in metrics if name not in (*_RETURNS, *_EPISODES, *infos, SPEED)]
     changes = [[key, *(_setting(group[0], key) for group in groups)] for key in differing]
     common = [[key, _setting(runs[0], key)] for key in runs[0].settings if key not in differing]
     note = (
@@ -63,6 +64,7 @@ def _page(groups: Groups) -> str:
         _tag("div", *labels, class_="legend") if len(runs) > 1 else "",
         _tag("p", note) if len(runs) > len(groups) else "",
         _section("Learning curves", _charts(groups, _RETURNS, large=True) or _tag("p", "No episode has ended yet.")),
+        _section("From the env's info", _charts(groups, infos)),
         _section("Losses and other training metrics", _charts(groups, losses)),
         _section("Episodes", _charts(groups, _EPISODES)),
         _section("Speed", _charts(groups, [SPEED], large=True)),

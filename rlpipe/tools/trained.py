@@ -2,21 +2,28 @@
 
 import logging
 import os
-from collections.abc import Mapping
+import secrets
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from rlpipe.compute.tensors import to_tensors
+from rlpipe.config.paths import lookup
 from rlpipe.data.batch import Batch
-from rlpipe.envs.spaces import records
+from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Array
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm, find_code
+from rlpipe.policy.settings import EpsilonSettings
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.weights import load_weights
@@ -29,52 +36,144 @@ _ONLY_FOR_TRAINING = ("optimizer", "optimizer_kwargs", "param_groups")
 _ON_ANY_MACHINE = {"cuda": False, "device": "cpu", "precision": "fp32", "storage": "host", "compile": False}
 
 
-class TrainedPolicy:
-    """Acts greedily on an env's own observations."""
+Info = Mapping[str, Any] | None
 
-    def __init__(self, policy: Policy[Any], env: EnvDescription) -> None:
+_acting = threading.Lock()  # a tape has one set of buffers, and a server calls from many threads
+
+
+class TrainedPolicy:
+    """Acts on an env's own observations. Several threads may use it at once."""
+
+    def __init__(self, policy: Policy[Any], env: EnvDescription, seed: int | None = None) -> None:
         self.policy, self.env = policy, env
-        self._actor = policy.eval_mode
+        self._noise = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
+        self._warned = False
         self.reset()
 
     def reset(self) -> None:
-        """Call this when an episode starts, to clear a recurrent policy's state."""
-        self._memory = self._actor.first_memory(1)
+        """Call this when an episode starts, to clear a recurrent policy's own state."""
+        self._state = self.new_state()
 
-    def act(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
-        """The best known legal action for one raw observation. `info` is needed if it holds the action mask."""
-        env = self.env
-        if not records.fits(env.observation_space, observation):
-            raise UsageError(
-                f"act() takes one observation from {env.observation_space}, "
-                f"but got a {type(observation).__name__} of {records.outline(observation)}"
+    def new_state(self) -> Array:
+        """A recurrent state for one client's episode. `act` and `act_batch` update it in place."""
+        return np.zeros(self.policy.state_size, np.float32)
+
+    def act(self, observation: Any, info: Info = None, *, sample: bool = False, state: Array | None = None) -> Any:
+        """The best known legal action for one raw observation, or with `sample` one drawn as in training.
+
+        `info` is needed if it holds the action mask. `state` takes the place of the policy's own.
+        """
+        actor = self.policy.collect_mode if sample else self.policy.eval_mode
+        states = [self._state if state is None else state]
+        with _acting:
+            chosen = actor(self._inputs("act", [observation], [info], states, sample), self._noise)
+            return self._actions(chosen, states)[0]
+
+    def act_batch(
+        self,
+        observations: Sequence[Any],
+        infos: Sequence[Info] | None = None,
+        *,
+        sample: bool = False,
+        states: Sequence[Array] | None = None,
+    ) -> list[Any]:
+        """`act` for a list of observations, in one pass of the network. A recurrent policy needs a state for each."""
+        if isinstance(observations, Mapping) or not hasattr(observations, "__len__"):
+            raise UsageError(f"act_batch() takes a list of observations, not a {type(observations).__name__}")
+        if states is None and self.policy.state_size:
+            raise UsageError("This policy is recurrent; pass states=, with one policy.new_state() for each episode")
+        infos = [None] * len(observations) if infos is None else infos
+        states = [self._state] * len(observations) if states is None else states
+        for name, given in (("infos", infos), ("states", states)):
+            if isinstance(given, Mapping) or len(given) != len(observations):
+                raise UsageError(f"act_batch() got {len(observations)} observations, so {name} must be a list as long")
+        if not len(observations):
+            return []
+        # Not through a tape, which would be recorded anew for each size of batch.
+        choose = partial(self.policy.explore, generator=self._noise) if sample else self.policy.greedy
+        with _acting:
+            return self._actions(
+                self._run(choose, self._inputs("act_batch", observations, infos, states, sample)), states
             )
-        if env.mask_in_info and info is None:
-            raise UsageError(f"{env.name} says in its info which actions are legal; call act(observation, info)")
-        rows = np.empty(1, env.record_type)
-        try:
-            rows[0] = env.record(observation, info if info and env.mask_in_info else {})
-            env.check_values(rows)
-        except Misfit as misfit:
-            raise UsageError(f"act() got {misfit}; pass an observation as {env.name} returns it") from None
-        encoded = env.encode(rows)
-        if len(env.stuck(encoded)):
-            raise UsageError("The action mask allows nothing; act only while an episode goes on")
-        chosen = self._actor(Batch(env.inputs(encoded) | self._memory))
-        self._memory = self._actor.next_memory(chosen, *np.zeros((2, 1), bool))
-        return records.unpack(env.action_space, env.actions.decode(chosen["action"])[0])
+
+    def inspect(self, observation: Any, info: Info = None, *, state: Array | None = None) -> dict[str, Any]:
+        """What the algorithm has of `probabilities`, `value`, `q_values`, `mean` and `std`. No state is changed."""
+        with _acting:
+            inputs = self._inputs("inspect", [observation], [info], [self._state if state is None else state], False)
+            outputs = self._run(self.policy.inspect, inputs)
+        return {name: rows[0] if rows.ndim > 1 else rows[0].item() for name, rows in outputs.items()}
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write this policy as an ONNX graph, with its normalisation and its action mapping inside."""
         return export_onnx(self.policy, self.env, path)
 
+    def _inputs(
+        self, caller: str, observations: Sequence[Any], infos: Sequence[Info], states: Sequence[Array], sample: bool
+    ) -> Batch:
+        env = self.env
+        rows = np.empty(len(observations), env.record_type)
+        try:
+            for index, (observation, info) in enumerate(zip(observations, infos, strict=True)):
+                if not records.fits(env.observation_space, observation):
+                    needed = "a list of observations" if caller == "act_batch" else "one observation"
+                    found = f"a {type(observation).__name__} of {records.outline(observation)}"
+                    raise UsageError(f"{caller}() takes {needed} from {env.observation_space}, but got {found}")
+                rows[index] = env.record(observation, self._with_mask(info))
+            env.check_values(rows)
+        except Misfit as misfit:
+            raise UsageError(f"{caller}() got {misfit}; pass an observation as {env.name} returns it") from None
+        encoded = env.encode(rows)
+        if len(env.stuck(encoded)):
+            raise UsageError("The action mask allows nothing; act only while an episode goes on")
+        inputs = Batch(env.inputs(encoded))
+        if size := self.policy.state_size:
+            if not all(isinstance(x, np.ndarray) and x.shape == (size,) and x.dtype.kind == "f" for x in states):
+                raise UsageError(f"A state must be an array of {size} floats, as policy.new_state() returns")
+            inputs.state = np.array(states, np.float32)
+        if sample and "eps" in self.policy.explores_with:
+            schedule = lookup(self.policy.settings.model_dump(), "other.eps")
+            inputs.eps = np.asarray(EpsilonSettings.parse(schedule).end)
+        return inputs
+
+    def _with_mask(self, info: Info) -> Mapping[str, Any]:
+        env = self.env
+        if not env.mask_in_info:
+            return {}
+        if env.mask_from_method and masks.KEY not in (info or ()):  # programs written for 0.1 pass none
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "This policy was trained with the env's action_masks(), and may act illegally without; "
+                    'call act(observation, {"action_mask": env.action_masks()})'
+                )
+            return {masks.KEY: np.ones(sum(env.actions.choices), bool)}
+        if info is None:
+            raise UsageError(f"{env.name} says in its info which actions are legal; call act(observation, info)")
+        return info
+
+    def _run(self, function: Callable[[Batch], dict[str, Tensor]], inputs: Batch) -> dict[str, Any]:
+        self.policy.compute_backend.set_training(False)
+        with torch.no_grad():
+            outputs = function(to_tensors(inputs, self.policy.device))
+        return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
+
+    def _actions(self, chosen: Mapping[str, Any], states: Sequence[Array]) -> list[Any]:
+        for state, following in zip(states, chosen["next_state"] if self.policy.state_size else (), strict=False):
+            state[:] = following
+        return [records.unpack(self.env.action_space, row) for row in self.env.actions.decode(chosen["action"])]
+
 
 def load_policy(
-    run: str | os.PathLike[str] | Run, *, checkpoint: str | None = None, model: nn.Module | None = None
+    run: str | os.PathLike[str] | Run,
+    *,
+    checkpoint: str | None = None,
+    model: nn.Module | None = None,
+    seed: int | None = None,
 ) -> TrainedPolicy:
     """Load a run's `best` weights, or else its `last`, onto the CPU. `run` may also be a weights file.
 
     A run that trained your own `nn.Module` needs a new instance of it as `model`.
+    `seed` makes sampled actions repeat.
     """
     path = run.path if isinstance(run, Run) else Path(run)
     if not path.is_file():
@@ -96,7 +195,7 @@ def load_policy(
         policy.model.load_state_dict(weights)
     except RuntimeError as error:
         raise UsageError(f"The model is not built like the one in {path}: {error}") from None
-    return TrainedPolicy(policy, EnvDescription.from_json(header["env"]))
+    return TrainedPolicy(policy, EnvDescription.from_json(header["env"]), seed)
 
 
 def _is_trained(path: Path) -> bool:

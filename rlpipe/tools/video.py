@@ -2,26 +2,25 @@
 
 import ctypes.util
 import importlib
-import logging
 import os
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from rlpipe.envs.adapter import EnvAdapter
+from rlpipe.envs.callables import FactoryId, takes
 from rlpipe.envs.factory import make_env
+from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.serial import SerialEnvManager
-from rlpipe.envs.settings import EnvSettings
-from rlpipe.tools.evaluate import play_trained, policy_and_env
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.lazy import missing_extra, require
-
-log = logging.getLogger(__name__)
 
 _FORMATS = {
     # Video players need an even width and height, and 4:2:0 chroma subsampling.
@@ -109,21 +108,24 @@ class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._video.add(_render(self.env), self.metadata.get("render_fps") or 30)
 
 
-def film_run(
-    path: str | os.PathLike[str], video: Video, checkpoint: str | None = None, env_id: str | None = None, seed: int = 0
-) -> None:
-    """Record the episode that `evaluate_run`, given the same arguments, plays first in its first env."""
-    trained, env_cfg = policy_and_env(path, checkpoint, env_id)
-    env_cfg |= {"kwargs": {**env_cfg.get("kwargs", {}), "render_mode": "rgb_array"}, "is_train": False}
+@contextmanager
+def filmed_env(env_cfg: Mapping[str, Any], video: Video) -> Iterator[EnvManager]:
+    """A manager of one env, whose first episode goes to `video`."""
+    env_id = env_cfg["env_id"]
+    mode = (
+        {"render_mode": "rgb_array"}
+        if not isinstance(env_id, FactoryId) or takes(env_id.factory, "render_mode")
+        else {}
+    )
     try:
-        env = make_env(env_cfg).env
+        env = make_env({**env_cfg, "kwargs": {**env_cfg.get("kwargs", {}), **mode}, "is_train": False}).env
     except UsageError as error:
         raise UsageError(f"A video needs an env that takes render_mode='rgb_array'. {error}") from None
     if hasattr(env.unwrapped, "mujoco_renderer"):
         _check_opengl()
-    with video, closing(SerialEnvManager([lambda: _Filmed(env, video)])) as envs:
-        (episode,) = play_trained(trained, envs, EnvSettings.parse(env_cfg, "env"), 1, seed)
-    log.info("%s shows an episode of %d steps with return %.1f", video.path, episode.length, episode.score)
+    adapted = EnvAdapter(_Filmed(env, video), env_cfg.get("obs_keys"))
+    with video, closing(SerialEnvManager([lambda: adapted])) as envs:
+        yield envs
 
 
 def _draw_offscreen() -> None:

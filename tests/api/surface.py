@@ -22,18 +22,28 @@ ONLY = {
     "Bundled": "",
     "BundledModel": "",
     "EnvDescription": "action_space actions.choices actions.dimensions name observation_space",
-    "EnvManager": "close may_mark_rows reset step valid",
+    "EnvManager": "call close get_attr may_mark_rows num_envs reset set_attr step valid",
     "Policy": "Model Settings action_kinds bootstrap build collect_mode device eval_mode explore explores_with"
-    " fixed_settings greedy learn learn_mode load_state_dict model names on_policy output_problem remaining"
-    " separate_networks settings skips_invalid_rows state_dict state_size views",
+    " fixed_settings greedy inspect learn learn_mode load_state_dict model names on_policy output_problem remaining"
+    " separate_networks settings skips_invalid_rows start_from state_dict state_size views",
     "ReplayBuffer": "count learned load_state_dict push sample size state_dict use view",
     "Run": "config_path metrics open path summary weights_path",
-    "Task": "add_role ctx emit finish has_role labels match_labels off on once role router.is_active router.node_id"
+    "Task": "add_role ctx emit envs finish has_role labels log match_labels off on once role router.is_active router.node_id"
     " run run_path seeds serial start use use_wrapper wait_for wrap",
     "UpdateStep": "__call__ steps",
 }
 # Optional parameters that came after a release. The form without them keeps its line, so that the pin only gains.
-ADDED = {"middleware": {"takes_tensors"}, "UpdateStep.__init__": {"decay"}}
+ADDED = {
+    "middleware": {"takes_tensors"},
+    "UpdateStep.__init__": {"decay"},
+    "train": {"env", "eval_env", "middleware", "init_from"},
+    "resume": {"env", "eval_env", "middleware", "init_from"},
+    "load_policy": {"seed"},
+    "EnvAdapter.__init__": {"obs_keys"},
+    "VectorEnvManager.__init__": {"obs_keys"},
+    "TrainedPolicy.__init__": {"seed"},
+    "TrainedPolicy.act": {"sample", "state"},
+}
 
 
 def public_modules():
@@ -71,7 +81,8 @@ def members(kind):
     for name in names:
         if name.partition(".")[0] in declared or any(f"self.{name}" in inspect.getsource(each) for each in ours):
             value = getattr(kind, name, None)
-            yield f"    .{name}{signature(value) if inspect.isfunction(value) or inspect.ismethod(value) else ''}"
+            is_method = inspect.isfunction(value) or inspect.ismethod(value)
+            yield from signatures(f"    .{name}", value) if is_method else [f"    .{name}"]
 
 
 def python_lines():

@@ -82,6 +82,16 @@ def test_batches_whose_shape_keeps_changing_are_never_compiled(soon):
     assert (tapes.compiled, tapes.reports, soon.exists()) == (False, [], False)
 
 
+def test_each_change_puts_compiling_off(soon):
+    def calls_until_compiled(changes):
+        tapes, batch = Taped(compiles="auto"), Batch(x=torch.ones(2))
+        for factor in range(changes + 1):
+            tapes.on_tensors(scale := lambda batch, factor=factor: {"y": batch.x * factor}, batch)
+        return next(call for call in range(10**5) if tapes.on_tensors(scale, batch) and tapes.compiled)
+
+    assert calls_until_compiled(1) == pytest.approx(2 * calls_until_compiled(0), abs=3)
+
+
 def test_a_stored_run_stays_uncompiled_and_on_the_host():
     path = shutil.copytree(Path(__file__).parents[1] / "run/format1/dqn", "run")
     policy = load_config(rlpipe.resume(path, steps=240).config_path).policy

@@ -43,6 +43,7 @@ def capturing(graph, **_):
 @pytest.fixture(autouse=True)
 def graphs_on_the_cpu(monkeypatch):
     def capture(self, recording, batch, outputs, acts):
+        assert not any(tensor.grad_fn for _, tensor in recording._made.values()), "it would pin the default stream"
         return Graph(lambda batch: self._function(self._argument, batch), recording, batch, self._device)
 
     monkeypatch.setattr(Captured, "_capture", capture)

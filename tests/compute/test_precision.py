@@ -27,7 +27,7 @@ def output_types(model, inputs):
 
 def test_a_run_of_hidden_layers_stays_in_bf16_and_ends_in_float32():
     model = VAC([4, 40, 40], 40, encoder_hidden_size_list=[8, 8, 32, 32], critic_head_layer_num=0)
-    assert cast_hidden_layers(model, True) == 5
+    assert len(cast_hidden_layers(model, True)) == 5
     assert output_types(model, torch.rand(2, 4, 40, 40)) == ["bfloat16"] * 3 + ["float32"] * 4
 
 
@@ -43,13 +43,28 @@ def test_a_users_model_is_cast_layer_by_layer_and_its_output_is_not_rounded():
     torch.manual_seed(0)
     model, obs = Model(), torch.randn(8, 32)
     exact, hidden = model(obs), (obs.bfloat16() @ model.first.weight.bfloat16().T).float() + model.first.bias
-    assert cast_hidden_layers(model, True) == 1
+    assert cast_hidden_layers(model, True) == ["first"]
     found = model(obs)
     torch.testing.assert_close(found, model.last(hidden.relu()), rtol=0, atol=5e-3)
     assert not found.equal(exact) and not found.equal(found.bfloat16().float())
     assert {grad.dtype for grad in torch.autograd.grad(found.sum(), list(model.parameters()))} == {torch.float32}
     cast_hidden_layers(model, False)
     assert model(obs).equal(exact)
+
+
+def test_a_wide_output_is_not_cast_wherever_it_stands():
+    heads = nn.ModuleDict({"body": nn.Linear(32, 64), "advantage": nn.Linear(64, 40), "value": nn.Linear(64, 1)})
+    assert cast_hidden_layers(heads, True) == ["body"]
+    reshaped = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 153), nn.Unflatten(1, (3, 51)))
+    assert cast_hidden_layers(reshaped, True) == ["0"]
+
+
+def test_a_layer_that_replaces_another_is_cast_too():
+    model = {"obs_shape": 4, "action_shape": 2, "encoder_hidden_size_list": [32, 32]}
+    policy = PPOPolicy({"precision": "bf16", "model": model})
+    policy.model.encoder[2] = layer = nn.Linear(32, 32)
+    policy.compute_backend.check_model(policy.model)
+    assert (found := layer(torch.rand(2, 32))).equal(found.bfloat16().float())
 
 
 def test_acting_and_learning_agree_so_ppos_first_ratio_is_one():

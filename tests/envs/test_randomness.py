@@ -13,7 +13,6 @@ from gymnasium.vector import AsyncVectorEnv
 import rlpipe
 from rlpipe.envs import SubprocessEnvManager, VectorEnvManager
 from rlpipe.envs.factory import make_manager
-from rlpipe.tools.evaluate import evaluate_run
 from tests.envs.helpers import trajectory
 from tests.envs.unruly import Global, SometimesGlobal
 from tests.framework.resuming import PPO, config, crashed, outcome
@@ -78,7 +77,7 @@ def test_a_replay_that_matches_goes_on_with_the_workers_global_generators():
 
 def test_evaluating_an_env_that_draws_from_global_generators_repeats():
     run = rlpipe.train(settings("dqn", {"env.env_id": "Global-v0"}), steps=8).path
-    assert evaluate_run(run) == evaluate_run(run) != evaluate_run(run, seed=1)
+    assert rlpipe.evaluate(run) == rlpipe.evaluate(run) != rlpipe.evaluate(run, seed=1)
 
 
 @pytest.mark.parametrize("manager", ["base", "vector", pytest.param("subprocess", marks=pytest.mark.slow)])
@@ -88,7 +87,7 @@ def test_seeds_fit_a_signed_32_bit_integer(manager):
         overrides |= {"env.kwargs.fails": True, "env.manager.max_restarts": 1, "env.manager.workers": 1}
         overrides |= {"policy.eval.evaluator.eval_freq": 0}
     run = rlpipe.train(settings("dqn", overrides), steps=16)
-    assert evaluate_run(run.path)["mean_return"] == 3
+    assert rlpipe.evaluate(run.path).mean_return == 3
 
 
 def test_a_run_of_version_0_1_keeps_its_envs_through_every_resume():

@@ -10,7 +10,6 @@ import rlpipe
 from rlpipe import UsageError
 from rlpipe.envs import SerialEnvManager, SubprocessEnvManager, VectorEnvManager
 from rlpipe.framework.middleware import StepCollector, interaction_evaluator
-from rlpipe.tools.evaluate import evaluate_run
 from tests.envs.unruly import normalized
 from tests.kit import build, run, settings
 from tests.toys import Counter
@@ -69,6 +68,6 @@ def test_a_run_of_version_0_1_goes_on_with_a_warning(caplog):
     path = shutil.copytree(Path(__file__).parents[1] / "run" / "format1" / "dqn", Path("dqn"))
     stored = path / "config.yaml"
     stored.write_text(stored.read_text().replace("wrappers: []", "wrappers: [NormalizeObservation]"))
-    evaluate_run(path, episodes=1)
+    rlpipe.evaluate(path, episodes=1)
     assert rlpipe.resume(path, steps=240).summary["env_step"] == 240
     assert caplog.text.count("set policy.model.normalize_obs") == 2

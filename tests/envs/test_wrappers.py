@@ -8,7 +8,6 @@ import pytest
 import rlpipe
 from rlpipe import UsageError
 from rlpipe.envs.factory import make_env, make_manager
-from rlpipe.tools.evaluate import evaluate_run
 from tests.kit import settings
 from tests.toys import Counter
 
@@ -63,5 +62,5 @@ def test_tuples_and_lists_come_back_from_a_stored_config_as_they_were(caplog):
     run = rlpipe.train(settings("dqn", overrides), steps=8)
     for steps in (16, 24):
         assert rlpipe.resume(run, steps=steps).summary["env_step"] == steps
-    assert evaluate_run(run.path)["mean_return"] == 3
+    assert rlpipe.evaluate(run.path).mean_return == 3
     assert [each for each in caplog.messages if each.startswith("env.")] == []

@@ -40,9 +40,9 @@ def test_a_still_pixel_becomes_zero_and_a_change_in_one_is_bounded():
 
 def test_pixel_statistics_come_from_a_sample_of_every_env():
     policy = PPOPolicy({"model": {"obs_shape": [1, 6, 6], "action_shape": 2, "normalize_obs": True}})
-    obs = np.zeros((128, 8, 1, 6, 6), np.uint8)
-    obs[:, 1::2] = 255
+    obs = np.full((64, 5, 1, 6, 6), 255, np.uint8)
+    obs[:, 0] = 0
     policy.observe(Batch(obs=obs))
     normalizer = policy.model.encoder[1]
-    assert normalizer.count.unique().tolist() == [61]
-    assert_close(normalizer.mean, torch.full((1, 6, 6), 30 / 61, dtype=torch.float64))
+    assert normalizer.count.unique().tolist() == [54]
+    assert_close(normalizer.mean, torch.full((1, 6, 6), 43 / 54, dtype=torch.float64))

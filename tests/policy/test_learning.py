@@ -19,7 +19,6 @@ from rlpipe.model import DQN, PPG, VAC, Categorical, Gaussian
 from rlpipe.policy import DQNPolicy, PPGOffPolicy, PPOPolicy
 from rlpipe.policy.actor_critic import state_values
 from rlpipe.policy.checks import check_env
-from rlpipe.tools.evaluate import evaluate_run
 from tests.kit import settings
 from tests.policy.helpers import FixedQ, ValueIsObs, config, run
 
@@ -179,4 +178,4 @@ def test_a_dict_task_is_learned_from_its_image_and_its_vector(algo, steps):
     result = rlpipe.train(
         settings(algo, overrides | {"env.collector_env_num": 16, "policy.learn.learning_rate": 2e-3}), steps=steps
     )
-    assert evaluate_run(result.path, episodes=40, checkpoint="last")["mean_return"] == 1
+    assert rlpipe.evaluate(result.path, episodes=40, checkpoint="last").mean_return == 1

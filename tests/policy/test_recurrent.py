@@ -10,7 +10,6 @@ from rlpipe import UsageError
 from rlpipe.framework.middleware import gae_estimator, multistep_trainer
 from rlpipe.model import VAC, Recurrent
 from rlpipe.policy import PPOPolicy, estimate_advantages
-from rlpipe.tools.evaluate import evaluate_run
 from tests.kit import settings
 from tests.policy.helpers import config, record_updates, run
 from tests.toys import Counter
@@ -122,7 +121,7 @@ def test_memory_masks_and_dicts_reach_the_learner_from_other_processes():
 @pytest.mark.parametrize(("rnn", "least", "most"), [("gru", 1, 1), ("lstm", 1, 1), (None, 0.3, 0.7)])
 def test_only_a_recurrent_policy_recalls_the_cue(rnn, least, most):
     result = rlpipe.train(recalling(rnn, "Recall-v0"), steps=4800)
-    assert least <= evaluate_run(result.path, episodes=60, checkpoint="last")["mean_return"] <= most
+    assert least <= rlpipe.evaluate(result.path, episodes=60, checkpoint="last").mean_return <= most
 
     env, policy, total = Recall(), rlpipe.load_policy(result.path, checkpoint="last"), 0
     for seed in range(60):

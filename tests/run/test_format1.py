@@ -8,7 +8,6 @@ import pytest
 import rlpipe
 from rlpipe.config import load_config
 from rlpipe.run import Run
-from rlpipe.tools.evaluate import evaluate_run
 
 
 @pytest.mark.parametrize(
@@ -25,7 +24,7 @@ from rlpipe.tools.evaluate import evaluate_run
 def test_a_run_of_format_1_acts_and_resumes_as_it_did(name, returns, updates, weights, caplog):
     """The figures are what version 0.1 gave; `weights` is the sum of their sizes after resuming."""
     path = shutil.copytree(Path(__file__).with_name("format1") / name, name)
-    assert evaluate_run(path, episodes=3, checkpoint="last")["returns"] == pytest.approx(returns, abs=0.05)
+    assert rlpipe.evaluate(path, episodes=3, checkpoint="last").returns == pytest.approx(returns, abs=0.05)
 
     rows, ended_at = Run.open(path).metrics, Run.open(path).summary["env_step"]
     run = rlpipe.resume(path, steps=240)

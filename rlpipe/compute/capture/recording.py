@@ -155,7 +155,9 @@ class Recording:
         result = op(*args, **kwargs)
         self.draws += [_contents(state) for each, state in states if not each.get_state().equal(state)]
         new = [tensor for tensor in _tensors(result) if not self._knows(tensor)]
-        self._made.update({place_of(tensor): (len(self._calls), tensor) for tensor in new})
+        self._made.update(
+            {place_of(tensor): (len(self._calls), tensor.detach()) for tensor in new}
+        )  # or autograd's graph would live on
         writes = internals.writes_to_arguments(op) and torch.Tag.inplace_view not in op.tags
         if writes or (new and _name(op) not in _UNFILLED):
             keywords = {name: _detached(value) for name, value in kwargs.items()}

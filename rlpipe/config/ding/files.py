@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from rlpipe.config.paths import assign, fill, lookup, move, take
@@ -139,3 +140,11 @@ def translate_env(config: dict[str, Any], create_config: Mapping[str, Any]) -> N
         move(config, f"env.{name}", f"env.kwargs.{name}")
     if kind == "taxi":
         take(config, "policy.model.obs_shape")  # DI-engine's observation has 34 features, and ours has 500
+
+
+def translate_load_path(config: dict[str, Any]) -> None:
+    """`policy.load_path` is `init_from` if it names a run or a weights file of ours. DI-engine's own are pickles."""
+    path = Path(str(lookup(config, "policy.load_path"))).expanduser()
+    is_ours = (path / "config.yaml").is_file() or path.suffix == ".safetensors"
+    if is_ours and not lookup(config, "env.compat_0_1"):
+        move(config, "policy.load_path", "policy.init_from")

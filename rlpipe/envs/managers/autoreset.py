@@ -7,7 +7,7 @@ import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,13 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rlpipe.data.batch import holds_tensors, to_arrays
 from rlpipe.data.columns import like
+from rlpipe.envs.attributes import Request
+from rlpipe.envs.infos import Columns, read_batched
 from rlpipe.envs.managers.base import Step
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit, check_form
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.observations import with_keys
 from rlpipe.envs.spaces.records import Array
 from rlpipe.envs.statistics import running_statistics
 from rlpipe.utils.errors import UsageError
@@ -32,9 +35,10 @@ Vector = VectorEnv[Any, Any, Any]
 _FINAL_KEYS = ("final_obs", "final_observation")  # the second is Gymnasium 0.29's, which ManiSkill keeps
 
 
-def driver_for(env: Vector) -> "Driver":
+def driver_for(env: Vector, obs_keys: Sequence[str] | None, reads_mask_method: bool) -> "Driver":
     ale_py = sys.modules.get("ale_py")
-    return _AtariDriver(env) if ale_py and isinstance(env.unwrapped, ale_py.AtariVectorEnv) else Driver(env)
+    kind = _AtariDriver if ale_py and isinstance(env.unwrapped, ale_py.AtariVectorEnv) else Driver
+    return kind(env, obs_keys, reads_mask_method)
 
 
 def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
@@ -42,6 +46,15 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: map_nested(function, part) for key, part in value.items()}
     return tuple(map_nested(function, part) for part in value) if isinstance(value, tuple) else function(value)
+
+
+@cache
+def _note_envpools_seed() -> None:
+    log.info("EnvPool takes a seed only when it is made, so the run's seed does not reach it; pass it one")
+
+
+def _as_floats(values: Any) -> Array:
+    return np.asarray(to_arrays(values), float)
 
 
 def first_array(value: Any) -> Any:
@@ -53,11 +66,16 @@ def first_array(value: Any) -> Any:
 class Driver:
     """Steps one native vector env, in any autoreset mode, with NumPy arrays."""
 
-    def __init__(self, env: Vector) -> None:
-        self.env = env
+    def __init__(self, env: Vector, obs_keys: Sequence[str] | None, reads_mask_method: bool) -> None:
+        self.env, self._obs_keys, self._reads_mask_method = env, obs_keys, reads_mask_method
+        self.info_keys: Sequence[str] = ()
+        self.columns: Columns = {}
+        """What the last step's info had of `info_keys`."""
+        self.changes = 0
+        """The number of the last change that it has made."""
         # The attribute comes first, since some envs write their mode into metadata that their whole class shares.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self.mode, self._mode_is_known = AutoresetMode(mode or AutoresetMode.NEXT_STEP), bool(mode)
+        self.mode, self._mode_is_known = AutoresetMode(mode or AutoresetMode.NEXT_STEP), bool(mode) or self._is_envpool
         self.tensor: Any = None
         """If the env's observations are tensors, one of them, to show their device."""
         self.valid: Array | None = None
@@ -67,8 +85,12 @@ class Driver:
     @cached_property
     def description(self) -> EnvDescription:
         env, env_id = self.env, getattr(self.env.unwrapped.spec, "id", None)
-        found = EnvDescription(env_id, env.single_observation_space, env.single_action_space)
-        found = replace(found, mask_in_info=found.may_have_mask_in_info and masks.KEY in self._seeded_reset(0)[1])
+        found = EnvDescription(env_id, with_keys(env.single_observation_space, self._obs_keys), env.single_action_space)
+        masked = found.may_have_mask_in_info and masks.KEY in self._seeded_reset(0)[1]
+        may_ask = found.may_have_mask_in_info and self._reads_mask_method and not masked
+        by_method = may_ask and all(self.serve(Request("has", masks.METHOD)))
+        found = replace(found, mask_in_info=masked or by_method)
+        found.mask_from_method = by_method
         found.running_statistics = running_statistics(env)
         return found
 
@@ -83,6 +105,32 @@ class Driver:
         known |= isinstance(self.env, AsyncVectorEnv) and self.env.shared_memory
         return known or self.mode is not AutoresetMode.NEXT_STEP or self.env.num_envs == 1
 
+    def serve(self, request: Request) -> list[Any]:
+        """The answer of each env of a `SyncVectorEnv` or `AsyncVectorEnv`, or else that of the vector env itself."""
+        self.changes, env = max(self.changes, request.number), self.env.unwrapped
+        chosen = [index for index in request.indices or range(env.num_envs) if index < env.num_envs]
+        if isinstance(env, SyncVectorEnv):
+            return [request.copy().apply(env.envs[index]) for index in chosen]
+        if isinstance(env, AsyncVectorEnv):  # a worker can only call an attribute of its env, or set one
+            if request.kind == "has":
+                return [
+                    found for index, found in enumerate(env.call("has_wrapper_attr", request.name)) if index in chosen
+                ]
+            if request.indices is None:
+                method = {"get": "get_wrapper_attr", "set": "set_wrapper_attr"}.get(request.kind)
+                words = (method, request.name) if method else (request.name,)
+                return list(env.call(*words, *request.args, **request.kwargs))
+        if request.indices is not None:
+            raise UsageError(f"{type(env).__name__} is reached as a whole; leave indices out")
+        return [request.copy().apply(self.env)]
+
+    def with_mask(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The info that holds the masks of the envs' present state."""
+        if not self.description.mask_from_method:
+            return info
+        answers = self.serve(Request("call", masks.METHOD))
+        return {masks.KEY: answers if len(answers) > 1 else np.reshape(to_arrays(answers[0]), (self.env.num_envs, -1))}
+
     def start(self, seeds: Sequence[int]) -> tuple[Any, dict[str, Any]]:
         """Reset every env, and return what the env did."""
         _ = self.description  # its first use may reset the envs, so it must precede the seeded reset
@@ -90,13 +138,15 @@ class Driver:
         if isinstance(workers := self.env.unwrapped, AsyncVectorEnv):  # a worker can call only an attribute of its env
             workers.set_attr("seed_global_generators", [partial(seed_global_generators, each) for each in seeds])
             workers.call("seed_global_generators")
+        if self._is_envpool:
+            _note_envpools_seed()
         obs, info = self._seeded_reset(list(seeds) if one_each else seeds[0] >> 1)  # native code may take 31 bits
         self.tensor = first_array(obs) if holds_tensors(first_array(obs)) else None
         return obs, info
 
     def first_rows(self, obs: Any, info: dict[str, Any]) -> Array:
         """The observations that `start` gave."""
-        self._obs, self._over = self._rows(obs, info), np.zeros(self.env.num_envs, bool)
+        self._obs, self._over = self._rows(obs, self.with_mask(info)), np.zeros(self.env.num_envs, bool)
         return self._obs.copy()
 
     def step(self, actions: Array) -> tuple[Step, Array]:
@@ -105,14 +155,18 @@ class Driver:
         if self.tensor is not None:
             actions = map_nested(partial(like, self.tensor), actions)
         obs, *outcome, info = self.env.step(actions)
-        obs = next_obs = self._rows(obs, info)
+        obs = next_obs = self._rows(obs, self.with_mask(info))
         reward, terminated, truncated = map(np.array, map(to_arrays, outcome), (float, bool, bool))
         over, final = self._games_over(terminated, truncated, info), self.final_obs(info)
         if not self.keeps_in_step:
             self.valid = ~self._over
             over &= self.valid
             reward, terminated, truncated = reward * self.valid, terminated & self.valid, truncated | self._over
+        self.columns = read_batched(info, self.info_keys, over, _as_floats, np.where) if info or self.info_keys else {}
+        if self.valid is not None:
+            self.columns = {key: np.where(self.valid, values, np.nan) for key, values in self.columns.items()}
         if over.any():
+            self.warn_of_unknown_mode()
             if self.mode is AutoresetMode.SAME_STEP:
                 next_obs = obs.copy()
                 next_obs[over] = self._obs[over] if final is None else self._final_rows(final, info, over)
@@ -120,7 +174,7 @@ class Driver:
                     self.warn_of_missing_final_obs()
             else:  # the action that only resets an env is ignored, so any valid observation will do for choosing it
                 obs = next_obs.copy()
-                obs[over] = (self._rows(*self._restart(over, actions)) if self.keeps_in_step else self._obs)[over]
+                obs[over] = (self._restarted_rows(over, actions) if self.keeps_in_step else self._obs)[over]
         self._obs, self._over = obs, over
         return Step(next_obs, reward, terminated, truncated, obs, {}), over
 
@@ -130,6 +184,16 @@ class Driver:
         if final is not None and not self._mode_is_known:
             self.mode = AutoresetMode.SAME_STEP
         return final
+
+    def warn_of_unknown_mode(self) -> None:
+        """Call this once an episode has ended."""
+        if not self._mode_is_known and self.mode is AutoresetMode.NEXT_STEP:
+            self._mode_is_known = True
+            log.warning(
+                "%s does not say when it resets, so the step after an episode's end is taken to do only that. If it "
+                'resets in the step that ends an episode, that is wrong; set its metadata["autoreset_mode"]',
+                self.description.name,
+            )
 
     def warn_of_missing_final_obs(self) -> None:
         if not self._warned:
@@ -149,8 +213,11 @@ class Driver:
             env.closed = True
 
     def _seeded_reset(self, seed: Any) -> tuple[Any, dict[str, Any]]:
-        is_pool = hasattr(self.env.unwrapped, "all_env_ids")
-        return self.env.reset() if is_pool else self.env.reset(seed=seed)  # EnvPool takes a seed only when it is made
+        return self.env.reset() if self._is_envpool else self.env.reset(seed=seed)
+
+    @property
+    def _is_envpool(self) -> bool:
+        return hasattr(self.env.unwrapped, "all_env_ids")
 
     def _final_rows(self, final: Any, info: dict[str, Any], over: Array) -> Array:
         """The last observations of the envs that are `over`, from a batch of them or an array of objects."""
@@ -167,7 +234,11 @@ class Driver:
                 raise
         return rows[over]
 
-    def _rows(self, obs: Any, info: dict[str, Any]) -> Array:
+    def _restarted_rows(self, over: Array, actions: Any) -> Array:
+        obs, info = self._restart(over, actions)
+        return self._rows(obs, self.with_mask(info))
+
+    def _rows(self, obs: Any, info: Mapping[str, Any]) -> Array:
         description, count = self.description, self.env.num_envs
         if self.tensor is not None:
             obs, info = map_nested(to_arrays, (obs, {x: info[x] for x in (masks.KEY, f"_{masks.KEY}") if x in info}))
@@ -200,8 +271,8 @@ class Driver:
 class _AtariDriver(Driver):
     """Drives ale-py's C++ env, which with `life_loss_info` reports `terminated` at a lost life but does not reset."""
 
-    def __init__(self, env: Vector) -> None:
-        super().__init__(env)
+    def __init__(self, env: Vector, obs_keys: Sequence[str] | None, reads_mask_method: bool) -> None:
+        super().__init__(env, obs_keys, reads_mask_method)
         if getattr(env.unwrapped, "batch_size", env.num_envs) != env.num_envs:
             raise UsageError("AtariVectorEnv must step all of its envs together; leave its batch_size out")
 

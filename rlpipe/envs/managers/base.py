@@ -1,18 +1,31 @@
 """The interface of all env managers, and their one reset convention."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlpipe.data.batch import leaves, to_arrays
-from rlpipe.envs.managers.player import MAX_HISTORY, Episode
+from rlpipe.data.batch import Batch, leaves, to_arrays
+from rlpipe.envs.attributes import ChangeLog, Request
+from rlpipe.envs.episode import Episode
+from rlpipe.envs.infos import Columns, Reduction, Tally
+from rlpipe.envs.managers.player import MAX_HISTORY
+from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
-from rlpipe.envs.spaces.records import Array
-from rlpipe.utils.errors import RunError
+from rlpipe.envs.spaces.records import Array, record_type
+from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.seeding import integer_seeds
+
+log = logging.getLogger(__name__)
+
+Indices = int | Iterable[int] | None
+
+_CHANGES_PER_SWEEP = 1000
 
 
 class Step(NamedTuple):
@@ -75,11 +88,23 @@ class EnvManager(ABC):
     """With `may_mark_rows`, which envs' last step was a real transition. None if every step is."""
     may_give_tensors = False
     """Set this before `reset` to get an env's own tensors, and its episodes from `catch_up` and not with each step."""
-    _steps = 0  # since `reset`, for error messages
+    reads_mask_method = True
+    """Whether an env's `action_masks()` counts. Set this before any other use."""
+    info_keys: Mapping[str, Reduction] = MappingProxyType({})
+    """Set this before `reset` to have these keys of `info` read at each step, and reduced over each episode."""
+    is_idle = False
+    """Whether these envs only stand in for those that other nodes step."""
+    _steps = 0  # since `reset`
+    _columns: Columns = {}  # noqa: RUF012 (it is only ever replaced)
 
     @property
     @abstractmethod
     def description(self) -> EnvDescription: ...
+
+    def configure(self, settings: EnvSettings) -> None:
+        """Follow the config's `env` section in what does not concern making an env."""
+        self.seed_bits, self.info_keys = settings.seed_bits, settings.info_keys
+        self.reads_mask_method = not settings.compat_0_1
 
     def seeds(self, sequence: np.random.SeedSequence) -> list[int]:
         """Draw a seed for each env, for `reset`."""
@@ -87,7 +112,7 @@ class EnvManager(ABC):
 
     def reset(self, seeds: Sequence[int]) -> Any:
         """Start a new episode in every env, each from its seed, and return the observations."""
-        self._steps = 0
+        self._begin()
         return self._encode(self._reset(seeds))
 
     def step(self, actions: Array) -> Step:
@@ -100,10 +125,58 @@ class EnvManager(ABC):
                 f"Env {index} of {self.description.name}, at step {self._steps}, returned a reward that is NaN or "
                 f"infinite: {reward[index]}. Fix the env, or wrap it to replace such values."
             )
+        if self._columns:
+            episodes = self._tally.add(self._columns, episodes)
         encoded = final = self._encode(obs)
         if obs is not next_obs:
             final = self._encode(next_obs, terminated)
         return Step(final, reward, terminated, truncated, encoded, episodes)
+
+    @property
+    def info(self) -> Batch:
+        """The last step's value of each of `info_keys` in each env, or NaN where its info lacked the key."""
+        return Batch({key: self._columns[key] for key in self.info_keys})
+
+    def info_so_far(self, index: int) -> dict[str, float]:
+        """Each of `info_keys` reduced over that env's unfinished episode."""
+        return self._tally.info_of(index)
+
+    def get_attr(self, name: str, indices: Indices = None) -> list[Any]:
+        """The attribute of each env, or of those with these indices. It is looked for through all wrappers."""
+        return self.submit(Request("get", name, indices=self._indices(indices)))
+
+    def set_attr(self, name: str, value: Any, indices: Indices = None) -> None:
+        """Set an attribute that the envs have. It is set again after a resume, and in a restarted worker."""
+        self.submit(Request("set", name, (value,), indices=self._indices(indices)))
+
+    def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> list[Any]:
+        """Call a method of each env, and return the results. It is called again after a resume, as `set_attr` is."""
+        return self.submit(Request("call", name, args, kwargs, self._indices(indices)))
+
+    def submit(self, request: Request) -> list[Any]:
+        found = self._serve(Request("has", request.name, indices=request.indices))
+        if not all(found):
+            who = f"Env {(request.indices or range(self.num_envs))[found.index(False)]}" if any(found) else "No env"
+            raise UsageError(
+                f"{who} of {self.description.name} {'lacks the' if any(found) else 'has an'} attribute "
+                f"{request.name!r}; check the name, and define it in the env's __init__"
+            )
+        if self.is_idle and request.kind != "set":
+            _warn_of_idle_envs()
+        if request.kind == "get":
+            return self._serve(request)
+        request = self.changes.add(request, self._steps)
+        if request.number % _CHANGES_PER_SWEEP == 0:
+            self.changes.forget_overwritten(1 if self.is_idle else self._steps - MAX_HISTORY)
+        try:
+            return self._serve(request)
+        except BaseException:
+            self.changes.requests.pop()
+            raise
+
+    @cached_property
+    def changes(self) -> ChangeLog:
+        return ChangeLog()
 
     def catch_up(self) -> list[Episode]:
         """Check the steps that gave tensors since the last call, and return their finished episodes."""
@@ -113,8 +186,32 @@ class EnvManager(ABC):
         """How each env got to where it is. Simulators do not survive pickling, so `replay` plays them there again."""
         return self.ask_players("history")
 
-    def replay(self, state: list[Any] | None, obs: Any) -> str | None:
-        """Bring the envs to where they showed `obs`, or else return why not. In that case, call `reset` next."""
+    def own_state(self, histories: list[Any] | None = None) -> dict[str, Any]:
+        """What the manager knows beside `state_dict`, whose result shows how far back the changes' steps matter."""
+        size = record_type(self.description.action_space).itemsize
+        longest = max((len(each["actions"]) // size for each in histories or () if each), default=0)
+        self.changes.forget_overwritten(self._steps - longest if histories else self._steps + 1)
+        changes = {"requests": self.changes.since(0), "count": self.changes.count, "steps": self._steps}
+        return {**changes, "tally": vars(self._tally)}
+
+    def replay(self, state: list[Any] | None, obs: Any, own: Mapping[str, Any] | None = None) -> str | None:
+        """Bring the envs to where they showed `obs`, or else return why not. In that case, call `reset` next.
+
+        Either way they get the changes in `own`, which is from `own_state`.
+        """
+        changes = ChangeLog()
+        if own:
+            changes.requests, changes.count = own["requests"], own["count"]
+            changes.shift(own["steps"])
+        problem = self._replay(state, obs, changes.requests)
+        if own and not problem and own["tally"]["reductions"] == self._tally.reductions:
+            vars(self._tally).update(own["tally"])
+        if changes.count:
+            self.changes = changes
+            self._make_changes()
+        return problem
+
+    def _replay(self, state: list[Any] | None, obs: Any, changes: list[Request]) -> str | None:
         if state is None:
             return "a native vector env cannot be replayed"
         if len(state) != self.num_envs:
@@ -122,7 +219,9 @@ class EnvManager(ABC):
         if None in state:
             return f"an episode had gone on for more than {MAX_HISTORY:,} steps"
         self.reset(range(self.num_envs))
-        reached = self.ask_players("replay", [(history,) for history in state]) or [None]
+        reached = self.ask_players("replay", [(history, index, changes) for index, history in enumerate(state)]) or [
+            None
+        ]
         rows = np.zeros(self.num_envs, self.description.record_type)
         for index, raw in enumerate(reached):
             if raw is not None:
@@ -147,6 +246,33 @@ class EnvManager(ABC):
     def _step(self, actions: Array) -> Step:
         """Like `step`, with the envs' own actions and observations."""
 
+    @cached_property
+    def _tally(self) -> Tally:
+        return Tally(self.info_keys, self.num_envs)
+
+    def _begin(self) -> None:
+        self._steps, self._tally = 0, Tally(self.info_keys, self.num_envs)
+        self.changes.shift(None)
+
+    def _serve(self, request: Request) -> list[Any]:
+        """The answers of the envs that it is for."""
+        answers = self.ask_players("serve", [(index, request) for index in range(self.num_envs)])
+        if answers is None:
+            raise UsageError(f"{type(self).__name__} gives no access to its envs' attributes")
+        return [answers[index] for index in request.indices or range(self.num_envs)]
+
+    def _make_changes(self) -> None:
+        """Have each env make those that it has missed."""
+        self.ask_players("catch_up", [(index, self.changes.requests) for index in range(self.num_envs)])
+
+    def _indices(self, indices: Indices) -> list[int] | None:
+        if indices is None:
+            return None
+        listed = np.ravel(indices if isinstance(indices, int | np.integer) else list(indices)).tolist()
+        if not listed or not all(type(index) is int and 0 <= index < self.num_envs for index in listed):
+            raise UsageError(f"indices is {indices!r}, but the envs are numbered from 0 to {self.num_envs - 1}")
+        return list(listed)
+
     def _encode(self, rows: Array, terminated: Array | None = None) -> Any:
         """Check and encode observations. `terminated` comes with those that may be an episode's last."""
         description = self.description
@@ -163,3 +289,11 @@ class EnvManager(ABC):
                 )
             encoded.action_mask[stuck] = True  # no action is taken there, but a target may look for the best
         return encoded
+
+
+@cache
+def _warn_of_idle_envs() -> None:
+    log.warning(
+        "On a learner, get_attr and call return the values of idle copies of the collectors' envs. "
+        "To read what the real ones do, put it in their info, and name it in env.info_keys"
+    )

@@ -9,6 +9,8 @@ from itertools import accumulate, pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
+import cloudpickle
+
 _HEADER = struct.Struct("q")  # the index of the env that the worker is running
 
 
@@ -44,9 +46,10 @@ class Channel:
     def busy_env(self, index: int) -> None:
         _HEADER.pack_into(self._block, 0, index)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Any, is_step: bool = False) -> None:
+        """Any message but a step's may hold a user's object, whose class only cloudpickle can bring along."""
         buffers: list[pickle.PickleBuffer] = []
-        rest = pickle.dumps(message, 5, buffer_callback=buffers.append)
+        rest = (pickle if is_step else cloudpickle).dumps(message, 5, buffer_callback=buffers.append)
         arrays = [buffer.raw() for buffer in buffers]
         edges = list(accumulate(map(len, arrays), initial=_HEADER.size))
         if edges[-1] > len(self._block):

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from rlpipe.envs.attributes import Request
 from rlpipe.envs.guards import exit_error, no_exit, time_limit
+from rlpipe.envs.infos import Columns, read_infos
 from rlpipe.envs.managers.base import Step
 from rlpipe.envs.managers.player import EnvFactory, Player
 from rlpipe.envs.spaces.checks import Misfit
@@ -40,33 +42,39 @@ class Group:
         self._players: list[Player] = []
         self._made: set[int] = set()  # the ids of the players' unwrapped envs
         self._steps = 0  # since `reset`, for error messages
+        self._info_keys: Sequence[str] = ()
 
-    def describe(self) -> EnvDescription:
+    def describe(self, reads_mask_method: bool = True) -> EnvDescription:
         if self._description is None:
             self._make(1)
-            self._description = self._call(0, "probe")
+            self._description = self._call(0, "probe", reads_mask_method)
             self._players[0].adopt(self._description)
         return self._description
 
-    def reset(self, seeds: Sequence[int]) -> Any:
+    def reset(self, seeds: Sequence[int], info_keys: Sequence[str], changes: Sequence[Request]) -> Any:
+        self._info_keys = info_keys
+        if changes:
+            self.ask("catch_up", [(self._first + index, changes) for index in range(len(seeds))])
         obs, self._steps = np.empty(len(self._factories), self.describe().record_type), 0
         for index, first in enumerate(self.ask("reset", [(seed,) for seed in seeds])):
             obs[index] = first
         return obs
 
-    def step(self, actions: Array) -> Step:
+    def step(self, actions: Array) -> tuple[Step, Columns]:
         players, count = self._players, len(self._factories)
         if len(players) < count:
             raise UsageError("The envs have not started; call reset before step")
         next_obs = np.empty(count, self.describe().record_type)
         reward, terminated, truncated = np.empty(count, np.float32), np.empty(count, bool), np.empty(count, bool)
-        episodes, ended, index = {}, [], 0
+        episodes, ended, index, columns = {}, [], 0, {}
         self._steps += 1
         try:
             for index, action in enumerate(actions):
                 next_obs[index], reward[index], terminated[index], truncated[index], over = players[index].step(action)
                 if over:
                     ended.append(index)
+            if ended or self._info_keys:
+                columns = read_infos([player.info for player in players], self._info_keys, bool(ended))
             obs = next_obs.copy() if ended else next_obs
             for index in ended:
                 if episode := players[index].finished():
@@ -78,7 +86,7 @@ class Group:
             raise RunError(misfit.report(self._name(index), self._steps)) from None
         except (Exception, SystemExit) as error:
             raise self._blame(index, error) from error
-        return Step(next_obs, reward, terminated, truncated, obs, episodes)
+        return Step(next_obs, reward, terminated, truncated, obs, episodes), columns
 
     def ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call a method of every `Player`, each with its own arguments."""
@@ -103,7 +111,9 @@ class Group:
                 except Exception as error:
                     raise RunError(f"Env {self._first + index} could not be made: {error!r}") from error
             if id(player.env.unwrapped) in self._made:
-                raise UsageError("Two functions in env_fn returned the same env; each call must make a new one")
+                raise UsageError(
+                    "A function that makes envs returned the same env twice; each call must make a new one"
+                )
             self._made.add(id(player.env.unwrapped))
             if self._description is not None:
                 player.adopt(self._description)

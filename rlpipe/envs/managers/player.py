@@ -1,14 +1,17 @@
 """Run one env across episodes, tracking its return and action history. Used by the serial and subprocess managers."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
 
 from rlpipe.envs.adapter import EnvAdapter
+from rlpipe.envs.attributes import Request, owner_of
+from rlpipe.envs.episode import Episode
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import running_statistics
@@ -18,18 +21,6 @@ EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
 
 MAX_HISTORY = 100_000
 """The longest episode, in steps, that is replayed on resume."""
-
-
-class Episode(NamedTuple):
-    """The return and length of a finished episode. For Atari it is a whole game, with its unclipped score."""
-
-    score: float
-    length: int
-
-
-def episodes_of(scores: Any, lengths: Any) -> list[Episode]:
-    """Episodes from two arrays, with no Python run for each."""
-    return list(map(tuple.__new__, repeat(Episode), zip(scores.tolist(), lengths.tolist(), strict=True)))
 
 
 @dataclass(slots=True)
@@ -55,12 +46,17 @@ class Player:
         self._score, self._length = 0.0, 0
         self._origin: int | Mapping[str, Any] = 0  # the last full reset's seed, or the RNG state before it
         self._actions: list[Any] = []
+        self._changes = 0  # the number of the last that it has made
+        self.info: Mapping[str, Any] = {}
+        """What the last `step` or `reset` returned."""
 
-    def probe(self) -> EnvDescription:
+    def probe(self, reads_mask_method: bool) -> EnvDescription:
         """Return the env's full description. This may reset the env, to see whether its info has an action mask."""
         may_mask = self._game is None and self.description.may_have_mask_in_info
         masked = may_mask and masks.KEY in self._checked(self.env.reset(seed=0))[1]
-        found = replace(self.description, mask_in_info=masked)
+        by_method = may_mask and not masked and reads_mask_method and owner_of(self.env, masks.METHOD) is not None
+        found = replace(self.description, mask_in_info=masked or by_method)
+        found.mask_from_method = by_method
         found.running_statistics = running_statistics(self.env)
         return found
 
@@ -69,6 +65,18 @@ class Player:
         self._shape, self._dtype = description.raw_space.shape, description.raw_space.dtype  # None if it has parts
         self._plain_action = not records.is_composite(description.action_space)
         self._box_action = isinstance(description.action_space, gymnasium.spaces.Box)
+        self._mask_owner = owner_of(self.env, masks.METHOD) if description.mask_from_method else None
+
+    def serve(self, index: int, request: Request) -> Any:
+        """Do what is asked of the env of that index."""
+        self._changes = max(self._changes, request.number)
+        return request.copy().apply(self.env) if request.is_for(index) else None
+
+    def catch_up(self, index: int, changes: Sequence[Request]) -> None:
+        """Make those changes that this env has missed."""
+        for change in changes:
+            if change.number > self._changes:
+                self.serve(index, change)
 
     @property
     def between_lives(self) -> bool:
@@ -79,8 +87,8 @@ class Player:
         self._score, self._length = 0.0, 0
         if seed is not None or not self.between_lives:
             self._origin, self._actions = self._random_state() if seed is None else seed, []
-        obs, info = self._checked(self.env.reset(seed=seed))
-        return obs if self._is_plain(obs, info) else self.description.record(obs, info)
+        obs, self.info = self._checked(self.env.reset(seed=seed))
+        return obs if self._is_plain(obs, self.info) else self._record(obs, False, False)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, bool]:
         """Step once. If the last item is true, the caller copies the observation and calls `finished`, then `reset`."""
@@ -88,15 +96,18 @@ class Player:
             self._actions.append(action.copy() if type(action) is np.ndarray else action)  # the env may mutate it
         if not self._plain_action or (self._box_action and type(action) is not np.ndarray):
             action = records.unpack(self.description.action_space, action)
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, self.info = self.env.step(action)
         if type(reward) is not float:
             reward = float(np.asarray(reward).item())
         terminated, truncated = bool(terminated), bool(truncated)
         self._score += reward
         self._length += 1
-        if not self._is_plain(obs, info):
-            obs = self.description.record(obs, info, terminated or truncated)
+        if not self._is_plain(obs, self.info):
+            obs = self._record(obs, terminated, truncated)
         return obs, reward, terminated, truncated, terminated or truncated
+
+    def keys_of_info(self) -> list[str]:
+        return list(map(str, self.info or ()))
 
     def finished(self) -> Episode | None:
         """Return the episode that has just ended, or None if only a life was lost and the game continues."""
@@ -113,8 +124,19 @@ class Player:
             actions[index] = action
         return {"origin": self._origin, "actions": np.frombuffer(actions, np.uint8), "outcome": self._outcome()}
 
-    def replay(self, history: dict[str, Any]) -> Any:
-        """Replay a history's actions and return the last observation, or None if the env diverged from it."""
+    def replay(self, history: dict[str, Any], index: int, changes: Sequence[Request]) -> Any:
+        """Replay a history's actions and return the last observation, or None if the env diverged from it.
+
+        Each change is made where it was: its `step` counts back from the end of the history.
+        """
+        actions = np.frombuffer(bytearray(history["actions"]), records.record_type(self.description.action_space))
+        pending = deque(changes)
+
+        def change_up_to(step: int) -> None:
+            while pending and pending[0].step <= step:
+                self.catch_up(index, [pending.popleft()])
+
+        change_up_to(-len(actions) - 1)
         if isinstance(history["origin"], int):
             obs = self.reset(history["origin"])
         elif history["origin"]["bit_generator"] == self._random_state()["bit_generator"]:
@@ -122,13 +144,21 @@ class Player:
             obs = self.reset()
         else:
             return None
-        kind = records.record_type(self.description.action_space)
-        for action in np.frombuffer(bytearray(history["actions"]), kind):
+        for step, action in enumerate(actions, -len(actions)):
+            change_up_to(step)
             obs, *_, over = self.step(action)
             if over and not self.between_lives:
                 return None
             obs = self.reset() if over else obs
+        obs = copy.deepcopy(obs)  # it may be the env's own array, which a last change could alter
+        change_up_to(0)
         return obs if self._outcome() == history["outcome"] else None
+
+    def _record(self, obs: Any, terminated: bool, truncated: bool) -> Any:
+        info = self.info
+        if self._mask_owner is not None and not terminated:
+            info = {masks.KEY: getattr(self._mask_owner, masks.METHOD)()}
+        return self.description.record(obs, info, terminated or truncated)
 
     def _is_plain(self, obs: Any, info: Mapping[str, Any]) -> bool:
         """Whether `obs` can be stored as it is. This common case skips the cost of `description.record`."""

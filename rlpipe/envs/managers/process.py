@@ -1,6 +1,7 @@
 """The manager's handle on one env worker process: start it, send it requests, and stop it."""
 
 import os
+import pickle
 import select
 import signal
 import socket
@@ -12,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from rlpipe.envs.managers.channel import Channel, nameless_memory
-from rlpipe.utils.errors import RunError
+from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.signals import describe_exit
 
 _TICK = 0.1  # seconds between polls of a worker that has not replied
@@ -43,7 +44,10 @@ class WorkerProcess:
 
     def request(self, method: str, *arguments: Any) -> None:
         with suppress(ConnectionError):  # the worker has died, which `reply` reports
-            self._channel.send((method, arguments))
+            try:
+                self._channel.send((method, arguments), method == "step")
+            except (pickle.PicklingError, TypeError) as error:
+                raise UsageError(f"That value cannot be sent to an env's worker process: {error}") from None
 
     def reply(self, timeout: float | None, setting: str) -> Any:
         """Wait for the reply, with a timeout of `timeout` seconds per env. `setting` names its config key in errors."""

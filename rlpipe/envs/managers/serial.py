@@ -26,16 +26,19 @@ class SerialEnvManager(EnvManager):
 
     @cached_property
     def description(self) -> EnvDescription:
-        return self._group.describe()
+        return self._group.describe(self.reads_mask_method)
 
     def ask_players(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
+        _ = self.description
         return self._group.ask(method, arguments or [()] * self.num_envs)
 
     def close(self) -> None:
         self._group.close()
 
     def _reset(self, seeds: Sequence[int]) -> Any:
-        return self._group.reset(seeds)
+        _ = self.description
+        return self._group.reset(seeds, list(self.info_keys), self.changes.requests)
 
     def _step(self, actions: Array) -> Step:
-        return self._group.step(actions)
+        step, self._columns = self._group.step(actions)
+        return step

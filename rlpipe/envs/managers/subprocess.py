@@ -13,6 +13,7 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
+from rlpipe.envs.infos import Columns, join_columns
 from rlpipe.envs.managers.base import EnvManager, EnvsRestarted, Step, join_steps
 from rlpipe.envs.managers.group import check_factories
 from rlpipe.envs.managers.player import EnvFactory
@@ -50,7 +51,9 @@ class SubprocessEnvManager(EnvManager):
         self._workers: dict[Share, WorkerProcess] = {}
         self._seeds: Sequence[int] = ()
         self._obs: dict[Share, Any] = {}  # each worker's current observations
-        self._stepped: dict[Share, Step] = {}  # finished steps, held until restarted envs have stepped too
+        self._stepped: dict[
+            Share, tuple[Step, Columns]
+        ] = {}  # finished steps, held until restarted envs have stepped too
         self._restarts = 0
         weakref.finalize(self, _end, self._workers, _GRACE)
 
@@ -59,7 +62,7 @@ class SubprocessEnvManager(EnvManager):
         with self._closing_on_failure():
             self._start(self._shares[:1], None)
             worker = self._workers[self._shares[0]]
-            worker.request("describe")
+            worker.request("describe", self.reads_mask_method)
             description: EnvDescription = worker.reply(self.settings.reset_timeout, "reset_timeout")
             return description
 
@@ -92,10 +95,12 @@ class SubprocessEnvManager(EnvManager):
             self._restart(failures)
         if failures:
             obs = self._encode(np.concatenate([self._obs[share] for share in self._shares]))
-            raise EnvsRestarted([index for share in failures for index in share], obs)
-        steps, self._stepped = self._stepped, {}
-        self._obs = {share: step.obs for share, step in steps.items()}
-        return join_steps([steps[share] for share in self._shares])
+            self._tally.clear(restarted := [index for share in failures for index in share])
+            raise EnvsRestarted(restarted, obs)
+        parts, columns = zip(*(self._stepped.pop(share) for share in self._shares), strict=True)
+        self._obs = {share: step.obs for share, step in zip(self._shares, parts, strict=True)}
+        self._columns = join_columns(columns, list(map(len, self._shares))) if any(columns) else {}
+        return join_steps(parts)
 
     def _exchange(
         self, shares: list[Share], method: str, arguments: Callable[[Share], tuple[Any, ...]]
@@ -120,7 +125,8 @@ class SubprocessEnvManager(EnvManager):
 
     def _reset_shares(self, shares: list[Share], seeds: Sequence[int]) -> dict[Share, RunError]:
         self._start(shares, self.description)
-        obs, failures = self._exchange(shares, "reset", lambda share: (_part(seeds, share),))
+        setup = list(self.info_keys), self.changes.requests
+        obs, failures = self._exchange(shares, "reset", lambda share: (_part(seeds, share), *setup))
         self._obs.update(obs)
         return failures
 

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rlpipe.data.batch import to_arrays, tree_map
+from rlpipe.data.batch import leaves, to_arrays, tree_map
 from rlpipe.data.columns import like
+from rlpipe.envs.episode import Episode, episodes_of
+from rlpipe.envs.infos import Columns, Tally, read_batched
 from rlpipe.envs.managers.autoreset import Driver
 from rlpipe.envs.managers.base import Step
-from rlpipe.envs.managers.player import Episode, episodes_of
 from rlpipe.envs.spaces import masks
 from rlpipe.envs.spaces.checks import ValueCheck, check_form
 from rlpipe.envs.spaces.records import Space, is_composite, parts
@@ -24,7 +25,10 @@ from rlpipe.utils.errors import RunError, UsageError
 class TensorDriver:
     """Takes over from `driver`, whose `start` has given `obs` and `info`. It reads and writes the network's form."""
 
-    def __init__(self, driver: Driver, obs: Any, info: Mapping[str, Any], clip_rewards: bool) -> None:
+    def __init__(self, driver: Driver, obs: Any, info: Mapping[str, Any], clip_rewards: bool, tally: Tally) -> None:
+        self._tally = tally
+        self._columns: list[Columns] = []
+        self.columns: Columns = {}
         self._driver, self._env, self._clip_rewards = driver, driver.description, clip_rewards
         self._torch, self._count, self._steps = sys.modules["torch"], driver.env.num_envs, 0
         self._constants: dict[int, tuple[Any, Any]] = {}
@@ -33,7 +37,7 @@ class TensorDriver:
         self._scores, self._lengths = self._over.double(), self._over.long()
         self._history: list[tuple[Any, ...]] = []
         self.valid: Any = None
-        self.obs, self._is_faulty = self._read(obs, info)
+        self.obs, self._is_faulty = self._read(obs, driver.with_mask(info))
         self._is_faulty |= self._is_stuck(self.obs)
 
     def step(self, actions: Any) -> Step:
@@ -41,16 +45,22 @@ class TensorDriver:
         obs, reward, terminated, truncated, info = driver.env.step(self._decode(self._tensor(actions)))
         reward = self._tensor(reward).reshape(self._count).to(torch.float32, copy=True)
         terminated, truncated = (self._tensor(x).reshape(self._count) != 0 for x in (terminated, truncated))
-        (obs, is_faulty), final, over = self._read(obs, info), driver.final_obs(info), terminated | truncated
+        (obs, is_faulty), over = self._read(obs, driver.with_mask(info)), terminated | truncated
+        final, self.columns = (
+            driver.final_obs(info),
+            read_batched(info, driver.info_keys, over, self._floats, torch.where),
+        )
         next_obs, final_is_faulty, lacks_final = obs, is_faulty, truncated & False
         if driver.mode is AutoresetMode.NEXT_STEP:
             self.valid = ~self._over
             reward, terminated, over = reward * self.valid, terminated & self.valid, over & self.valid
             truncated, is_faulty = truncated | self._over, is_faulty & ~over
+            self.columns = {key: values.where(self.valid, np.nan) for key, values in self.columns.items()}
             obs = self._where(over, self.obs, obs)  # the next action is ignored, so any valid observation will do
         elif driver.mode is AutoresetMode.DISABLED:
             if over.any():  # which waits for the device, as the env's own partial reset would
-                first, first_is_faulty = self._read(*driver.env.reset(options={"reset_mask": over}))
+                first, first_info = driver.env.reset(options={"reset_mask": over})
+                first, first_is_faulty = self._read(first, driver.with_mask(first_info))
                 obs, is_faulty = self._where(over, first, obs), torch.where(over, first_is_faulty, is_faulty)
         elif final is None:
             next_obs, lacks_final = self._where(over, self.obs, obs), truncated
@@ -62,15 +72,19 @@ class TensorDriver:
             next_obs.action_mask |= self._is_stuck(next_obs)[:, None]
 
         is_faulty = is_faulty | (final_is_faulty & over & ~terminated) | self._is_stuck(obs) | ~reward.isfinite()
+        for _, leaf in leaves(next_obs):  # a terminal one may leave a discrete space, but a target multiplies it by 0
+            if leaf.is_floating_point():
+                is_faulty = is_faulty | ~leaf.reshape(self._count, -1).sum(1).isfinite()
         scores, lengths = self._scores + reward, self._lengths + (1 if self.valid is None else self.valid)
         self._history.append((over, scores, lengths, is_faulty | self._is_faulty, lacks_final))
+        self._columns.append(self.columns)
         self._scores, self._lengths, self.obs, self._over = scores * ~over, lengths * ~over, obs, over
         return Step(next_obs, reward.sign() if self._clip_rewards else reward, terminated, truncated, obs, {})
 
     def catch_up(self) -> list[Episode]:
         if not self._history:
             return []
-        history, self._history = self._history, []
+        history, columns, self._history, self._columns = self._history, self._columns, [], []
         over, scores, lengths, is_faulty, lacks_final = map(self._torch.stack, zip(*history, strict=True))
         has_fault, lacks_any = self._torch.stack([is_faulty.any(), lacks_final.any()]).tolist()
         if has_fault:
@@ -82,7 +96,19 @@ class TensorDriver:
             )
         if lacks_any:
             self._driver.warn_of_missing_final_obs()
-        return episodes_of(scores[over], lengths[over])
+        episodes = episodes_of(scores[over], lengths[over])
+        if episodes:
+            self._driver.warn_of_unknown_mode()
+        if not any(columns):
+            return episodes
+        rest, tallied = iter(episodes), list[Episode]()
+        for ended, values in zip(to_arrays(over), columns, strict=True):
+            by_env = dict(zip(np.flatnonzero(ended).tolist(), rest, strict=False))
+            tallied += self._tally.add({key: to_arrays(each) for key, each in values.items()}, by_env).values()
+        return tallied
+
+    def _floats(self, values: Any) -> Any:
+        return self._tensor(values).float()
 
     def _read(self, obs: Any, info: Mapping[str, Any]) -> tuple[Any, Any]:
         """Encoded observations that the env cannot overwrite, and which of them are outside their space."""

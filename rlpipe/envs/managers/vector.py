@@ -3,16 +3,19 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from rlpipe.envs.attributes import Request
+from rlpipe.envs.episode import Episode, episodes_of
 from rlpipe.envs.guards import exit_error, no_exit
+from rlpipe.envs.infos import join_columns
 from rlpipe.envs.managers.autoreset import Driver, Vector, driver_for
 from rlpipe.envs.managers.base import EnvManager, Step, join_steps
-from rlpipe.envs.managers.player import Episode, episodes_of
 from rlpipe.envs.managers.tensors import TensorDriver
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
@@ -28,15 +31,24 @@ class VectorEnvManager(EnvManager):
     """Drives a `gymnasium.vector.VectorEnv`, in any autoreset mode. `env_fn(n)` makes one that holds `n` envs.
 
     `clip_rewards` clips the learner's rewards to their sign; reported episode returns stay unclipped.
+    `obs_keys` are the parts of a Dict that the policy sees.
     """
 
-    def __init__(self, env_fn: Callable[[int], Vector], num_envs: int, *, clip_rewards: bool = False) -> None:
+    def __init__(
+        self,
+        env_fn: Callable[[int], Vector],
+        num_envs: int,
+        *,
+        clip_rewards: bool = False,
+        obs_keys: Sequence[str] | None = None,
+    ) -> None:
         if not callable(env_fn) or not isinstance(num_envs, int) or num_envs < 1:
             raise UsageError(
                 "Expected a function from a count to a vector env, and a positive num_envs, as in "
                 "VectorEnvManager(lambda n: gymnasium.make_vec('CartPole-v1', n), 8)"
             )
         self._env_fn, self.num_envs, self._clip_rewards = env_fn, num_envs, clip_rewards
+        self._obs_keys = obs_keys
         self._drivers: list[Driver] = []
         self._started: list[tuple[Any, dict[str, Any]]] = []
         self._on_device: TensorDriver | None = None
@@ -58,12 +70,16 @@ class VectorEnvManager(EnvManager):
         self._start()
         if not (self._drivers[0].keeps_in_step or self.may_mark_rows):
             self._split()
-        self._steps, self._on_device, self.valid = 0, None, None
+        self._on_device, self.valid = None, None
+        self._begin()
+        self._make_changes()
+        for driver in self._drivers:
+            driver.info_keys = list(self.info_keys)
         self._started = self._drive(lambda driver, part: driver.start(part), seeds, 0)
         if not (self.may_give_tensors and self.may_mark_rows and self._drivers[0].tensor is not None):
             return super().reset(seeds)
-        make = partial(TensorDriver, obs=self._started[0][0], info=self._started[0][1], clip_rewards=self._clip_rewards)
-        [self._on_device] = self._drive(lambda driver, _: make(driver), seeds, 0)
+        arguments = *self._started[0], self._clip_rewards, self._tally
+        [self._on_device] = self._drive(lambda driver, _: TensorDriver(driver, *arguments), seeds, 0)
         return self._on_device.obs
 
     def step(self, actions: Array) -> Step:
@@ -71,7 +87,7 @@ class VectorEnvManager(EnvManager):
             return super().step(actions)
         self._steps += 1
         [step] = self._drive(lambda _, part: on_device.step(part), actions, self._steps)
-        self.valid = on_device.valid
+        self.valid, self._columns = on_device.valid, on_device.columns
         return step
 
     def catch_up(self) -> list[Episode]:
@@ -88,6 +104,7 @@ class VectorEnvManager(EnvManager):
         results = self._drive(lambda driver, part: driver.step(part), actions, self._steps + 1)
         step, over = join_steps([step for step, _ in results]), np.concatenate([over for _, over in results])
         self.valid = self._drivers[0].valid
+        self._columns = join_columns([x.columns for x in self._drivers], [x.env.num_envs for x in self._drivers])
         self._scores += step.reward
         self._lengths += 1 if self.valid is None else self.valid
         ended = np.flatnonzero(over)
@@ -95,6 +112,22 @@ class VectorEnvManager(EnvManager):
         self._scores[ended] = self._lengths[ended] = 0
         reward = np.sign(step.reward) if self._clip_rewards else step.reward
         return step._replace(reward=reward.astype(np.float32), episodes=episodes)
+
+    def _serve(self, request: Request) -> list[Any]:
+        self._start()
+        return self._answers(request, self._drivers)
+
+    def _make_changes(self) -> None:
+        self._start()
+        for change in self.changes.requests:
+            self._answers(change, [driver for driver in self._drivers if driver.changes < change.number])
+
+    def _answers(self, request: Request, drivers: list[Driver]) -> list[Any]:
+        if len(self._drivers) > 1:  # each has one env
+            drivers = [driver for driver in drivers if request.is_for(self._drivers.index(driver))]
+            request = replace(request, indices=None)
+        with no_exit(f"The vector env of {self.description.name}"):
+            return [answer for driver in drivers for answer in driver.serve(request)]
 
     def _drive(self, call: Callable[[Driver, Any], T], values: Any, step: int) -> list[T]:
         """Call each driver with its envs' share of `values`, and name the env in any failure."""
@@ -140,4 +173,4 @@ class VectorEnvManager(EnvManager):
             env = self._env_fn(count)
         if not isinstance(env, VectorEnv) or env.num_envs != count:
             raise UsageError(f"env_fn({count}) must return a gymnasium.vector.VectorEnv of {count} envs, not {env!r}")
-        self._drivers.append(driver_for(env))
+        self._drivers.append(driver_for(env, self._obs_keys, self.reads_mask_method))

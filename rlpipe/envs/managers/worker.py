@@ -76,7 +76,10 @@ def _serve(channel: Channel) -> None:
             except RunError as error:
                 trace = traceback.format_exception(error.__cause__) if error.__cause__ else []
                 reply = RunError, f"{error}\n{''.join(trace)}".rstrip()
-            channel.send(reply)
+            try:
+                channel.send(reply, method == "step")
+            except (pickle.PicklingError, TypeError) as error:
+                channel.send((UsageError, f"That value cannot be sent from an env's worker process: {error}"))
 
 
 def _die_with_manager(lifeline: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, leaves
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.actions import ActionCodec
 from rlpipe.envs.spaces.checks import ValueCheck, check_form
@@ -33,10 +33,13 @@ class EnvDescription:
     channel_axis: ChannelAxis = "auto"
     running_statistics: tuple[str, ...] = field(default=(), init=False, compare=False)
     """The env's wrappers that keep running statistics, such as `NormalizeObservation`. Weights files omit it."""
+    mask_from_method: bool = field(default=False, init=False, compare=False)
+    """Whether the mask of `mask_in_info` comes from the env's `action_masks()` instead."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = tuple(getattr(self, each.name) for each in fields(self) if each.init)
-        return EnvDescription, arguments, {"running_statistics": self.running_statistics}
+        found_later = {each.name: getattr(self, each.name) for each in fields(self) if not each.init}
+        return EnvDescription, arguments, found_later
 
     @property
     def name(self) -> str:
@@ -143,12 +146,27 @@ class EnvDescription:
             "action_space": space_to_json(self.action_space),
             "mask_in_info": self.mask_in_info,
             "channel_axis": self.channel_axis,
+            **({"mask_from_method": True} if self.mask_from_method else {}),
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvDescription":
         observations, actions = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
-        return cls(data["env_id"], observations, actions, data["mask_in_info"], data.get("channel_axis", "shorter"))
+        found = cls(data["env_id"], observations, actions, data["mask_in_info"], data.get("channel_axis", "shorter"))
+        found.mask_from_method = data.get("mask_from_method", False)
+        return found
+
+    def check_same_spaces(self, other: "EnvDescription", ours: str, theirs: str) -> None:
+        """Refuse an env in which a policy for this one could not act. The bounds of observations may differ."""
+        if self._layout != other._layout or self.action_space != other.action_space:
+            raise UsageError(
+                f"{ours} takes {self.observation_space} and acts in {self.action_space}, but {theirs} has "
+                f"{other.observation_space} and {other.action_space}; choose an env with the same spaces"
+            )
+
+    @property
+    def _layout(self) -> list[tuple[str, tuple[int, ...]]]:
+        return sorted((path, leaf.shape) for path, leaf in leaves(self.observations.zeros(1)))
 
     @cached_property
     def _value_check(self) -> ValueCheck:

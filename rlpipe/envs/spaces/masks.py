@@ -10,6 +10,7 @@ from rlpipe.envs.spaces.records import Array, Space, parts
 from rlpipe.utils.errors import UsageError
 
 KEY = "action_mask"
+METHOD = "action_masks"  # as envs for sb3-contrib's MaskablePPO have it
 
 
 def flat_mask(mask: Any, actions: ActionCodec) -> Array:

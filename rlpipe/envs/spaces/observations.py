@@ -5,13 +5,14 @@ operations that arrays and tensors share.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 
 from rlpipe.data.batch import Batch
+from rlpipe.envs.spaces import masks
 from rlpipe.envs.spaces.records import Space, is_composite, parts, record_type
 from rlpipe.utils.errors import UsageError
 
@@ -33,6 +34,30 @@ class ObservationCodec(ABC):
     def zeros(self, count: int) -> Any:
         """A batch with the shapes and dtypes of encoded observations."""
         return self.encode(np.zeros(count, record_type(self._space)))
+
+
+def with_keys(space: Space, keys: Sequence[str] | None) -> Space:
+    """The parts of a Dict that `env.obs_keys` chooses, and any action mask."""
+    if keys is None:
+        if isinstance(space, spaces.Dict) and (usable := [key for key in space if _is_supported(space[key])]):
+            for key in space.keys() - usable:
+                raise UsageError(
+                    f"The observation's part {key!r} is in {space[key]}, which is not supported; "
+                    f"leave it out by setting env.obs_keys to [{', '.join(map(str, usable))}]"
+                )
+        return space
+    if not isinstance(space, spaces.Dict):
+        raise UsageError(f"env.obs_keys chooses parts of a Dict, but observations are in {space}; remove it")
+    if absent := [key for key in keys if key not in space.keys()]:  # noqa: SIM118
+        raise UsageError(f"env.obs_keys names {absent[0]!r}, but the observation has {', '.join(map(str, space))}")
+    return spaces.Dict([(key, part) for key, part in space.items() if key in (*keys, masks.KEY)])
+
+
+def _is_supported(space: Space) -> bool:
+    try:
+        return bool(observation_codec(space))
+    except UsageError:
+        return False
 
 
 def observation_codec(space: Space, channel_axis: ChannelAxis = "auto") -> ObservationCodec:

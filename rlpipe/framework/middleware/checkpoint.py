@@ -11,6 +11,7 @@ from typing import Any, overload
 from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config
 from rlpipe.framework.runtime import Task, current_task
+from rlpipe.framework.session.changes import UNNAMED
 from rlpipe.policy.base import Policy, policy_of
 from rlpipe.run.folder import Run
 from rlpipe.run.superseded import set_aside
@@ -86,7 +87,7 @@ class CkptSaver(Bundled):
     def _carry_best_over(self, path: Path, now: dict[str, Any], before: dict[str, Any]) -> None:
         """`best` counts even if it is from after the snapshot. Where its task may have differed, it is scored again."""
         (weights, header), evaluator, result = load_weights(path), current_task().session.evaluator, None
-        if header.get("task") != now and evaluator:
+        if (header.get("task") != now or UNNAMED in now) and evaluator:
             result = evaluator.evaluate_again(weights, header["env_step"], header["train_iter"])
         has_its_score = result is None or math.isclose(result.mean_return, header["eval_return"], rel_tol=1e-3)
         if header.get("task", before) == now and has_its_score:

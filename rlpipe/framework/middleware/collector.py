@@ -15,11 +15,12 @@ from rlpipe.data.batch import Batch, holds_tensors, to_arrays, tree_map
 from rlpipe.data.buffer.storage import Storage
 from rlpipe.data.columns import Rollout, count_transitions, put
 from rlpipe.data.memory import check_replay_fits, check_rollout_fits
+from rlpipe.envs.episode import Episode
 from rlpipe.envs.images import warn_of_unscaled_images
 from rlpipe.envs.managers.base import EnvManager, EnvsRestarted, Step
-from rlpipe.envs.managers.player import Episode
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
+from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
 from rlpipe.framework.middleware.placement import stores_on_device
@@ -45,10 +46,11 @@ def as_manager(envs: object) -> EnvManager:
 def check_fit(cfg: Config, policy: Policy[Any], envs: EnvManager) -> None:
     """Have the envs draw seeds and read images as the config says, and refuse a policy that cannot act in them."""
     settings = EnvSettings.parse(cfg.env, "env")
-    envs.seed_bits = settings.seed_bits
+    envs.configure(settings)
     if not settings.compat_0_1:
         refuse_running_statistics(envs.description)
     envs.description.settle_channel_axis(settings.channel_axis, partial(check_env, policy))
+    check_info_keys(envs)
 
 
 def _with_rows(old: Any, new: Any, rows: Any) -> Any:
@@ -56,6 +58,14 @@ def _with_rows(old: Any, new: Any, rows: Any) -> Any:
     mixed = tree_map(lambda each: each.clone() if holds_tensors(each) else each.copy(), old)
     tree_map(lambda into, source: put(into, np.asarray(rows), source[rows]), mixed, new)
     return mixed
+
+
+def _zero_if_absent(values: Any) -> Any:
+    return (
+        values.where(~values.isnan(), 0)
+        if holds_tensors(values)
+        else np.where(np.isnan(values), 0, values).astype(np.float32)
+    )
 
 
 class _Collector(Random, ABC):
@@ -106,6 +116,7 @@ class _Collector(Random, ABC):
         envs = None if self._obs is None else self.envs.state_dict()
         memory = {name: to_arrays(value) for name, value in self._memory.items()}
         episodes = {"obs": to_arrays(self._obs), "memory": memory, "streams": to_arrays(self._streams), "envs": envs}
+        episodes["manager"] = None if self._obs is None else self.envs.own_state(envs)
         return {**super().state_dict(), "noise": self._noise.get_state(), **episodes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -114,7 +125,7 @@ class _Collector(Random, ABC):
             self._noise.set_state(state["noise"])
         if state["obs"] is None:
             return
-        if problem := self.envs.replay(state["envs"], state["obs"]):
+        if problem := self.envs.replay(state["envs"], state["obs"], state.get("manager")):
             log.warning("The episodes under way start anew, so this differs from an unbroken run: %s", problem)
         else:
             self._obs, self._streams = self._place(state["obs"]), self._place(state["streams"])
@@ -160,6 +171,8 @@ class _Collector(Random, ABC):
         for name, value in envs.description.inputs(step.next_obs).items():
             chosen["next_" + name] = value
         chosen.update(reward=step.reward, terminated=step.terminated, truncated=step.truncated, stream=self._streams)
+        if envs.info_keys:
+            chosen["info"] = self._place(envs.info.map(_zero_if_absent))
         if envs.valid is not None:
             chosen["valid"] = self._place(envs.valid)
         return chosen, step.episodes

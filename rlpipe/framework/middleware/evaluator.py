@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rlpipe.envs.episode import mean_info
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config
@@ -79,7 +80,7 @@ class interaction_evaluator(Bundled):
         with self.policy.compute_backend.undisturbed():
             episodes = play(self.policy.eval_mode, self.envs, env.n_evaluator_episode, seeds, env.max_evaluator_steps)
         returns, lengths = [each.score for each in episodes], [each.length for each in episodes]
-        return Evaluation(returns, lengths, env_step, train_iter, self.policy.weights())
+        return Evaluation(returns, lengths, env_step, train_iter, self.policy.weights(), mean_info(episodes))
 
     def _stop_if_solved(self, result: Evaluation) -> None:
         if self.cfg.env.stop_value is not None and result.mean_return >= self.cfg.env.stop_value:

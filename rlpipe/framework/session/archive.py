@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -22,17 +23,34 @@ from rlpipe.utils.terminal import write_stderr
 log = logging.getLogger(__name__)
 
 
+_MADE_AT_THE_START = {
+    ".lock",
+    "ckpt",
+    "config.yaml",
+    "metrics.jsonl",
+    "origin.json",
+    "snapshot",
+    "summary.json",
+    "tensorboard",
+}
+
+
+def folder_to_resume(config: dict[str, Any], resume: str | None) -> str | None:
+    """The one that `resume` or else the environment names, or None for a new run."""
+    resume = resume or os.environ.get(RESUME_VARIABLE)
+    if resume == AUTO:
+        return None if is_vacant(Path(config["exp_name"]).expanduser()) else config["exp_name"]
+    return resume
+
+
 class Archive:
-    """Makes a new run folder, or opens the one that `resume` or else the environment names.
+    """Makes a new run folder, or opens the one that `resume` names.
 
     `fixed` has the algorithm's own keys that cannot change on resume.
     """
 
     def __init__(self, config: dict[str, Any], origin: Origin, resume: str | None, fixed: Iterable[str] = ()) -> None:
         self._config, self._origin = config, replace(origin, config=config)
-        resume = resume or os.environ.get(RESUME_VARIABLE)
-        if resume == AUTO:
-            resume = None if is_vacant(Path(config["exp_name"]).expanduser()) else config["exp_name"]
         self.resumes = bool(resume)
         self._changes: Changes = {}
         self._writing: tuple[ExitStack, int] | None = None  # and a descriptor that follows the folder's files
@@ -105,6 +123,16 @@ class Archive:
         if status == "stopped" and self._config["snapshot"]["enabled"]:
             # Not a log line: a logging set-up must not hide it, nor wrap it.
             write_stderr(f"Stopped. To go on:\n  {self._origin.resume_command(self.run.path)}\n")
+
+    def discard(self) -> None:
+        """Take back a new folder whose run was refused in its first iteration, so that the mended command can use it."""
+        path = self.run.path
+        if not self.resumes and {each.name for each in path.iterdir()} <= _MADE_AT_THE_START:
+            for each in path.iterdir():
+                shutil.rmtree(each, ignore_errors=True) if each.is_dir() else each.unlink()
+            if path != Path.cwd():
+                with suppress(OSError):  # it may be a mount point
+                    path.rmdir()
 
     def _prepare(self) -> None:
         self._origin.write(self._run)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlpipe.config.dump import flattened
 from rlpipe.config.stored import stored_config
+from rlpipe.envs.callables import is_importable
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.weights import load_weights
@@ -13,16 +14,19 @@ from rlpipe.utils.errors import UsageError
 
 Changes = dict[str, tuple[Any, Any]]
 
+UNNAMED = "unnamed_env"
+"""In a task whose env was passed as a callable, which may have changed unseen."""
+
 _OPTIMIZER = "policy.learn.optimizer"
-_FIXED = ("seed", "policy.type", "policy.model", _OPTIMIZER, "env.env_id", "env.channel_axis")
+_FIXED = ("seed", "policy.type", "policy.model", _OPTIMIZER, "env.env_id", "env.channel_axis", "env.obs_keys")
 _FOUND_LATER = ("env.env_id", *(f"policy.model.{key}" for key in ("obs_shape", "action_shape", "action_space")))
 """Null in the config of a script that makes its own envs."""
 _OPTIONAL = (
-    *("env.kwargs", "policy.learn.optimizer_kwargs"),
+    *("env.kwargs", "env.info_keys", "policy.learn.optimizer_kwargs"),
     *(f"policy.model.{key}" for key in ("encoder", "encoder_kwargs", "value_scale")),
 )
 """Keys that a config may lack. Any other that the stored one lacks is newer than the run, and no change."""
-_TASK = ("kwargs", "wrappers", "frame_stack", "noop_max", "auto_fire", "max_evaluator_steps")
+_TASK = ("kwargs", "wrappers", "frame_stack", "noop_max", "auto_fire", "max_evaluator_steps", "eval_env_id")
 
 
 def changes_since(run: Run, config: Mapping[str, Any], fixed: Iterable[str] = ()) -> Changes:
@@ -31,6 +35,8 @@ def changes_since(run: Run, config: Mapping[str, Any], fixed: Iterable[str] = ()
     keys = [key for key in before | after if (key in before and key in after) or _is_under(key, _OPTIONAL)]
     changes = {key: (before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key)}
     for key, (old, new) in changes.items():
+        if key == "env.env_id" and not (is_importable(old) and is_importable(new)):
+            continue  # such a name tells nothing about the env
         if _is_under(key, (*_FIXED, *fixed)) and not (key in _FOUND_LATER and None in (old, new)):
             raise UsageError(f"{run.path} has {key} {old}, and cannot go on with {new}; start a new run")
     changes.pop("exp_name", None)
@@ -41,6 +47,8 @@ def task_of(config: Mapping[str, Any], changes: Changes | None = None) -> dict[s
     """The settings that decide what an evaluation measures; with `changes`, as they were before those."""
     flat = flattened(config) | {key: old for key, (old, _) in (changes or {}).items()}
     task = {key: x for key, x in flat.items() if x is not None and _is_under(key, [f"env.{name}" for name in _TASK])}
+    if not is_importable(flat.get("env.eval_env_id") or flat.get("env.env_id")):
+        task[UNNAMED] = True
     return task | {"evaluated": flat.get("policy.eval.evaluator.eval_freq") != 0}
 
 

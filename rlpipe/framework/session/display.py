@@ -1,18 +1,19 @@
 """A run's output on stderr: log lines, the progress bar and the timing table."""
 
 import logging
-import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Self
 
-from rlpipe.utils.terminal import StderrHandler, stderr_is_open, surviving_stderr
+from rlpipe.framework.session.bars import Bar, open_bar
+from rlpipe.utils.terminal import StderrHandler
 
 log = logging.getLogger(__name__)
 
 _SECONDS_PER_LINE = 5.0
 _SECONDS_PER_FRAME = 0.2
+_MOST_OWN_METRICS = 4
 
 
 @contextmanager
@@ -33,27 +34,18 @@ def log_to_stderr() -> Iterator[None]:
 
 
 class Progress:
-    """Shows env steps, speed and returns: as a progress bar on a terminal, else as a log line every few seconds."""
+    """Shows env steps, speed and metrics: as a bar on a terminal or in a notebook, else as a log line now and then."""
 
-    def __init__(self, env_step: int, total: int | None) -> None:
-        self._total = total
+    def __init__(self, env_step: int, total: int | None, logged: Container[str] = ()) -> None:
+        self._total, self._logged = total, logged
         self._mark = time.monotonic(), env_step  # the time and env step that speed is measured from
         self._shown = time.monotonic()
         self._speed = 0.0
         self._newest: tuple[int, Mapping[str, float]] = env_step, {}
-        self._bar: Any = None
+        self._bar: Bar | None = None
 
     def __enter__(self) -> Self:
-        if stderr_is_open() and sys.stderr.isatty():
-            from rich import console, progress
-
-            columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
-            shares_terminal = bool(sys.stdout and sys.stdout.isatty())
-            self._bar = progress.Progress(
-                *columns, console=console.Console(stderr=True), auto_refresh=False, redirect_stdout=shares_terminal
-            )
-            self._row = self._bar.add_task("starting", total=self._total)
-            self._bar.start()
+        self._bar = open_bar(self._total)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,8 +59,7 @@ class Progress:
     def stop(self) -> None:
         if self._bar:
             self._show()
-            with surviving_stderr():
-                self._bar.stop()
+            self._bar.close()
             self._bar = None
 
     def _show(self) -> None:
@@ -79,9 +70,10 @@ class Progress:
         parts = [f"step {env_step:,}" + (f"/{self._total:,}" if self._total else ""), f"{self._speed:,.0f} steps/s"]
         labels = {"episode_return": "return", "eval_return": "eval"}
         parts += [f"{label} {metrics[name]:.1f}" for name, label in labels.items() if name in metrics]
+        own = [name for name in metrics if name.startswith("episode_info/") or name in self._logged]
+        parts += [f"{name.removeprefix('episode_info/')} {metrics[name]:.3g}" for name in own[:_MOST_OWN_METRICS]]
         if self._bar:
-            with surviving_stderr():
-                self._bar.update(self._row, completed=env_step, description="  ".join(parts), refresh=True)
+            self._bar.show(env_step, "  ".join(parts))
         else:
             log.info("%s", "  ".join(parts))
 

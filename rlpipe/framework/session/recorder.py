@@ -30,6 +30,8 @@ class Recorder:
         self.best_eval_return: float | None = None
         self.latest: dict[str, float] = {}
         """The newest value of each metric."""
+        self.logged: dict[str, None] = {}
+        """The names that middleware have given to `task.log`."""
 
     @contextmanager
     def opened(self, run: Run) -> Iterator[None]:
@@ -66,6 +68,16 @@ class Recorder:
         if self._due(ctx.env_step):
             self.flush(ctx, seconds)
 
+    def add_info(self, key: str, total: float, count: float) -> None:
+        """Count the values that one key of `info` had in ended episodes."""
+        if count:
+            self._means.add(f"episode_info/{key}", total, count)
+
+    def add_logged(self, name: str, value: float) -> None:
+        name = self._rename(name) if name in _OWN_NAMES else name
+        self._means.add(name, value)
+        self.logged[name] = None
+
     def flush(self, ctx: Any, seconds: float) -> None:
         if means := self._means.take():
             self._write(ctx, means, seconds)
@@ -74,6 +86,7 @@ class Recorder:
         row = {"eval_return": mean_return}
         if isinstance(result, Evaluation):
             row |= {"eval_return_std": float(np.std(result.returns)), "eval_length": float(np.mean(result.lengths))}
+            row |= {f"eval_info/{key}": value for key, value in result.info.items()}
         self._write(result, row, seconds)
         if self.best_eval_return is None or mean_return > self.best_eval_return:
             self.best_eval_return = mean_return

@@ -15,15 +15,18 @@ from rlpipe.compute.threads import torch_threads
 from rlpipe.config.compile import is_compiled
 from rlpipe.config.dump import as_data
 from rlpipe.config.schema import RunSettings
+from rlpipe.envs.episode import info_values
+from rlpipe.envs.infos import SUCCESS
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.framework.context import Context, Evaluation, OnlineRLContext
 from rlpipe.framework.core import TaskCore
 from rlpipe.framework.router import node
 from rlpipe.framework.scheduler import Role
-from rlpipe.framework.session.archive import Archive
+from rlpipe.framework.session.archive import Archive, folder_to_resume
 from rlpipe.framework.session.declarations import HasBudget, HasConfig, HasEnvs, HasPolicy, HasSummary
 from rlpipe.framework.session.display import Progress, log_to_stderr, time_table
+from rlpipe.framework.session.fine_tuning import start_from
 from rlpipe.framework.session.recovery import Snapshots
 from rlpipe.framework.session.state import TaskState, named_stages
 from rlpipe.policy.base import Policy
@@ -33,6 +36,7 @@ from rlpipe.run.origin import Origin
 from rlpipe.utils.command import launched_processes
 from rlpipe.utils.distributed import from_rank_zero, get_rank, in_group, on_any_rank, totals
 from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.imports import folders_of
 from rlpipe.utils.machine import usable_cores
 from rlpipe.utils.signals import Stopped, StopRequest
 
@@ -70,6 +74,7 @@ class Session:
         self.stopping = False
         """Whether the run is to end here because of a signal to any rank."""
         self._policies: list[Policy[Any]] = []
+        self._info_keys: list[str] = []
         self._started: set[int] = set()
         self._opened = False
         self._resumed = False
@@ -129,6 +134,7 @@ class Session:
             if self.cfg is not None:
                 stack.enter_context(log_to_stderr())
             self._policies = self.policies
+            self._info_keys = list(dict.fromkeys([*self.settings.env.info_keys, SUCCESS]))
             available, learns = min(torch.get_num_threads(), usable_cores()), task.has_role(Role.LEARNER)
             threads = [policy.compute_backend.threads(available, learns) for policy in self._policies]
             stack.enter_context(torch_threads(max(threads, default=available)))
@@ -182,12 +188,20 @@ class Session:
             policy.live_settings.poll(policy.fixed_settings)
         due = bool(self._archive and self._snapshots and self._snapshots.due)
         sums = len(ended), sum(map(_score, ended)), sum(map(_length, ended))
-        agreed = totals(bool(task.finish), self.solved, self.stop.signal, due, *sums)
+        infos, info_sums = info_values(ended), list[float]()
+        for key in self._info_keys if infos or in_group() else ():  # every rank must give as many numbers
+            info_sums += sum(infos.get(key, ())), len(infos.get(key, ()))
+        agreed = totals(bool(task.finish), self.solved, self.stop.signal, due, *sums, *info_sums)
+        logged, task.logged = task.logged, []
         task.finish, self.solved, self.stopping, due = map(bool, agreed[:4])
         if isinstance(ctx, OnlineRLContext) and task.has_role(Role.LEARNER):
             self._consider(ctx.eval_output)
             if self._archive and self._progress:
-                self._archive.recorder.record(ctx, agreed[4:], self.wall_seconds)
+                for key, total, count in zip(self._info_keys, agreed[7::2], agreed[8::2], strict=False):
+                    self._archive.recorder.add_info(key, total, count)
+                for name, value in logged:
+                    self._archive.recorder.add_logged(name, value)
+                self._archive.recorder.record(ctx, agreed[4:7], self.wall_seconds)
                 self._progress.update(ctx.env_step, self._archive.recorder.latest)
         self._spend_budget()
         if due and not (task.finish or self.stopping):
@@ -245,9 +259,12 @@ class Session:
         if settings.snapshot.enabled:
             state.check_policies()
         if first_time and self.writes_files:
-            origin = Origin.of_this_process(self.recipe, next(map(locate_code, self._policies), None))
+            config = self._resolved_config()
+            if not (resumed := folder_to_resume(config, self.resume)):
+                self._load_initial_weights()
             fixed = [f"policy.{key}" for policy in self._policies for key in policy.fixed_settings]
-            self._archive = Archive(self._resolved_config(), origin, self.resume, fixed)
+            fixed += ["env.info_keys"] * any(not policy.on_policy for policy in self._policies)  # replay's columns
+            self._archive = Archive(config, Origin.of_this_process(self.recipe, self._code()), resumed, fixed)
         if archive := self._archive:
             stack.enter_context(archive.run.lock())
             log.info("The run folder is %s", archive.run.path)
@@ -257,11 +274,28 @@ class Session:
             self._snapshots = Snapshots(task.run_path, settings.snapshot, state)
             if resumes:
                 self._restore(self._snapshots)
+            for policy in self._policies if in_group() and not self._resumed else ():
+                if policy.settings.init_from:
+                    policy.load_state_dict(from_rank_zero(policy.state_dict()))
         if archive:
             stack.enter_context(archive.writing())
-            self._progress = stack.enter_context(Progress(getattr(task.ctx, "env_step", 0), self.max_env_step))
+            progress = Progress(getattr(task.ctx, "env_step", 0), self.max_env_step, archive.recorder.logged)
+            self._progress = stack.enter_context(progress)
             if self.max_env_step is None and settings.env.stop_value is None:
                 log.info("With neither max_env_step nor env.stop_value, this runs until a middleware or Ctrl-C ends it")
+
+    def _load_initial_weights(self) -> None:
+        for policy in self._policies:
+            if policy.settings.init_from:
+                start_from(policy.settings.init_from, policy, self.env)
+
+    def _code(self) -> dict[str, Any] | None:
+        """Where the user's modules are, for a command that is typed in another folder."""
+        code, env = next(map(locate_code, self._policies), None) or {"class": None, "folders": {}}, self.settings.env
+        folders = code["folders"] | folders_of(
+            [env.env_id, env.eval_env_id, *(next(iter(x), "") if isinstance(x, dict) else x for x in env.wrappers)]
+        )
+        return {**code, "folders": folders} if folders else None
 
     def _resolved_config(self) -> Any:
         """The config, with what a script decided outside it."""
@@ -285,6 +319,7 @@ class Session:
         if saved is None:
             if self._archive:
                 self._archive.start_over()
+                self._load_initial_weights()
             return
         self._earlier_seconds = saved["wall_seconds"]
         self._resumed, self._ended_here = True, saved.get("ends", False)
@@ -317,3 +352,7 @@ class Session:
             for each in self._task.find(HasSummary):
                 more |= fields if isinstance(fields := each.summary_fields, dict) else {}
             self._archive.conclude(status, self._task.ctx, error, more)
+            if isinstance(error, UsageError) and not (
+                self._task.ctx.total_step or getattr(self._task.ctx, "train_iter", 0)
+            ):
+                self._archive.discard()

@@ -90,6 +90,11 @@ class DQNPolicy(Policy[DQNSettings]):
         self.target_network.follow(period=self.settings.learn.target_update_freq)
         yield metrics
 
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        q = self.model(network_input(inputs.obs))
+        value = value_of(q, best_action(q, inputs.get("action_mask"))).mean(1)
+        return {"q_values": torch.cat(expected(q), 1), "value": value}
+
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
         found = [list(each.shape) for each in branches(self.model(network_input(inputs.obs)))]
         needed = [[len(inputs), options] for options in env.actions.choices]

@@ -11,7 +11,7 @@ from torch import Tensor
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
 from rlpipe.functional import clipped_surrogate_loss, value_loss
-from rlpipe.model import PPG, ActorCriticSettings, PhasicNetworks, standardize
+from rlpipe.model import PPG, ActorCriticSettings, PhasicNetworks, parameters_of, standardize
 from rlpipe.policy import (
     ClippedLearnSettings,
     Metrics,
@@ -131,6 +131,9 @@ class PPGOffPolicy(Policy[PPGSettings]):
                 metrics = self.actor_update(self.auxiliary_loss, batch)
                 self.critic_update(self.critic_loss, batch)
         return metrics
+
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        return parameters_of(actor_critic_outputs(self.networks.actor, inputs)[0]) | super().inspect(inputs)
 
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
         distribution, auxiliary, _ = actor_critic_outputs(self.networks.actor, inputs)

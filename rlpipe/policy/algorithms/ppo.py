@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ from rlpipe import UsageError
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
 from rlpipe.functional import clipped_surrogate_loss, value_loss
-from rlpipe.model import VAC, RunningMoments, VACSettings, standardize
+from rlpipe.model import VAC, RunningMoments, VACSettings, parameters_of, standardize
 from rlpipe.policy import (
     ClippedLearnSettings,
     Metrics,
@@ -70,7 +70,7 @@ class PPOPolicy(Policy[PPOSettings]):
         if not hasattr(self.model, "value_scale"):
             self.model.register_buffer("value_scale", torch.ones(()))
         self.update = UpdateStep(self.model, self.settings.learn)
-        self.returns = RunningMoments()
+        self.returns, self.least_value_scale = RunningMoments(), 1e-2
 
     @property
     def value_scale(self) -> Tensor:
@@ -114,7 +114,7 @@ class PPOPolicy(Policy[PPOSettings]):
         clip = data.advantage.new_full((), learn.clip_ratio * share)
         if learn.value_norm:
             self.returns.update(valid_rows(data.select("value_target", "valid").flatten()).value_target)
-            self.value_scale.copy_(self.returns.var.sqrt().clamp(min=1e-2))
+            self.value_scale.copy_(self.returns.var.sqrt().clamp(min=self.least_value_scale))
 
         rows = self._rows(data)
         for epoch in range(learn.epoch_per_collect):
@@ -127,6 +127,15 @@ class PPOPolicy(Policy[PPOSettings]):
                 yield metrics
             if learn.target_kl and agreed(torch.stack(kl).mean() > learn.target_kl):
                 break
+
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        distribution, value, _ = actor_critic_outputs(self.model, inputs)
+        return {**parameters_of(distribution), "value": value * self.value_scale}
+
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        """A trained policy's returns vary little, and a unit that shrank to them would undo what its critic knows."""
+        super().start_from(weights)
+        self.least_value_scale = float(self.value_scale)
 
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
         distribution, value, _ = actor_critic_outputs(self.model, inputs)

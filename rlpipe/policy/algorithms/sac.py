@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
 from rlpipe.functional import squashed_gaussian
-from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like
+from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like, parameters_of
 from rlpipe.policy import (
     Metrics,
     OffPolicySettings,
@@ -110,6 +110,11 @@ class SACPolicy(Policy[SACSettings]):
             self.alpha_update(self.alpha_loss, Batch(excess_entropy=metrics["entropy"] - wanted))
         self.target_critic.follow(rate=learn.target_theta)
         yield metrics
+
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        obs = network_input(inputs.obs)
+        policy = self.networks.actor(obs)
+        return {**parameters_of(policy), "value": torch.minimum(*self.networks.critic(obs, policy.mean.tanh()))}
 
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
         return twin_critic_problem(self.model, inputs, env)

@@ -97,5 +97,9 @@ class TD3Policy(Policy[TD3Settings]):
             self.target_critic.follow(rate=learn.target_theta)
         yield metrics
 
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        action = self.greedy(inputs)["action"]
+        return {"mean": action, "value": torch.minimum(*self.networks.critic(network_input(inputs.obs), action))}
+
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
         return twin_critic_problem(self.model, inputs, env)

@@ -18,7 +18,6 @@ from rlpipe.envs import VectorEnvManager
 from rlpipe.framework import middleware as mw
 from rlpipe.policy import PPOPolicy, actor_critic
 from rlpipe.recipes import pipeline
-from rlpipe.tools.evaluate import evaluate_run
 from tests.envs.batched import Counters
 from tests.kit import build, run, settings
 
@@ -114,6 +113,55 @@ def test_no_invalid_row_reaches_a_loss_or_an_advantage(skips, rnn):
     assert sorted((obs, round(target, 4)) for obs, target in seen) == [(0, 3)] * 4 + [(1, 2)] * 4
 
 
+def test_invalid_rows_move_no_running_statistics():
+    cfg, policy = build("ppo", {"policy.reward_norm": True, "policy.collect.n_sample": 12})
+    envs = VectorEnvManager(partial(Counters, mode="NextStep"), 1)
+    run(
+        mw.StepCollector(cfg, policy.collect_mode, envs),
+        mw.gae_estimator(cfg, policy.collect_mode),
+        mw.trainer(cfg, policy),
+    )
+    assert policy.returns.count == policy.state_dict()["reward_scale"]["moments"]["count"] == 8
+
+
+def test_a_rollout_with_no_valid_row_makes_no_update():
+    changes = {
+        "env.env_id": COUNTERS,
+        "env.kwargs.mode": "NextStep",
+        "env.collector_env_num": 1,
+        "policy.collect.n_sample": 1,
+    }
+    cfg, policy = build("ppo", changes)
+    assert [ctx.train_iter for ctx in run(*pipeline(cfg, policy), steps=4)] == [1, 2, 2, 3]
+
+
+def test_a_subclass_with_its_own_learn_gets_no_invalid_row():
+    class Own(PPOPolicy):
+        def learn(self, data, rng):
+            yield from super().learn(data, rng)
+
+    assert PPOPolicy.skips_invalid_rows and not Own.skips_invalid_rows
+
+
+@pytest.mark.parametrize("storage", ["host", "auto"])
+def test_an_env_that_does_not_say_when_it_resets_is_warned_of(storage, caplog):
+    cfg, policy = build("ppo", {"policy.storage": storage})
+    envs = VectorEnvManager(partial(Counters, mode=None, final_key=None), 2)
+    run(mw.StepCollector(cfg, policy.collect_mode, envs), steps=2)
+    assert caplog.text.count('metadata["autoreset_mode"]') == 1
+
+
+def test_nan_in_a_terminal_observation_names_the_env():
+    class Spoilt(Counters):
+        def step(self, actions):
+            *results, info = super().step(actions)
+            return *results, {name: final * torch.nan for name, final in info.items()}
+
+    cfg, policy = build("dqn", {"policy.collect.n_sample": 2})
+    with pytest.raises(rlpipe.RunError, match=r"Env 0 .* by step 2"):
+        run(mw.eps_greedy_handler(cfg), mw.StepCollector(cfg, policy.collect_mode, VectorEnvManager(Spoilt, 1)))
+
+
 def test_whole_episodes_have_no_invalid_row():
     cfg, policy = build("ppo", {"policy.collect.n_episode": 5})
     envs = VectorEnvManager(partial(Counters, mode="NextStep"), 2)
@@ -196,7 +244,7 @@ def test_a_tensor_env_with_only_a_vector_entry_point_is_learned_resumed_and_eval
         },
     }
     result = rlpipe.resume(rlpipe.train(settings(algo, overrides), steps=2560), steps=10_240)
-    assert evaluate_run(result.path, episodes=50)["mean_return"] > -1  # the middle of the range gets -2.5
+    assert rlpipe.evaluate(result.path, episodes=50).mean_return > -1  # the middle of the range gets -2.5
     action = rlpipe.load_policy(result).act({"goal": np.float32([0.8]), "colour": 2})
     assert action == pytest.approx([8], abs=1.5)
 

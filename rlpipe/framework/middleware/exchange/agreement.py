@@ -11,7 +11,7 @@ from rlpipe.framework.session.session import Session
 from rlpipe.policy.base import label
 
 _PER_MACHINE = (
-    *("env.manager.", "env.collector_env_num.", "env.evaluator_env_num."),
+    *("env.manager.", "env.collector_env_num.", "env.evaluator_env_num.", "policy.init_from."),
     *(f"policy.{key}." for key in ("cuda", "device", "storage", "num_threads", "tape", "compile")),
 )
 _UNSET = "not set"

@@ -33,7 +33,7 @@ class Follower(Side):
         super().__init__(task, models)
         self._learner: Link | None = None
         self._deadline: float | None = None  # for a learner that has left to return
-        self._credit = self._sent = self._weights_from = 0
+        self._credit = self._sent = self._weights_from = self._env_changes = 0
         self._counters: dict[str, int] = {}
         self._weights: tuple[int, list[dict[str, Any]]] | None = None
         self._dismissed = self._owes_evaluation = False
@@ -117,6 +117,7 @@ class Follower(Side):
             episodes=ctx.finished_episodes,
             collect_kwargs=ctx.collect_kwargs,
             weights_from=self._weights_from,
+            logged=self.task.logged,
             evaluation=ctx.eval_output,
             waits_for=None if collects else min((x.next_evaluation for x in self.task.find(Evaluates)), default=0),
         )
@@ -126,6 +127,10 @@ class Follower(Side):
             self.router.incarnation, self.task.run_path = update["incarnation"], update["run_path"]
             if update["warning"]:
                 log.warning("%s", update["warning"])
+        for change in update.get("env_changes", ()):
+            if change.kind == "set" or change.number > self._env_changes:  # a resumed learner sends them all again
+                self.task.envs.submit(change)
+            self._env_changes = max(self._env_changes, change.number)
         self._credit += update["credit"]
         self._counters = update["counters"]
         if update["weights"] is not None:

@@ -33,6 +33,8 @@ class _Member:
     evaluates: bool
     done: bool = False
     sent: int = 0
+    env_changes: int = 0
+    """The number of the last change to the envs that it has been sent."""
     weights_due: float = 0.0
     waits_for: float | None = None
     """The `train_iter` at which a node that has nothing queued wants its next update."""
@@ -47,6 +49,7 @@ class Leader(Side):
         self._evaluations: deque[Evaluation] = deque()
         self._on_policy = any(p.on_policy or isinstance(p, HasValues) for p in task.session.policies)
         self._collects_itself = task.has_role(Role.COLLECTOR)
+        self._idle_envs = None if self._collects_itself else task.collector_envs
         self._learned = self._over = False
 
     def iteration(self, ctx: OnlineRLContext) -> Iterator[None]:
@@ -85,12 +88,18 @@ class Leader(Side):
 
     def state_dict(self) -> dict[str, Any]:
         batches = [(node_id, report) for node_id, _, report in self._batches]
-        return {"ledger": self.ledger.state_dict(), "batches": batches, "evaluations": self._evaluations}
+        state = {"ledger": self.ledger.state_dict(), "batches": batches, "evaluations": self._evaluations}
+        return {
+            **state,
+            "envs": self._idle_envs.own_state() if self._idle_envs and self._idle_envs.changes.count else None,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.ledger.load_state_dict(state["ledger"])
         self._batches = deque((node_id, None, report) for node_id, report in state["batches"])
         self._evaluations = state["evaluations"]
+        if self._idle_envs and state.get("envs"):
+            self._idle_envs.replay(None, None, state["envs"])
 
     def handle(self, link: Link, kind: str, message: dict[str, Any]) -> None:
         member = self._members.get(link)
@@ -187,6 +196,7 @@ class Leader(Side):
     def _enqueue(self, member: _Member, report: dict[str, Any]) -> None:
         if evaluation := report.pop("evaluation"):
             self._evaluations.append(evaluation)
+        self.task.logged += report.pop("logged", ())
         if report["trajectories"] is None:
             member.waits_for = report["waits_for"]
             return
@@ -216,7 +226,11 @@ class Leader(Side):
             member.weights_due = time.monotonic() + size / _WEIGHT_BYTES_PER_SECOND
         member.waits_for = None
         counters = {name: getattr(self.task.ctx, name) for name in COUNTERS}
-        self.send(member.link, "update", counters=counters, weights=weights, credit=credit, **welcome)
+        more = dict(welcome)
+        if self._idle_envs and Role.COLLECTOR in member.roles:
+            changes = self._idle_envs.changes
+            more["env_changes"], member.env_changes = changes.since(member.env_changes), changes.count
+        self.send(member.link, "update", counters=counters, weights=weights, credit=credit, **more)
 
     def _awaited(self) -> str:
         collectors = [link.node_id for link, member in self._members.items() if Role.COLLECTOR in member.roles]

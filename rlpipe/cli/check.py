@@ -1,0 +1,23 @@
+"""Play an env at random, and report what would harm training."""
+
+import argparse
+
+from rlpipe.cli.options import add_set_argument
+from rlpipe.utils.errors import RunError
+from rlpipe.utils.terminal import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, module:Id or module:Class")
+    parser.add_argument("--seconds", type=float, default=3.0, metavar="N", help="how long to play (default: 3)")
+    add_set_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from rlpipe.config.loading import parse_assignment
+    from rlpipe.tools.check import check_env
+
+    report = check_env(args.env, seconds=args.seconds, overrides=dict(map(parse_assignment, args.set)))
+    print(printable(str(report)))
+    if report.errors:
+        raise RunError(f"{args.env} cannot be trained on as it is")

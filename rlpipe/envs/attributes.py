@@ -1,0 +1,114 @@
+"""Reading, setting and calling an env's attributes, and the log from which those changes are made again."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from rlpipe.envs.legacy import LegacyEnv
+from rlpipe.utils import arrays
+from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+def owner_of(env: Any, name: str) -> Any:
+    """The outermost of an env's wrappers, or else the env itself, that has this attribute. None if none has."""
+    while name not in vars(env) and not hasattr(type(env), name):
+        inner = vars(env).get("_env" if isinstance(env, LegacyEnv) else "env")
+        if not hasattr(inner, "step"):
+            return env if hasattr(env, name) else None
+        env = inner
+    return env
+
+
+@dataclass
+class Request:
+    """One `get_attr`, `set_attr` or `call`."""
+
+    kind: Literal["has", "get", "set", "call"]
+    name: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    indices: list[int] | None = None
+    number: int = 0
+    """Its place in the log, from 1. An env makes each change once."""
+    step: int = 0
+    """The manager's steps before it. -1 is before the envs were reset."""
+    is_data: bool = False
+    """Whether its arguments can be copied, saved and sent to another node."""
+
+    def is_for(self, index: int) -> bool:
+        return self.indices is None or index in self.indices
+
+    def copy(self) -> "Request":
+        return copy.deepcopy(self) if self.is_data else self
+
+    def apply(self, env: Any) -> Any:
+        owner = owner_of(env, self.name)
+        if self.kind == "has":
+            return owner is not None
+        if self.kind == "set":  # after a resume, the env may define it only later, in `reset`
+            return setattr(env.unwrapped if owner is None else owner, self.name, *self.args)
+        value = getattr(owner, self.name)
+        return value(*self.args, **self.kwargs) if self.kind == "call" else value
+
+
+arrays.register(Request, "Request", vars, lambda values: Request(**values))
+
+
+class ChangeLog:
+    """Every `set_attr` and `call` so far, for envs that are made anew: after a resume, or in a restarted worker."""
+
+    def __init__(self) -> None:
+        self.requests: list[Request] = []
+        self.count = 0
+        self._reported: set[str] = set()
+
+    def add(self, request: Request, step: int) -> Request:
+        """Number a change and keep it."""
+        self.count += 1
+        request = replace(request, number=self.count, step=step)
+        with suppress(UsageError):
+            arrays.split(request, [])
+            request.is_data = True
+        self.requests.append(request.copy())  # the caller may go on to change its value
+        return request
+
+    def since(self, number: int) -> list[Request]:
+        """The changes after that one, less those that can be neither saved nor sent to another node."""
+        return (
+            list(self._savable([each for each in self.requests if each.number > number])) if number < self.count else []
+        )
+
+    def forget_overwritten(self, before_step: int) -> None:
+        """Of the changes before that step, drop each value that was set again with no call in between."""
+        kept, overwritten = [], set[tuple[str, str]]()
+        for request in reversed(self.requests):
+            target = request.name, repr(request.indices)
+            if request.kind == "call":
+                overwritten.clear()
+            elif request.step < before_step:
+                if target in overwritten:
+                    continue
+                overwritten.add(target)
+            kept.append(request)
+        self.requests = kept[::-1]
+
+    def shift(self, steps: int | None) -> None:
+        """Count the steps from a later one, or with None from a reset."""
+        self.requests = [replace(x, step=-1 if steps is None else x.step - steps) for x in self.requests]
+
+    def _savable(self, requests: list[Request]) -> Iterator[Request]:
+        for request in requests:
+            if request.is_data:
+                yield request
+            elif request.name not in self._reported:
+                self._reported.add(request.name)
+                log.warning(
+                    "What was passed to the envs' %s cannot be saved or sent to collectors, so a resume will not "
+                    "restore it; pass numbers, text, lists, dicts or arrays",
+                    request.name,
+                )

@@ -1,0 +1,93 @@
+"""Envs that have no Gymnasium id: a class, or any other callable that makes one."""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+import gymnasium
+from gymnasium.wrappers import TimeLimit
+
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.imports import import_name
+
+Factory = Callable[..., Any]
+
+
+class FactoryId(str):
+    """What `env.env_id` becomes when it is given a callable: text for `config.yaml`, that still holds the callable."""
+
+    factory: Factory
+
+
+def as_env_id(value: Any) -> Any:
+    """Name a callable as `module:Name` if that finds it again, and else in angle brackets."""
+    if hasattr(value, "step") and not isinstance(value, type):
+        kind = type(getattr(value, "unwrapped", value)).__name__
+        raise ValueError(f"each env must be a new one: give its class or a function, such as lambda: {kind}(...)")
+    if not callable(value):
+        return value
+    module, path = getattr(value, "__module__", None), getattr(value, "__qualname__", type(value).__name__)
+    name = f"<{path.rpartition('.')[2].strip('<>')}>"
+    with suppress(AttributeError, KeyError):
+        if reduce(getattr, path.split("."), sys.modules[module or ""]) == value:
+            name = f"{module}:{path}"
+    env_id = FactoryId(name)
+    env_id.factory = value
+    return env_id
+
+
+def is_importable(env_id: str | None) -> bool:
+    """Whether another process could make this env from its id alone."""
+    return not (env_id or "").startswith(("<", "__main__:"))
+
+
+def with_factory(env_id: str, key: str = "env") -> str:
+    """The id with its callable, if it names one. `module:Id` stays as it is where the module registers that id."""
+    module, _, name = env_id.rpartition(":")
+    if isinstance(env_id, FactoryId) or not (module or env_id.startswith("<")):
+        return env_id
+    if any(name in (spec.id, spec.id.rpartition("-v")[0]) for spec in gymnasium.registry.values()):
+        return env_id
+    if hasattr(sys.modules.get(module), name.partition(".")[0]):
+        found = FactoryId(env_id)
+        found.factory = import_name(env_id, f"The {key}")
+        if hasattr(found.factory, "step") and not isinstance(found.factory, type):
+            raise UsageError(f"{env_id} is one env, but each must be a new one; name its class or a function")
+        return found
+    if not is_importable(env_id):
+        raise UsageError(
+            f"The {key} {env_id} was defined in a script or a notebook, so it cannot be found from here. "
+            f"In Python, pass it again as {key}=; to rlpipe eval, name it as --env module:Class"
+        )
+    return env_id
+
+
+def takes(factory: Factory, name: str) -> bool:
+    """Whether it has a parameter of that name."""
+    with suppress(TypeError, ValueError):
+        return name in inspect.signature(factory).parameters
+    return False
+
+
+def call_factory(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
+    """Make the env. As in `gymnasium.make`, the argument `max_episode_steps` adds a time limit."""
+    kwargs, factory = dict(kwargs), env_id.factory
+    limit = None if takes(factory, "max_episode_steps") else kwargs.pop("max_episode_steps", None)
+    try:
+        env = factory(**kwargs)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        fix = "mend it" if frames else "its arguments come from env.kwargs"
+        raise UsageError(
+            f"The env {env_id}, called with {kwargs or 'no arguments'}, raised {error!r}{where}; {fix}"
+        ) from error
+    if limit in (None, -1):
+        return env
+    if not isinstance(env, gymnasium.Env):
+        raise UsageError(f"env.kwargs.max_episode_steps needs a single gymnasium.Env, but {env_id} gave {env!r}")
+    return TimeLimit(env, limit)

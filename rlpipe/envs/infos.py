@@ -1,0 +1,119 @@
+"""Numbers from an env's `info`: read at each step, and reduced over each episode."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from rlpipe.envs.episode import Episode, EpisodeWithInfo
+from rlpipe.envs.spaces.records import Array
+from rlpipe.utils.errors import UsageError
+
+Reduction = Literal["sum", "mean", "max", "min", "last"]
+Columns = dict[str, Any]
+"""For each key, its value in each env's info. NaN stands for an info without it."""
+
+SUCCESS = "is_success"
+
+_FOLDS: dict[str, Callable[[Array, Array], Array]] = {
+    "sum": lambda total, value: np.nan_to_num(total, posinf=np.inf, neginf=-np.inf) + value,
+    "max": np.fmax,
+    "min": np.fmin,
+    "last": lambda total, value: value,
+}
+
+
+def read_infos(infos: Sequence[Mapping[str, Any]], keys: Iterable[str], any_ended: bool) -> Columns:
+    """From the infos of single envs."""
+    columns = {key: np.array([_number(key, info.get(key)) for info in infos]) for key in keys}
+    if any_ended and SUCCESS not in columns and any(info and SUCCESS in info for info in infos):
+        try:
+            columns |= read_infos(infos, [SUCCESS], False)
+        except UsageError:  # nobody asked for it, so it may mean something else
+            return columns
+    return columns
+
+
+def read_batched(
+    info: Mapping[str, Any], keys: Iterable[str], over: Any, like: Callable[[Any], Any], where: Callable[..., Any]
+) -> Columns:
+    """From a vector env's info, in NumPy or in torch. `over` flags the envs that have ended, in that library."""
+    final = info["final_info"] if isinstance(info.get("final_info"), Mapping) else None
+
+    def column(source: Mapping[str, Any], key: str) -> Any:
+        blank = where(over, np.nan, np.nan)
+        if source.get(key) is None:
+            return blank
+        try:
+            values = like(source[key]).reshape(-1) + where(over, 0.0, 0.0)
+        except (TypeError, ValueError, RuntimeError):
+            raise _not_a_number(key, source[key], "one number for each env") from None
+        return where(like(source[f"_{key}"]) != 0, values, blank) if f"_{key}" in source else values
+
+    columns, keys = {}, list(keys)
+    for key in keys + [SUCCESS] * (SUCCESS not in keys and (SUCCESS in info or SUCCESS in (final or ()))):
+        try:
+            columns[key] = column(info, key) if final is None else where(over, column(final, key), column(info, key))
+        except UsageError:
+            if key in keys:
+                raise
+    return columns
+
+
+def join_columns(parts: Sequence[Columns], sizes: Sequence[int]) -> Columns:
+    """Those of all envs, from those of consecutive groups of them."""
+    keys = dict.fromkeys(key for part in parts for key in part)
+    blanks = [np.full(size, np.nan) for size in sizes] if keys else []
+    return {key: np.concatenate([x.get(key, blank) for x, blank in zip(parts, blanks, strict=True)]) for key in keys}
+
+
+class Tally:
+    """Reduces each key over each env's episode. Steps without the key are left out."""
+
+    def __init__(self, reductions: Mapping[str, Reduction], count: int) -> None:
+        self.reductions = dict(reductions)
+        self.totals = {key: np.full(count, np.nan) for key in reductions}
+        self.counts = {key: np.zeros(count) for key in reductions}
+
+    def add(self, columns: Columns, episodes: Mapping[int, Episode]) -> dict[int, Episode]:
+        """Count one step, and return the episodes that it ended with their `info`."""
+        for key, how in self.reductions.items():
+            given, total = ~np.isnan(columns[key]), self.totals[key]
+            np.copyto(total, _FOLDS["sum" if how == "mean" else how](total, columns[key]), where=given)
+            self.counts[key] += given
+        finished = {index: self._finish(index, episode, columns) for index, episode in episodes.items()}
+        self.clear(list(episodes))
+        return finished
+
+    def clear(self, indices: list[int]) -> None:
+        for key in self.reductions if indices else ():
+            self.totals[key][indices], self.counts[key][indices] = np.nan, 0
+
+    def info_of(self, index: int) -> dict[str, float]:
+        """Of that env's episode so far. With no value at all, only a sum has a result."""
+        info = {}
+        for key, how in self.reductions.items():
+            if count := self.counts[key][index]:
+                info[key] = float(self.totals[key][index] / (count if how == "mean" else 1))
+            elif how == "sum":
+                info[key] = 0.0
+        return info
+
+    def _finish(self, index: int, episode: Episode, columns: Columns) -> Episode:
+        info = self.info_of(index)
+        if SUCCESS in columns and SUCCESS not in self.reductions and not np.isnan(columns[SUCCESS][index]):
+            info[SUCCESS] = float(columns[SUCCESS][index])
+        return EpisodeWithInfo.of(*episode, info)
+
+
+def _number(key: str, value: Any) -> float:
+    if value is None:
+        return np.nan
+    try:
+        return float((value if hasattr(value, "item") else np.asarray(value)).item() + 0)
+    except (TypeError, ValueError, RuntimeError):
+        raise _not_a_number(key, value, "one number") from None
+
+
+def _not_a_number(key: str, value: Any, needed: str) -> UsageError:
+    return UsageError(f"env.info_keys names {key!r}, but info[{key!r}] is {value!r:.80}; it should be {needed}")

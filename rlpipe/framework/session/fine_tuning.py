@@ -1,0 +1,48 @@
+"""Starting a new run from another run's weights: `policy.init_from`."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.policy.base import Policy
+from rlpipe.run.folder import Run
+from rlpipe.run.weights import describe, load_weights
+from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_NOT_ARCHITECTURE = ("obs_shape", "action_shape", "action_space", "log_std_init", "value_scale")
+
+
+def weights_file(source: str) -> Path:
+    """That file, or that run's default weights."""
+    path = Path(source).expanduser()
+    try:
+        return path if path.is_file() else Run.open(path).weights_path()
+    except UsageError as error:
+        raise UsageError(f"init_from takes a run or a weights file, but {error}") from None
+
+
+def architecture(header: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of `policy.model` that a network must share with these weights. Of a user's own model, none."""
+    model = {} if header["custom_model"] else header["policy"]["model"]
+    return {key: value for key, value in model.items() if key not in _NOT_ARCHITECTURE}
+
+
+def start_from(source: str, policy: Policy[Any], env: EnvDescription | None) -> None:
+    weights, header = load_weights(path := weights_file(source))
+    if env and header["env"]:
+        EnvDescription.from_json(header["env"]).check_same_spaces(env, f"The policy in init_from, {source},", env.name)
+    ours = architecture(describe(policy, env))
+    for key, value in architecture(header).items():
+        if ours.get(key, value) != value:
+            raise UsageError(f"policy.model.{key} is {ours[key]}, but the weights in init_from have {value}; use that")
+    try:
+        policy.start_from(weights)
+    except RuntimeError as error:
+        raise UsageError(
+            f"The model is not built like the one in init_from, {path}, which {header['algorithm']} trained: {error}"
+        ) from None
+    log.info("Starting from the weights in %s", path)

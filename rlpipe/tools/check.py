@@ -1,0 +1,188 @@
+"""A few seconds of random play, to find what in an env would harm training."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlpipe.data.batch import Batch, leaves
+from rlpipe.envs.episode import Episode
+from rlpipe.envs.factory import make_manager
+from rlpipe.envs.guards import time_limit
+from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.spaces import records
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.statistics import statistics_problems
+from rlpipe.envs.trial import check_info_keys, random_actions
+from rlpipe.tools.overrides import with_env_overrides
+from rlpipe.utils.errors import RunError, UsageError
+
+__all__ = ["EnvCheck"]
+
+_LARGE_OBSERVATION, _LARGE_REWARD, _SMALL = 50.0, 100.0, 1e-3
+_COMPARED_STEPS, _KEPT_BYTES = 200, 2**27
+_PATIENCE = 60.0  # seconds beyond the time asked for, after which the env counts as hung
+
+
+@dataclass
+class EnvCheck:
+    """What `rlpipe.check_env` found. Print it."""
+
+    errors: list[str] = field(default_factory=list)
+    """What would stop a run."""
+    warnings: list[str] = field(default_factory=list)
+    """What would let it run, and learn worse or not repeat."""
+    facts: list[str] = field(default_factory=list)
+    steps_per_second: float | None = None
+
+    def __repr__(self) -> str:
+        findings = [f"error: {each}" for each in self.errors] + [f"warning: {each}" for each in self.warnings]
+        return "\n".join([*self.facts, *(findings or ["Nothing was found that would harm training."])])
+
+
+@dataclass
+class _Play:
+    """Random play in one env. `obs` is what each step led to, as far as memory allows."""
+
+    obs: Any
+    rewards: Any
+    terminated: Any
+    episodes: list[Episode]
+    seconds: float
+    last_obs: Any
+
+
+def check_env(
+    env: str | Callable[..., Any], *, seconds: float = 3.0, overrides: Mapping[str, Any] | None = None
+) -> EnvCheck:
+    """Play an env at random for about `seconds`, and report what would harm training on it.
+
+    `env` is an id, or a callable that makes an env. `overrides` maps dotted keys under `env` to values.
+    """
+    if not (isinstance(seconds, int | float) and 0 < seconds < np.inf):
+        raise UsageError(f"seconds is {seconds!r}, but it should be a positive number")
+    section = with_env_overrides({"env_id": EnvSettings.parse({"env_id": env}, "env").env_id}, overrides or {})
+    settings, report = EnvSettings.parse(section, "env"), EnvCheck()
+
+    def new_env() -> closing[EnvManager]:
+        envs = make_manager(section, 1)
+        envs.configure(settings)
+        return closing(envs)
+
+    try:
+        with time_limit("The env", 4 * seconds + _PATIENCE, "check it for more seconds"):
+            _check(report, new_env, seconds)
+    except (UsageError, RunError) as error:
+        report.errors.append(str(error))
+    return report
+
+
+def _check(report: EnvCheck, new_env: Callable[[], closing[EnvManager]], seconds: float) -> None:
+    with new_env() as envs:
+        env = envs.description
+        report.facts += [
+            f"Observations: {env.observation_space}",
+            f"Actions: {env.action_space}{', masked' * env.masked}",
+        ]
+        report.warnings += statistics_problems(env)
+        check_info_keys(envs)
+        play = _play(envs, 0, seconds)
+    report.steps_per_second = len(play.rewards) / play.seconds
+    report.facts.append(f"{report.steps_per_second:,.0f} steps/s in one env, over {len(play.rewards):,} random steps")
+    if play.episodes:
+        score, length = np.mean(play.episodes, 0)
+        report.facts.append(f"{len(play.episodes):,} episodes, with a mean return of {score:.4g} in {length:.1f} steps")
+    report.warnings += [*_bounds(env, play), *_scale(play), *_endings(play)]
+    report.warnings += _repetition(new_env, min(len(play.rewards) // 4 + 1, max(_COMPARED_STEPS, _longest(play) * 2)))
+
+
+def _longest(play: _Play) -> int:
+    return max((episode.length for episode in play.episodes), default=0)
+
+
+def _play(envs: EnvManager, seed: int, seconds: float = np.inf, steps: float = np.inf) -> _Play:
+    rng, obs = np.random.default_rng(0), envs.reset([seed])
+    seen = [Batch(obs=envs.description.inputs(obs)["obs"])]
+    room = _KEPT_BYTES // sum(leaf.nbytes for _, leaf in leaves(seen[0]))
+    rewards, terminated, episodes = list[float](), list[bool](), list[Episode]()
+    began, spent = time.perf_counter(), 0.0
+    while len(rewards) < steps and time.perf_counter() - began < seconds:
+        actions, before = random_actions(envs, obs, rng), time.perf_counter()
+        step = envs.step(actions)
+        obs, spent = step.obs, spent + time.perf_counter() - before
+        if len(seen) < room:
+            seen.append(Batch(obs=envs.description.inputs(step.next_obs)["obs"]))
+        rewards.append(step.reward[0])
+        terminated.append(step.terminated[0])
+        episodes += step.episodes.values()
+    return _Play(Batch.concatenate(seen), np.array(rewards), np.array(terminated), episodes, spent, obs)
+
+
+def _bounds(env: EnvDescription, play: _Play) -> Iterator[str]:
+    limits = [records.pack_batch(env.observation_space, _limit(env.observation_space, x), 1) for x in ("low", "high")]
+    lows, highs = (leaves(Batch(obs=env.observations.encode(rows))) for rows in limits)
+    for (path, values), (_, low), (_, high) in zip(leaves(play.obs), lows, highs, strict=True):
+        if values.dtype != bool and (outside := (values < low) | (values > high)).any():
+            step, *place = np.argwhere(outside)[0].tolist()
+            yield (
+                f"{path}{place} was {values[step][*place]:g}, outside its bounds of {low[0][*place]:g} to "
+                f"{high[0][*place]:g}. The network gets such values as they are; mend the env or its observation_space"
+            )
+
+
+def _limit(space: records.Space, side: str) -> Any:
+    if records.is_composite(space):
+        return {key: _limit(part, side) for _, key, part in records.parts(space)}
+    return getattr(space, side) if isinstance(space, spaces.Box) else getattr(space, "start", side == "high")
+
+
+def _scale(play: _Play) -> Iterator[str]:
+    for path, values in leaves(play.obs):
+        is_pixels, peak = values.dtype == np.uint8 and values.ndim == 4, np.abs(values.astype(np.float32)).max()
+        if not is_pixels and (peak > _LARGE_OBSERVATION or 0 < peak < _SMALL):
+            fix = (
+                "add rlpipe.envs:ScaleImages to env.wrappers" if values.ndim == 4 else "set policy.model.normalize_obs"
+            )
+            yield f"{path} reaches {peak:.3g}, and networks learn best from numbers near 1; scale it, or {fix}"
+    if all((values == values[0]).all() for _, values in leaves(play.obs)):
+        yield "The observation never changed, so a policy has nothing to go by"
+    peak = np.abs(play.rewards).max()
+    if peak > _LARGE_REWARD or 0 < peak < _SMALL:
+        yield f"Rewards reach {peak:.3g} in size, which is far from 1; scale them, or set policy.reward_norm"
+    if peak == 0:
+        yield "Every reward was 0, so nothing is learned until exploration finds one; shape it, or start easier"
+
+
+def _endings(play: _Play) -> Iterator[str]:
+    lengths = {episode.length for episode in play.episodes}
+    if not lengths:
+        yield (
+            f"No episode ended in {len(play.rewards):,} steps, so no return would be logged and evaluations would "
+            "not end; return truncated=True, or set env.kwargs.max_episode_steps"
+        )
+    elif len(lengths) == 1 and min(lengths) > 1 and 5 <= len(play.episodes) == play.terminated.sum():
+        yield (
+            f"Every episode terminated after exactly {min(lengths)} steps. If that is a time limit which the "
+            "observation does not show, return it as truncated, or the last states are valued wrongly"
+        )
+
+
+def _repetition(new_env: Callable[[], closing[EnvManager]], steps: int) -> Iterator[str]:
+    play = partial(_play, seed=1, steps=steps)
+    with new_env() as first, new_env() as second, new_env() as resumed:
+        one, other = play(first), play(second)
+        pairs = zip(leaves(one.obs), leaves(other.obs), strict=True)
+        if not (all(np.array_equal(a, b) for (_, a), (_, b) in pairs) and np.array_equal(one.rewards, other.rewards)):
+            yield (
+                "The env ignores its seed: the same seed and actions gave other results, so runs neither repeat nor "
+                "resume exactly. Call super().reset(seed=seed), and draw only from self.np_random"
+            )
+        elif problem := resumed.replay(first.state_dict(), one.last_obs):
+            advice = "" if first.state_dict() is None else "; have reset() set all of its state"
+            yield f"A resume would start new episodes, and so not be exact: {problem}{advice}"
