@@ -81,7 +81,7 @@ def train(
         raise UsageError(f"collectors must be a whole number of processes, not {collectors!r}")
     if not isinstance(middleware, list | tuple):
         raise UsageError(f"middleware takes a list, as in middleware=[curriculum], not {middleware!r}")
-    given = {"seed": seed, "max_env_step": steps, "env.env_id": env, "env.eval_env_id": eval_env}
+    given: dict[str, Any] = {"seed": seed, "max_env_step": steps, "env.env_id": env, "env.eval_env_id": eval_env}
     given = {key: value for key, value in (given | {"policy.init_from": init_from}).items() if value is not None}
     with log_to_stderr():
         loaded = load_config(config, {**(overrides or {}), **given})

@@ -26,6 +26,8 @@ def test_an_example_runs_to_its_end(path, monkeypatch):
     if path.stem in TRAIN_TO_A_SCORE:
         assert [run.summary["status"] for run in runs] == ["solved"]
         assert mean_return(runs[0]) > 150
+    if path.stem == "own_env":
+        assert [row for row in runs[0].metrics if "eval_return" in row][-1]["eval_info/is_success"] == 1
     if path.stem == "custom_middleware":
         assert "drift" in runs[0].metrics[0]
         assert runs[0].summary["env_step"] < 100_000

@@ -86,6 +86,8 @@ def call_factory(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
         raise UsageError(
             f"The env {env_id}, called with {kwargs or 'no arguments'}, raised {error!r}{where}; {fix}"
         ) from error
+    if not hasattr(env, "step"):
+        raise UsageError(f"Expected a gymnasium.Env from {env_id}, but it returned {env!r:.80}; have it return the env")
     if limit in (None, -1):
         return env
     if not isinstance(env, gymnasium.Env):

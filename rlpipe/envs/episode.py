@@ -1,6 +1,7 @@
 """What is reported of a finished episode."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -46,10 +47,9 @@ def episodes_of(scores: Any, lengths: Any) -> list[Episode]:
 def info_values(episodes: Iterable[Episode]) -> dict[str, list[float]]:
     """Each key's value in every episode that has it."""
     values: dict[str, list[float]] = {}
-    for episode in episodes:
-        if type(episode) is EpisodeWithInfo:
-            for key, value in episode.info.items():
-                values.setdefault(key, []).append(value)
+    for episode in filter(partial(type.__instancecheck__, EpisodeWithInfo), episodes):  # no Python runs for the others
+        for key, value in episode.info.items():
+            values.setdefault(key, []).append(value)
     return values
 
 

@@ -28,7 +28,7 @@ def check_info_keys(envs: EnvManager) -> None:
         return
     rng, reminder, episodes = np.random.default_rng(0), Reminder(), 0
     obs = envs.reset(range(envs.num_envs))
-    declared = _keys_of_info(envs)
+    seen = _keys_of_info(envs)
     for _ in range(_STEPS):
         try:
             step = envs.step(random_actions(envs, obs, rng))
@@ -36,7 +36,8 @@ def check_info_keys(envs: EnvManager) -> None:
             obs = restart.obs
             continue
         obs, episodes = step.obs, episodes + len(step.episodes) + len(envs.catch_up())
-        absent = {key for key in absent - declared if np.isnan(to_arrays(envs.info[key])).all()}
+        seen |= _keys_of_info(envs)
+        absent = {key for key in absent - seen if np.isnan(to_arrays(envs.info[key])).all()}
         if not absent:
             return
         if episodes >= _EPISODES:
@@ -47,7 +48,7 @@ def check_info_keys(envs: EnvManager) -> None:
     if not episodes:
         log.warning("%s in %d random steps, in which no episode ended", found, _STEPS)
         return
-    others = sorted(declared | _keys_of_info(envs))
+    others = sorted(seen)
     raise UsageError(
         f"{found} in {episodes} episodes of random play{f'; it has {others}' * bool(others)}. "
         "Check the name. If the key is only rare, have reset() give it too, with any value"

@@ -117,7 +117,7 @@ class Policy(ABC, Generic[S]):
         return action_problem(self.greedy(inputs), len(inputs), env)
 
     def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        """What lies behind an action, for a loaded policy's `inspect`. By default the state's `value`, if it has one."""
+        """What lies behind an action, for a loaded policy's `inspect`. By default the state's `value`, if any."""
         state_value = getattr(self, "state_value", None)
         return {"value": state_value(inputs)} if state_value else {}
 

@@ -28,8 +28,8 @@ ONLY = {
     " separate_networks settings skips_invalid_rows start_from state_dict state_size views",
     "ReplayBuffer": "count learned load_state_dict push sample size state_dict use view",
     "Run": "config_path metrics open path summary weights_path",
-    "Task": "add_role ctx emit envs finish has_role labels log match_labels off on once role router.is_active router.node_id"
-    " run run_path seeds serial start use use_wrapper wait_for wrap",
+    "Task": "add_role ctx emit envs finish has_role labels log match_labels off on once role router.is_active"
+    " router.node_id run run_path seeds serial start use use_wrapper wait_for wrap",
     "UpdateStep": "__call__ steps",
 }
 # Optional parameters that came after a release. The form without them keeps its line, so that the pin only gains.

@@ -125,7 +125,7 @@ class Archive:
             write_stderr(f"Stopped. To go on:\n  {self._origin.resume_command(self.run.path)}\n")
 
     def discard(self) -> None:
-        """Take back a new folder whose run was refused in its first iteration, so that the mended command can use it."""
+        """Take back a new folder whose run was refused in its first iteration, so that it can be used again."""
         path = self.run.path
         if not self.resumes and {each.name for each in path.iterdir()} <= _MADE_AT_THE_START:
             for each in path.iterdir():

@@ -27,6 +27,8 @@ REFUSED = {
     "env.env_id": "CartPole-v0",
     "env.channel_axis": "first",
     "env.frame_stack": 2,
+    "env.obs_keys": ["image"],
+    "env.info_keys": ({"cost": "sum"}, {"env.env_id": "tests.shop:Shop"}),
     "policy.type": "ppo",
     "policy.learn.optimizer": "sgd",
     "policy.learn.alpha": 0.05,
@@ -53,6 +55,7 @@ EFFECTIVE = {
     "metrics.every_steps": 16,
     "env.kwargs": {"max_episode_steps": 5},
     "env.wrappers": [{"TimeLimit": {"max_episode_steps": 5}}],
+    "env.eval_env_id": ("tests.shop:Masked", {"env.env_id": "tests.shop:Shop", "policy.eval.evaluator.eval_freq": 2}),
     "env.collector_env_num": 4,
     "env.evaluator_env_num": (2, {"env.n_evaluator_episode": 4, "policy.eval.evaluator.eval_freq": 2}),
     "env.n_evaluator_episode": 3,
@@ -115,7 +118,7 @@ EFFECTIVE = {
 WITHOUT_BEARING = {
     *("exp_name", "rank_timeout", "snapshot.enabled", "snapshot.every_seconds", "policy.collect.n_episode"),
     *("policy.cuda", "policy.num_threads", "policy.tape", "policy.compile", "policy.device", "policy.storage"),
-    *("env.is_train", "env.noop_max", "env.auto_fire"),
+    *("env.is_train", "env.noop_max", "env.auto_fire", "policy.init_from"),
     *(f"env.manager.{key}" for key in ("workers", "step_timeout", "reset_timeout", "max_restarts")),
 }
 
