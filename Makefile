@@ -3,7 +3,7 @@ BIN := .venv/bin
 LOWEST ?= .venv-lowest
 EXTRAS := atari box2d legacy mujoco onnx report video
 
-.PHONY: demo test test-slow test-wheel test-lowest test-gpu check install
+.PHONY: demo test test-slow test-wheel test-lowest test-gpu test-cluster check install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
@@ -34,6 +34,9 @@ test-gpu: install
 	$(BIN)/pytest -m cuda
 	$(BIN)/python benchmarks/throughput.py --device cuda --peers sb3
 	cd "$$(mktemp -d)" && $(CURDIR)/$(BIN)/python $(CURDIR)/benchmarks/pong.py pong_ppo --set max_env_step=2000000
+
+test-cluster: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/cluster/run
 
 check: install
 	$(BIN)/ruff check .

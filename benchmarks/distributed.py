@@ -48,7 +48,7 @@ def steps_per_second(pipeline, collectors):
     return rates[0] if rates else None
 
 
-def slow_env_node(collectors):
+def slow_env_node(collectors, sleep=0.005):
     """The preset `cartpole_dqn`, learning from the start, with one env for each collector."""
     import gymnasium
     from gymnasium.envs.classic_control import CartPoleEnv
@@ -58,7 +58,7 @@ def slow_env_node(collectors):
 
     class SlowCartPole(CartPoleEnv):
         def step(self, action):
-            time.sleep(0.005)
+            time.sleep(sleep)
             return super().step(action)
 
     gymnasium.register("SlowCartPole-v0", SlowCartPole, max_episode_steps=500)
@@ -113,6 +113,39 @@ def scaling():
     return "8 collectors against 1, with an env that sleeps 5 ms a step", result, "at least 6.5x"
 
 
+def many():
+    one, many = (launch(partial(slow_env_node, n, 0.02), parallel_workers=1 + n, topology="star")[0] for n in (1, 32))
+    result = f"{many / one:.1f}x ({many:,.0f} against {one:,.0f} steps/s)"
+    return "32 collectors against 1, with an env that sleeps 20 ms a step", result, "at least 27x"
+
+
+def saturated_node(collectors):
+    """The same learner, fed by collectors that send one stored batch again and again."""
+    from rlpipe.config import compile_config, load_config
+    from rlpipe.framework.middleware import StepCollector
+    from rlpipe.recipes import pipeline
+
+    stored = []
+
+    def resend(ctx):
+        if not stored:
+            collector(ctx)
+            stored.append(ctx.trajectories)
+        ctx.trajectories = stored[0]
+
+    resend.role = "collector"
+    cfg = compile_config(load_config("cartpole_dqn", {"env.collector_env_num": 1, "policy.random_collect_size": 0}))
+    stages = list(pipeline(cfg, exchanges=True))
+    collector = next(each for each in stages if isinstance(each, StepCollector))
+    rate = steps_per_second([resend if each is collector else each for each in stages], collectors)
+    return rate and f"{rate:,.0f} steps/s"
+
+
+def limit():
+    rate = launch(partial(saturated_node, 2), parallel_workers=3, topology="star")[0]
+    return "The most that that learner takes, from collectors whose envs cost nothing", rate, ""
+
+
 def bandwidth():
     rate = launch(image_node, parallel_workers=2, protocol="tcp")[0]
     return "Image batches of 14 MB from one collector, over loopback TCP", f"{rate:.0f} MB/s", "at least 200 MB/s"
@@ -136,7 +169,7 @@ def start():
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (scaling, bandwidth, waiting, start)}
+    measures = {measure.__name__: measure for measure in (scaling, many, limit, bandwidth, waiting, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     names = parser.parse_args().only

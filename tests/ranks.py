@@ -9,6 +9,7 @@ import time
 import zlib
 from itertools import product
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import pipeline
 from rlpipe.utils import DistContext, get_rank, get_world_size, set_pkg_seed
+from rlpipe.utils.distributed import pulse
 from tests.kit import build, counters, run, same_weights, settings
 from tests.toys import Counter
 
@@ -82,6 +84,9 @@ def scenarios():
         ranks_that_were_seeded_apart_learn_the_same_weights("sac", sac)
         recurrent = {"env.env_id": "CartPole-v1", "policy.model.rnn": "lstm", "policy.learn.sequence_length": 2}
         ranks_that_were_seeded_apart_learn_the_same_weights("ppo", recurrent, "recurrent")
+        overlapped = {"env.env_id": "CartPole-v1", "async_mode": True}
+        ranks_that_were_seeded_apart_learn_the_same_weights("dqn", overlapped, "overlapped")
+        an_update_from_replay_takes_one_collective()
         each_env_of_each_rank_starts_elsewhere_and_a_seed_repeats_that()
         pong_gives_different_frames_and_identical_weights()
     assert get_world_size() == 1
@@ -155,6 +160,17 @@ def each_env_of_each_rank_starts_elsewhere_and_a_seed_repeats_that():
     assert np.array_equal(first_observations(), first)
 
 
+def an_update_from_replay_takes_one_collective():
+    def collectives(updates, priority):
+        cfg, policy = build("dqn", {"policy.learn.update_per_collect": updates, "policy.priority": priority})
+        with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as counted:
+            run(*pipeline(cfg, policy), steps=3)
+        return counted.call_count
+
+    for priority in (False, True):
+        assert collectives(11, priority) - collectives(1, priority) == 3 * 10
+
+
 def pong_gives_different_frames_and_identical_weights():
     overrides = {
         "env.collector_env_num": 1,
@@ -204,6 +220,33 @@ def rank_1_hangs():
         threading.Event().wait()
 
     mishap(wait_for_ever)
+
+
+def rank_1_hangs_in_the_scripts_own_group():
+    dist.init_process_group("gloo")
+    cfg, policy = build("ppo", {"rank_timeout": TIMEOUT})
+    run(*pipeline(cfg, policy), lambda ctx: get_rank() and threading.Event().wait(), steps=9)
+
+
+def a_gpu_never_finishes_its_collective():
+    """NCCL's call has returned, and each rank blocks later, on a result."""
+    with DistContext():
+        dist.barrier()
+    with DistContext(TIMEOUT):
+        pulse.enqueued = Mock(query=lambda: False)
+        threading.Event().wait()
+
+
+def one_machine_fails_once():
+    def fail(ctx):
+        if ctx.env_step == 160 and get_rank() == 1 and not Path("failed").exists():
+            Path("failed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    # One torchrun restarts for the failure, and counts that. The other may do so for its peer's return, and not count.
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(int(Path("failed").exists() and os.environ["RANK"] == "1"))
+    changes = {"max_env_step": 320, "snapshot.every_seconds": 0, "rank_timeout": 60}
+    rlpipe.train(settings("ppo", changes), out="run", resume=True, middleware=[fail])
 
 
 def rank_1_never_joins():

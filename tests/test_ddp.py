@@ -1,14 +1,18 @@
 """Data-parallel ranks, and an actor-learner job, under the real torchrun."""
 
+import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 import rlpipe
+from rlpipe.compute.devices import choose_device
 from rlpipe.config.dump import as_yaml
+from rlpipe.framework.router.plan import free_ports
 from rlpipe.run import Run
 from rlpipe.utils import DDPContext, DistContext, get_rank, get_world_size
-from tests.framework.router.helpers import Torchrun
+from tests.framework.router.helpers import LOOPBACK, Torchrun, free_address, until
 from tests.kit import mean_return, settings
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "ppo_ddp.py"
@@ -79,6 +83,57 @@ def test_a_rank_that_never_joins_is_not_awaited_in_silence(stack):
     job = Torchrun(stack, "--nproc-per-node", 2, "-m", "tests.ranks", "rank_1_never_joins")
     assert job.status() == 1
     assert "rank 1 is stuck" in job.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("what", "message"),
+    [("rank_1_hangs_in_the_scripts_own_group", "rank 1 is stuck"), ("a_gpu_never_finishes_its_collective", "hangs")],
+)
+def test_other_hangs_end_the_job_too(stack, what, message):
+    job = Torchrun(stack, "--nproc-per-node", 2, "-m", "tests.ranks", what)
+    assert job.status() == 1 and "No rank has made progress for 3 s" in job.log and message in job.log
+
+
+@pytest.mark.slow
+def test_two_nodes_go_on_from_the_snapshot_after_one_has_failed(stack):
+    rendezvous = "--rdzv-backend", "c10d", "--rdzv-endpoint", free_address()[6:], "--local-addr", LOOPBACK
+    command = "--nnodes", 2, *rendezvous, "--max-restarts", 3, "-m", "tests.ranks", "one_machine_fails_once"
+    nodes = [Torchrun(stack, *command) for _ in range(2)]
+    assert [node.status() for node in nodes] == [0, 0]
+    assert "Resuming at env step 144" in nodes[0].log + nodes[1].log and Run(Path("run")).summary["env_step"] == 320
+
+
+@pytest.mark.slow
+def test_the_printed_commands_resume_a_job_on_two_nodes(stack):
+    Path("ppo.yaml").write_text(as_yaml(settings("ppo", {"max_env_step": 10**6, "metrics.every_steps": 16})))
+    nodes = Torchrun.two_nodes(stack, "-m", "rlpipe", "train", "ppo.yaml", "--out", "run")
+    until(lambda: len(Run(Path("run")).metrics) > 2)
+    for node in nodes:
+        node.process.terminate()
+    commands = [shlex.split(line) for line in nodes[0].says(r"torchrun (--nnodes.*)  # on machine", 2)]
+    for node in nodes:
+        node.status()
+    steps, (port,) = Run(Path("run")).summary["env_step"] + 32, free_ports(LOOPBACK, 1)
+    resumed = [Torchrun(stack, *words, "--steps", steps, port=port) for words in commands]
+    assert [node.status() for node in resumed] == [0, 0] and Run(Path("run")).summary["env_step"] == steps
+
+
+@pytest.mark.parametrize(
+    ("variables", "device", "expected"),
+    [
+        ({}, "auto", 0),
+        ({"RLPIPE_WORKER": "6"}, "auto", 2),
+        ({"LOCAL_RANK": "1"}, "cuda", 1),
+        ({"LOCAL_RANK": "1"}, "cuda:3", 3),
+    ],
+)
+def test_the_nodes_of_a_job_spread_over_the_gpus(monkeypatch, variables, device, expected):
+    for name, value in {"is_available": True, "device_count": 4, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert choose_device(device, False) == torch.device("cuda", expected)
 
 
 @pytest.mark.slow

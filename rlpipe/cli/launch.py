@@ -6,6 +6,7 @@ from typing import Any
 from rlpipe.cli.options import whole_number
 
 _OPTIONS = "parallel_workers topology protocol labels node_ids ports address attach_to peer_timeout max_restarts"
+_OPTIONS += " encrypt"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +43,7 @@ def add_network_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="P[,P...]",
         help="a TCP port for each worker, or the first of a range; without --address, they listen on all interfaces",
     )
+    add("--encrypt", action="store_true", default=None, help="encrypt the traffic with TLS, keyed from the job secret")
     add("--address", metavar="HOST", help="the address to listen on")
     add("--attach-to", metavar="URL[,URL...]", help="addresses of a job's nodes to connect to, as tcp://HOST:PORT")
     add(

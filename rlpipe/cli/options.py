@@ -25,7 +25,7 @@ def whole_number(least: int) -> Callable[[str], int]:
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", nargs="?", metavar="CONFIG", help="a preset, or a .yaml, .json, .toml or .py file")
-    parser.add_argument("--algo", help="dqn, ppo, ppg, sac, td3, or module:Class for your own (policy.type)")
+    parser.add_argument("--algo", help="dqn, ppo, ppg, impala, sac, td3, or module:Class for your own (policy.type)")
     parser.add_argument(
         "--env", metavar="ID", help="a Gymnasium id, or module:Id or module:Class for your own env (env.env_id)"
     )

@@ -5,6 +5,7 @@ import logging
 import torch
 
 from rlpipe.compute.tensors import CPU
+from rlpipe.utils.command import index_on_machine
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.machine import cpu_features
 
@@ -15,7 +16,7 @@ def choose_device(name: str | None, cuda: bool) -> torch.device:
     """The device that `policy.device` names, or else `policy.cuda` asks for."""
     if name in (None, "auto"):
         if (cuda or name) and torch.cuda.is_available():
-            return torch.device("cuda", torch.cuda.current_device())
+            return torch.device("cuda", _own_gpu())
         if cuda:
             log.info("policy.cuda is set, but there is no GPU: learning on the CPU")
         return CPU
@@ -27,7 +28,12 @@ def choose_device(name: str | None, cuda: bool) -> torch.device:
             f"policy.device is {name}, but torch {torch.__version__} sees {count} GPU{'s' * (count != 1)}; "
             "name one that it sees, or use auto, which falls back to the CPU"
         )
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    return torch.device("cuda", _own_gpu() if device.index is None else device.index)
+
+
+def _own_gpu() -> int:
+    """The one that the program has chosen, or else one by turns for the processes of a job."""
+    return torch.cuda.current_device() or index_on_machine() % torch.cuda.device_count()
 
 
 def has_bf16(device: torch.device) -> bool:

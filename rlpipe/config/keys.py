@@ -9,7 +9,17 @@ from rlpipe.utils.settings import Settings, folded
 
 _ADDED_LATER = {"channel_axis", "encoder", "encoder_kwargs", "value_scale", "lr_target_kl", "lr_warmup"}
 _ADDED_LATER |= {"optimizer", "optimizer_kwargs", "param_groups", "kl_guard", "compat_0_1"}
-_ADDED_LATER |= {"device", "precision", "storage", "init_from", "eval_env_id", "info_keys", "obs_keys"}
+_ADDED_LATER |= {
+    "device",
+    "precision",
+    "storage",
+    "async_mode",
+    "batches_ahead",
+    "init_from",
+    "eval_env_id",
+    "info_keys",
+    "obs_keys",
+}
 """Names that configs written for version 0.1 were free to use for themselves, so that misplacing one is no error."""
 
 

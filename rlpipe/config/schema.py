@@ -35,6 +35,8 @@ class RunSettings(Settings):
     """The root of every random stream."""
     max_env_step: PositiveCount | None = None
     """The run's budget of env steps."""
+    async_mode: bool = False
+    """Collect the next rollout on a second thread while the learner trains, with weights that are one iteration old."""
     rank_timeout: Positive = 600.0
     """Seconds without progress on any DDP rank after which the job ends; also the wait for a job's last evaluation."""
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)

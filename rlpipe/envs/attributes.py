@@ -40,6 +40,10 @@ class Request:
     is_data: bool = False
     """Whether its arguments can be copied, saved and sent to another node."""
 
+    def __post_init__(self) -> None:
+        with suppress(UsageError):
+            self.is_data = self.is_data or bool(arrays.split([self.args, self.kwargs], []))
+
     def is_for(self, index: int) -> bool:
         return self.indices is None or index in self.indices
 
@@ -71,9 +75,6 @@ class ChangeLog:
         """Number a change and keep it."""
         self.count += 1
         request = replace(request, number=self.count, step=step)
-        with suppress(UsageError):
-            arrays.split(request, [])
-            request.is_data = True
         self.requests.append(request.copy())  # the caller may go on to change its value
         return request
 

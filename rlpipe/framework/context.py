@@ -87,7 +87,7 @@ class OnlineRLContext(Context):
     finished_episodes: list[Episode] = field(default_factory=list)
     """The `score`, `length` and `info` of each episode that ended in `trajectories`."""
     policy_lag: int | None = None
-    """The updates made since the weights that collected `trajectories`, where another process did."""
+    """The updates made since the weights that collected `trajectories`, where another process or thread did."""
     train_data: Batch | None = _input("gae_estimator or offpolicy_data_fetcher")
     """What the trainer is to learn from."""
     train_output: dict[str, float] | None = None

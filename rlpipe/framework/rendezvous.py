@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rlpipe.framework.router.node import Place
-from rlpipe.framework.router.plan import LaunchOptions, free_ports, linked, own_address, tcp_url
+from rlpipe.framework.router.plan import LaunchOptions, free_ports, linked, own_address
+from rlpipe.framework.router.transport import tcp_url
 from rlpipe.framework.router.worker import serve
 from rlpipe.utils.command import launched_processes, launched_rank
 from rlpipe.utils.errors import UsageError
@@ -23,7 +24,10 @@ def run_as_node(main: Callable[[], Any] | str, options: LaunchOptions) -> Any:
     options = options.model_copy(update={"parallel_workers": size})
     node_ids = options.each_node_id()
 
-    one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(size) or os.environ["MASTER_ADDR"] == "127.0.0.1"
+    one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(size) or os.environ["MASTER_ADDR"] in (
+        "127.0.0.1",
+        "localhost",
+    )
     host = options.address or ("127.0.0.1" if one_machine and not options.ports else own_address())
     address = tcp_url(host, _port(options.ports, rank) if options.ports else free_ports(host, 1)[0])
     store = open_store()
@@ -37,6 +41,7 @@ def run_as_node(main: Callable[[], Any] | str, options: LaunchOptions) -> Any:
         alone=False,
         labels=options.labels,
         peer_timeout=options.peer_timeout,
+        encrypt=options.encrypt,
     )
     return serve(place, main)
 

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -19,7 +19,8 @@ from rlpipe.framework.context import Context
 from rlpipe.framework.core import TaskCore
 from rlpipe.framework.events import Arguments, Events, Handler
 from rlpipe.framework.router import node
-from rlpipe.framework.scheduler import Role, SkipRest, as_role, check_order, run_stages
+from rlpipe.framework.scheduler import Role, SkipRest, Stage, as_role, check_order, run_stages
+from rlpipe.framework.session.overlap import Overlap, overlapped
 from rlpipe.framework.session.session import Session
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
@@ -48,6 +49,7 @@ class Task(TaskCore):
         self._events = Events()
         self._streams: Counter[str] = Counter()
         self._last_step = math.inf
+        self._is_async, self._overlap = False, cast(Stage | None, None)
 
     @property
     def router(self) -> node.Router:
@@ -56,18 +58,17 @@ class Task(TaskCore):
 
     @contextmanager
     def start(self, async_mode: bool = False, ctx: Context | None = None, labels: Iterable[str] = ()) -> Iterator[Self]:
-        """Begin with an empty pipeline. Leaving the `with` block, for any reason, closes all its middleware."""
-        if async_mode:
-            raise UsageError(
-                "async_mode=True is not supported: middleware run in order on one thread. "
-                "To overlap collecting and learning, use `rlpipe train --collectors N`."
-            )
+        """Begin with an empty pipeline. Leaving the `with` block, for any reason, closes all its middleware.
+
+        With `async_mode`, the next rollout is collected while the learner trains, as with the config's key.
+        """
         if self._open:
             raise UsageError("This task has already started; use a new Task() for a run inside a run")
         if ctx is not None and not isinstance(ctx, Context):
             raise UsageError(f"ctx must be a context, such as OnlineRLContext(), not {ctx!r}")
         fill_closed_streams()
         self._reset(ctx, labels)
+        self._is_async = async_mode
         self._open = True
         with self._current():
             try:
@@ -90,10 +91,11 @@ class Task(TaskCore):
             )
         # A resumed script repeats its earlier calls, and their iterations are already in the restored counter.
         self._last_step = min(self.ctx.total_step, self._last_step) + (math.inf if max_step is None else max_step)
+        on_this_thread = self._with_overlap(stages)
         with self._current(), _refusing_stray_skips(), self.session.supervise(lambda: check_order(stages, self.ctx)):
             while not (self.finish or self.session.stopping) and self.ctx.total_step < self._last_step:
                 self.dispatch_events()
-                run_stages(stages, self.ctx)
+                run_stages(on_this_thread, self.ctx)
                 self.ctx.total_step += 1
                 finished, self.ctx = self.ctx, self.ctx.renew()
                 self.session.after_iteration(finished)
@@ -101,6 +103,18 @@ class Task(TaskCore):
     def close(self) -> None:
         self._open = False
         super().close()
+
+    def _with_overlap(self, stages: list[Stage]) -> list[Stage]:
+        if not (self._is_async or self.session.settings.async_mode):
+            return stages
+        if not (self.has_role(Role.LEARNER) and self.has_role(Role.COLLECTOR)):
+            if self.has_role(Role.LEARNER):
+                log.info("async_mode adds nothing here, since other nodes collect while this one learns")
+            return stages
+        if self._overlap is None:
+            self._overlap = Stage(Overlap(self.session.policies, self.collector_envs))
+            self._stages.append(self._overlap)
+        return overlapped(stages, self._overlap)
 
     # Roles and labels
 

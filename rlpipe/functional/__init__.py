@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rlpipe.functional.returns import episode_continues, gae, lambda_return, n_step_return, td_target
+from rlpipe.functional.returns import episode_continues, gae, lambda_return, n_step_return, td_target, vtrace
 from rlpipe.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:  # env workers import this package, and must not import torch
@@ -21,6 +21,7 @@ __all__ = [
     "squashed_gaussian",
     "td_target",
     "value_loss",
+    "vtrace",
 ]
 __getattr__ = lazy_exports(
     __name__,

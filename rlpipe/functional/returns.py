@@ -65,6 +65,33 @@ def lambda_return(reward: A, next_value: A, terminated: A, continues: A, gamma: 
     return _discounted_sum(reward + bootstrap - lam * (bootstrap * continues), gamma * lam * continues)
 
 
+def vtrace(
+    reward: A,
+    value: A,
+    next_value: A,
+    ratio: A,
+    terminated: A,
+    continues: A,
+    gamma: float,
+    lam: float = 1.0,
+    rho_limit: float = 1.0,
+    c_limit: float = 1.0,
+) -> tuple[A, A]:
+    """V-trace's value targets and policy-gradient advantages (Espeholt et al., 2018).
+
+        rho = min(ratio, rho_limit)        c = lam * min(ratio, c_limit)
+        target[t] = value[t] + rho[t] * delta[t] + gamma * c[t] * (target[t + 1] - value[t + 1])
+        advantage[t] = rho[t] * (reward[t] + gamma * target[t + 1] - value[t])
+
+    `ratio` is each action's probability now, over that when it was taken. `delta` and the ends of episodes are as in
+    `gae`. All shapes are `[steps, envs]`.
+    """
+    rho, delta = ratio.clip(max=rho_limit), reward + gamma * _zeroed(next_value, terminated) - value
+    correction = _discounted_sum(rho * delta, gamma * lam * ratio.clip(max=c_limit) * continues)
+    delta[:-1] += gamma * correction[1:] * continues[:-1]
+    return value + correction, rho * delta
+
+
 def _discounted_sum(terms: A, decay: A) -> A:
     """In place, from the last step back: `terms[t] += decay[t] * terms[t + 1]`."""
     for t in range(len(terms) - 2, -1, -1):

@@ -26,7 +26,7 @@ from rlpipe.policy.target import TargetNetwork
 from rlpipe.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:  # the algorithms import this package, as a user's do
-    from rlpipe.policy.algorithms import DQNPolicy, PPGOffPolicy, PPOPolicy, SACPolicy, TD3Policy
+    from rlpipe.policy.algorithms import DQNPolicy, IMPALAPolicy, PPGOffPolicy, PPOPolicy, SACPolicy, TD3Policy
 
 __all__ = [
     "ClippedLearnSettings",
@@ -34,6 +34,7 @@ __all__ = [
     "DQNPolicy",
     "EpsilonSettings",
     "HasValues",
+    "IMPALAPolicy",
     "LearnSettings",
     "Metrics",
     "OffPolicySettings",
@@ -63,5 +64,6 @@ __all__ = [
     "valid_rows",
 ]
 __getattr__ = lazy_exports(
-    __name__, {"rlpipe.policy.algorithms": ["DQNPolicy", "PPGOffPolicy", "PPOPolicy", "SACPolicy", "TD3Policy"]}
+    __name__,
+    {"rlpipe.policy.algorithms": ["DQNPolicy", "IMPALAPolicy", "PPGOffPolicy", "PPOPolicy", "SACPolicy", "TD3Policy"]},
 )

@@ -9,6 +9,7 @@ from rlpipe.compute.backend import Compute, Function
 from rlpipe.data.batch import Batch
 from rlpipe.data.columns import like
 from rlpipe.envs.spaces.records import Array
+from rlpipe.policy.lagging import acting_copy
 
 
 class Owner(Protocol):
@@ -16,6 +17,12 @@ class Owner(Protocol):
 
     compute_backend: Compute
     state_size: int
+
+    @property
+    def collect_mode(self) -> "Actor": ...
+
+    @property
+    def eval_mode(self) -> "Actor": ...
 
 
 class Actor:
@@ -26,7 +33,9 @@ class Actor:
 
     def __call__(self, inputs: Batch, generator: torch.Generator = torch.default_generator) -> dict[str, Any]:
         """The `action` for each row of `inputs.obs`, and what else the policy records."""
-        return self.policy.compute_backend.act(self._choose, generator, inputs, self.explores)
+        if (policy := acting_copy(self.policy)) is not self.policy:
+            return (policy.collect_mode if self.explores else policy.eval_mode)(inputs, generator)
+        return policy.compute_backend.act(self._choose, generator, inputs, self.explores)
 
     def first_memory(self, count: int) -> dict[str, Array]:
         """The recurrent `state` with which `count` episodes start. Without a recurrent model, nothing."""

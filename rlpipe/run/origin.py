@@ -57,12 +57,18 @@ class Origin:
         if self.recipe and any("ipykernel" in word for word in self.command):
             needs = [*self.recipe.get("needs", ()), *["model"] * self.recipe["custom_model"]]
             return f"rlpipe.resume({', '.join([repr(str(run_path)), *(f'{name}=...' for name in needs)])})"
+        machines = int(self.command[1].partition("=")[2]) if self.command[0] == "torchrun" else 1
+        if machines == 1:
+            return self._shell_command(run_path, [])
+        commands = (self._shell_command(run_path, [f"--node-rank={rank}"]) for rank in range(machines))
+        return "\n  ".join(f"{command}  # on machine {rank}" for rank, command in enumerate(commands))
+
+    def _shell_command(self, run_path: Path, flags: list[str]) -> str:
+        command = [*self.command[:_TORCHRUN_WORDS], *flags, *self.command[_TORCHRUN_WORDS:]]
         if self.recipe is None or self.recipe["custom_model"] or self.recipe.get("needs"):
             variable = f"{RESUME_VARIABLE}={shlex.quote(str(run_path))}"
-            return f"cd {shlex.quote(self.folder)} && {variable} {shlex.join(self.command)}"
-        program = ["rlpipe"]
-        if self.command[0] == "torchrun":
-            program = [*self.command[:_TORCHRUN_WORDS], "-m", "rlpipe"]
+            return f"cd {shlex.quote(self.folder)} && {variable} {shlex.join(command)}"
+        program = [*command[: _TORCHRUN_WORDS + len(flags)], "-m", "rlpipe"] if command[0] == "torchrun" else ["rlpipe"]
         return shlex.join([*program, "resume", str(run_path)])
 
 

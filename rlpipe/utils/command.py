@@ -7,6 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _VARIABLE = "RLPIPE_LAUNCHED_BY"
+WORKER_VARIABLE = "RLPIPE_WORKER"
+
+
+def index_on_machine() -> int:
+    """This process's place among those that our launcher, or torchrun, has started on this machine."""
+    return int(os.environ.get(WORKER_VARIABLE) or os.environ.get("LOCAL_RANK", 0))
 
 
 def launched_processes() -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,19 +24,28 @@ class Pulse:
 
     beats: int = 0
     """Anything that may keep the other ranks waiting for long counts this up as it goes."""
-    waiting: bool = False
+    in_collective: bool = False
+    enqueued: Any = None
+    """A CUDA event after the newest collective on a GPU, since NCCL's calls return before they finish."""
+
+    @property
+    def waiting(self) -> bool:
+        return self.in_collective or not (self.enqueued is None or self.enqueued.query())
 
     @contextmanager
     def awaiting_ranks(self) -> Iterator[None]:
-        self.waiting = True
+        self.in_collective = True
         try:
             yield
         finally:
-            self.waiting = False
+            self.in_collective = False
             self.beats += 1
 
 
 pulse = Pulse()
+
+apart_from_ranks: ContextVar[bool] = ContextVar("apart_from_ranks", default=False)
+"""Set on a second thread, whose sums then cover this rank alone: ranks must exchange in one order."""
 
 
 def get_rank() -> int:
@@ -54,7 +64,7 @@ def in_group() -> bool:
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """Replace `tensor` by its sum over all ranks, and return it."""
-    if get_world_size() > 1:
+    if get_world_size() > 1 and not apart_from_ranks.get():
         _together(dist.all_reduce, tensor)
     return tensor
 
@@ -103,5 +113,7 @@ def _together(collective: Callable[[Tensor], Any], tensor: Tensor) -> None:
                 tensor.copy_(on_gpu)
             else:
                 collective(tensor)
+            if tensor.is_cuda:
+                pulse.enqueued = torch.cuda.current_stream(tensor.device).record_event()
     except RuntimeError as error:
         raise RunError(f"Rank {get_rank()} has lost another rank, whose own output says why ({error})") from None

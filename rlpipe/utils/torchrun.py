@@ -2,10 +2,13 @@
 
 import itertools
 import os
+import secrets
 import sys
 import threading
+import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Self
 
@@ -14,19 +17,61 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from rlpipe.utils.command import launched_processes, launched_rank
-from rlpipe.utils.distributed import in_group, pulse
-from rlpipe.utils.errors import UsageError
+from rlpipe.utils.distributed import get_rank, get_world_size, in_group, pulse
+from rlpipe.utils.errors import RunError, UsageError
 
-_stores_opened = itertools.count()
+_POLL_SECONDS = 0.01
+_groups_watched = itertools.count()
 
 
-def open_store() -> Store:
+def open_store(timeout: float = 600.0) -> Store:
     """The job's key-value store, under a prefix that no earlier use or restart has written to."""
     try:
-        store, _, _ = next(rendezvous("env://"))
+        store, rank, size = next(rendezvous("env://"))
     except ValueError as error:
         raise UsageError(f"RANK and WORLD_SIZE are set, but not the rest; start this with torchrun ({error})") from None
-    return PrefixStore(f"rlpipe/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_stores_opened)}", store)
+    return PrefixStore(f"rlpipe/{_agree_on_a_name(PrefixStore('rlpipe', store), rank, size, timeout)}", store)
+
+
+def _agree_on_a_name(store: Store, rank: int, size: int, timeout: float) -> str:
+    """A new name from rank 0. Each machine's torchrun counts its own restarts, so that count would not do.
+
+    The store may hold the keys of earlier attempts, so each rank asks under a new token, and confirms the answer.
+    """
+    token, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    if rank:
+        store.set(f"asks/{rank}", token)
+    awaited = [0] if rank else list(range(1, size))
+    while awaited:
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"The ranks have not met within {timeout:g} s: rank {', '.join(map(str, awaited))} is stuck, or has "
+                "not started. If starting really takes that long, raise rank_timeout, or DistContext's timeout"
+            )
+        if rank and store.check([f"answers/{token}"]):
+            name = store.get(f"answers/{token}").decode()
+            store.set(f"{name}/confirms/{rank}", "")
+            return name
+        for other in () if rank else awaited:
+            if store.check([f"asks/{other}"]):
+                store.set(f"answers/{store.get(f'asks/{other}').decode()}", token)
+        awaited = [other for other in awaited if rank or not store.check([f"{token}/confirms/{other}"])]
+        time.sleep(_POLL_SECONDS * bool(awaited))
+    return token
+
+
+@contextmanager
+def watching_ranks(timeout: float) -> Iterator[None]:
+    """Give the ranks of a group that the program has opened itself the watchdog that `DistContext` has."""
+    if get_world_size() == 1 or _Watchdog.running:
+        yield
+        return
+    store = PrefixStore(f"rlpipe/{next(_groups_watched)}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+    watchdog = _Watchdog(store, get_rank(), get_world_size(), timeout)
+    try:
+        yield
+    finally:
+        watchdog.stop()
 
 
 class DistContext:
@@ -41,9 +86,11 @@ class DistContext:
             raise UsageError(f"timeout is {timeout}, but it should be a positive number of seconds")
         self._timeout = timeout
         self._watchdog: _Watchdog | None = None
+        self._own_group = ExitStack()
 
     def __enter__(self) -> Self:
         if (size := launched_processes()) == 1 or in_group():
+            self._own_group.enter_context(watching_ranks(self._timeout))
             return self
         rank, local_rank = launched_rank(), int(os.environ.get("LOCAL_RANK", 0))
         cuda = torch.cuda.is_available() and dist.is_nccl_available()
@@ -51,7 +98,8 @@ class DistContext:
             torch.cuda.set_device(local_rank)
         # Torch's own timeout cannot tell a long evaluation from a hang, so the watchdog stands in for it.
         backend, never = "cpu:gloo,cuda:nccl" if cuda else "gloo", timedelta(days=20)
-        store, watchdog = open_store(), _Watchdog(open_store(), rank, size, self._timeout)
+        store = open_store(self._timeout)
+        watchdog = _Watchdog(open_store(self._timeout), rank, size, self._timeout)
         try:
             with pulse.awaiting_ranks():
                 dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=never)
@@ -62,6 +110,7 @@ class DistContext:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
+        self._own_group.close()
         if self._watchdog:
             self._watchdog.stop()
             self._watchdog = None
@@ -78,6 +127,8 @@ class _Watchdog:
     One thread asks the store and another keeps the time, because the store's machine may be the one that hangs.
     """
 
+    running = 0
+
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self._store, self._rank, self._ranks, self._timeout = store, rank, range(size), timeout
         self._interval = min(5.0, timeout / 5)
@@ -87,8 +138,11 @@ class _Watchdog:
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._poll, self._keep_time)]
         for thread in self._threads:
             thread.start()
+        _Watchdog.running += 1
 
     def stop(self) -> None:
+        _Watchdog.running -= 1
+        pulse.enqueued = None
         self._done.set()
         for thread in self._threads:
             thread.join(5)
@@ -117,7 +171,11 @@ class _Watchdog:
 
     def _abort(self, stuck: list[int]) -> None:
         """The main thread is inside a collective or hangs, so no exception can reach it."""
-        cause = f"rank {', '.join(map(str, stuck))} is stuck" if stuck else "the ranks run different pipelines"
+        cause = (
+            f"rank {', '.join(map(str, stuck))} is stuck"
+            if stuck
+            else "the ranks run different pipelines, or an exchange between them hangs"
+        )
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         stack = f"Rank {self._rank} is at:\n{''.join(traceback.format_stack(frame))}"
         message = (

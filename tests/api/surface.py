@@ -25,6 +25,7 @@ ONLY = {
     "EnvManager": "call close get_attr may_mark_rows num_envs reset set_attr step valid",
     "Policy": "Model Settings action_kinds bootstrap build collect_mode device eval_mode explore explores_with"
     " fixed_settings greedy inspect learn learn_mode load_state_dict model names on_policy output_problem remaining"
+    " reward_scale"
     " separate_networks settings skips_invalid_rows start_from state_dict state_size views",
     "ReplayBuffer": "count learned load_state_dict push sample size state_dict use view",
     "Run": "config_path metrics open path summary weights_path",
@@ -98,7 +99,8 @@ def python_lines():
             constructs = inspect.isfunction(value.__init__) and value.__init__.__module__.startswith("rlpipe.")
             yield from signatures(name, value.__init__) if constructs else [name]
             yield from members(value)
-    yield f"rlpipe.framework.launch takes {', '.join(LaunchOptions.model_fields)}"
+    *released, added = LaunchOptions.model_fields
+    yield from (f"rlpipe.framework.launch takes {', '.join(each)}" for each in (released, [added]))
 
 
 def commands():

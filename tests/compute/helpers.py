@@ -5,7 +5,7 @@ import torch
 
 from rlpipe.compute.capture.captured import Captured, History
 from rlpipe.data import Batch
-from rlpipe.policy import DQNPolicy, PPGOffPolicy, PPOPolicy, SACPolicy, TD3Policy
+from rlpipe.policy import DQNPolicy, IMPALAPolicy, PPGOffPolicy, PPOPolicy, SACPolicy, TD3Policy
 
 
 class Taped(Captured):
@@ -21,6 +21,7 @@ CASES = {
     "dqn-huber": (DQNPolicy, {"dueling": False, "activation": "silu"}, {"loss": "huber", "target_update_freq": 2}),
     "ppo": (PPOPolicy, {"activation": "tanh", "normalize_obs": True}, {"clip_schedule": "linear"}),
     "ppo-continuous": (PPOPolicy, {"action_space": "continuous", "activation": "elu"}, {"entropy_weight": 0.1}),
+    "impala": (IMPALAPolicy, {}, {}),
     "ppg": (PPGOffPolicy, {"activation": "gelu"}, {"aux_freq": 2}),
     "dqn-quantiles": (DQNPolicy, {"num_quantiles": 3}, {}),
     "ppo-recurrent": (PPOPolicy, {"rnn": "gru"}, {"sequence_length": 2, "epoch_per_collect": 2}),

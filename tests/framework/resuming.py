@@ -64,6 +64,9 @@ ALGORITHMS = {
         "policy.model.encoder_hidden_size_list": [32, 32],
         "policy.storage": "device",
     },
+    "impala": {"policy.type": "impala"},
+    "dqn-async-compiled": {**DQN, "async_mode": True, "policy.compile": True},
+    "ppo-async": {**PPO, "async_mode": True, "policy.model.normalize_obs": True},
     "own": {**DQN, "policy.type": "tests.own:Ensemble", "policy.model.encoder": "tests.own:Features"},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""

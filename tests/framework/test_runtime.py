@@ -25,11 +25,6 @@ def test_a_second_run_carries_on():
     assert task.ctx.total_step == 5
 
 
-def test_async_mode_points_to_collectors():
-    with pytest.raises(UsageError, match="--collectors"), Task().start(async_mode=True):
-        pass
-
-
 def test_misuse_of_a_task_is_explained():
     with Task().start(async_mode=False) as task:
         with pytest.raises(UsageError, match="nothing to run"):

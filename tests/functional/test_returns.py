@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlpipe.functional import episode_continues, gae, lambda_return, n_step_return, td_target
+from rlpipe.functional import episode_continues, gae, lambda_return, n_step_return, td_target, vtrace
 
 
 @pytest.mark.parametrize(("steps", "gamma", "lam"), [(1, 0.9, 0.8), (40, 0.9, 0.8), (40, 1, 1), (40, 0.5, 0)])
@@ -66,3 +66,30 @@ def test_an_n_step_window_counts_only_its_valid_rewards(array):
     total, discount = n_step_return(reward, array([[1, 1, 1], [1, 1, 0], [1, 0, 0]]) == 1, 0.5)
     assert total.tolist() == [3, 2, 1]
     assert discount.tolist() == [0.125, 0.25, 0.5]
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_vtrace_has_the_papers_values(kind):
+    reward, value, next_value, ratio = (kind(x)[:, None] for x in ([1.0, 1], [0.0, 1], [1.0, 2], [2, 0.5]))
+    target, advantage = vtrace(reward, value, next_value, ratio, reward < 0, kind([[True], [False]]), 0.5)
+    assert (target[:, 0].tolist(), advantage[:, 0].tolist()) == ([1.75, 1.5], [1.75, 0.5])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_vtrace_is_its_definition_and_on_policy_it_is_gae(seed):
+    rng = np.random.default_rng(seed)
+    (reward, value, next_value), ratio = rng.normal(size=(3, 9, 1)), rng.uniform(0, 3, (9, 1))
+    terminated, truncated = rng.random((2, 9, 1)) < 0.15
+    continues = episode_continues(terminated, truncated, np.zeros((9, 1)))
+    next_value = np.where(continues, np.roll(value, -1), next_value)
+    target, advantage = vtrace(reward, value, next_value, ratio, terminated, continues, 0.9, 0.8, 2, 1.5)
+    following, rho = next_value * ~terminated, ratio.clip(max=2)
+    for t in range(9):
+        end = t + np.argmin(continues[t:])
+        errors = [rho[k] * (reward[k] + 0.9 * following[k] - value[k]) for k in range(t, end + 1)]
+        weights = np.cumprod([1, *(0.9 * 0.8 * ratio[t:end, 0].clip(max=1.5))])
+        np.testing.assert_allclose(target[t], value[t] + weights @ errors)
+        later = target[t + 1] if continues[t] else following[t]
+        np.testing.assert_allclose(advantage[t], rho[t] * (reward[t] + 0.9 * later - value[t]))
+    on_policy = vtrace(reward, value, next_value, np.ones((9, 1)), terminated, continues, 0.9)[0]
+    np.testing.assert_allclose(on_policy, value + gae(reward, value, next_value, terminated, continues, 0.9, 1))

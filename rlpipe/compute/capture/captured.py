@@ -3,6 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import FunctionType
@@ -32,6 +33,9 @@ _FIRST_AUDIT = 1024  # calls
 # With `auto`, the nominal seconds of replays after which a build starts, and after which it is waited for and used.
 _BUILD_AFTER, _NATIVE_AFTER = 0.04, 0.4
 _STEADY = 8  # calls in a row with one shape
+
+before_recording: ContextVar[Callable[[], object] | None] = ContextVar("before_recording", default=None)
+"""Waits until no other thread runs an env, whose draws from `np.random` would be taken for the function's."""
 
 
 @dataclass
@@ -211,6 +215,8 @@ class Captured:
             self.slow_because = "the batch is so large that arithmetic takes the time"
             return None
 
+        if wait := before_recording.get():
+            wait()
         first = Recording()
         try:
             if any(each.requires_grad for each in tensors):

@@ -74,7 +74,9 @@ class Recording:
         self.own_generators: list[torch.Generator] = []
         """The generators that it drew from, beside torch's default ones."""
         defaults = [torch.default_generator, *torch.cuda.default_generators]  # the latter once CUDA is in use
-        self._generators = [(each, each.get_state()) for each in defaults]
+        self._defaults = [(each, each.get_state()) for each in defaults]
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._drew_from_a_default = False  # if not, they are left alone, since another thread may be drawing
 
     @classmethod
     def rehearsal(cls, function: Function, batch: Batch) -> "Recording":
@@ -93,7 +95,7 @@ class Recording:
         return outputs
 
     def undo(self) -> None:
-        for generator, state in reversed(self._generators):
+        for generator, state in reversed(self._defaults * self._drew_from_a_default + self._generators):
             generator.set_state(state)
         self.undo_tensors()
 
@@ -146,6 +148,7 @@ class Recording:
         is_random = own or torch.Tag.nondeterministic_seeded in op.tags
         states = [(each, each.get_state()) for each in own or [torch.default_generator]] if is_random else []
         self._generators += states
+        self._drew_from_a_default |= bool(is_random and not own)
         self.own_generators += [each for each in own if each not in self.own_generators]
         for tensor in _tensors(given):
             if not self._knows(tensor):

@@ -1,8 +1,9 @@
 """The interface of all env managers, and their one reset convention."""
 
 import logging
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -69,6 +70,12 @@ class EnvsRestarted(RunError):
         self.indices, self.obs = indices, obs
 
 
+class _Loan(NamedTuple):
+    lender: int
+    wait: Callable[[], object]
+    queued: list[Request]
+
+
 class EnvManager(ABC):
     """Steps several envs together, resetting each as soon as its episode ends.
 
@@ -94,6 +101,7 @@ class EnvManager(ABC):
     """Set this before `reset` to have these keys of `info` read at each step, and reduced over each episode."""
     is_idle = False
     """Whether these envs only stand in for those that other nodes step."""
+    _loan: _Loan | None = None
     _steps = 0  # since `reset`
     _columns: Columns = {}  # noqa: RUF012 (it is only ever replaced)
 
@@ -153,7 +161,23 @@ class EnvManager(ABC):
         """Call a method of each env, and return the results. It is called again after a resume, as `set_attr` is."""
         return self.submit(Request("call", name, args, kwargs, self._indices(indices)))
 
+    def lend(self, wait: Callable[[], object]) -> None:
+        """Another thread steps the envs until `wait` returns. This thread's requests take effect after that."""
+        self._loan = _Loan(threading.get_ident(), wait, [])
+
+    def take_back(self) -> None:
+        if loan := self._loan:
+            loan.wait()
+            self._loan = None
+            for request in loan.queued:
+                self.submit(request)
+
     def submit(self, request: Request) -> list[Any]:
+        if (loan := self._loan) and loan.lender == threading.get_ident():
+            if request.kind == "set":
+                loan.queued.append(request.copy())
+                return []
+            self.take_back()
         found = self._serve(Request("has", request.name, indices=request.indices))
         if not all(found):
             who = f"Env {(request.indices or range(self.num_envs))[found.index(False)]}" if any(found) else "No env"

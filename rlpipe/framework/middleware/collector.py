@@ -29,6 +29,7 @@ from rlpipe.framework.scheduler import Role
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import Policy, label, policy_of
 from rlpipe.policy.checks import check_env
+from rlpipe.policy.lagging import acting_copy
 from rlpipe.policy.protocols import action_problem
 from rlpipe.utils.distributed import pulse, totals
 from rlpipe.utils.errors import UsageError
@@ -106,7 +107,7 @@ class _Collector(Random, ABC):
             self._start_episodes(ctx)
         spare = self.envs.spare_cores  # after acting, torch's other threads spin on cores that the workers need
         threads = nullcontext() if spare is None else torch_threads(min(torch.get_num_threads(), 1 + spare))
-        with threads, self.policy.compute_backend.undisturbed():
+        with threads, acting_copy(self.policy).compute_backend.undisturbed():
             ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
         steps, episodes = totals(count_transitions(ctx.trajectories), len(ctx.finished_episodes))
         ctx.env_step += int(steps)

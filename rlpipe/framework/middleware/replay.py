@@ -14,7 +14,7 @@ from rlpipe.framework.middleware.base import Bundled, Config, Random
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.declarations import CollectsAtRandom
 from rlpipe.policy.base import Policy
-from rlpipe.utils.distributed import get_world_size, on_any_rank
+from rlpipe.utils.distributed import in_group, on_any_rank
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class offpolicy_data_fetcher(Random):
         self.learner: Policy[Any] | None = None
         """The policy that learns from these batches, whose settings may change during the run."""
         self._first_step: int = cfg.policy.get("random_collect_size", 0)
-        self._held = self._misses = 0
+        self._held = self._misses = self._enough_for = 0
         for buffer in self.buffers:
             if cfg.policy.get("priority") and not buffer.uses(PriorityReplay):
                 replay = cfg.policy.other.replay_buffer
@@ -102,11 +102,15 @@ class offpolicy_data_fetcher(Random):
         while count:
             together = min(count, self._batches_at_once)
             drawn: list[Any] = [[buffer.draw(size, self.rng) for _ in range(together)] for buffer in self.buffers]
-            if on_any_rank(any(rows[0] is None for rows in drawn)):
+            if size != self._enough_for and on_any_rank(any(rows[0] is None for rows in drawn)):
                 ctx.train_data = None
                 self._note_miss()
                 return
             self._misses, count = 0, count - together
+            if in_group() and all(
+                type(each) is PriorityReplay for buffer in self.buffers for each in buffer.middleware
+            ):
+                self._enough_for = size  # such buffers never shrink, so the ranks need not agree again
             pairs = zip(self.buffers, drawn, strict=True)
             taken = [buffer.take(np.concatenate(rows), nstep=nstep, gamma=gamma) for buffer, rows in pairs]
             for start in range(0, together * size, size):
@@ -120,7 +124,7 @@ class offpolicy_data_fetcher(Random):
     def _batches_at_once(self) -> int:
         """Reading several small batches takes little longer than reading one, and gives the same ones."""
         buffer = self.buffers[0]
-        if self.views or not buffer.is_uniform or not len(buffer) or get_world_size() > 1:
+        if self.views or not buffer.is_uniform or not len(buffer) or (in_group() and self._enough_for != self._size):
             return 1
         return max(1, _BYTES_AT_ONCE // (self._size * buffer.storage.row_bytes))
 

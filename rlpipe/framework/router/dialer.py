@@ -3,12 +3,14 @@
 import logging
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from threading import Event, Thread
 from typing import Any
 
 import pynng
 
-from rlpipe.framework.router import secret, wire
+from rlpipe.framework.router import secret, transport, wire
 from rlpipe.framework.router.link import Link
 from rlpipe.framework.router.members import QUIET_SECONDS, Members
 from rlpipe.utils.errors import UsageError
@@ -29,8 +31,9 @@ class Dialer:
     One connection sends and another receives, so that a large message one way delays nothing the other way.
     """
 
-    def __init__(self, address: str, job_secret: bytes, members: Members) -> None:
-        self.address = address
+    def __init__(self, address: str, job_secret: bytes, members: Members, encrypts: bool = False) -> None:
+        self.address, self._encrypts = address, encrypts
+        self._misses = 0  # attempts without an answer, which take the host's addresses in turn
         self.link = members.new_link()
         self.ever_linked = False
         self._secret, self._members = job_secret, members
@@ -87,23 +90,43 @@ class Dialer:
             return self.link
 
     def _connect(self) -> "_Connection":
+        misses, addresses = self._misses, transport.resolved(self.address)
+        address, socket = addresses[misses % len(addresses)], self._open_socket()
+        try:
+            try:
+                socket.dial(transport.secure(socket, address, self._secret) if self._encrypts else address, block=False)
+            except (pynng.AddressInvalid, pynng.InvalidOperation, pynng.NotSupported) as error:
+                raise UsageError(f"Cannot attach to {self.address}: {error}; give tcp://HOST:PORT") from None
+            return _Connection(socket, self._secret)
+        except BaseException as error:
+            self._hang_up(socket)
+            self._misses = misses + 1
+            if self.ever_linked:
+                raise
+            if isinstance(error, _Denied):
+                raise UsageError(f"The job at {self.address} has another secret. {secret.advice()}") from None
+            if isinstance(error, _Broken) and (
+                why := transport.why_refused(self._probe, address, self._secret, self._encrypts)
+            ):
+                raise UsageError(f"The job at {self.address} {why}") from None
+            raise
+
+    def _open_socket(self) -> Any:
         with self._members.changed:
             if self._closed.is_set():
                 raise _Broken
             # The link resends, with its numbers. NNG's own resending would cross connections.
             socket = pynng.Req0(resend_time=-1, recv_max_size=wire.MAX_FRAME_BYTES, reconnect_time_min=200)
             self._sockets.add(socket)
+            return socket
+
+    @contextmanager
+    def _probe(self) -> Iterator[Any]:
+        socket = self._open_socket()
         try:
-            try:
-                socket.dial(self.address, block=False)
-            except (pynng.AddressInvalid, pynng.InvalidOperation, pynng.NotSupported) as error:
-                raise UsageError(f"Cannot attach to {self.address}: {error}; give tcp://HOST:PORT") from None
-            return _Connection(socket, self._secret)
-        except BaseException as error:
+            yield socket
+        finally:
             self._hang_up(socket)
-            if isinstance(error, _Denied) and not self.ever_linked:
-                raise UsageError(f"The job at {self.address} has another secret. {secret.advice()}") from None
-            raise
 
     def _hang_up(self, socket: Any) -> None:
         with self._members.changed:

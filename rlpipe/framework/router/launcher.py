@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import math
+import os
 import pickle
 import pkgutil
 import signal
@@ -21,6 +22,7 @@ import cloudpickle
 from rlpipe.framework.router.node import Place
 from rlpipe.framework.router.plan import LaunchOptions, plan
 from rlpipe.framework.router.secret import job_secret
+from rlpipe.utils.command import WORKER_VARIABLE
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.out_of_memory import GENERAL_ADVICE
 from rlpipe.utils.signals import Stopped, StopRequest, describe_exit
@@ -38,7 +40,8 @@ def run_workers(main: Callable[[], Any] | str, options: LaunchOptions, path: lis
     code = main if isinstance(main, str) else _pickled(main)
     stop = StopRequest()
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder, stop.listening("Stopping the workers"):
-        workers = [_Worker(place, Path(folder), {"main": code, "path": path}) for place in plan(options, Path(folder))]
+        places, orders = plan(options, Path(folder)), {"main": code, "path": path}
+        workers = [_Worker(place, Path(folder), orders, index) for index, place in enumerate(places)]
         try:
             _Job(workers, options, stop).oversee()
         finally:
@@ -66,8 +69,8 @@ def _pickled(main: Callable[[], Any]) -> bytes:
 
 
 class _Worker:
-    def __init__(self, place: Place, folder: Path, orders: dict[str, Any]) -> None:
-        self.place, self._orders = place, orders
+    def __init__(self, place: Place, folder: Path, orders: dict[str, Any], index: int) -> None:
+        self.place, self._orders, self._index = place, orders, index
         self._orders_path = folder / f"node-{place.node_id}.orders"
         self.process: subprocess.Popen[bytes] | None = None
         self.start_at: float | None = 0.0
@@ -103,7 +106,8 @@ class _Worker:
         self._orders_path.write_bytes(pickle.dumps({**self._orders, "place": self.place, "first": not self.started}))
         command = [sys.executable, "-m", "rlpipe.framework.router.worker", str(self._orders_path)]
         # In a session of its own, a worker gets a terminal's Ctrl-C from us alone, and so only once.
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        env = {**os.environ, WORKER_VARIABLE: str(self._index)}
+        self.process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, start_new_session=True)
         self.start_at, self.started = None, time.monotonic()
 
     def signal(self, number: int) -> None:

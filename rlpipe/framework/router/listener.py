@@ -13,7 +13,7 @@ from typing import Any
 
 import pynng
 
-from rlpipe.framework.router import secret, wire
+from rlpipe.framework.router import secret, transport, wire
 from rlpipe.framework.router.link import Link
 from rlpipe.framework.router.members import Members
 from rlpipe.utils.errors import UsageError
@@ -38,7 +38,7 @@ class _Context(pynng.Context):  # type: ignore[misc]
 
 
 class Listener:
-    def __init__(self, address: str, job_secret: bytes, members: Members) -> None:
+    def __init__(self, address: str, job_secret: bytes, members: Members, encrypts: bool = False) -> None:
         self._secret, self._members = job_secret, members
         self._connections: dict[int, _Connection] = {}
         self._removed: SimpleQueue[int] = SimpleQueue()
@@ -47,7 +47,8 @@ class Listener:
         # This runs on an NNG thread, where taking a lock or touching the socket can deadlock.
         self._socket.add_post_pipe_remove_cb(lambda pipe: self._removed.put(pipe.id))
         try:
-            self._socket.listen(address)
+            own = transport.resolved(address)[0]
+            self._socket.listen(transport.secure(self._socket, own, job_secret) if encrypts else own)
         except pynng.NNGException as error:
             self._socket.close()
             fix = "choose others with --ports" if isinstance(error, pynng.AddressInUse) else "check --address"

@@ -38,6 +38,7 @@ class Place:
     """Whether no other node was started with it or named to it."""
     labels: list[str] = field(default_factory=list)
     peer_timeout: float = 30.0
+    encrypt: bool = False
 
 
 class Message(NamedTuple):
@@ -75,9 +76,9 @@ class Router:
 
     def open(self) -> None:
         place, secret = self.place, job_secret()
-        self._listener = Listener(place.listen, secret, self._members)
+        self._listener = Listener(place.listen, secret, self._members, place.encrypt)
         log.info("NNG listen on %s", place.advertised or place.listen)
-        self._dialers = [Dialer(address, secret, self._members) for address in place.dial]
+        self._dialers = [Dialer(address, secret, self._members, place.encrypt) for address in place.dial]
         self._closed = Event()
         self._watchdog = Thread(target=self._watch, name="rlpipe-watch", daemon=True)
         self._watchdog.start()

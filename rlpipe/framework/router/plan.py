@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from rlpipe.framework.router.node import Place
+from rlpipe.framework.router.transport import resolved, tcp_url
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Count, Positive, PositiveCount, Settings
 
@@ -52,6 +53,8 @@ class LaunchOptions(Settings):
     """Seconds for which a linked node may be silent before it counts as gone."""
     max_restarts: Count = 3
     """How often in a row a crashed collector or evaluator is started again."""
+    encrypt: bool = False
+    """Use TLS over TCP, keyed from the job secret. Every launcher of a job needs it."""
 
     def each_node_id(self) -> list[int]:
         return _one_each(self.node_ids or [0], self.parallel_workers, "--node-ids")
@@ -85,6 +88,7 @@ def plan(options: LaunchOptions, private_folder: Path) -> list[Place]:
             alone=count == 1 and not options.attach_to,
             labels=options.labels,
             peer_timeout=options.peer_timeout,
+            encrypt=options.encrypt,
         )
         for index in range(count)
     ]
@@ -95,12 +99,8 @@ def linked(options: LaunchOptions, a: int, b: int) -> bool:
     return a != b and (options.topology == "mesh" or (options.topology == "star" and 0 in (a, b)))
 
 
-def tcp_url(host: str, port: int) -> str:
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-
-
 def free_ports(host: str, count: int) -> list[int]:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    family = socket.AF_INET6 if "[" in resolved(tcp_url(host, 0))[0] else socket.AF_INET
     try:
         with ExitStack() as stack:
             return [

@@ -39,6 +39,7 @@ from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.imports import folders_of
 from rlpipe.utils.machine import usable_cores
 from rlpipe.utils.signals import Stopped, StopRequest
+from rlpipe.utils.torchrun import watching_ranks
 
 log = logging.getLogger(__name__)
 
@@ -146,6 +147,7 @@ class Session:
                     "This process is one of several that torchrun started, but each would train by itself; "
                     "put the script's work inside `with rlpipe.utils.DistContext():`"
                 )
+            stack.enter_context(watching_ranks(self.settings.rank_timeout))
             check_pipeline()
             self._start_middleware()
             self._began = time.perf_counter()

@@ -1,6 +1,7 @@
 """The bundled algorithms, a file each."""
 
 from rlpipe.policy.algorithms.dqn import DQNPolicy as DQNPolicy
+from rlpipe.policy.algorithms.impala import IMPALAPolicy as IMPALAPolicy
 from rlpipe.policy.algorithms.ppg import PPGOffPolicy as PPGOffPolicy
 from rlpipe.policy.algorithms.ppo import PPOPolicy as PPOPolicy
 from rlpipe.policy.algorithms.sac import SACPolicy as SACPolicy

@@ -57,7 +57,8 @@ def is_alive(pid):
 class Proxy:
     """Forwards connections to `target`. It cuts one after `budget` bytes one way, and refuses all while `down`."""
 
-    def __init__(self, stack, target, budget=float("inf")):
+    def __init__(self, stack, target, budget=float("inf"), records=False):
+        self.traffic = [] if records else None
         self.budget, self.down, self.cuts = budget, False, 0
         self._target, self._sockets = host_and_port(target), []
         self._server = socket.create_server((LOOPBACK, 0))
@@ -92,6 +93,8 @@ class Proxy:
                 if (passed := passed + len(data)) > self.budget:
                     self.cuts += 1
                     break
+                if self.traffic is not None:
+                    self.traffic.append(data)
                 sink.sendall(data)
         _hang_up(source, sink)
 

@@ -18,6 +18,7 @@ BASES = {
     "ppg": {**ALGORITHMS["ppg"]},
     "sac": {**ALGORITHMS["sac"]},
     "td3": {**ALGORITHMS["td3"]},
+    "impala": {**ALGORITHMS["impala"]},
 }
 PRIORITY, FIXED_ALPHA = {"policy.priority": True}, {"policy.learn.auto_alpha": False}
 
@@ -50,6 +51,7 @@ REFUSED = {
 }
 EFFECTIVE = {
     "max_env_step": 208,
+    "async_mode": True,
     "checkpoint.train_freq": 2,
     "checkpoint.keep": (1, {"checkpoint.train_freq": 2}),
     "metrics.every_steps": 16,
@@ -102,7 +104,7 @@ EFFECTIVE = {
             "double": (False, {"policy.learn.learning_rate": 0.1}),
             "ignore_done": True,
             "loss": "huber",
-            "target_theta": 0.5,
+            **dict.fromkeys(["target_theta", "rho_clip_ratio", "c_clip_ratio"], 0.5),
             "grad_clip_type": "clip_value",
             "lr_schedule": "cosine",
             "clip_schedule": ("linear", {"policy.learn.clip_ratio": 1e-3}),
@@ -118,7 +120,7 @@ EFFECTIVE = {
 WITHOUT_BEARING = {
     *("exp_name", "rank_timeout", "snapshot.enabled", "snapshot.every_seconds", "policy.collect.n_episode"),
     *("policy.cuda", "policy.num_threads", "policy.tape", "policy.compile", "policy.device", "policy.storage"),
-    *("env.is_train", "env.noop_max", "env.auto_fire", "policy.init_from"),
+    *("env.is_train", "env.noop_max", "env.auto_fire", "policy.init_from", "policy.collect.batches_ahead"),
     *(f"env.manager.{key}" for key in ("workers", "step_timeout", "reset_timeout", "max_restarts")),
 }
 

@@ -48,6 +48,8 @@ class Leader(Side):
         self._batches: deque[tuple[int | None, _Member | None, dict[str, Any]]] = deque()
         self._evaluations: deque[Evaluation] = deque()
         self._on_policy = any(p.on_policy or isinstance(p, HasValues) for p in task.session.policies)
+        asked = (getattr(policy.settings.collect, "batches_ahead", 0) for policy in task.session.policies)
+        self._window = max(asked, default=0) or (1 if self._on_policy else _OFF_POLICY_WINDOW)
         self._collects_itself = task.has_role(Role.COLLECTOR)
         self._idle_envs = None if self._collects_itself else task.collector_envs
         self._learned = self._over = False
@@ -142,7 +144,7 @@ class Leader(Side):
             if Role.EVALUATOR in hello["roles"]:
                 self._warn_of_other_evaluators(link)
             member = self._members[link] = _Member(link, hello["roles"], hello["evaluates"])
-            window = 1 if self._on_policy or Role.COLLECTOR not in member.roles else _OFF_POLICY_WINDOW
+            window = self._window if Role.COLLECTOR in member.roles else 1
             welcome = {"incarnation": counts["joins"], "run_path": self.task.run_path, "warning": warning}
             self._update(member, credit=0 if self.task.finish else window, **welcome)
             counts["joins"] += 1

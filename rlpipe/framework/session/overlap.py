@@ -1,0 +1,168 @@
+"""`async_mode`: collecting the next rollout on a second thread, while the learner trains on this one.
+
+Both sides meet at the end of every iteration. So the lag is always one iteration, whichever side is faster, and
+between iterations, where snapshots are taken, nothing runs.
+"""
+
+import copy
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
+from threading import Event, Thread
+from typing import Any
+
+from rlpipe.compute.capture.captured import before_recording
+from rlpipe.envs.managers.base import EnvManager
+from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.scheduler import Role, SkipRest, Stage, run_stages
+from rlpipe.policy.base import Policy
+from rlpipe.policy.lagging import LaggingCopy, Sideline, sideline
+from rlpipe.utils.distributed import apart_from_ranks, totals
+from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_SWITCH_SECONDS = 2e-4  # Python's default of 5 ms is how long an env that has answered may wait for the GIL
+_GRACE_SECONDS = 5.0
+_COUNTED = ("env_step", "env_episode")
+
+
+def overlapped(stages: Sequence[Stage], overlap: Stage) -> list[Stage]:
+    """The stages of the main thread. The collector's, and any without a role between them, go to `overlap`."""
+    places = [index for index, stage in enumerate(stages) if stage.role is Role.COLLECTOR]
+    if not places:
+        raise UsageError("async_mode overlaps the middleware whose role is collector, but this pipeline has none")
+    span = stages[places[0] : places[-1] + 1]
+    assert isinstance(overlap.middleware, Overlap)
+    overlap.middleware.stages = aside = [stage for stage in span if stage.role in (Role.COLLECTOR, None)]
+    return [*(stage for stage in stages[: places[-1]] if stage not in aside), overlap, *stages[places[-1] + 1 :]]
+
+
+class Overlap:
+    """Stands where the collector stood. It hands over the rollout in hand, and has the next collected meanwhile."""
+
+    name = "waiting for the collector"
+    writes = ()
+
+    def __init__(self, policies: Sequence[Policy[Any]], envs: EnvManager | None) -> None:
+        self.stages: list[Stage] = []
+        self._copies, self._envs = [LaggingCopy(policy) for policy in policies], envs
+        self._in_hand: dict[str, Any] | None = None
+        self._thread = _SideThread()
+        self._side = Sideline({})
+
+    def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
+        if self._in_hand is None:
+            self._begin(ctx, 0)
+            self._finish()
+        assert self._in_hand is not None
+        rollout, self._in_hand = self._in_hand, None
+        self._hand_over(ctx, rollout)
+        self._begin(ctx, 1)
+        try:
+            with ExitStack() as stack:
+                stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+                sys.setswitchinterval(_SWITCH_SECONDS)
+                stack.callback(before_recording.reset, before_recording.set(self._thread.done.wait))
+                if not rollout["skips"]:
+                    yield
+                self._finish()
+        except BaseException:
+            self._abandon()
+            raise
+        if rollout["skips"]:
+            raise SkipRest
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"in_hand": self._in_hand, "copies": [each.state_dict() for each in self._copies]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._in_hand = state["in_hand"]
+        for each, saved in zip(self._copies, state["copies"], strict=True):
+            each.load_state_dict(saved)
+
+    def close(self) -> None:
+        self._thread.close()
+
+    def _begin(self, ctx: OnlineRLContext, ahead: int) -> None:
+        own = copy.copy(ctx)
+        own.total_step += ahead
+        own.trajectories, own.finished_episodes, own.collect_kwargs = None, [], dict(ctx.collect_kwargs)
+        self._side = Sideline({id(each.source): each.refreshed() for each in self._copies})
+        self._thread.start(partial(self._collect, own, self._side))
+        if self._envs:
+            self._envs.lend(self._thread.done.wait)
+
+    def _collect(self, ctx: OnlineRLContext, side: Sideline) -> None:
+        """This runs on the second thread, with its own copies of the context variables."""
+        before, reached_the_end = dict(vars(ctx)), list[object]()
+        sideline.set(side)
+        apart_from_ranks.set(True)
+        before_recording.set(None)
+        with ExitStack() as stack:
+            for policy in side.copies.values():
+                stack.enter_context(policy.compute_backend.running())
+            run_stages([*self.stages, Stage(reached_the_end.append)], ctx)
+        fields = {name: value for name, value in vars(ctx).items() if value is not before.get(name, before)}
+        fields |= {"finished_episodes": ctx.finished_episodes, "collect_kwargs": ctx.collect_kwargs}
+        counts = [fields.pop(name, before[name]) - before[name] for name in _COUNTED]
+        self._in_hand = {"fields": fields, "counts": counts, "train_iter": ctx.train_iter, "skips": not reached_the_end}
+
+    def _hand_over(self, ctx: OnlineRLContext, rollout: dict[str, Any]) -> None:
+        fields = dict(rollout["fields"])
+        ctx.keep(*fields.pop("_kept", ()))
+        vars(ctx).update(fields)
+        for name, count in zip(_COUNTED, totals(*rollout["counts"]), strict=True):
+            setattr(ctx, name, getattr(ctx, name) + int(count))
+        ctx.policy_lag = ctx.train_iter - rollout["train_iter"]
+
+    def _finish(self) -> None:
+        self._thread.join()
+        if self._envs:
+            self._envs.take_back()
+
+    def _abandon(self) -> None:
+        """The envs are about to be closed, so have the collector leave them after its present step."""
+        self._side.is_cancelled = True
+        if not self._thread.done.wait(_GRACE_SECONDS):
+            log.warning("The collector has not stopped within %g s; the run ends without it", _GRACE_SECONDS)
+        elif self._envs:
+            with suppress(UsageError):  # the first error is the one to report
+                self._envs.take_back()
+
+
+class _SideThread:
+    """One thread for the whole run, since some simulators must stay on one. A hung env does not keep Python alive."""
+
+    def __init__(self) -> None:
+        self.done = Event()
+        self.done.set()
+        self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._error: BaseException | None = None
+        Thread(target=self._serve, name="rlpipe-collect", daemon=True).start()
+
+    def start(self, work: Callable[[], None]) -> None:
+        self._error = None
+        self.done.clear()
+        self._work.put(partial(copy_context().run, work))
+
+    def join(self) -> None:
+        self.done.wait()
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        self._work.put(None)
+
+    def _serve(self) -> None:
+        while work := self._work.get():
+            try:
+                work()
+            except BaseException as error:
+                self._error = error
+            finally:
+                self.done.set()

@@ -1,0 +1,116 @@
+"""IMPALA: an actor-critic that corrects for its collectors' old weights with V-trace (Espeholt et al., 2018)."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from rlpipe import UsageError
+from rlpipe.data import Batch
+from rlpipe.envs import EnvDescription
+from rlpipe.functional import episode_continues, value_loss, vtrace
+from rlpipe.model import VAC, VACSettings, parameters_of
+from rlpipe.policy import (
+    LearnSettings,
+    Metrics,
+    OnPolicySettings,
+    Policy,
+    RolloutSettings,
+    UpdateStep,
+    actor_critic_outputs,
+    actor_critic_problem,
+    minibatches,
+)
+from rlpipe.utils.settings import Fraction, NonNegative, Positive, PositiveCount
+
+
+class IMPALALearnSettings(LearnSettings):
+    batch_size: PositiveCount = 256
+    learning_rate: Positive = 6e-4
+    value_weight: NonNegative = 0.5
+    """The weight of the value loss, which is half the squared error."""
+    entropy_weight: NonNegative = 0.01
+    """The weight of the entropy bonus."""
+    rho_clip_ratio: Positive = 1.0
+    """V-trace's limit on the importance ratio of a step's TD error (rho bar)."""
+    c_clip_ratio: Positive = 1.0
+    """V-trace's limit on the importance ratios that carry later errors back (c bar)."""
+
+
+class IMPALACollectSettings(RolloutSettings):
+    n_sample: PositiveCount = 256
+    gae_lambda: Fraction = 1.0
+    batches_ahead: PositiveCount = 2
+    """Rollouts that a collector may send before it waits for the learner. This bounds the policy lag."""
+
+
+class IMPALASettings(OnPolicySettings):
+    reward_norm: bool = True
+    model: VACSettings = Field(default_factory=VACSettings)
+    learn: IMPALALearnSettings = Field(default_factory=IMPALALearnSettings)
+    collect: IMPALACollectSettings = Field(default_factory=IMPALACollectSettings)
+
+
+class IMPALAPolicy(Policy[IMPALASettings]):
+    names = ("impala",)
+    Settings = IMPALASettings
+    Model = VAC
+    on_policy = True
+
+    def build(self) -> None:
+        if getattr(self.model, "state_size", 0) or self.settings.model.value_scale:
+            raise UsageError("IMPALA has no recurrent form and no value scale; remove policy.model.rnn and value_scale")
+        self.update = UpdateStep(self.model, self.settings.learn)
+
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        return {"action": actor_critic_outputs(self.model, inputs)[0].mode()}
+
+    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        distribution = actor_critic_outputs(self.model, inputs)[0]
+        action = distribution.sample(generator)
+        return {"action": action, "log_prob": distribution.log_prob(action)}
+
+    @torch.no_grad()
+    def targets(self, rollout: Batch) -> Batch:
+        """The rows of a `[steps, envs]` rollout, with V-trace's `value_target` and `advantage`."""
+        settings, shape, rows = self.settings, rollout.reward.shape, rollout.flatten()
+        distribution, value, _ = actor_critic_outputs(self.model, rows)
+        next_value = actor_critic_outputs(self.model, Batch(obs=rows.next_obs))[1]
+        value_target, advantage = vtrace(
+            self.reward_scale(rollout.reward),
+            value.view(shape),
+            next_value.view(shape),
+            (distribution.log_prob(rows.action) - rows.log_prob).exp().view(shape),
+            rollout.terminated & (not settings.learn.ignore_done),
+            episode_continues(rollout.terminated, rollout.truncated, rollout.stream),
+            settings.gamma,
+            settings.collect.gae_lambda,
+            settings.learn.rho_clip_ratio,
+            settings.learn.c_clip_ratio,
+        )
+        needed = rows.select("obs", "action_mask", "action")
+        return Batch(needed, value_target=value_target.flatten(), advantage=advantage.flatten())
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        learn = self.settings.learn
+        distribution, value, _ = actor_critic_outputs(self.model, batch)
+        policy_loss = -(distribution.log_prob(batch.action) * batch.advantage).mean()
+        critic_loss = value_loss(value, batch.value_target)
+        entropy = distribution.entropy().mean()
+        loss = policy_loss + learn.value_weight * critic_loss - learn.entropy_weight * entropy
+        return loss, {"loss": loss, "policy_loss": policy_loss, "value_loss": critic_loss, "entropy": entropy}
+
+    def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
+        """Each row is learned from once."""
+        for batch in minibatches(self.targets(data), self.settings.learn.batch_size, rng):
+            yield self.update(self.loss, batch)
+
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        distribution, value, _ = actor_critic_outputs(self.model, inputs)
+        return {**parameters_of(distribution), "value": value}
+
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        distribution, value, _ = actor_critic_outputs(self.model, inputs)
+        return actor_critic_problem(distribution, value, inputs, env)

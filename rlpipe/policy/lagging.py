@@ -1,0 +1,92 @@
+"""The copy of a policy that acts on the collector's thread under `async_mode`, while the original learns."""
+
+import copy
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from rlpipe.utils.errors import RunError, UsageError
+
+P = TypeVar("P")
+
+
+@dataclass
+class Sideline:
+    """What the collector's thread knows."""
+
+    copies: dict[int, Any]
+    """By the `id` of their originals."""
+    is_cancelled: bool = False
+
+
+sideline: ContextVar[Sideline | None] = ContextVar("sideline", default=None)
+
+
+def acting_copy(policy: P) -> P:
+    """The policy with which this thread may act."""
+    if (side := sideline.get()) is None:
+        return policy
+    if side.is_cancelled:
+        raise RunError("The learner has failed")
+    if id(policy) not in side.copies and not any(policy is each for each in side.copies.values()):
+        raise UsageError("Under async_mode, a middleware that acts must hold its policy as the attribute `policy`")
+    found: P = side.copies.get(id(policy), policy)
+    return found
+
+
+class LaggingCopy:
+    """It follows the weights and the settings, and those of the policy's own numbers and tensors that learning changes.
+
+    What acting changes stays in the copy, and is saved with it.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self._copy: Any = None
+        self._seen: dict[str, Any] = {}
+
+    def refreshed(self) -> Any:
+        """The copy, as the source is now."""
+        self._follow_attributes()
+        self._copy.model.load_state_dict(self.source.model.state_dict())
+        return self._copy
+
+    def state_dict(self) -> dict[str, Any]:
+        self._follow_attributes()
+        return {name: part for name, part in self._copy.state_dict().items() if name in ("compute_backend", "(data)")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._follow_attributes()
+        self._copy.load_state_dict(state)
+
+    def _follow_attributes(self) -> None:
+        source = self.source
+        if self._copy is None:
+            source.state_dict()  # which notes the first values, so that the copy knows which have changed
+            try:
+                self._copy = copy.deepcopy(source)
+            except (TypeError, RuntimeError) as error:
+                raise UsageError(f"async_mode acts with a copy of the policy, which cannot be made: {error}") from None
+        for key in self._copy.live_settings.changes.keys() | source.live_settings.changes.keys():
+            *path, name = key.split(".")
+            ours, theirs = (reduce(getattr, path, each.settings) for each in (self._copy, source))
+            setattr(ours, name, getattr(theirs, name))
+        self._copy.live_settings.changes = dict(source.live_settings.changes)
+        for name, value in vars(source).items():
+            if isinstance(value, int | float | np.ndarray | Tensor) and not _is_same(self._seen.get(name), value):
+                self._seen[name] = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
+                present = getattr(self._copy, name, None)
+                if isinstance(present, Tensor) and present.shape == getattr(value, "shape", None):
+                    present.detach().copy_(self._seen[name])  # in place, which keeps a tape that reads it
+                else:
+                    setattr(self._copy, name, copy.deepcopy(self._seen[name]))
+
+
+def _is_same(before: Any, now: Any) -> bool:
+    if isinstance(now, Tensor):
+        return isinstance(before, Tensor) and before.equal(now)
+    return bool(np.array_equal(before, now) if isinstance(now, np.ndarray) else before == now)
