@@ -11,13 +11,14 @@ from gymnasium.envs.classic_control import CartPoleEnv
 import rlpipe
 from rlpipe.framework import current_task
 
-ROLLOUT, WARM_UP, TIMED = 1024, 4, 8
+ROLLOUT, WARM_UP, TIMED = 128, 4, 8
 SETTINGS = {
     "env.stop_value": None,
     "env.kwargs.max_episode_steps": 500,
     "policy.eval.evaluator.eval_freq": 0,
     "policy.model.encoder_hidden_size_list": [256, 256],
-    "policy.learn.epoch_per_collect": 20,
+    "policy.collect.n_sample": ROLLOUT,  # few and long sleeps, since the system overshoots a short one
+    "policy.learn.epoch_per_collect": 250,
     "policy.compile": True,
 }
 

@@ -13,6 +13,7 @@ from rlpipe.data.batch import tree_map
 
 CPU = torch.device("cpu")
 
+_LARGE = 2**20  # numbers
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -30,7 +31,7 @@ def _as_tensor(device: torch.device, array: Any) -> Tensor:
     tensor = torch.from_numpy(np.asarray(array, order="C")) if type(array) is np.ndarray else torch.as_tensor(array)
     if (dtype := tensor.dtype) is torch.float64:
         tensor = tensor.float()
-    elif dtype is torch.uint8 and tensor.ndim >= 4:
+    if (dtype is torch.uint8 and tensor.ndim >= 4) or tensor.numel() >= _LARGE:
         _keep_freed_memory()
     if device is CPU and tensor.is_cpu:
         return tensor
@@ -49,7 +50,7 @@ def _as_float(obs: Tensor) -> Tensor:
 
 @cache
 def _keep_freed_memory() -> None:
-    """Have glibc reuse the large blocks that minibatches of images take.
+    """Have glibc reuse the large blocks that minibatches of images, or of thousands of rows, take.
 
     By default it returns them to the system after each update, and faulting them in again takes a fifth of the next.
     """
