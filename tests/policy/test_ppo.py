@@ -7,12 +7,14 @@ import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
+import rlpipe
 from rlpipe.data import Batch
 from rlpipe.framework.middleware import gae_estimator, multistep_trainer
 from rlpipe.model import VAC
 from rlpipe.policy import PPGOffPolicy, PPOPolicy
 from rlpipe.policy.actor_critic import estimate_advantages, state_values
 from tests.policy.helpers import Phasic, ValueIsObs, config, record_updates, rng, run, tensors
+from tests.shop import Shop
 from tests.toys import Counter
 
 COLLECT = {"n_sample": 6, "discount_factor": 0.5, "gae_lambda": 1}
@@ -223,3 +225,10 @@ def test_a_solved_task_stays_solved_by_default(seed):
     policy = PPOPolicy(cfg.policy)
     contexts = run(cfg, policy, [Naming] * 16, gae_estimator(cfg, policy), multistep_trainer(policy), iterations=12)
     assert min(ctx.trajectories.reward.mean() for ctx in contexts[6:]) > 0.95
+
+
+def test_the_value_scale_stays_within_what_rewards_explain_when_the_critic_drifts():
+    """This env's last observation lies beyond all others, so bootstrapping from it feeds on itself."""
+    changes = {"policy.collect.n_sample": 64, "policy.eval.evaluator.eval_freq": 0, "env.kwargs.price": 10}
+    result = rlpipe.train({"policy": {"type": "ppo"}}, env=Shop, overrides=changes, steps=2048)
+    assert rlpipe.load_policy(result).policy.value_scale <= 2 * 10 / (1 - 0.99)

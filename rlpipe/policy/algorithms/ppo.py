@@ -70,7 +70,7 @@ class PPOPolicy(Policy[PPOSettings]):
         if not hasattr(self.model, "value_scale"):
             self.model.register_buffer("value_scale", torch.ones(()))
         self.update = UpdateStep(self.model, self.settings.learn)
-        self.returns, self.least_value_scale = RunningMoments(), 1e-2
+        self.returns, self.rewards, self.least_value_scale = RunningMoments(), RunningMoments(), 1e-2
 
     @property
     def value_scale(self) -> Tensor:
@@ -113,8 +113,7 @@ class PPOPolicy(Policy[PPOSettings]):
         share = self.remaining if learn.clip_schedule == "linear" else 1
         clip = data.advantage.new_full((), learn.clip_ratio * share)
         if learn.value_norm:
-            self.returns.update(valid_rows(data.select("value_target", "valid").flatten()).value_target)
-            self.value_scale.copy_(self.returns.var.sqrt().clamp(min=self.least_value_scale))
+            self._adapt_value_scale(valid_rows(data.select("value_target", "reward", "valid").flatten()))
 
         rows = self._rows(data)
         for epoch in range(learn.epoch_per_collect):
@@ -140,6 +139,19 @@ class PPOPolicy(Policy[PPOSettings]):
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
         distribution, value, _ = actor_critic_outputs(self.model, inputs)
         return actor_critic_problem(distribution, value, inputs, env)
+
+    def _adapt_value_scale(self, rows: Batch) -> None:
+        """Follow the spread of the targets, but never grow past what the rewards can explain.
+
+        Targets bootstrap from the critic, so a critic that drifts would raise its own unit, and so drift faster.
+        """
+        self.returns.update(rows.value_target)
+        scale = self.returns.var.sqrt()
+        if "reward" in rows and self.settings.gamma < 1:
+            self.rewards.update(self.reward_scale(rows.reward))
+            limit = 2 * (self.rewards.var + self.rewards.mean.square()).sqrt() / (1 - self.settings.gamma)
+            scale = scale.minimum(limit.maximum(self.value_scale))
+        self.value_scale.copy_(scale.clamp(min=self.least_value_scale))
 
     def _rows(self, rollout: Batch) -> Batch:
         """What the loss needs of a rollout, a row for each transition."""
