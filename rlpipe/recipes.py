@@ -1,5 +1,6 @@
 """The standard pipelines, built from a config."""
 
+import logging
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from rlpipe.config.compile import compile_config
@@ -43,6 +45,8 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import set_pkg_seed
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators
 from rlpipe.utils.torchrun import DistContext
+
+log = logging.getLogger(__name__)
 
 Env = str | Callable[..., Any]
 
@@ -89,6 +93,15 @@ def train(
             keep_stored_defaults(loaded, out)
         _inherit_architecture(loaded)
         cfg = compile_config(loaded)
+        for name, value in cfg.env.kwargs.items():
+            if isinstance(value, np.ndarray) or (
+                isinstance(as_data(value), str) and not isinstance(value, str | os.PathLike)
+            ):
+                log.warning(
+                    "env.kwargs.%s is a %s, which a resume or an evaluation would get as a list or as text; "
+                    "pass it in env=functools.partial(...) instead",
+                    *(name, type(value).__name__),
+                )
     check_keywords(train, launch_options, LaunchOptions.model_fields, flattened(as_data(cfg)))
     if launch_options and not collectors:
         raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")

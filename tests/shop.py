@@ -37,6 +37,9 @@ class Shop(gymnasium.Env):
     def observe(self):
         return np.float32([self.price, self.level, self.luck])
 
+    def spoil(self):
+        self.luck *= 0.5
+
     def promote(self, by=1):
         self.level += by
         return self.level
@@ -58,6 +61,16 @@ class Talking(Shop):
 
     def observe(self):
         return {"numbers": super().observe(), "more": 1, "mission": "sell"}
+
+
+class Pendulum(Shop):
+    """Gymnasium has one of this name. It draws itself unasked, and sets its own time limit."""
+
+    def __init__(self, max_episode_steps=None):
+        super().__init__(price=max_episode_steps or 1)
+
+    def render(self):
+        return np.zeros((8, 8, 3), np.uint8)
 
 
 def broken():

@@ -10,8 +10,10 @@ from functools import partial
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from nbclient import NotebookClient
 
 import rlpipe
@@ -23,12 +25,21 @@ from rlpipe.run import Run
 from rlpipe.run.events import read_events
 from tests.framework.resuming import DQN, PPO, Crash, at_step, config, crash, outcome
 from tests.framework.router.helpers import LOOPBACK, Torchrun
-from tests.shop import Masked, Shop, Talking, broken, curriculum
+from tests.shop import Masked, Pendulum, Shop, Talking, broken, curriculum
 from tests.toys import Counter
 
 ONE = Shop()
 COST = {"env.info_keys": {"cost": "sum"}}
 QUICK = {"max_env_step": 96, "snapshot.every_seconds": None}
+
+
+class Counter3(Counter):
+    def __init__(self, length=3, space=Shop.observation_space):
+        super().__init__(length)
+        self.observation_space = space
+
+    def observe(self):
+        return super().observe().repeat(3)
 
 
 def train(*changes, algo=PPO, **arguments):
@@ -86,12 +97,28 @@ def test_a_curriculum_outlasts_a_resume_that_starts_new_episodes():
         seen.append((current_task().envs.get_attr("level"), current_task().envs.get_attr("price")))
         if ctx.total_step == 0:
             current_task().envs.call("promote")
+            current_task().envs.call("spoil")
             current_task().envs.set_attr("price", 5)
 
     seen = []
     run = train({"env.manager.type": "vector"}, middleware=[once])
     rlpipe.resume(run, steps=128, middleware=[once])
-    assert seen[-1] == ([1, 1], [5, 5])
+    rlpipe.resume(run, steps=160, middleware=[once], overrides={"env.manager.type": "base", "env.collector_env_num": 4})
+    assert seen[-3:] == [([1] * count, [5] * count) for count in (2, 4, 4)]
+
+
+@pytest.mark.parametrize("env", [Pendulum, "tests.shop:Pendulum"])
+def test_a_class_is_not_taken_for_a_registered_env_of_its_name(env):
+    run = rlpipe.resume(train({"env.kwargs.max_episode_steps": 2}, env=env), steps=128)
+    assert rlpipe.evaluate(run, video="film.gif").lengths == [5] * 10 and Path("film.gif").exists()
+
+
+def test_the_runs_kwargs_go_only_to_an_env_that_is_known_to_be_its_own(caplog):
+    short = {"env.kwargs.max_episode_steps": 2}
+    assert rlpipe.evaluate(train(short), env="tests.shop:Shop", episodes=1).lengths == [2]
+    assert rlpipe.evaluate(train(short, env=partial(Shop)), env=partial(Shop), episodes=1).lengths == [5]
+    train({"env.kwargs.price": np.array(2.0)})
+    assert "env.kwargs.price is a ndarray" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -99,6 +126,8 @@ def test_a_curriculum_outlasts_a_resume_that_starts_new_episodes():
     [
         ({}, {"env": Shop()}, r"must be a new one.*lambda: Shop"),
         ({}, {"env": lambda: ONE}, "same env twice"),
+        ({"env.manager.type": "vector"}, {"env": lambda: ONE}, "same env twice"),
+        ({}, {"eval_env": partial(Counter3, space=spaces.Discrete(3))}, "same spaces"),
         ({}, {"env": broken}, r"raised KeyError\('stock'\) at .*shop.py:\d+"),
         ({}, {"env": lambda: 3}, "Expected a gymnasium.Env"),
         ({}, {"env": "tests.shop:Shoppe"}, "module:Class"),
@@ -135,13 +164,6 @@ def test_what_cannot_be_found_again_is_asked_for(capsys):
 def test_best_is_scored_again_when_an_unnamed_env_has_changed():
     run = train(eval_env=lambda: Counter3(9))
     assert rlpipe.resume(run, steps=128, eval_env=lambda: Counter3(2)).summary["best_eval_return"] == 2
-
-
-class Counter3(Counter):
-    observation_space = Shop.observation_space
-
-    def observe(self):
-        return super().observe().repeat(3)
 
 
 def test_a_class_in_a_module_works_from_the_command_line_and_from_another_folder():

@@ -14,6 +14,7 @@ _ADDED_LATER |= {
     "precision",
     "storage",
     "async_mode",
+    "mask_method",
     "batches_ahead",
     "init_from",
     "eval_env_id",

@@ -7,7 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import gymnasium
+
 from rlpipe.envs.legacy import LegacyEnv
+from rlpipe.envs.spaces import masks
 from rlpipe.utils import arrays
 from rlpipe.utils.errors import UsageError
 
@@ -24,9 +27,24 @@ def owner_of(env: Any, name: str) -> Any:
     return env
 
 
+def mask_owner(env: Any) -> Any:
+    """The layer whose `action_masks()` holds for the env's own actions, or None."""
+    owner = owner_of(env, masks.METHOD)
+    if not callable(getattr(owner, masks.METHOD, None)):
+        return None
+    while env is not owner and isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.ActionWrapper) or env.action_space != env.env.action_space:
+            log.warning(
+                "%s changes the actions, so the env's action_masks() is not used; give it one too", type(env).__name__
+            )
+            return None
+        env = env.env
+    return owner
+
+
 @dataclass
 class Request:
-    """One `get_attr`, `set_attr` or `call`."""
+    """One `get_attr`, `set_attr` or `call`. `has` asks for an attribute, or with any `args` for a method."""
 
     kind: Literal["has", "get", "set", "call"]
     name: str
@@ -37,6 +55,8 @@ class Request:
     """Its place in the log, from 1. An env makes each change once."""
     step: int = 0
     """The manager's steps before it. -1 is before the envs were reset."""
+    after_reset: bool = False
+    """Whether the envs had been reset by then. A new env is reset first too, since that may define what it needs."""
     is_data: bool = False
     """Whether its arguments can be copied, saved and sent to another node."""
 
@@ -53,7 +73,7 @@ class Request:
     def apply(self, env: Any) -> Any:
         owner = owner_of(env, self.name)
         if self.kind == "has":
-            return owner is not None
+            return owner is not None and (not self.args or callable(getattr(owner, self.name)))
         if self.kind == "set":  # after a resume, the env may define it only later, in `reset`
             return setattr(env.unwrapped if owner is None else owner, self.name, *self.args)
         value = getattr(owner, self.name)

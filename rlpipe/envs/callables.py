@@ -1,20 +1,25 @@
 """Envs that have no Gymnasium id: a class, or any other callable that makes one."""
 
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import reduce
 from typing import Any
+from weakref import WeakValueDictionary
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import TimeLimit
 
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
 
 Factory = Callable[..., Any]
+
+_made: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class FactoryId(str):
@@ -34,7 +39,7 @@ def as_env_id(value: Any) -> Any:
     name = f"<{path.rpartition('.')[2].strip('<>')}>"
     with suppress(AttributeError, KeyError):
         if reduce(getattr, path.split("."), sys.modules[module or ""]) == value:
-            name = f"{module}:{path}"
+            name = f"{module}:{path}" + "()" * bool(_specs_named(path))  # which sets it apart from that id
     env_id = FactoryId(name)
     env_id.factory = value
     return env_id
@@ -50,11 +55,12 @@ def with_factory(env_id: str, key: str = "env") -> str:
     module, _, name = env_id.rpartition(":")
     if isinstance(env_id, FactoryId) or not (module or env_id.startswith("<")):
         return env_id
-    if any(name in (spec.id, spec.id.rpartition("-v")[0]) for spec in gymnasium.registry.values()):
+    defined = getattr(sys.modules.get(module), name.removesuffix("()").partition(".")[0], None)
+    if any(_comes_from(spec, module, defined) for spec in _specs_named(name)):
         return env_id
-    if hasattr(sys.modules.get(module), name.partition(".")[0]):
+    if defined is not None:
         found = FactoryId(env_id)
-        found.factory = import_name(env_id, f"The {key}")
+        found.factory = import_name(env_id.removesuffix("()"), f"The {key}")
         if hasattr(found.factory, "step") and not isinstance(found.factory, type):
             raise UsageError(f"{env_id} is one env, but each must be a new one; name its class or a function")
         return found
@@ -64,6 +70,18 @@ def with_factory(env_id: str, key: str = "env") -> str:
             f"In Python, pass it again as {key}=; to rlpipe eval, name it as --env module:Class"
         )
     return env_id
+
+
+def _specs_named(name: str) -> list[EnvSpec]:
+    return [spec for spec in gymnasium.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
+
+
+def _comes_from(spec: EnvSpec, module: str, defined: object) -> bool:
+    """Whether that module may have registered the id, rather than only define a class of the same name."""
+    entry = spec.entry_point or spec.vector_entry_point
+    source = entry if isinstance(entry, str) else getattr(entry, "__module__", module)
+    packages = {re.split("[.:]", each)[0] for each in (module, getattr(defined, "__module__", module))}
+    return defined is None or re.split("[.:]", source)[0] in packages
 
 
 def takes(factory: Factory, name: str) -> bool:
@@ -88,6 +106,12 @@ def call_factory(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
         ) from error
     if not hasattr(env, "step"):
         raise UsageError(f"Expected a gymnasium.Env from {env_id}, but it returned {env!r:.80}; have it return the env")
+    inner = getattr(env, "unwrapped", env)
+    if _made.get(id(inner)) is inner:
+        raise UsageError(
+            f"{env_id} returned the same env twice; have each call make a new one, as lambda: MyEnv() does"
+        )
+    _made[id(inner)] = inner
     if limit in (None, -1):
         return env
     if not isinstance(env, gymnasium.Env):

@@ -38,7 +38,7 @@ _EXTRAS = {"Box2D": "box2d", "MuJoCo": "mujoco"}  # as Gymnasium names what is m
 
 def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
     """Make one env in this process. One that is meant for workers is tried in a worker first, which can be killed."""
-    settings = EnvSettings.parse(cfg := _resolved(cfg), "env")
+    settings = EnvSettings.parse(cfg := with_callable(cfg), "env")
     if settings.manager.type == "subprocess" or settings.manager.max_restarts:
         with closing(SubprocessEnvManager([partial(_make_single, cfg)], cfg.get("manager"))) as trial:
             _ = trial.description
@@ -50,19 +50,19 @@ def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
 @contextmanager
 def trial_env(cfg: Mapping[str, Any]) -> Iterator[EnvDescription]:
     """Make an env for the length of the block, to learn its spaces."""
-    is_vector = _has_only_vector_form(EnvSettings.parse(cfg := _resolved(cfg), "env"))
+    is_vector = _has_only_vector_form(EnvSettings.parse(cfg := with_callable(cfg), "env"))
     with closing(make_manager(cfg, 1) if is_vector else make_env(cfg)) as env:
         yield env.description
 
 
 def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) -> EnvManager:
     """The manager that `env.manager.type` names. Only for `training` do Atari envs clip rewards and end at a life."""
-    manager = _manager({**_resolved(cfg), "is_train": training}, count, training)
+    manager = _manager({**with_callable(cfg), "is_train": training}, count, training)
     manager.configure(EnvSettings.parse(cfg, "env"))
     return manager
 
 
-def _resolved(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
+def with_callable(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
     """The section with its callable found here, since a worker has neither the script nor the notebook."""
     settings = EnvSettings.parse(cfg, "env")
     if settings.env_id is None:
@@ -108,7 +108,7 @@ def _has_only_vector_form(settings: EnvSettings) -> bool:
 
 
 def _make_single(cfg: Mapping[str, Any]) -> EnvAdapter:
-    settings = EnvSettings.parse(_resolved({**cfg, "manager": {}}), "env")
+    settings = EnvSettings.parse(with_callable({**cfg, "manager": {}}), "env")
     wrappers = _wrappers(settings)
     if _has_only_vector_form(settings):
         raise UsageError(

@@ -68,6 +68,8 @@ class EnvSettings(Settings):
     """Numbers in `info` to log, each as its `sum`, `mean`, `max`, `min` or `last` over an episode: `{cost: sum}`."""
     obs_keys: Annotated[list[str], Field(min_length=1)] | None = None
     """The parts of a Dict observation that the policy sees. Left out, all."""
+    mask_method: bool = True
+    """Take action masks from the env's `action_masks()`, if it has that method."""
     wrappers: list[str | dict[str, Any]] = Field(default_factory=list)
     """Applied in order: `Name` of `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
     channel_axis: ChannelAxis = "auto"

@@ -116,10 +116,19 @@ def _env_section(run: Run, trained: TrainedPolicy, env: object, overrides: Mappi
     section = dict(config.get("env", {}))
     section["env_id"] = section.get("env_id") or trained.env.env_id
     env_id = EnvSettings.parse({"env_id": env}, "env").env_id
-    if env_id is None or env_id not in (trained.env.env_id, section["env_id"]):
-        section = evaluation_env(section if env_id is None else {**section, "eval_env_id": env_id})
-    else:
+    if env_id is None:
+        section = evaluation_env(section)
+    elif _is_same_env(env_id, [trained.env.env_id, section["env_id"]]):
         section |= {"env_id": env_id, "eval_env_id": None}
+    else:
+        if section.get("kwargs"):
+            log.info("The run's env.kwargs, %s, are not passed to %s", section["kwargs"], env_id)
+        section = evaluation_env({**section, "eval_env_id": env_id})
     if section["env_id"] is None:
         raise UsageError(f"{run.path} was trained on an env that has no Gymnasium id; name one with --env, or env=")
     return with_env_overrides(section, overrides)
+
+
+def _is_same_env(env_id: str, names: list[str | None]) -> bool:
+    """A script's class may since have moved to a module. Two lambdas or partials are never known to be the same."""
+    return not env_id.startswith("<") and bool({env_id, f"__main__:{env_id.rpartition(':')[2]}"} & set(names))

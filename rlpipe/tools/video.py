@@ -16,7 +16,7 @@ import numpy as np
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.callables import FactoryId, takes
-from rlpipe.envs.factory import make_env
+from rlpipe.envs.factory import make_env, with_callable
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.utils.errors import RunError, UsageError
@@ -111,7 +111,7 @@ class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
 @contextmanager
 def filmed_env(env_cfg: Mapping[str, Any], video: Video) -> Iterator[EnvManager]:
     """A manager of one env, whose first episode goes to `video`."""
-    env_id = env_cfg["env_id"]
+    env_id = with_callable({**env_cfg, "manager": {}})["env_id"]
     mode = (
         {"render_mode": "rgb_array"}
         if not isinstance(env_id, FactoryId) or takes(env_id.factory, "render_mode")

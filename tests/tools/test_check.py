@@ -39,6 +39,7 @@ def test_a_sound_env_has_no_finding(env):
             spoilt(lambda env, obs: {"obs": obs + np.float32([0, 200, 0])}),
             ["obs[1] was 200, outside its bounds", "obs reaches 200"],
         ),
+        (spoilt(lambda env, obs: {"obs": obs - np.float32([0, 200, 0])}), ["obs[1] was -200", "obs reaches 200"]),
         (spoilt(lambda env, obs: {"reward": 1e4}), ["Rewards reach 1e+04"]),
         (spoilt(lambda env, obs: {"reward": 0}), ["Every reward was 0"]),
         (spoilt(lambda env, obs: {"truncated": False, "obs": obs.clip(-9, 9)}), ["No episode ended"]),

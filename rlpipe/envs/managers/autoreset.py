@@ -16,7 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rlpipe.data.batch import holds_tensors, to_arrays
 from rlpipe.data.columns import like
-from rlpipe.envs.attributes import Request
+from rlpipe.envs.attributes import Request, mask_owner
 from rlpipe.envs.infos import Columns, read_batched
 from rlpipe.envs.managers.base import Step
 from rlpipe.envs.spaces import masks, records
@@ -80,7 +80,7 @@ class Driver:
         """If the env's observations are tensors, one of them, to show their device."""
         self.valid: Array | None = None
         """Without `keeps_in_step`, which envs' last step did more than reset them."""
-        self._warned = False
+        self._warned = self._has_reset = False
 
     @cached_property
     def description(self) -> EnvDescription:
@@ -88,7 +88,9 @@ class Driver:
         found = EnvDescription(env_id, with_keys(env.single_observation_space, self._obs_keys), env.single_action_space)
         masked = found.may_have_mask_in_info and masks.KEY in self._seeded_reset(0)[1]
         may_ask = found.may_have_mask_in_info and self._reads_mask_method and not masked
-        by_method = may_ask and all(self.serve(Request("has", masks.METHOD)))
+        by_method = may_ask and all(self.serve(Request("has", masks.METHOD, (True,))))
+        if by_method and isinstance(env.unwrapped, SyncVectorEnv):
+            by_method = mask_owner(env.unwrapped.envs[0]) is not None
         found = replace(found, mask_in_info=masked or by_method)
         found.mask_from_method = by_method
         found.running_statistics = running_statistics(env)
@@ -107,6 +109,8 @@ class Driver:
 
     def serve(self, request: Request) -> list[Any]:
         """The answer of each env of a `SyncVectorEnv` or `AsyncVectorEnv`, or else that of the vector env itself."""
+        if request.after_reset and not self._has_reset:
+            self._seeded_reset(0)
         self.changes, env = max(self.changes, request.number), self.env.unwrapped
         chosen = [index for index in request.indices or range(env.num_envs) if index < env.num_envs]
         if isinstance(env, SyncVectorEnv):
@@ -213,6 +217,7 @@ class Driver:
             env.closed = True
 
     def _seeded_reset(self, seed: Any) -> tuple[Any, dict[str, Any]]:
+        self._has_reset = True
         return self.env.reset() if self._is_envpool else self.env.reset(seed=seed)
 
     @property
@@ -282,7 +287,7 @@ class _AtariDriver(Driver):
 
     def start(self, seeds: Sequence[int]) -> tuple[Any, dict[str, Any]]:
         seed: Any = np.array(seeds) >> 1
-        _ = self.description
+        _, self._has_reset = self.description, True
         return self._note(*self.env.reset(seed=seed))
 
     def _games_over(self, terminated: Array, truncated: Array, info: dict[str, Any]) -> Array:

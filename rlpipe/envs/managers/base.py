@@ -4,6 +4,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -102,6 +103,7 @@ class EnvManager(ABC):
     is_idle = False
     """Whether these envs only stand in for those that other nodes step."""
     _loan: _Loan | None = None
+    _has_reset = False
     _steps = 0  # since `reset`
     _columns: Columns = {}  # noqa: RUF012 (it is only ever replaced)
 
@@ -112,7 +114,7 @@ class EnvManager(ABC):
     def configure(self, settings: EnvSettings) -> None:
         """Follow the config's `env` section in what does not concern making an env."""
         self.seed_bits, self.info_keys = settings.seed_bits, settings.info_keys
-        self.reads_mask_method = not settings.compat_0_1
+        self.reads_mask_method = settings.mask_method and not settings.compat_0_1
 
     def seeds(self, sequence: np.random.SeedSequence) -> list[int]:
         """Draw a seed for each env, for `reset`."""
@@ -178,13 +180,17 @@ class EnvManager(ABC):
                 loan.queued.append(request.copy())
                 return []
             self.take_back()
-        found = self._serve(Request("has", request.name, indices=request.indices))
+        request.after_reset |= self._has_reset or self.is_idle
+        found = self._serve(replace(request, kind="has", args=(True,) * (request.kind == "call"), kwargs={}, number=0))
         if not all(found):
-            who = f"Env {(request.indices or range(self.num_envs))[found.index(False)]}" if any(found) else "No env"
-            raise UsageError(
-                f"{who} of {self.description.name} {'lacks the' if any(found) else 'has an'} attribute "
-                f"{request.name!r}; check the name, and define it in the env's __init__"
+            what = f"{'a method' if request.kind == 'call' else 'an attribute'} {request.name!r}"
+            index = (request.indices or range(self.num_envs))[found.index(False)]
+            problem = (
+                f"Env {index} of {self.description.name} lacks"
+                if any(found)
+                else f"No env of {self.description.name} has"
             )
+            raise UsageError(f"{problem} {what}; check the name, and define it in the env's class or its __init__")
         if self.is_idle and request.kind != "set":
             _warn_of_idle_envs()
         if request.kind == "get":
@@ -276,6 +282,7 @@ class EnvManager(ABC):
 
     def _begin(self) -> None:
         self._steps, self._tally = 0, Tally(self.info_keys, self.num_envs)
+        self._has_reset = True
         self.changes.shift(None)
 
     def _serve(self, request: Request) -> list[Any]:

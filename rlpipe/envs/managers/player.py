@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from rlpipe.envs.adapter import EnvAdapter
-from rlpipe.envs.attributes import Request, owner_of
+from rlpipe.envs.attributes import Request, mask_owner, owner_of
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.description import EnvDescription
@@ -46,6 +46,7 @@ class Player:
         self._score, self._length = 0.0, 0
         self._origin: int | Mapping[str, Any] = 0  # the last full reset's seed, or the RNG state before it
         self._actions: list[Any] = []
+        self._has_reset = False
         self._changes = 0  # the number of the last that it has made
         self.info: Mapping[str, Any] = {}
         """What the last `step` or `reset` returned."""
@@ -54,7 +55,7 @@ class Player:
         """Return the env's full description. This may reset the env, to see whether its info has an action mask."""
         may_mask = self._game is None and self.description.may_have_mask_in_info
         masked = may_mask and masks.KEY in self._checked(self.env.reset(seed=0))[1]
-        by_method = may_mask and not masked and reads_mask_method and owner_of(self.env, masks.METHOD) is not None
+        by_method = may_mask and not masked and reads_mask_method and mask_owner(self.env) is not None
         found = replace(self.description, mask_in_info=masked or by_method)
         found.mask_from_method = by_method
         found.running_statistics = running_statistics(self.env)
@@ -69,6 +70,8 @@ class Player:
 
     def serve(self, index: int, request: Request) -> Any:
         """Do what is asked of the env of that index."""
+        if request.after_reset and not self._has_reset:
+            self.reset(0)
         self._changes = max(self._changes, request.number)
         return request.copy().apply(self.env) if request.is_for(index) else None
 
@@ -84,7 +87,7 @@ class Player:
         return self._game is not None and self._game.goes_on
 
     def reset(self, seed: int | None = None) -> Any:
-        self._score, self._length = 0.0, 0
+        self._score, self._length, self._has_reset = 0.0, 0, True
         if seed is not None or not self.between_lives:
             self._origin, self._actions = self._random_state() if seed is None else seed, []
         obs, self.info = self._checked(self.env.reset(seed=seed))

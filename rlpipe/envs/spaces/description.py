@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlpipe.data.batch import Batch, leaves
+from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.actions import ActionCodec
 from rlpipe.envs.spaces.checks import ValueCheck, check_form
-from rlpipe.envs.spaces.observations import ChannelAxis, ObservationCodec, observation_codec
+from rlpipe.envs.spaces.observations import ChannelAxis, ObservationCodec, in_order, observation_codec
 from rlpipe.envs.spaces.records import Array, Space
 from rlpipe.envs.spaces.serialization import space_from_json, space_to_json
 from rlpipe.utils.errors import UsageError
@@ -165,8 +165,12 @@ class EnvDescription:
             )
 
     @property
-    def _layout(self) -> list[tuple[str, tuple[int, ...]]]:
-        return sorted((path, leaf.shape) for path, leaf in leaves(self.observations.zeros(1)))
+    def _layout(self) -> list[tuple[tuple[int, ...], bool, bool]]:
+        """The shape of each encoded part, whether it is one-hot, and whether it is pixels that get scaled."""
+        return [
+            (x.shape, x.dtype == bool, x.dtype == np.uint8 and x.ndim == 4)
+            for x in in_order(self.observations.zeros(1))
+        ]
 
     @cached_property
     def _value_check(self) -> ValueCheck:

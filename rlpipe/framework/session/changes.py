@@ -18,7 +18,16 @@ UNNAMED = "unnamed_env"
 """In a task whose env was passed as a callable, which may have changed unseen."""
 
 _OPTIMIZER = "policy.learn.optimizer"
-_FIXED = ("seed", "policy.type", "policy.model", _OPTIMIZER, "env.env_id", "env.channel_axis", "env.obs_keys")
+_FIXED = (
+    "seed",
+    "policy.type",
+    "policy.model",
+    _OPTIMIZER,
+    "env.env_id",
+    "env.channel_axis",
+    "env.obs_keys",
+    "env.mask_method",
+)
 _FOUND_LATER = ("env.env_id", *(f"policy.model.{key}" for key in ("obs_shape", "action_shape", "action_space")))
 """Null in the config of a script that makes its own envs."""
 _OPTIONAL = (

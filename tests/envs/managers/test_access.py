@@ -12,7 +12,7 @@ import pytest
 import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from rlpipe import UsageError
+from rlpipe import RunError, UsageError
 from rlpipe.data.batch import to_arrays
 from rlpipe.envs import EnvsRestarted, SerialEnvManager, SubprocessEnvManager, VectorEnvManager
 from rlpipe.utils import arrays
@@ -52,7 +52,7 @@ def test_attributes_are_read_set_and_called_through_wrappers(manage):
     envs.set_attr("price", [1, 2, 3])
     assert envs.get_attr("price") == [[1, 2, 3]] * 3
     for reach in (envs.get_attr, envs.call, lambda name: envs.set_attr(name, 1)):
-        with pytest.raises(UsageError, match=r"No env .* has an attribute 'prise'"):
+        with pytest.raises(UsageError, match=r"No env .* has an? (attribute|method) 'prise'"):
             reach("prise")
     assert envs.get_attr("level") == [2, 2, 2]
 
@@ -127,6 +127,7 @@ def test_a_restarted_worker_gets_every_change_once(stack):
     envs.reset([0, 1])
     envs.set_attr("price", 3.0)
     envs.call("promote")
+    envs.call("spoil")
     envs.step(ONES[:2])
     Path("crash").touch()
     with pytest.raises(EnvsRestarted) as restart:
@@ -155,3 +156,33 @@ def test_values_that_were_overwritten_before_the_present_episodes_are_forgotten(
         envs.set_attr("price", step)
         envs.step(ONES[:1])
     assert [each.args[0] for each in envs.own_state(envs.state_dict())["requests"]] == [49, 50, 51]
+
+
+def test_a_value_is_kept_for_a_call_that_may_have_used_it_and_a_failed_call_is_not():
+    envs = SerialEnvManager([Shop])
+    for change in (
+        partial(envs.set_attr, "level", 1),
+        partial(envs.call, "promote"),
+        partial(envs.set_attr, "level", 7),
+    ):
+        change()
+    with pytest.raises(RunError):
+        envs.call("promote", "by text")
+    with pytest.raises(UsageError, match="a method 'price'"):
+        envs.call("price")
+    assert [(each.kind, each.args) for each in envs.own_state()["requests"]] == [
+        ("set", (1,)),
+        ("call", ()),
+        ("set", (7,)),
+    ]
+
+
+def test_a_mask_is_not_read_through_a_wrapper_that_changes_actions_nor_from_an_array(caplog):
+    class Listed(Shop):
+        action_masks = np.ones(2)
+
+    def flipped():
+        return gymnasium.wrappers.TransformAction(Masked(), lambda action: 1 - action, None)
+
+    assert not any(SerialEnvManager([make]).description.masked for make in (Listed, flipped))
+    assert "TransformAction changes the actions" in caplog.text

@@ -29,6 +29,7 @@ REFUSED = {
     "env.channel_axis": "first",
     "env.frame_stack": 2,
     "env.obs_keys": ["image"],
+    "env.mask_method": False,
     "env.info_keys": ({"cost": "sum"}, {"env.env_id": "tests.shop:Shop"}),
     "policy.type": "ppo",
     "policy.learn.optimizer": "sgd",

@@ -62,6 +62,12 @@ def test_weights_that_do_not_fit_are_refused_before_a_folder_is_made(changes, me
     assert not (tmp_path / "new").exists()
 
 
+def test_untrained_weights_are_warned_of(caplog):
+    source = crashed(config(PPO), 16, "source")
+    rlpipe.train(config(PPO, QUICK), init_from=source)
+    assert "best.safetensors has untrained weights" in caplog.text
+
+
 def test_a_resume_needs_the_source_only_to_start_over():
     cfg = config(PPO, {"max_env_step": 160, "policy.init_from": rlpipe.train(config(PPO, QUICK), out="source").path})
     rlpipe.train(cfg, out="whole")
