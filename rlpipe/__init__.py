@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from rlpipe.recipes import resume, train
     from rlpipe.tools.check import check_env
     from rlpipe.tools.evaluate import evaluate
+    from rlpipe.tools.report.files import report
+    from rlpipe.tools.sweep.experiment import sweep
     from rlpipe.tools.trained import load_policy
 
 # By default torch's idle threads spin 30 times as long, which starves other runs.
@@ -17,13 +19,15 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 __version__ = "0.1.0"
-__all__ = ["RunError", "UsageError", "check_env", "evaluate", "load_policy", "resume", "train"]
+__all__ = ["RunError", "UsageError", "check_env", "evaluate", "load_policy", "report", "resume", "sweep", "train"]
 __getattr__ = lazy_exports(
     __name__,
     {
         "rlpipe.recipes": ["resume", "train"],
         "rlpipe.tools.check": ["check_env"],
         "rlpipe.tools.evaluate": ["evaluate"],
+        "rlpipe.tools.report.files": ["report"],
+        "rlpipe.tools.sweep.experiment": ["sweep"],
         "rlpipe.tools.trained": ["load_policy"],
     },
 )

@@ -34,7 +34,7 @@ from rlpipe.framework.session.fine_tuning import architecture, weights_file
 from rlpipe.policy.actor_critic import HasValues
 from rlpipe.policy.base import Policy, label
 from rlpipe.policy.registry import algorithm, find_code
-from rlpipe.policy.settings import PolicySettings
+from rlpipe.policy.settings import EvaluatorSettings, PolicySettings
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin
 from rlpipe.run.weights import load_weights
@@ -91,7 +91,7 @@ def train(
         loaded = load_config(config, {**(overrides or {}), **given})
         if resume and out is not None:
             keep_stored_defaults(loaded, out)
-        _inherit_architecture(loaded)
+        inherit_architecture(loaded)
         cfg = compile_config(loaded)
         for name, value in cfg.env.kwargs.items():
             if isinstance(value, np.ndarray) or (
@@ -167,7 +167,7 @@ def _check_passed_again(run: Run, origin: Origin, absent: list[str]) -> None:
         )
 
 
-def _inherit_architecture(config: Any) -> None:
+def inherit_architecture(config: Any) -> None:
     """Fill in the keys of `policy.model` that a config leaves out, from the weights that it starts from."""
     source = PolicySettings.parse({"init_from": lookup(config, "policy.init_from")}, "policy").init_from
     with suppress(UsageError):  # the session refuses such a source, unless it resumes and needs none
@@ -214,7 +214,11 @@ def _cast(cfg: Any, collectors: int, options: dict[str, Any]) -> tuple[dict[str,
     if options.get("attach_to"):
         options = {"topology": "alone", "node_ids": 1000 * (1 + secrets.randbelow(10**6)), **options}
     else:
-        roles = [Role.LEARNER, *[Role.EVALUATOR] * bool(cfg.policy.eval.evaluator.eval_freq), *roles]
+        roles = [
+            Role.LEARNER,
+            *[Role.EVALUATOR] * bool(EvaluatorSettings.parse(cfg.policy.eval.evaluator).pace[1]),
+            *roles,
+        ]
     options = {"topology": "star", **options, "parallel_workers": len(roles)}
     return options, dict(zip(LaunchOptions.parse(options).each_node_id(), roles, strict=True))
 

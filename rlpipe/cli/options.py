@@ -23,8 +23,10 @@ def whole_number(least: int) -> Callable[[str], int]:
     return parse
 
 
-def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a preset, or a .yaml, .json, .toml or .py file")
+def add_config_arguments(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    parser.add_argument(
+        "config", nargs="*" if several else "?", metavar="CONFIG", help="a preset, or a .yaml, .json, .toml or .py file"
+    )
     parser.add_argument("--algo", help="dqn, ppo, ppg, impala, sac, td3, or module:Class for your own (policy.type)")
     parser.add_argument(
         "--env", metavar="ID", help="a Gymnasium id, or module:Id or module:Class for your own env (env.env_id)"

@@ -1,22 +1,34 @@
-"""Write an HTML report of the learning curves, timings and settings of one or more runs."""
+"""Compare runs: learning curves, scores with their intervals, timings and settings."""
 
 import argparse
 
+from rlpipe.utils.errors import UsageError
 from rlpipe.utils.terminal import print_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "runs", nargs="+", metavar="RUN", help="run folders; those that differ only in seed are grouped"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="runs, or folders of them; those that differ only in seed are grouped")
+    add(
         "--out",
+        action="append",
+        default=[],
         metavar="FILE.html",
-        help="the file to write (default: report.html in a single run's folder, else in the current one)",
+        help="an .html, .md, .tex, .svg or .csv file; may be repeated (default: report.html, in a single RUN or here)",
+    )
+    add("--csv", metavar="FILE", help="a .csv file, with a row for each group")
+    add(
+        "--metric",
+        default="eval_return",
+        metavar="NAME",
+        help="the metric that is a run's score (default: eval_return)",
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlpipe.tools.report import write_report
+    from rlpipe.tools.report.files import report
 
-    print_path(write_report(args.runs, args.out))
+    if args.csv and not args.csv.lower().endswith(".csv"):
+        raise UsageError(f"--csv is {args.csv}, but it should end in .csv")
+    for path in report(args.runs, out=[*args.out, *filter(None, [args.csv])], metric=args.metric):
+        print_path(path)

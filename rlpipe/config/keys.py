@@ -14,6 +14,8 @@ _ADDED_LATER |= {
     "precision",
     "storage",
     "async_mode",
+    "trackers",
+    "eval_every_steps",
     "mask_method",
     "batches_ahead",
     "init_from",

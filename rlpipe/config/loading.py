@@ -108,7 +108,9 @@ def _copy_into(copy: dict[str, Any], section: Mapping[Any, Any], prefix: str) ->
 
 def _is_ours(section: str) -> bool:
     """Whether the keys in `section` are ours to interpret, unlike an env's arguments and the user's own sections."""
-    return section.partition(".")[0] in TOP_LEVEL_KEYS and not section.startswith(("env.kwargs.", "env.info_keys."))
+    return section.partition(".")[0] in TOP_LEVEL_KEYS and not section.startswith(
+        ("env.kwargs.", "env.info_keys.", "trackers.")
+    )
 
 
 def _locate(name: str) -> Path:

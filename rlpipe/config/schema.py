@@ -1,11 +1,13 @@
 """The top level of a config. The `env` and `policy` sections have their schemas beside their code."""
 
 from functools import cache
+from typing import Annotated, Any
 
-from pydantic import Field, create_model
+from pydantic import BeforeValidator, Field, create_model
 
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.settings import PolicySettings
+from rlpipe.utils.imports import as_name
 from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount, Settings
 
 
@@ -39,6 +41,8 @@ class RunSettings(Settings):
     """Collect the next rollout on a second thread while the learner trains, with weights that are one iteration old."""
     rank_timeout: Positive = 600.0
     """Seconds without progress on any DDP rank after which the job ends; also the wait for a job's last evaluation."""
+    trackers: list[Annotated[str | dict[str, Any], BeforeValidator(as_name)]] = Field(default_factory=list)
+    """Where else metrics go: `wandb`, `mlflow` or `module:Class`, alone or mapped to keyword arguments."""
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     metrics: MetricsSettings = Field(default_factory=MetricsSettings)
     snapshot: SnapshotSettings = Field(default_factory=SnapshotSettings)

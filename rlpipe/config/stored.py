@@ -15,7 +15,7 @@ _ADDED = ("env.channel_axis", "env.compat_0_1", "policy.learn.kl_guard", "policy
 """The keys whose default is not what runs of version 0.1 did."""
 
 _UNUSED_IN_0_1: dict[str, Any] = {"policy.learn.optimizer": "adam", "policy.device": None, "policy.precision": "fp32"}
-_UNUSED_IN_0_1 |= {"policy.storage": "host", "async_mode": False}
+_UNUSED_IN_0_1 |= {"policy.storage": "host", "async_mode": False, "trackers": []}
 """Keys that its configs could hold to no effect, with the value that does what it did."""
 
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rlpipe.framework.job import launch
     from rlpipe.framework.runtime import Task, current_task, task
     from rlpipe.framework.scheduler import Role, SkipRest
+    from rlpipe.framework.session.trackers import Tracker
 
 __all__ = [
     "Context",
@@ -17,6 +18,7 @@ __all__ = [
     "Role",
     "SkipRest",
     "Task",
+    "Tracker",
     "current_task",
     "ding_init",
     "init_run",
@@ -30,6 +32,7 @@ __getattr__ = lazy_exports(
         "rlpipe.framework.job": ["launch"],
         "rlpipe.framework.runtime": ["Task", "current_task", "task"],
         "rlpipe.framework.scheduler": ["Role", "SkipRest"],
+        "rlpipe.framework.session.trackers": ["Tracker"],
     },
 )
 

@@ -76,6 +76,13 @@ class RolloutSettings(CollectSettings):
 class EvaluatorSettings(Settings):
     eval_freq: Count = 1000
     """Gradient updates between evaluations. 0 turns evaluation off."""
+    eval_every_steps: PositiveCount | None = None
+    """Env steps between evaluations, in place of `eval_freq`, so that algorithms compare on one axis."""
+
+    @property
+    def pace(self) -> tuple[str, int]:
+        """The counter that evaluations go by, and their period in it."""
+        return ("env_step", self.eval_every_steps) if self.eval_every_steps else ("train_iter", self.eval_freq)
 
 
 class EvalSettings(Settings):

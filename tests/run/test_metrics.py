@@ -12,7 +12,7 @@ import rlpipe
 from rlpipe.framework.middleware import StepCollector
 from rlpipe.run import Run
 from rlpipe.run.metrics import MetricsWriter
-from rlpipe.tools.comparison import read_groups
+from rlpipe.tools.report.groups import read_groups
 from tests import kit
 
 DAMAGED = {

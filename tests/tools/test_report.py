@@ -12,7 +12,7 @@ import rlpipe
 from rlpipe.cli import main
 from rlpipe.config.dump import as_yaml
 from rlpipe.run import Run
-from rlpipe.tools.comparison import SPEED, Curve, mean_and_interval, read_groups
+from rlpipe.tools.report.groups import SPEED, Curve, mean_and_interval, read_groups
 from tests.kit import settings
 
 

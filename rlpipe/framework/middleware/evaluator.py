@@ -16,6 +16,7 @@ from rlpipe.framework.scheduler import Role
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
 from rlpipe.policy.episodes import play
+from rlpipe.policy.settings import EvaluatorSettings
 from rlpipe.utils.pacing import Every
 from rlpipe.utils.seeding import seed_sequence
 
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class interaction_evaluator(Bundled):
-    """Plays greedy episodes at the start, every `eval_freq` updates and at the end. `env.stop_value` ends the run."""
+    """Plays greedy episodes at the start, periodically and at the end. `env.stop_value` ends the run."""
 
     role = Role.EVALUATOR
     writes = ("eval_value", "eval_output")
@@ -31,12 +32,13 @@ class interaction_evaluator(Bundled):
     def __init__(self, cfg: Config, policy: Actor, env: EnvManager) -> None:
         super().__init__(cfg)
         self.policy, self.envs = policy_of(policy), as_manager(env)
-        self._due = Every(cfg.policy.eval.evaluator.eval_freq, last=-1)
+        self.counter, period = EvaluatorSettings.parse(cfg.policy.eval.evaluator).pace
+        self._due, self._scored_at = Every(period, last=-1), -1
         self._closed_at: int | None = None
 
     @property
     def next_evaluation(self) -> float:
-        """The `train_iter` before which an evaluator node needs no new weights."""
+        """The value of `counter` before which an evaluator node needs no new weights."""
         period = self._due.period
         return (self._due.last // period + 1) * period if period else math.inf
 
@@ -44,12 +46,13 @@ class interaction_evaluator(Bundled):
         check_fit(self.cfg, self.policy, self.envs)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        if self._due(ctx.train_iter):
+        if self._due(getattr(ctx, self.counter)):
+            self._scored_at = ctx.train_iter
             self.evaluate(ctx)
 
     def closing_evaluation(self, ctx: OnlineRLContext) -> Evaluation | None:
         """Score the weights that the run has ended with, unless those have been scored."""
-        if not self._due.period or ctx.train_iter in (self._due.last, self._closed_at):
+        if not self._due.period or ctx.train_iter in (self._scored_at, self._closed_at):
             return None
         self._closed_at = ctx.train_iter
         result = self._play(ctx.env_step, ctx.train_iter)
@@ -89,10 +92,16 @@ class interaction_evaluator(Bundled):
             task.finish = task.session.solved = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last": self._due.last, "closed_at": self._closed_at}
+        return {
+            "last": self._due.last,
+            "closed_at": self._closed_at,
+            "counter": self.counter,
+            "scored_at": self._scored_at,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._due.last, self._closed_at = state["last"], state.get("closed_at")
+        self._scored_at, self._closed_at = state.get("scored_at", state["last"]), state.get("closed_at")
+        self._due.last = state["last"] if state.get("counter", "train_iter") == self.counter else -1
 
     def close(self) -> None:
         self.envs.close()

@@ -5,25 +5,20 @@ import logging
 import os
 import pickle
 import pkgutil
-import signal
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from rlpipe.framework.router import node
-from rlpipe.utils import signals
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.files import write_atomically
+from rlpipe.utils.orphans import follow_parent
 from rlpipe.utils.out_of_memory import note_out_of_memory
 from rlpipe.utils.terminal import StderrHandler, write_stderr
 
 log = logging.getLogger("rlpipe.worker")
-
-_ORPHAN_SECONDS = 5.0
 
 
 def serve(place: node.Place, main: Callable[[], Any] | str, report_path: Path | None = None, first: bool = True) -> Any:
@@ -89,25 +84,8 @@ def _label_logs(node_id: int, facts: dict[str, Any]) -> None:
     logging.getLogger("rlpipe").setLevel(logging.INFO)
 
 
-def _follow_launcher(lifeline: int) -> None:
-    """The launcher holds the other end of this pipe, so reading it returns when the launcher is gone."""
-    os.read(lifeline, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_ORPHAN_SECONDS)
-    os._exit(128 + signal.SIGTERM)
-
-
-def _stop(number: int, _: object) -> None:
-    raise signals.Stopped(number)
-
-
 def _main(orders_path: str) -> int:
-    signals.supervised = True
-    lifeline = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
-    threading.Thread(target=_follow_launcher, args=[lifeline], daemon=True).start()
+    follow_parent()
     orders = pickle.loads(Path(orders_path).read_bytes())  # written by the launcher, in a folder that only we can read
     sys.path[:] = orders["path"]
     main = orders["main"]

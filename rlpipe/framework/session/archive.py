@@ -13,6 +13,7 @@ from rlpipe.config.dump import as_yaml
 from rlpipe.config.stored import AUTO, RESUME_VARIABLE
 from rlpipe.framework.session.changes import Changes, changes_since, task_of
 from rlpipe.framework.session.recorder import Recorder
+from rlpipe.framework.session.trackers import Trackers, tracker_classes
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin
 from rlpipe.run.superseded import set_aside
@@ -51,6 +52,7 @@ class Archive:
 
     def __init__(self, config: dict[str, Any], origin: Origin, resume: str | None, fixed: Iterable[str] = ()) -> None:
         self._config, self._origin = config, replace(origin, config=config)
+        tracker_classes(config.get("trackers", ()))  # to refuse one before the folder is made
         self.resumes = bool(resume)
         self._changes: Changes = {}
         self._writing: tuple[ExitStack, int] | None = None  # and a descriptor that follows the folder's files
@@ -76,6 +78,7 @@ class Archive:
         try:
             with ExitStack() as stack:
                 self._open_metrics(stack)
+                self.recorder.trackers = Trackers(self._run.path, self._config)
                 yield
         finally:
             self._writing = None
@@ -120,6 +123,9 @@ class Archive:
             if error is None:
                 raise
             log.error("The summary could not be written either: %s", problem)
+        finally:
+            if self.recorder.trackers:
+                self.recorder.trackers.finish(summary)
         if status == "stopped" and self._config["snapshot"]["enabled"]:
             # Not a log line: a logging set-up must not hide it, nor wrap it.
             write_stderr(f"Stopped. To go on:\n  {self._origin.resume_command(self.run.path)}\n")

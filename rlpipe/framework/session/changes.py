@@ -58,7 +58,8 @@ def task_of(config: Mapping[str, Any], changes: Changes | None = None) -> dict[s
     task = {key: x for key, x in flat.items() if x is not None and _is_under(key, [f"env.{name}" for name in _TASK])}
     if not is_importable(flat.get("env.eval_env_id") or flat.get("env.env_id")):
         task[UNNAMED] = True
-    return task | {"evaluated": flat.get("policy.eval.evaluator.eval_freq") != 0}
+    by_updates, by_steps = (flat.get(f"policy.eval.evaluator.{key}") for key in ("eval_freq", "eval_every_steps"))
+    return task | {"evaluated": by_updates != 0 or bool(by_steps)}
 
 
 def _as_last_run(run: Run) -> dict[str, Any]:

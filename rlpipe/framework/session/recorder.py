@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.framework.context import Evaluation, OnlineRLContext
+from rlpipe.framework.session.trackers import Trackers
 from rlpipe.run.folder import Run
 from rlpipe.run.metrics import Means, MetricsWriter
 from rlpipe.utils.pacing import Every
@@ -27,6 +28,7 @@ class Recorder:
         self._means = Means()
         self._keep: int | None = None
         self._renamed: set[str] = set()
+        self.trackers: Trackers | None = None
         self.best_eval_return: float | None = None
         self.latest: dict[str, float] = {}
         """The newest value of each metric."""
@@ -100,3 +102,5 @@ class Recorder:
     def _write(self, counters: Any, values: dict[str, float], seconds: float) -> None:
         self.latest |= values
         self._writer.write(counters.env_step, counters.train_iter, {**values, "wall_seconds": round(seconds, 3)})
+        if self.trackers:
+            self.trackers.log(counters.env_step, {**values, "train_iter": counters.train_iter, "wall_seconds": seconds})

@@ -295,7 +295,11 @@ class Session:
         """Where the user's modules are, for a command that is typed in another folder."""
         code, env = next(map(locate_code, self._policies), None) or {"class": None, "folders": {}}, self.settings.env
         folders = code["folders"] | folders_of(
-            [env.env_id, env.eval_env_id, *(next(iter(x), "") if isinstance(x, dict) else x for x in env.wrappers)]
+            [
+                env.env_id,
+                env.eval_env_id,
+                *(next(iter(x), "") if isinstance(x, dict) else x for x in (*env.wrappers, *self.settings.trackers)),
+            ]
         )
         return {**code, "folders": folders} if folders else None
 

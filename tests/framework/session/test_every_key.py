@@ -74,6 +74,7 @@ EFFECTIVE = {
     "policy.random_collect_size": 128,
     "policy.recompute_adv": False,
     "policy.eval.evaluator.eval_freq": 2,
+    "policy.eval.evaluator.eval_every_steps": 32,
     "policy.collect.n_sample": 8,
     "policy.collect.discount_factor": 0.5,
     "policy.collect.gae_lambda": 0.5,
@@ -119,7 +120,7 @@ EFFECTIVE = {
 }
 # These hold no state and are read anew by each process. They change no result, or none on these envs and pipelines.
 WITHOUT_BEARING = {
-    *("exp_name", "rank_timeout", "snapshot.enabled", "snapshot.every_seconds", "policy.collect.n_episode"),
+    *("exp_name", "rank_timeout", "trackers", "snapshot.enabled", "snapshot.every_seconds", "policy.collect.n_episode"),
     *("policy.cuda", "policy.num_threads", "policy.tape", "policy.compile", "policy.device", "policy.storage"),
     *("env.is_train", "env.noop_max", "env.auto_fire", "policy.init_from", "policy.collect.batches_ahead"),
     *(f"env.manager.{key}" for key in ("workers", "step_timeout", "reset_timeout", "max_restarts")),

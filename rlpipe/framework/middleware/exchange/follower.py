@@ -108,6 +108,7 @@ class Follower(Side):
             self._credit += 1
             if ctx.eval_output is None:
                 return
+        due = [(getattr(each, "counter", "train_iter"), each.next_evaluation) for each in self.task.find(Evaluates)]
         self._sent += 0 if ctx.trajectories is None else size
         self.send(
             learner,
@@ -119,7 +120,7 @@ class Follower(Side):
             weights_from=self._weights_from,
             logged=self.task.logged,
             evaluation=ctx.eval_output,
-            waits_for=None if collects else min((x.next_evaluation for x in self.task.find(Evaluates)), default=0),
+            waits_for=None if collects else due or [("train_iter", 0)],
         )
 
     def _take(self, update: dict[str, Any]) -> None:

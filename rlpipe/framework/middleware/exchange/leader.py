@@ -36,8 +36,8 @@ class _Member:
     env_changes: int = 0
     """The number of the last change to the envs that it has been sent."""
     weights_due: float = 0.0
-    waits_for: float | None = None
-    """The `train_iter` at which a node that has nothing queued wants its next update."""
+    waits_for: list[tuple[str, float]] | None = None
+    """Counters, and their values at any of which a node that has nothing queued wants its next update."""
 
 
 class Leader(Side):
@@ -65,7 +65,7 @@ class Leader(Side):
         yield
         self._learned = True
         for member in self._members.values():
-            if member is sender or (member.waits_for is not None and ctx.train_iter >= member.waits_for):
+            if member is sender or any(getattr(ctx, name) >= due for name, due in member.waits_for or ()):
                 self._update(member)
 
     def finish(self) -> None:

@@ -1,6 +1,7 @@
 """Compare runs: group the seeds of each experiment, and average their curves."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from rlpipe.config.loading import load_config
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.tensorfile import DamagedFile
+from rlpipe.utils.errors import UsageError
 
 Floats = NDArray[np.float64]
 
@@ -22,7 +24,9 @@ SPEED = "env steps per second"
 UNSET = "(not set)"
 
 _MOST_POINTS = 250
-_PER_RUN = ("seed", "exp_name")
+_PER_RUN = ("seed", "exp_name", "trackers")
+_NAME_FIRST = ("env.env_id", "policy.type")
+_MOST_NAMED = 4  # settings in a label, unless it takes more to tell the groups apart
 
 
 class Curve(NamedTuple):
@@ -40,6 +44,33 @@ class Record:
     """The config by dotted key, without the keys that differ between seeds of one experiment."""
     summary: dict[str, Any]
     curves: dict[str, Curve]
+    by_time: dict[str, Curve]
+    """The same against seconds."""
+    last: dict[str, float]
+    """The final value of each metric."""
+
+
+Groups = Sequence[Sequence[Record]]
+
+
+def find_runs(paths: Iterable[Path]) -> list[Path]:
+    """Each path if it is a run, or else the runs below it. A search's trials count only if their folder is named."""
+    found = []
+    for path in paths:
+        is_run = (path / "config.yaml").is_file() or (path / "ckpt").is_dir()
+        below = [] if is_run else [each.parent for each in path.rglob("origin.json")]
+        below = [each for each in below if not (each.parent.name == "trials" and each.parent != path)]
+        found += sorted(below, key=_natural_order) or [path]
+    if not found:
+        raise UsageError("A report needs at least one run")
+    return found
+
+
+def _natural_order(path: Path) -> list[Any]:
+    return [
+        float(part) if index % 2 else part
+        for index, part in enumerate(re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", str(path)))
+    ]
 
 
 def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[list[Record]]:
@@ -57,6 +88,35 @@ def differing_keys(groups: Sequence[Sequence[Record]]) -> list[str]:
     settings = [group[0].settings for group in groups]
     keys = dict.fromkeys(key for each in settings for key in each)
     return [key for key in keys if len({repr(each.get(key, UNSET)) for each in settings}) > 1]
+
+
+def labels_of(groups: Groups) -> list[str]:
+    """Name each group by the settings that differ, or where those are many, by enough of them."""
+    keys = differing_keys(groups)
+    if not keys:
+        return [
+            group[0].name if len(group) == 1 else os.path.commonpath([x.name for x in group]) or "all"
+            for group in groups
+        ]
+
+    def kinds(chosen: list[str]) -> int:
+        return len({repr([group[0].settings.get(key, UNSET) for key in chosen]) for group in groups})
+
+    if len(keys) > _MOST_NAMED:
+        chosen = [key for key in _NAME_FIRST if key in keys]
+        while kinds(chosen) < kinds(keys):
+            chosen.append(max(keys, key=lambda key: kinds([*chosen, key])))
+        keys = chosen
+    ends = [key.rpartition(".")[2] for key in keys]
+    names = [end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)]
+    return [
+        ", ".join(f"{name} {setting_text(x[0], key)}" for name, key in zip(names, keys, strict=True)) for x in groups
+    ]
+
+
+def setting_text(run: Record, key: str) -> str:
+    value = run.settings.get(key, UNSET)
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def mean_and_interval(curves: Sequence[Curve]) -> tuple[Curve, Floats]:
@@ -95,7 +155,12 @@ def _read(run: Run, name: str) -> Record:
             summary = run.summary
         except ValueError as error:
             raise DamagedFile(run.summary_path, error) from None
-    return Record(name, config.get("seed"), settings, summary, _curves(rows))
+    curves, ordered = _curves(rows), sorted(rows, key=lambda row: row["env_step"])
+    timed = [row for row in ordered if row.get("wall_seconds") is not None and "eval_return" not in row] or ordered
+    clock = [0, *(row["env_step"] for row in timed)], [0, *(row.get("wall_seconds") or 0 for row in timed)]
+    by_time = {name: Curve(np.interp(curve.steps, *clock), curve.values) for name, curve in curves.items()}
+    last = {name: value for row in ordered for name, value in row.items() if value is not None}
+    return Record(name, config.get("seed"), settings, summary, curves, by_time, last)
 
 
 def _curves(rows: list[dict[str, Any]]) -> dict[str, Curve]:

@@ -1,18 +1,14 @@
-"""Write a self-contained HTML report on one or more runs. It needs no JavaScript, network or other file."""
+"""A self-contained HTML report on one or more runs. It needs no JavaScript, network or other file."""
 
 import base64
 import html
-import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
-from rlpipe.tools.charts import chart, line_style
-from rlpipe.tools.comparison import SPEED, UNSET, Record, differing_keys, read_groups
-from rlpipe.utils.errors import UsageError
-from rlpipe.utils.files import write_atomically
-
-Groups = Sequence[Sequence[Record]]
+from rlpipe.tools.report.charts import chart, line_style
+from rlpipe.tools.report.groups import SPEED, Groups, Record, differing_keys, setting_text
+from rlpipe.tools.report.scores import Comparison
+from rlpipe.tools.report.tables import tables_of
 
 _RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
 _EPISODES = "episode_length", "eval_length", "eval_return_std"
@@ -36,26 +32,16 @@ class Html(str):
     """Text that is already markup. `_tag` escapes everything else."""
 
 
-def write_report(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None) -> Path:
-    """Write the report to `out`: by default `report.html` in a single run's folder, else in the working directory."""
-    target = Path(out or Path(paths[0] if len(paths) == 1 else "", "report.html")).expanduser()
-    if target.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"A report is a web page, so {target} should end in .html")
-    page = _page(read_groups(paths))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, page.encode(errors="replace"))
-    return target
-
-
-def _page(groups: Groups) -> str:
+def as_html(comparison: Comparison) -> str:
+    groups = comparison.groups
     runs, differing = [run for group in groups for run in group], differing_keys(groups)
     title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
-    labels = [_label(number, group, differing) for number, group in enumerate(groups)]
+    labels = [_tag("span", _line(number), row.label) for number, row in enumerate(comparison.rows)]
     metrics = list(dict.fromkeys(name for run in runs for name in run.curves))
     infos = [name for name in metrics if name.startswith(("episode_info/", "eval_info/"))]
     losses = [name for name in metrics if name not in (*_RETURNS, *_EPISODES, *infos, SPEED)]
-    changes = [[key, *(_setting(group[0], key) for group in groups)] for key in differing]
-    common = [[key, _setting(runs[0], key)] for key in runs[0].settings if key not in differing]
+    changes = [[key, *(setting_text(group[0], key) for group in groups)] for key in differing]
+    common = [[key, setting_text(runs[0], key)] for key in runs[0].settings if key not in differing]
     note = (
         "A bold line is the mean of a group's seeds, as far as all of them have run, and the band is its "
         "95% confidence interval (Student's t). Faint lines are single runs."
@@ -64,6 +50,7 @@ def _page(groups: Groups) -> str:
         _tag("div", *labels, class_="legend") if len(runs) > 1 else "",
         _tag("p", note) if len(runs) > len(groups) else "",
         _section("Learning curves", _charts(groups, _RETURNS, large=True) or _tag("p", "No episode has ended yet.")),
+        _section("Learning curves by time", _charts(groups, _RETURNS, large=True, by_time=True)),
         _section("From the env's info", _charts(groups, infos)),
         _section("Losses and other training metrics", _charts(groups, losses)),
         _section("Episodes", _charts(groups, _EPISODES)),
@@ -71,6 +58,7 @@ def _page(groups: Groups) -> str:
     ]
     body = [
         _tag("h1", title),
+        *(_section(each.title, _table(each.heads, each.rows)) for each in tables_of(comparison) if len(runs) > 1),
         _outcomes(groups),
         _tag("div", *curves),
         _section("Time per middleware", _times(groups, labels)),
@@ -82,22 +70,9 @@ def _page(groups: Groups) -> str:
     return f"<!doctype html>\n{_tag('html', head, _tag('body', *body), lang='en')}\n"
 
 
-def _label(number: int, group: Sequence[Record], differing: list[str]) -> Html:
-    """A group's legend label: the settings that differ if there are at most two, else its first run's name."""
-    text = group[0].name + (f" and {len(group) - 1} more" if len(group) > 1 else "")
-    if 1 <= len(differing) <= 2:
-        text = ", ".join(f"{key.rpartition('.')[2]} {_setting(group[0], key)}" for key in differing)
-    return _tag("span", _line(number), text)
-
-
 def _line(number: int) -> Html:
     colour, dashes = line_style(number)
     return _tag("span", class_="line", style=f"border-top: 3px {dashes} {colour}")
-
-
-def _setting(run: Record, key: str) -> str:
-    value = run.settings.get(key, UNSET)
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _outcomes(groups: Groups) -> Html:
@@ -113,12 +88,15 @@ def _outcomes(groups: Groups) -> Html:
     return _table(["Run", "Seed", "Status", "Env steps", "Updates", "Best evaluation", "Seconds"], rows)
 
 
-def _charts(groups: Groups, names: Iterable[str], large: bool = False) -> Html:
+def _charts(groups: Groups, names: Iterable[str], large: bool = False, by_time: bool = False) -> Html:
     figures = []
     for name in names:
-        curves = [[run.curves[name] for run in group if name in run.curves] for group in groups]
+        curves = [
+            [(run.by_time if by_time else run.curves)[name] for run in group if name in run.curves] for group in groups
+        ]
         if any(curves):
-            title, svg = _RETURNS.get(name, name), chart(curves, (5.6, 3.2) if large else (3.7, 2.3))
+            title = _RETURNS.get(name, name) + " by time" * by_time
+            svg = chart(curves, (5.6, 3.2) if large else (3.7, 2.3), "seconds" if by_time else "env steps")
             image = f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
             figures.append(_tag("figure", _tag("figcaption", title), Html(image)))
     return _tag("div", *figures, class_="charts", style=f"--least: {28 if large else 19}rem") if figures else Html()

@@ -1,0 +1,90 @@
+"""Train over seeds and a grid of settings, or search for the best. The same command again continues."""
+
+import argparse
+import re
+from typing import Any
+
+from rlpipe.cli.options import add_config_arguments, config_from, whole_number
+from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.terminal import print_path, printable
+
+_MOST_SEEDS = 10_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, several=True)
+    add = parser.add_argument
+    add("--out", required=True, metavar="DIR", help="the sweep's folder")
+    add("--seeds", type=_seeds, metavar="A-B[,C...]", help="the seeds of each point; in a search, of the winner")
+    add("--grid", action="append", default=[], metavar="KEY=A,B", help="values of a setting; may be repeated")
+    add(
+        "--search",
+        action="append",
+        default=[],
+        metavar="KEY=RANGE",
+        help="log:LOW:HIGH, uniform:LOW:HIGH, int:LOW:HIGH or A,B; may be repeated",
+    )
+    add("--trials", type=whole_number(1), metavar="N", help="the number of runs in a search (default: 30)")
+    add(
+        "--metric",
+        default="eval_return",
+        metavar="NAME",
+        help="the metric that is a run's score (default: eval_return)",
+    )
+    add("--steps", type=whole_number(1), metavar="N", help="each run's budget of env steps")
+    add(
+        "--jobs",
+        type=whole_number(1),
+        default=1,
+        metavar="N",
+        help="runs at a time, which share the cores (default: 1)",
+    )
+    add("--shard", type=_shard, metavar="I/N", help="do every N-th run, as task I of a Slurm array of N")
+
+
+def run(args: argparse.Namespace) -> None:
+    from rlpipe.config.loading import parse_assignment
+    from rlpipe.tools.sweep.experiment import sweep
+
+    overrides = {key: value for key, value in (("policy.type", args.algo), ("env.env_id", args.env)) if value}
+    overrides.update(map(parse_assignment, args.set))
+    configs = args.config or config_from(argparse.Namespace(**vars(args) | {"config": None}))
+    options = {name: getattr(args, name) for name in ("out", "seeds", "trials", "steps", "jobs", "shard", "metric")}
+    grid, search = _values("--grid", args.grid), _values("--search", args.search)
+    result = sweep(configs, grid=grid, search=search, overrides=overrides, **options)
+    print(printable(str(result)))
+    print_path(result.path)
+    if failed := [name for name in result.failures if not name.startswith("trials/")]:
+        raise RunError(f"{len(failed)} of the runs failed; each one's log is beside its folder")
+
+
+def _values(flag: str, assignments: list[str]) -> dict[str, Any]:
+    from rlpipe.config.loading import parse_assignment
+
+    found: dict[str, Any] = {}
+    for text in assignments:
+        key, _, values = (part.strip() for part in text.partition("="))
+        if not key or not values or key in found:
+            raise UsageError(f"{flag} takes each KEY once, as in policy.learn.batch_size=32,64, not {text!r}")
+        is_range = flag == "--search" and ":" in values and "," not in values
+        found[key] = values if is_range else parse_assignment(f"{key}=[{values}]")[1]
+    return found
+
+
+def _seeds(text: str) -> list[int]:
+    seeds: list[int] = []
+    for part in text.split(","):
+        if not (ends := re.fullmatch(r" *([0-9]{1,18})(?:-([0-9]{1,18}))? *", part)):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a list of seeds such as 0-4 or 1,5,9")
+        if not 0 < len(span := range(int(ends[1]), int(ends[2] or ends[1]) + 1)) <= _MOST_SEEDS:
+            raise argparse.ArgumentTypeError(
+                f"{part} has {len(span):,} seeds; give FIRST-LAST, with 1 to {_MOST_SEEDS:,}"
+            )
+        seeds += span
+    return seeds
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (parts := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N, such as 0/4")
+    return int(parts[1]), int(parts[2])

@@ -1,0 +1,1 @@
+"""Comparing runs: their curves, their statistics, and the files that show them."""

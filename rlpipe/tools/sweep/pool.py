@@ -1,0 +1,151 @@
+"""Running a sweep's runs in processes of their own, a few at a time, under one progress display."""
+
+import json
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import cloudpickle
+
+from rlpipe.framework.session.bars import open_bar
+from rlpipe.tools.sweep.plan import Job
+from rlpipe.utils.command import WORKER_VARIABLE
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.machine import usable_cores
+from rlpipe.utils.pacing import Every
+from rlpipe.utils.signals import Stopped, StopRequest, describe_exit
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS, _SECONDS_PER_FRAME, _SECONDS_PER_LINE = 0.05, 1, 60
+
+
+@dataclass
+class _Running:
+    process: "subprocess.Popen[bytes]"
+    slot: int
+    error_path: Path
+
+
+class Pool:
+    """Up to `size` runs at a time, each with an equal share of the cores. `total` is for the display."""
+
+    def __init__(self, size: int, total: int, scratch: Path, stop: StopRequest) -> None:
+        self._size, self.total, self._scratch, self._stop = size, total, scratch, stop
+        self._running: dict[str, tuple[Job, _Running]] = {}
+        self.done = 0
+        self.failures: dict[str, str] = {}
+        """The cause of each failed run, by its name."""
+        self._bar = open_bar(100)
+        self._due = Every(_SECONDS_PER_FRAME if self._bar else _SECONDS_PER_LINE, int(time.monotonic()))
+
+    @classmethod
+    @contextmanager
+    def open(cls, size: int, total: int) -> Iterator["Pool"]:
+        with ExitStack() as stack:
+            scratch, stop = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlpipe-"))), StopRequest()
+            stack.enter_context(stop.listening("Stopping the runs; the same command will continue them"))
+            pool = cls(size, total, scratch, stop)
+            stack.callback(pool._close)
+            yield pool
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._running) < self._size
+
+    def run_all(self, jobs: list[Job]) -> None:
+        """Skip those that have finished, and start or resume the others."""
+        pending = [job for job in reversed(jobs) if not job.is_finished]
+        self.done += len(jobs) - len(pending)
+        if len(pending) < len(jobs):
+            log.info("%d of %d runs have already finished", len(jobs) - len(pending), len(jobs))
+        while pending or self._running:
+            while pending and self.has_room:
+                self.start(pending.pop())
+            for job in self.wait():
+                if job.name not in self.failures:
+                    log.info("%s has finished (%d of %d)", job.name, self.done, self.total)
+
+    def start(self, job: Job) -> None:
+        slot = min(set(range(self._size)) - {each.slot for _, each in self._running.values()})
+        orders, error_path = self._scratch / f"{slot}.orders", self._scratch / f"{slot}.error"
+        try:
+            orders.write_bytes(pickle.dumps((sys.path, cloudpickle.dumps((job.config, job.folder)))))
+        except (pickle.PicklingError, TypeError) as error:
+            raise UsageError(f"The config cannot be sent to a run's process: {error}") from None
+        error_path.unlink(missing_ok=True)
+        # A run takes its cores, and its GPU, as one of that many ranks on a machine would.
+        share = {"OMP_NUM_THREADS": max(1, usable_cores() // self._size), "LOCAL_WORLD_SIZE": self._size}
+        env = os.environ | {name: str(value) for name, value in {**share, WORKER_VARIABLE: slot}.items()}
+        job.folder.parent.mkdir(parents=True, exist_ok=True)
+        with job.log_path.open("ab") as output:
+            command = [sys.executable, "-m", "rlpipe.tools.sweep.worker", str(orders)]
+            process = subprocess.Popen(
+                command, env=env, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+            )
+        self._running[job.name] = job, _Running(process, slot, error_path)
+
+    def wait(self) -> list[Job]:
+        """Wait a moment, and return the runs that have ended."""
+        time.sleep(_POLL_SECONDS)
+        if self._stop.signal:
+            for _, each in self._running.values():
+                each.process.terminate()
+            for _, each in self._running.values():
+                each.process.wait()  # for its snapshot; a second signal interrupts this
+            raise Stopped(self._stop.signal)
+        ended = [pair for pair in self._running.values() if pair[1].process.poll() is not None]
+        for job, each in ended:
+            self.drop(job)
+            if status := each.process.returncode:
+                cause = each.error_path.read_text() if each.error_path.exists() else f"It {describe_exit(status)}"
+                self.failures[job.name] = cause
+                log.warning("%s has failed: %s", job.name, cause)
+        if self._due(int(time.monotonic())):
+            self._show()
+        return [job for job, _ in ended]
+
+    def drop(self, job: Job) -> None:
+        """Count a run as done, and kill it if it is not."""
+        self.done += 1
+        if pair := self._running.pop(job.name, None):
+            _kill(pair[1].process)
+
+    def _show(self) -> None:
+        shares = [_progress(job) for job, _ in self._running.values()]
+        text = f"{self.done} of {self.total} runs" + f", {len(self.failures)} failed" * bool(self.failures)
+        text += f"; running: {' '.join(f'{share:.0%}' for share in shares)}" * bool(shares)
+        if self._bar:
+            self._bar.show(int(100 * (self.done + sum(shares)) / max(1, self.total)), text)
+        else:
+            log.info("%s", text)
+
+    def _close(self) -> None:
+        while self._running:
+            _kill(self._running.popitem()[1][1].process)
+        if self._bar:
+            self._show()
+            self._bar.close()
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    """With whatever its envs have started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+
+
+def _progress(job: Job) -> float:
+    with suppress(OSError, ValueError, LookupError, TypeError), job.run.metrics_path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 2**14))
+        return min(1.0, float(json.loads(file.read().split(b"\n")[-2])["env_step"]) / float(job.config["max_env_step"]))
+    return 0.0
