@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
-EXTRAS := atari box2d legacy mujoco onnx report video
+EXTRAS := atari box2d legacy mlflow mujoco onnx report search video wandb
 
 .PHONY: demo test test-slow test-wheel test-lowest test-gpu test-cluster check install
 
@@ -24,7 +24,7 @@ test-lowest:
 	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct \
 		$(EXTRAS:%=--extra %) pyproject.toml > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/lowest.txt --editable . \
-		hypothesis onnxruntime pytest pytest-timeout
+		hypothesis nbclient onnxruntime pytest pytest-timeout
 	$(LOWEST)/bin/pip install --quiet --upgrade --no-deps --target $(LOWEST)/gym-0.25 gym==0.25.2
 	$(LOWEST)/bin/pytest -m "not slow" --deselect "tests/envs/test_legacy.py::test_gyms_envs_behave_as_gymnasiums[0.26]"
 	$(LOWEST)/bin/pytest -m slow tests/tools tests/envs/test_legacy.py  # no quick test exports to ONNX or uses DI-toolkit

@@ -7,6 +7,7 @@
 # PROCESSES is the number on each machine. Submit from a shared folder, with rlpipe's venv active.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
@@ -14,6 +15,7 @@ first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first" | grep -oP 'NodeAddr=\K\S+')
 port=$((20000 + SLURM_JOB_ID % 10000))
 
-srun --kill-on-bad-exit bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
+srun --kill-on-bad-exit --cpus-per-task "$SLURM_CPUS_ON_NODE" \
+    bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
     --nnodes "$SLURM_NNODES" --nproc-per-node "${PROCESSES:-4}" --master-addr "$address" --master-port "$port" \
     -m rlpipe train "$@" --out "runs/slurm_$SLURM_JOB_ID" --resume

@@ -169,6 +169,10 @@ def an_update_from_replay_takes_one_collective():
 
     for priority in (False, True):
         assert collectives(11, priority) - collectives(1, priority) == 3 * 10
+    cfg, policy = build(
+        "dqn", {"policy.learn.update_per_collect": 3, "policy.other.replay_buffer.max_use": 1 + get_rank()}
+    )
+    assert run(*pipeline(cfg, policy), steps=3)[-1].train_iter == 3  # rank 0 runs out of rows, and both stop
 
 
 def pong_gives_different_frames_and_identical_weights():

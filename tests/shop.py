@@ -45,6 +45,13 @@ class Shop(gymnasium.Env):
         return self.level
 
 
+class Fixed(Shop):
+    """It pays the price whatever the action."""
+
+    def step(self, action):
+        return super().step(1)
+
+
 class Masked(Shop):
     """As written for sb3-contrib."""
 

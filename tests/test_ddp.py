@@ -1,6 +1,9 @@
 """Data-parallel ranks, and an actor-learner job, under the real torchrun."""
 
+import itertools
 import shlex
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,7 +14,7 @@ from rlpipe.compute.devices import choose_device
 from rlpipe.config.dump import as_yaml
 from rlpipe.framework.router.plan import free_ports
 from rlpipe.run import Run
-from rlpipe.utils import DDPContext, DistContext, get_rank, get_world_size
+from rlpipe.utils import DDPContext, DistContext, get_rank, get_world_size, torchrun
 from tests.framework.router.helpers import LOOPBACK, Torchrun, free_address, until
 from tests.kit import mean_return, settings
 
@@ -146,3 +149,22 @@ def test_an_actor_learner_job_finds_its_nodes_through_torchrun(stack):
     summary = Run(Path("run")).summary
     assert (summary["env_step"], summary["train_iter"]) == (800, 100)
     assert summary["nodes"]["1"]["consumed"] == 800
+
+
+def test_ranks_agree_on_one_name_at_each_meeting_whatever_earlier_attempts_left(monkeypatch):
+    store, local = torch.distributed.HashStore(), threading.local()
+
+    def meet(rank):
+        local.rank, local.meetings = rank, itertools.count()
+        return [torchrun.open_store(20) for _ in range(3)]
+
+    class PerThread:
+        def __next__(self):
+            return next(local.meetings)
+
+    monkeypatch.setattr(torchrun, "rendezvous", lambda _: iter([(store, local.rank, 4)]))
+    monkeypatch.setattr(torchrun, "_meetings", PerThread())
+    for _ in range(5):
+        with ThreadPoolExecutor(4) as pool:
+            for stores in zip(*pool.map(meet, range(4)), strict=True):
+                assert [each.add("count", 1) for each in stores] == [1, 2, 3, 4]

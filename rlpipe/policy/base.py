@@ -207,6 +207,11 @@ class Policy(ABC, Generic[S]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.__state.restore(state, self.device)
 
+    def follow_state(self, source: Self, seen: dict[str, bytes]) -> None:
+        """Keep a copy up with its original. `seen` remembers which data the original had the last time."""
+        self.remaining = source.remaining
+        self.__state.follow(source.__state, seen, self.device)
+
     def check_savable(self) -> None:
         """Refuse now what a snapshot could not hold."""
         self.__state.check(self.compute_backend.steps)

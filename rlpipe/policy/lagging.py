@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeVar
 
-import numpy as np
-from torch import Tensor
-
 from rlpipe.utils.errors import RunError, UsageError
 
 P = TypeVar("P")
@@ -39,7 +36,7 @@ def acting_copy(policy: P) -> P:
 
 
 class LaggingCopy:
-    """It follows the weights and the settings, and those of the policy's own numbers and tensors that learning changes.
+    """It follows the networks and the settings, and whichever of the policy's own data learning changes.
 
     What acting changes stays in the copy, and is saved with it.
     """
@@ -51,19 +48,18 @@ class LaggingCopy:
 
     def refreshed(self) -> Any:
         """The copy, as the source is now."""
-        self._follow_attributes()
-        self._copy.model.load_state_dict(self.source.model.state_dict())
+        self._follow()
         return self._copy
 
     def state_dict(self) -> dict[str, Any]:
-        self._follow_attributes()
+        self._follow()
         return {name: part for name, part in self._copy.state_dict().items() if name in ("compute_backend", "(data)")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._follow_attributes()
+        self._follow()
         self._copy.load_state_dict(state)
 
-    def _follow_attributes(self) -> None:
+    def _follow(self) -> None:
         source = self.source
         if self._copy is None:
             source.state_dict()  # which notes the first values, so that the copy knows which have changed
@@ -76,17 +72,4 @@ class LaggingCopy:
             ours, theirs = (reduce(getattr, path, each.settings) for each in (self._copy, source))
             setattr(ours, name, getattr(theirs, name))
         self._copy.live_settings.changes = dict(source.live_settings.changes)
-        for name, value in vars(source).items():
-            if isinstance(value, int | float | np.ndarray | Tensor) and not _is_same(self._seen.get(name), value):
-                self._seen[name] = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
-                present = getattr(self._copy, name, None)
-                if isinstance(present, Tensor) and present.shape == getattr(value, "shape", None):
-                    present.detach().copy_(self._seen[name])  # in place, which keeps a tape that reads it
-                else:
-                    setattr(self._copy, name, copy.deepcopy(self._seen[name]))
-
-
-def _is_same(before: Any, now: Any) -> bool:
-    if isinstance(now, Tensor):
-        return isinstance(before, Tensor) and before.equal(now)
-    return bool(np.array_equal(before, now) if isinstance(now, np.ndarray) else before == now)
+        self._copy.follow_state(source, self._seen)

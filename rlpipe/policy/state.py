@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from rlpipe.compute.tensors import CPU
 from rlpipe.data.batch import Batch
+from rlpipe.policy.target import TargetNetwork
 from rlpipe.utils import arrays
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Settings
@@ -108,6 +109,21 @@ class PolicyState:
                 _set_generator_state(place.value, saved["generator"])
             elif "initial" not in saved or repr(saved["initial"]) == repr(self._initial.get(path, saved["initial"])):
                 _put(place, saved["value"], device)
+
+    def follow(self, source: "PolicyState", seen: dict[str, bytes], device: torch.device) -> None:
+        """Take on what another policy acts with, and such of its data as differs from `seen`, which is then updated."""
+        places = {each.path: each for each in self._walk()}
+        for found in source._walk():
+            path, value = found.path, found.value
+            if isinstance(value, nn.Module | TargetNetwork) and path in places:
+                places[path].value.load_state_dict(value.state_dict())
+            elif _is_part(value):
+                if path in places and not type(value).__module__.startswith("rlpipe."):  # ours serve only learning
+                    places[path].value.load_state_dict(copy.deepcopy(value.state_dict()))
+            elif _is_data(value) and seen.get(path) != (now := b"".join(arrays.encode(value))):
+                seen[path] = now
+                if path in places or path.isidentifier():
+                    _put(places.get(path) or _Found(path, vars(self._policy), path), value, device)
 
     def move_to(self, device: torch.device) -> None:
         """Move the modules and tensors that `build` has made."""
@@ -218,7 +234,7 @@ def _restored(present: Any, saved: Any, device: torch.device) -> Any:
             if not torch.equal(present.cpu(), saved.cpu()):  # an expanded constant could not be written
                 present.detach().copy_(saved)
             return present
-        return saved.to(device, copy=True)
+        return saved.detach().to(device, copy=True)
     if isinstance(saved, Batch):
         return saved.map(partial(_restored, None, device=device))
     if isinstance(saved, dict):

@@ -21,7 +21,7 @@ from rlpipe.utils.distributed import get_rank, get_world_size, in_group, pulse
 from rlpipe.utils.errors import RunError, UsageError
 
 _POLL_SECONDS = 0.01
-_groups_watched = itertools.count()
+_meetings, _groups_watched = itertools.count(), itertools.count()
 
 
 def open_store(timeout: float = 600.0) -> Store:
@@ -30,7 +30,8 @@ def open_store(timeout: float = 600.0) -> Store:
         store, rank, size = next(rendezvous("env://"))
     except ValueError as error:
         raise UsageError(f"RANK and WORLD_SIZE are set, but not the rest; start this with torchrun ({error})") from None
-    return PrefixStore(f"rlpipe/{_agree_on_a_name(PrefixStore('rlpipe', store), rank, size, timeout)}", store)
+    meeting = PrefixStore(f"rlpipe/meeting/{next(_meetings)}", store)  # a fast rank may be one meeting ahead
+    return PrefixStore(f"rlpipe/{_agree_on_a_name(meeting, rank, size, timeout)}", store)
 
 
 def _agree_on_a_name(store: Store, rank: int, size: int, timeout: float) -> str:

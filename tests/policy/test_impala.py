@@ -23,16 +23,38 @@ class EvenOdds(nn.Module):
         self.logits = nn.Parameter(torch.zeros(2))
 
     def forward(self, obs):
-        return Categorical(self.logits.expand(len(obs), 2)), obs[:, 0]
+        return Categorical(self.logits.expand(len(obs), 2)), nn.functional.dropout(obs[:, 0], 0.5, self.training)
 
 
-def test_the_targets_weigh_each_step_by_the_present_policy_against_the_recorded_one():
-    policy = IMPALAPolicy({"reward_norm": False, "collect": {"discount_factor": 0.5}}, EvenOdds())
+def rollout(**changes):
     rows = Batch(obs=[[0.0], [1]], next_obs=[[1.0], [2]], reward=[1.0, 1], log_prob=np.log([0.25, 1]), action=[0, 1])
-    rows = Batch(rows, terminated=[False] * 2, truncated=[False] * 2, stream=[0, 0])
-    found = policy.targets(to_tensors(rows.map(lambda column: np.array(column)[:, None]), CPU))
-    assert found.value_target.tolist() == pytest.approx([1.75, 1.5])
-    assert found.advantage.tolist() == pytest.approx([1.75, 0.5])
+    rows = Batch(rows, **{"terminated": [False] * 2, "truncated": [False] * 2, "stream": [0, 0], **changes})
+    return to_tensors(rows.map(lambda column: np.array(column)[:, None]), CPU)
+
+
+@pytest.mark.parametrize(
+    ("changes", "targets", "advantages"),
+    [
+        ({}, [1.75, 1.5], [1.75, 0.5]),
+        ({"truncated": [True, False]}, [1.5, 1.5], [1.5, 0.5]),
+        ({"terminated": [True, False]}, [1, 1.5], [1, 0.5]),
+        ({"action_mask": [[True, True], [False, True]]}, [2, 2], [2, 1]),
+    ],
+)
+def test_the_targets_weigh_each_step_by_the_present_policy_against_the_recorded_one(changes, targets, advantages):
+    policy = IMPALAPolicy({"reward_norm": False, "collect": {"discount_factor": 0.5}}, EvenOdds())
+    found = policy.targets(rollout(**changes))
+    assert (found.value_target.tolist(), found.advantage.tolist()) == (
+        pytest.approx(targets),
+        pytest.approx(advantages),
+    )
+    assert ("action_mask" in found) == ("action_mask" in changes)
+
+
+def test_an_update_favours_the_action_with_the_larger_advantage():
+    policy = IMPALAPolicy({"reward_norm": False, "collect": {"discount_factor": 0.5}}, EvenOdds())
+    policy.train_on(rollout(), np.random.default_rng(0))
+    assert policy.model.logits[0] > 0 > policy.model.logits[1]
 
 
 @pytest.mark.slow

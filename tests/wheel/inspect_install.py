@@ -10,12 +10,16 @@ import rlpipe
 from rlpipe.cli import main
 from rlpipe.run import Run
 
-OF_EXTRAS = "ale_py cv2 Box2D mujoco onnx onnxscript matplotlib imageio_ffmpeg pygame gym ditk pytest"
+OF_EXTRAS = (
+    "ale_py cv2 Box2D mujoco onnx onnxscript matplotlib imageio_ffmpeg pygame gym ditk pytest optuna wandb mlflow"
+)
 NEEDS = {
     "train pong_ppo": "atari",
     "train lunarlander_ppo": "box2d",
     "train hopper_ppo": "mujoco",
     "export alone policy.onnx": "onnx",
+    "sweep cartpole_ppo --search policy.learn.batch_size=32,64 --out sweep": "search",
+    "train cartpole_ppo --set trackers=[mlflow]": "mlflow",
     "report alone": "report",
     "eval alone --video film.mp4": "video",
 }

@@ -157,6 +157,7 @@ class _Collector(Random, ABC):
     def _step(self, ctx: OnlineRLContext) -> tuple[dict[str, Any], dict[int, Episode]]:
         """One transition of every env."""
         pulse.beats += 1
+        acting_copy(self.policy)  # which raises on a second thread whose run has failed
         envs, chosen = self.envs, self._choose(ctx, self._obs)
         while True:
             try:

@@ -57,5 +57,6 @@ def why_refused(probe: Any, address: str, job_secret: bytes, encrypts: bool) -> 
     if (failure := attempt(True)) is None:
         return None if encrypts else "is encrypted; add --encrypt here too"
     if failure is pynng.CryptoError:
-        return f"has another secret{'' if encrypts else ', and needs --encrypt'}. {secret.advice()}"
+        found = f"has another secret{'' if encrypts else ', and needs --encrypt'}"
+        return f"{found}. {secret.advice()} If that is not it, the port may be another program's."
     return None

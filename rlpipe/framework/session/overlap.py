@@ -7,6 +7,7 @@ between iterations, where snapshots are taken, nothing runs.
 import copy
 import logging
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
@@ -19,8 +20,10 @@ from rlpipe.compute.capture.captured import before_recording
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.scheduler import Role, SkipRest, Stage, run_stages
+from rlpipe.framework.session.state import savable
 from rlpipe.policy.base import Policy
 from rlpipe.policy.lagging import LaggingCopy, Sideline, sideline
+from rlpipe.utils import arrays
 from rlpipe.utils.distributed import apart_from_ranks, totals
 from rlpipe.utils.errors import UsageError
 
@@ -36,10 +39,13 @@ def overlapped(stages: Sequence[Stage], overlap: Stage) -> list[Stage]:
     places = [index for index, stage in enumerate(stages) if stage.role is Role.COLLECTOR]
     if not places:
         raise UsageError("async_mode overlaps the middleware whose role is collector, but this pipeline has none")
-    span = stages[places[0] : places[-1] + 1]
+    learners = (index for index in range(places[0], len(stages)) if stages[index].role is Role.LEARNER)
+    learning = next(learners, len(stages))
+    between = range(places[0], max(index for index in places if index < learning))
+    aside = [x for index, x in enumerate(stages) if index in places or (x.role is None and index in between)]
     assert isinstance(overlap.middleware, Overlap)
-    overlap.middleware.stages = aside = [stage for stage in span if stage.role in (Role.COLLECTOR, None)]
-    return [*(stage for stage in stages[: places[-1]] if stage not in aside), overlap, *stages[places[-1] + 1 :]]
+    overlap.middleware.stages = aside
+    return [*stages[: places[0]], overlap, *(stage for stage in stages[places[0] :] if stage not in aside)]
 
 
 class Overlap:
@@ -54,16 +60,17 @@ class Overlap:
         self._in_hand: dict[str, Any] | None = None
         self._thread = _SideThread()
         self._side = Sideline({})
+        self._reported: set[str] = set()
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
-        if self._in_hand is None:
-            self._begin(ctx, 0)
-            self._finish()
-        assert self._in_hand is not None
-        rollout, self._in_hand = self._in_hand, None
-        self._hand_over(ctx, rollout)
-        self._begin(ctx, 1)
         try:
+            if self._in_hand is None:
+                self._begin(ctx, 0)
+                self._finish()
+            assert self._in_hand is not None
+            rollout, self._in_hand = self._in_hand, None
+            self._hand_over(ctx, rollout)
+            self._begin(ctx, 1)
             with ExitStack() as stack:
                 stack.callback(sys.setswitchinterval, sys.getswitchinterval())
                 sys.setswitchinterval(_SWITCH_SECONDS)
@@ -78,7 +85,11 @@ class Overlap:
             raise SkipRest
 
     def state_dict(self) -> dict[str, Any]:
-        return {"in_hand": self._in_hand, "copies": [each.state_dict() for each in self._copies]}
+        in_hand = self._in_hand and {
+            **self._in_hand,
+            "fields": savable(self._in_hand["fields"], "ctx.", self._reported),
+        }
+        return {"in_hand": in_hand, "copies": [each.state_dict() for each in self._copies]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._in_hand = state["in_hand"]
@@ -92,12 +103,14 @@ class Overlap:
         own = copy.copy(ctx)
         own.total_step += ahead
         own.trajectories, own.finished_episodes, own.collect_kwargs = None, [], dict(ctx.collect_kwargs)
+        kept = _kept_data(ctx)
+        vars(own).update({name: copy.deepcopy(getattr(ctx, name)) for name in kept})
         self._side = Sideline({id(each.source): each.refreshed() for each in self._copies})
-        self._thread.start(partial(self._collect, own, self._side))
+        self._thread.start(partial(self._collect, own, kept, self._side))
         if self._envs:
             self._envs.lend(self._thread.done.wait)
 
-    def _collect(self, ctx: OnlineRLContext, side: Sideline) -> None:
+    def _collect(self, ctx: OnlineRLContext, kept: dict[str, int], side: Sideline) -> None:
         """This runs on the second thread, with its own copies of the context variables."""
         before, reached_the_end = dict(vars(ctx)), list[object]()
         sideline.set(side)
@@ -109,11 +122,19 @@ class Overlap:
             run_stages([*self.stages, Stage(reached_the_end.append)], ctx)
         fields = {name: value for name, value in vars(ctx).items() if value is not before.get(name, before)}
         fields |= {"finished_episodes": ctx.finished_episodes, "collect_kwargs": ctx.collect_kwargs}
+        fields |= {name: getattr(ctx, name) for name, now in _kept_data(ctx).items() if now != kept.get(name)}
         counts = [fields.pop(name, before[name]) - before[name] for name in _COUNTED]
         self._in_hand = {"fields": fields, "counts": counts, "train_iter": ctx.train_iter, "skips": not reached_the_end}
+        self._in_hand["kept_before"] = {name: checksum for name, checksum in kept.items() if name in fields}
 
     def _hand_over(self, ctx: OnlineRLContext, rollout: dict[str, Any]) -> None:
         fields = dict(rollout["fields"])
+        for name, before in rollout["kept_before"].items():
+            if _kept_data(ctx).get(name) != before:
+                raise UsageError(
+                    f"Under async_mode, both the collector's and the learner's side have changed ctx.{name}, so one "
+                    "change would be lost; give each side a field of its own"
+                )
         ctx.keep(*fields.pop("_kept", ()))
         vars(ctx).update(fields)
         for name, count in zip(_COUNTED, totals(*rollout["counts"]), strict=True):
@@ -133,6 +154,15 @@ class Overlap:
         elif self._envs:
             with suppress(UsageError):  # the first error is the one to report
                 self._envs.take_back()
+
+
+def _kept_data(ctx: OnlineRLContext) -> dict[str, int]:
+    """A checksum of each kept field that is data."""
+    checksums = {}
+    for name in ctx.state_dict().keys() - {*ctx.counters, "_kept"}:
+        with suppress(UsageError):
+            checksums[name] = zlib.crc32(b"".join(arrays.encode(getattr(ctx, name))))
+    return checksums
 
 
 class _SideThread:

@@ -47,8 +47,8 @@ class TaskState:
 
     def gather(self) -> dict[str, Any]:
         return {
-            "ctx": self._savable(self._task.ctx.state_dict(), "ctx."),
-            "parts": self._savable({name: part.state_dict() for name, part in self._parts().items()}),
+            "ctx": savable(self._task.ctx.state_dict(), "ctx.", self._reported),
+            "parts": savable({name: part.state_dict() for name, part in self._parts().items()}, "", self._reported),
             "rng": global_rng_state(),
             "stage_seconds": {name: stage.seconds for name, stage in named_stages(self._task).items()},
         }
@@ -89,18 +89,19 @@ class TaskState:
                 raise UsageError(f"{name} needs both state_dict and load_state_dict, or it could not be resumed")
         return parts
 
-    def _savable(self, values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-        """The values that can be saved. One that cannot must not cost a long run its whole snapshot."""
-        kept = {}
-        for name, value in values.items():
-            try:
-                arrays.split(value, [], prefix + name)
-                kept[name] = value
-            except UsageError as error:
-                if prefix + name not in self._reported:
-                    self._reported.add(prefix + name)
-                    log.warning("Snapshots leave out %s%s: %s", prefix, name, error)
-        return kept
+
+def savable(values: dict[str, Any], prefix: str, reported: set[str]) -> dict[str, Any]:
+    """The values that can be saved. One that cannot must not cost a long run its whole snapshot."""
+    kept = {}
+    for name, value in values.items():
+        try:
+            arrays.split(value, [], prefix + name)
+            kept[name] = value
+        except UsageError as error:
+            if prefix + name not in reported:
+                reported.add(prefix + name)
+                log.warning("Snapshots leave out %s%s: %s", prefix, name, error)
+    return kept
 
 
 def common_to_ranks(state: dict[str, Any]) -> dict[str, Any]:

@@ -76,8 +76,10 @@ class IMPALAPolicy(Policy[IMPALASettings]):
     def targets(self, rollout: Batch) -> Batch:
         """The rows of a `[steps, envs]` rollout, with V-trace's `value_target` and `advantage`."""
         settings, shape, rows = self.settings, rollout.reward.shape, rollout.flatten()
+        self.model.eval()  # as when acting, or dropout alone would move the ratios
         distribution, value, _ = actor_critic_outputs(self.model, rows)
         next_value = actor_critic_outputs(self.model, Batch(obs=rows.next_obs))[1]
+        self.model.train()
         value_target, advantage = vtrace(
             self.reward_scale(rollout.reward),
             value.view(shape),

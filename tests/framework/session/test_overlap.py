@@ -15,8 +15,9 @@ from rlpipe.envs import SerialEnvManager
 from rlpipe.framework import SkipRest, Task, current_task
 from rlpipe.framework import middleware as mw
 from rlpipe.policy import DQNPolicy
+from rlpipe.policy.lagging import LaggingCopy
 from rlpipe.recipes import pipeline
-from tests.framework.resuming import ALGORITHMS, DQN, PPO, Crash, at_step, config, crash, outcome
+from tests.framework.resuming import ALGORITHMS, DQN, PPO, Crash, at_step, config, crash, newest_slot, outcome
 from tests.kit import build, counters, run, same_weights
 from tests.shop import Shop, curriculum
 from tests.toys import Counter
@@ -104,16 +105,21 @@ def test_what_learning_changes_reaches_the_copy_that_acts():
     class Counting(DQNPolicy):
         def build(self):
             super().build()
-            self.number, self.tensor = 0, torch.zeros(())
+            self.counts, self.tensor = {"updates": 0}, torch.nn.ParameterDict({"log": torch.zeros(())})
+            self.calls = torch.zeros(())
 
         def learn(self, data, rng):
-            self.number += 1
-            self.tensor += 1
+            self.counts["updates"] += 1
+            self.tensor["log"].data += 1
             yield from super().learn(data, rng)
 
         def explore(self, inputs, generator):
-            total = self.number + 10 * self.tensor + 100 * self.settings.nstep
-            return super().explore(inputs, generator) | {"total": total.expand(len(inputs))}
+            self.calls += 1
+            total = self.counts["updates"] + 10 * self.tensor["log"] + 100 * self.settings.nstep
+            return super().explore(inputs, generator) | {
+                "total": total.expand(len(inputs)),
+                "calls": self.calls.repeat(len(inputs)),
+            }
 
     def change(ctx):
         policy.settings.nstep = 2
@@ -122,6 +128,12 @@ def test_what_learning_changes_reaches_the_copy_that_acts():
     policy = Counting(cfg.policy)
     contexts = run(*pipeline(cfg, policy, middleware=[change]), steps=4)
     assert [ctx.trajectories.total[0, 0] for ctx in contexts] == [100, 100, 211, 222]
+    assert contexts[-1].trajectories.calls[-1, 0] == 16
+
+    resumed = LaggingCopy(Counting(cfg.policy))
+    (lagging := LaggingCopy(policy)).refreshed().calls += 3
+    resumed.load_state_dict(lagging.state_dict())
+    assert resumed.refreshed().calls == 3
 
 
 def test_the_collectors_side_keeps_fields_skips_and_includes_what_stands_between():
@@ -139,6 +151,34 @@ def test_the_collectors_side_keeps_fields_skips_and_includes_what_stands_between
     assert [(ctx.total_step, ctx.count, ctx.env_step) for ctx in contexts] == [(1, 1, 8), (3, 3, 16), (4, 4, 24)]
 
 
+def test_a_late_middleware_of_the_collector_does_not_put_the_learner_first():
+    seen = []
+    own = [mw.middleware(role="learner")(lambda ctx: seen.append(len(ctx.trajectories))), collector(lambda ctx: None)]
+    rlpipe.train(config(PPO, QUICK), steps=32, middleware=own)
+    assert seen == [8, 8]
+
+
+def test_each_side_has_its_own_kept_fields_and_both_may_not_change_one():
+    @collector
+    def note(ctx):
+        ctx.keep("notes")
+        ctx.notes = getattr(ctx, "notes", [])
+        ctx.notes.append(ctx.total_step)
+        ctx.handle = object()
+
+    def read(ctx):
+        time.sleep(0.01)
+        lengths.append(len(ctx.notes))
+
+    cfg, policy = build("ppo", ASYNC)
+    lengths = []
+    contexts = run(note, *list(pipeline(cfg, policy))[1:], read, steps=3)
+    assert lengths == [1, 2, 3] and contexts[-1].renew().notes == [0, 1, 2]
+    assert "trajectories" in newest_slot("run").read()["parts"]["waiting for the collector"]["in_hand"]["fields"]
+    with pytest.raises(UsageError, match=r"both .* ctx.notes"):
+        run(note, *list(pipeline(cfg, policy))[1:], lambda ctx: ctx.notes.clear(), steps=3)
+
+
 def test_an_envs_error_ends_the_run():
     class Fails(Counter):
         steps = 0
@@ -152,7 +192,7 @@ def test_an_envs_error_ends_the_run():
     assert outcome("run")["summary"]["status"] == "failed"
 
 
-def test_the_learners_error_stops_the_collector_before_its_envs_close():
+def test_the_learners_error_stops_the_collector_before_its_envs_close(caplog):
     events, stepping = [], threading.Event()
 
     class Watched(Counter):
@@ -170,10 +210,10 @@ def test_the_learners_error_stops_the_collector_before_its_envs_close():
         stepping.wait(30)
         crash()
 
-    cfg, policy = build("ppo", {**ASYNC, "policy.collect.n_sample": 1000})
+    cfg, policy = build("dqn", {**ASYNC, "policy.collect.n_sample": 1000, "policy.random_collect_size": 5000})
     with pytest.raises(Crash):
-        run(mw.StepCollector(cfg, policy.collect_mode, SerialEnvManager([Watched])), fail)
-    assert events[-1] == "close" and 1000 < len(events) < 1500
+        run(mw.eps_greedy_handler(cfg), mw.StepCollector(cfg, policy.collect_mode, SerialEnvManager([Watched])), fail)
+    assert events[-1] == "close" and 1000 < len(events) < 1500 and "has not stopped" not in caplog.text
 
 
 @pytest.mark.parametrize("side", [collector, lambda function: function])

@@ -1,0 +1,125 @@
+"""A report's statistics, against literal values and simulated data, and the files that hold them."""
+
+import csv
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import rlpipe
+from rlpipe.cli import main
+from rlpipe.tools.report.groups import find_runs, labels_of, read_groups
+from rlpipe.tools.report.scores import compare
+from rlpipe.tools.report.statistics import interquartile_mean, interval, mean, probability_of_improvement
+from tests.tools.test_report import Page, fake
+
+
+def tasks(*runs):
+    return [np.array(each, float) for each in runs]
+
+
+def test_the_statistics_have_their_literal_values():
+    assert interquartile_mean(tasks([100, 1, 2, 3, 4, 5, 6, -50])) == 3.5
+    assert interquartile_mean(tasks([1, 2, 9])) == 4  # a quarter of three runs is none
+    assert interquartile_mean(tasks([0, 1], [2, 3, 40])) == 2
+    assert mean(tasks([0, 1], [2, 3, 40])) == 7.75
+    assert probability_of_improvement(tasks([1, 2, 3]), tasks([2, 0])) == 0.75
+    assert probability_of_improvement(tasks([1, 2, 3], [0]), tasks([2, 0], [5, 6])) == 0.375
+
+
+def test_the_bootstrap_draws_within_each_task():
+    assert interval(mean, tasks([0, 0, 0], [10, 10])) == (5, 5)
+    assert interval(mean, tasks([0, 1])) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("count", "runs", "least", "most"), [(1, 3, 0.68, 0.82), (1, 5, 0.84, 0.93), (1, 10, 0.9, 0.97), (5, 10, 0.9, 0.97)]
+)
+def test_the_intervals_cover_the_truth_as_often_as_the_manual_says(count, runs, least, most):
+    rng = np.random.default_rng(0)
+    shifts = np.arange(count) - (count - 1) / 2  # so the true interquartile mean is 0
+    ends = [interval(interquartile_mean, list(rng.normal(shifts[:, None], 1, (count, runs)))) for _ in range(400)]
+    assert least <= np.mean([low <= 0 <= high for low, high in ends]) <= most
+
+
+def test_the_interval_of_an_improvement_covers_the_truth():
+    rng = np.random.default_rng(0)
+    ends = [interval(probability_of_improvement, [rng.normal(0.5, 1, 10)], [rng.normal(0, 1, 10)]) for _ in range(300)]
+    assert 0.9 <= np.mean([low <= 0.638 <= high for low, high in ends]) <= 0.98  # the normal CDF at 0.5 / sqrt(2)
+
+
+def group(folder, config, scores, status="finished", steps=100):
+    for seed, score in enumerate(scores):
+        rows = [
+            {"env_step": 0, "eval_return": 999, "wall_seconds": 0},
+            {"env_step": steps, "loss": 1, "wall_seconds": 4},
+        ]
+        rows.append({"env_step": steps, "eval_return": score, "wall_seconds": 5})
+        name = fake(
+            f"{folder}/{seed}", {"seed": seed, "max_env_step": 100, **config}, rows, status=status, env_step=steps
+        )
+        Path(name, "origin.json").write_text('{"format": 1}')
+
+
+def test_a_sweeps_folder_gives_a_row_for_each_group_from_its_final_scores():
+    group("all/slow", {"learn": {"rate": 1}}, [1, 2, 3, 4, 100])
+    group("all/fast", {"learn": {"rate": 2}}, [5, 5, 5, 5, 5])
+    assert main(["report", "all", "--csv", "scores.csv", "--out", "page.html"]) == 0
+    fast, slow = csv.DictReader(Path("scores.csv").read_text().splitlines())
+    assert fast == {"learn.rate": "2", "runs": "5", **dict.fromkeys(["mean", "iqm", "low", "high"], "5.0"), "flags": ""}
+    assert (slow["mean"], slow["iqm"]) == ("22.0", "3.0") and float(slow["low"]) < 3 < float(slow["high"])
+    page = Page("page.html")
+    assert ["rate 2", "rate 1", "0.80", "0.40 to 1.00"] in page.rows and "Evaluation return by time" in page.images
+    assert read_groups(["all/fast/0"])[0][0].by_time["eval_return"].steps.tolist() == [0, 4]
+
+
+def test_what_should_not_be_averaged_is_flagged():
+    group("all/a", {"rate": 1}, [1, 2])
+    group("all/b", {"rate": 1}, [50], status="stopped")
+    group("all/c", {"rate": 2}, [1, 2, 3, 4, 5])
+    group("all/d", {"rate": 2}, [9], status="solved", steps=50)
+    group("all/e", {"rate": 3, "max_env_step": 200}, [1], status="failed")
+    group("all/f", {"rate": 4, "max_env_step": 200}, [1, 2, 3, 4, 5])
+    rows = compare(read_groups(find_runs([Path("all")]))).rows
+    assert [row.figures[0] for row in rows] == [1.5, 4, None, 3]
+    assert [row.flags[:2] for row in rows] == [
+        ["1 unfinished left out", "too few seeds for a reliable interval"],
+        ["a seed is repeated", "unequal lengths"],
+        ["1 unfinished left out"],
+        ["its budget of 200 steps differs from another group's"],
+    ]
+
+
+def test_methods_are_compared_over_tasks_on_one_scale():
+    for algo, small, large in ("ppo", [0, 1], [1000, 3000]), ("dqn", [3, 4], [1000, 5000]):
+        for env, scores in {"Small": small, "Large": large}.items():
+            group(f"all/{algo}/{env}", {"env": {"env_id": env}, "policy": {"type": algo}}, scores)
+    comparison = compare(read_groups(find_runs([Path("all")])))
+    assert [(row.label, row.figures[0]) for row in comparison.overall] == [
+        ("type dqn, over 2 tasks", 0.6875),
+        ("type ppo, over 2 tasks", 0.1875),
+    ]
+    assert comparison.improvements[-1][:3] == ("type dqn, over 2 tasks", "type ppo, over 2 tasks", (0.625 + 1) / 2)
+
+
+def test_of_many_settings_a_label_has_enough_to_tell_groups_apart():
+    for number in range(3):
+        group(f"all/{number}", {**dict.fromkeys("abcde", number % 2), "size": number}, [1])
+    assert labels_of(read_groups(find_runs([Path("all")]))) == ["size 0", "size 1", "size 2"]
+
+
+def test_labels_stay_text_in_every_format():
+    nasty = r"=cmd|\input{x} <b>$a_1$ & 5%"
+    group("all/a", {"+name": nasty, "size": -1}, [1, 2])
+    group("all/b", {"+name": "plain", "size": -2}, [3, 4])
+    table, latex, markdown, svg = rlpipe.report("all", out=["a.csv", "a.tex", "a.md", "a.svg"])
+    assert [row[:2] for row in csv.reader(table.read_text().splitlines())][:2] == [
+        ["'+name", "size"],
+        [f"'{nasty}", "-1"],
+    ]
+    assert r"=cmd\textbar{}\textbackslash{}input\{x\} \textless{}b\textgreater{}\$a\_1\$ \& 5\%" in latex.read_text()
+    assert r"=cmd\|\\input{x} \<b\>\$a\_1\$ \& 5%" in markdown.read_text()
+    assert any(nasty in text for text in ElementTree.parse(svg).getroot().itertext())
+    with pytest.raises(rlpipe.UsageError, match=r"they have .*eval_return"):
+        rlpipe.report("all", metric="eval_retrun")
