@@ -84,7 +84,8 @@ def test_the_commands_parse_and_name_real_presets(page):
             config = getattr(parser.parse_args(words), "config", None) or ""
         except SystemExit:
             pytest.fail(f"rlpipe {name} {shlex.join(words)} does not parse")
-        assert config in presets() or not re.fullmatch(r"[a-z0-9_]+", config)
+        for each_one in config if isinstance(config, list) else [config]:
+            assert each_one in presets() or not re.fullmatch(r"[a-z0-9_]+", each_one)
 
 
 @each(PAGES)
