@@ -281,6 +281,13 @@ def test_in_a_notebook_progress_updates_in_place_and_a_run_shows_its_curve():
 @pytest.mark.slow
 def test_minigrid_is_solved_from_the_command_line():
     env = "--env", "minigrid:MiniGrid-Empty-5x5-v0", "--set", "env.obs_keys=[image,direction]"
+    env += (
+        "--set",
+        "policy.collect.n_sample=256",
+        "--set",
+        "policy.learn.epoch_per_collect=2",
+    )  # sooner than the defaults
+    env += "--set", "policy.eval.evaluator.eval_every_steps=2048"
     assert (
         main(["train", "--algo", "ppo", *env, "--set", "env.stop_value=0.9", "--steps", "60000", "--out", "run"]) == 0
     )

@@ -67,6 +67,7 @@ def _values(flag: str, assignments: list[str]) -> dict[str, Any]:
         if not key or not values or key in found:
             raise UsageError(f"{flag} takes each KEY once, as in policy.learn.batch_size=32,64, not {text!r}")
         is_range = flag == "--search" and ":" in values and "," not in values
+        values = values.replace("(", "[").replace(")", "]") if values.startswith("(") else values  # as --set does
         found[key] = values if is_range else parse_assignment(f"{key}=[{values}]")[1]
     return found
 

@@ -22,7 +22,8 @@ def tasks(*runs):
 def test_the_statistics_have_their_literal_values():
     assert interquartile_mean(tasks([100, 1, 2, 3, 4, 5, 6, -50])) == 3.5
     assert interquartile_mean(tasks([1, 2, 9])) == 4  # a quarter of three runs is none
-    assert interquartile_mean(tasks([0, 1], [2, 3, 40])) == 2
+    assert interquartile_mean(tasks([0, 1], [2, 3, 40])) == pytest.approx(5 / 3)
+    assert interquartile_mean(tasks([0.9] * 20, [0.1] * 5)) == pytest.approx(0.5)
     assert mean(tasks([0, 1], [2, 3, 40])) == 7.75
     assert probability_of_improvement(tasks([1, 2, 3]), tasks([2, 0])) == 0.75
     assert probability_of_improvement(tasks([1, 2, 3], [0]), tasks([2, 0], [5, 6])) == 0.375
@@ -89,6 +90,30 @@ def test_what_should_not_be_averaged_is_flagged():
         ["1 unfinished left out"],
         ["its budget of 200 steps differs from another group's"],
     ]
+
+
+def test_a_run_of_0_1_is_flagged_for_its_old_evaluation_and_is_on_the_same_task_as_a_new_one():
+    old = Path(__file__).parents[1] / "run/format1/ppo"
+    new = rlpipe.train(old / "config.yaml", steps=32, out="new")
+    flags = [row.flags for row in compare(read_groups([old, new.path])).rows]
+    assert ["the final weights were not evaluated" in each for each in flags] == [True, False]
+    assert all("budget" in each[-1] for each in flags)
+
+
+def test_runs_are_found_through_links_and_beside_a_users_own_files():
+    group("all/trials", {}, [1])
+    group("elsewhere", {}, [1])
+    Path("all/link").symlink_to(Path("elsewhere").absolute())
+    Path("all/loop").symlink_to(Path("all").absolute())
+    Path("all/config.yaml").write_text("seed: 1")
+    assert find_runs([Path("all")]) == [Path("all/link/0"), Path("all/trials/0")]
+
+
+def test_of_many_groups_the_best_is_paired_with_each_other():
+    for number in range(7):
+        group(f"all/{number}", {"size": number}, [number, number + 1])
+    pairs = compare(read_groups(find_runs([Path("all")]))).improvements
+    assert [pair[:2] for pair in pairs] == [("size 6", f"size {number}") for number in range(5, -1, -1)]
 
 
 def test_methods_are_compared_over_tasks_on_one_scale():

@@ -11,13 +11,15 @@ import pytest
 import rlpipe
 from rlpipe import UsageError
 from rlpipe.cli import main
+from rlpipe.cli.sweep import _values
 from rlpipe.config import load_config
 from rlpipe.config.dump import as_yaml
 from rlpipe.run import Run
 from rlpipe.tools.sweep import pool
 from rlpipe.tools.sweep.plan import grid_jobs
-from tests.framework.resuming import DQN, PPO, config, outcome
+from tests.framework.resuming import DQN, PPO, Crash, at_step, config, crash, outcome
 from tests.framework.router.helpers import LOOPBACK, Command, is_alive, until
+from tests.shop import Shop
 
 RATE = "policy.learn.learning_rate"
 SHORT = config(PPO, {"max_env_step": 64, "snapshot.every_seconds": None})
@@ -133,6 +135,38 @@ def test_a_search_prunes_goes_on_as_if_unbroken_and_scores_its_winner_on_fresh_s
     assert len(Path(rlpipe.report("whole", out="a.csv")[0]).read_text().splitlines()) == 3  # the trials are left out
 
 
+def test_a_search_goes_on_after_an_interruption_a_failure_and_a_wrong_metric_and_repeats_no_point(in_this_process):
+    def search(**arguments):
+        changes = {"env.env_id": Shop, "env.stop_value": -1}
+        return rlpipe.sweep(SHORT, out="search", search={RATE: [0.1, 0.2]}, seeds=[1], overrides=changes, **arguments)
+
+    with pytest.raises(UsageError, match=r"one of .*eval_return"):
+        search(metric="eval_retrun")
+    with pytest.raises(Crash), at_step(32, crash):
+        search(metric="train_iter")
+    record = json.loads(Path("search/trials.json").read_text())
+    record["trials"][0] |= {"state": "failed", "error": "It was killed by SIGKILL"}
+    Path("search/trials.json").write_text(json.dumps(record))
+    assert search(metric="train_iter").failures == {}
+    trials = json.loads(Path("search/trials.json").read_text())["trials"]
+    assert sorted((trial["params"][RATE], trial["score"]) for trial in trials) == [(0, 8), (1, 8)]
+    assert load_config("search/best.yaml").env.env_id == "tests.shop:Shop"
+    with pytest.raises(UsageError, match="a search by train_iter"):
+        search()
+
+
+def test_a_run_that_failed_is_taken_up_again_and_lambdas_are_refused(in_this_process):
+    with pytest.raises(Crash), at_step(32, crash):
+        rlpipe.sweep(SHORT, out="sweep")
+    assert rlpipe.sweep(SHORT, out="sweep").runs[0].summary["env_step"] == 64
+    with pytest.raises(UsageError, match="name lambdas"):
+        rlpipe.sweep(SHORT, out="other", grid={"env.env_id": [lambda: Shop(1), lambda: Shop(2)]})
+
+
+def test_a_grid_takes_lists_in_either_brackets():
+    assert _values("--grid", ["a=(8,8),(4)", "b=[1,2],null"]) == {"a": [[8, 8], [4]], "b": [[1, 2], None]}
+
+
 @pytest.mark.parametrize("collectors", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_evaluations_can_go_by_env_steps(collectors):
     pace = {"policy.eval.evaluator": {"eval_freq": 0, "eval_every_steps": 160}, "snapshot.every_seconds": None}
@@ -165,7 +199,7 @@ def children(pid):
 def test_a_sweep_that_is_killed_or_stopped_leaves_no_process_and_ends_with_the_same_weights(stack, short):
     def command(out):
         grid = "--seeds", "0-2", "--grid", f"{RATE}=1e-3,1e-2"
-        return Command(stack, "sweep", short, *grid, "--steps", 4000, "--jobs", 2, "--out", out)
+        return Command(stack, "sweep", short, *grid, "--steps", 2400, "--jobs", 2, "--out", out)
 
     assert command("whole").status() == 0
     for number, begun in (signal.SIGKILL, 3), (signal.SIGTERM, 5):

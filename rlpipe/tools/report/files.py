@@ -47,11 +47,7 @@ def report(
     for target in targets:
         if target.suffix.lower() not in _FORMATS:
             raise UsageError(f"Cannot write a report to {target}: it should end in .html, .csv, .md, .tex or .svg")
-    groups = read_groups(find_runs(paths))
-    known = dict.fromkeys(name for group in groups for run in group for name in run.last)
-    if metric != "eval_return" and metric not in known:
-        raise UsageError(f"No run has the metric {metric}; they have {', '.join(known)}")
-    comparison = compare(groups, metric)
+    comparison = compare(read_groups(find_runs(paths)), metric)
     for target, text in [(each, _FORMATS[each.suffix.lower()](comparison)) for each in targets]:
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, text.encode(errors="replace"))

@@ -48,6 +48,8 @@ class Record:
     """The same against seconds."""
     last: dict[str, float]
     """The final value of each metric."""
+    evaluated_at: int
+    """The `train_iter` of its last evaluation."""
 
 
 Groups = Sequence[Sequence[Record]]
@@ -55,11 +57,16 @@ Groups = Sequence[Sequence[Record]]
 
 def find_runs(paths: Iterable[Path]) -> list[Path]:
     """Each path if it is a run, or else the runs below it. A search's trials count only if their folder is named."""
-    found = []
+    found, seen = [], set[str]()
     for path in paths:
-        is_run = (path / "config.yaml").is_file() or (path / "ckpt").is_dir()
-        below = [] if is_run else [each.parent for each in path.rglob("origin.json")]
-        below = [each for each in below if not (each.parent.name == "trials" and each.parent != path)]
+        below = []
+        for folder, inside, files in os.walk(path, followlinks=True):
+            is_run, real = bool({"origin.json", "metrics.jsonl", "ckpt"} & {*files, *inside}), os.path.realpath(folder)
+            below += [Path(folder)] * is_run
+            inside[:] = (
+                [] if is_run or real in seen else [x for x in inside if x != "trials" or "trials.json" not in files]
+            )
+            seen.add(real)
         found += sorted(below, key=_natural_order) or [path]
     if not found:
         raise UsageError("A report needs at least one run")
@@ -105,7 +112,7 @@ def labels_of(groups: Groups) -> list[str]:
     if len(keys) > _MOST_NAMED:
         chosen = [key for key in _NAME_FIRST if key in keys]
         while kinds(chosen) < kinds(keys):
-            chosen.append(max(keys, key=lambda key: kinds([*chosen, key])))
+            chosen.append(max(keys, key=lambda key: (kinds([*chosen, key]), all(key in x[0].settings for x in groups))))
         keys = chosen
     ends = [key.rpartition(".")[2] for key in keys]
     names = [end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)]
@@ -159,8 +166,9 @@ def _read(run: Run, name: str) -> Record:
     timed = [row for row in ordered if row.get("wall_seconds") is not None and "eval_return" not in row] or ordered
     clock = [0, *(row["env_step"] for row in timed)], [0, *(row.get("wall_seconds") or 0 for row in timed)]
     by_time = {name: Curve(np.interp(curve.steps, *clock), curve.values) for name, curve in curves.items()}
+    evaluated_at = max((row["train_iter"] for row in rows if "eval_return" in row), default=0)
     last = {name: value for row in ordered for name, value in row.items() if value is not None}
-    return Record(name, config.get("seed"), settings, summary, curves, by_time, last)
+    return Record(name, config.get("seed"), settings, summary, curves, by_time, last, evaluated_at)
 
 
 def _curves(rows: list[dict[str, Any]]) -> dict[str, Curve]:

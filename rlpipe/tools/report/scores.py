@@ -10,6 +10,7 @@ import numpy as np
 
 from rlpipe.tools.report import statistics
 from rlpipe.tools.report.groups import Groups, Record, labels_of
+from rlpipe.utils.errors import UsageError
 
 FEW_RUNS = 5
 
@@ -60,6 +61,9 @@ class Comparison:
 
 
 def compare(groups: Groups, metric: str = "eval_return") -> Comparison:
+    known = dict.fromkeys(name for group in groups for run in group for name in run.last)
+    if metric != "eval_return" and metric not in known:
+        raise UsageError(f"No run has the metric {metric}; they have {', '.join(known)}")
     rows = [_row(label, group, metric) for label, group in zip(labels_of(groups), groups, strict=True)]
     by_task: dict[str, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):
@@ -84,8 +88,15 @@ def _row(label: str, group: Sequence[Record], metric: str) -> Row:
         "too few seeds for a reliable interval": 0 < len(scored) < FEW_RUNS,
         "a seed is repeated": max(Counter(run.seed for run in scored).values(), default=0) > 1,
         "unequal lengths": len(lengths) > 1,
+        "ended by env.stop_value": any(run.summary["status"] == "solved" for run in scored),
+        "the final weights were not evaluated": metric.startswith("eval_") and any(map(_is_stale, scored)),
     }
     return Row(label, [np.array([run.last[metric] for run in scored], float)], [x for x in findings if findings[x]])
+
+
+def _is_stale(run: Record) -> bool:
+    """As in version 0.1, which had no evaluation at the end."""
+    return bool(run.summary["status"] == "finished" and run.evaluated_at < run.summary.get("train_iter", 0))
 
 
 def _overall(groups: Groups, rows: list[Row], tasks: list[list[int]]) -> list[Row]:
@@ -121,4 +132,6 @@ def _improvements(rows: list[Row]) -> list[Improvement]:
 
 
 def _part(run: Record, prefixes: tuple[str, ...], inside: bool) -> str:
-    return repr(sorted(item for item in run.settings.items() if item[0].startswith(prefixes) == inside))
+    return repr(
+        sorted(item for item in run.settings.items() if item[0].startswith(prefixes) == inside and item[1] is not None)
+    )

@@ -17,10 +17,19 @@ def mean(tasks: Scores) -> NDArray[np.float64]:
 
 
 def interquartile_mean(tasks: Scores) -> NDArray[np.float64]:
-    """The mean of all runs, less the lowest and the highest quarter of them, rounded down."""
-    scores = np.sort(np.concatenate(tasks, -1))
-    cut = scores.shape[-1] // 4
-    return np.asarray(scores[..., cut : scores.shape[-1] - cut].mean(-1))
+    """The mean of all runs, less the lowest and the highest quarter of them, rounded down.
+
+    Where tasks have unequal numbers of runs, each task weighs the same, and a quarter of the weight is cut at each end.
+    """
+    scores, counts = np.concatenate(tasks, -1), [runs.shape[-1] for runs in tasks]
+    if len(set(counts)) == 1:
+        cut = sum(counts) // 4
+        return np.asarray(np.sort(scores)[..., cut : sum(counts) - cut].mean(-1))
+    order = scores.argsort(-1)
+    weights = np.repeat(1 / (len(counts) * np.array(counts)), counts)[order]
+    upper = weights.cumsum(-1)
+    kept = upper.clip(0.25, 0.75) - (upper - weights).clip(0.25, 0.75)
+    return np.asarray(np.average(np.take_along_axis(scores, order, -1), -1, kept))
 
 
 def probability_of_improvement(ours: Scores, theirs: Scores) -> NDArray[np.float64]:

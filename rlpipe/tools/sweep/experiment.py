@@ -107,9 +107,12 @@ def _search(
         raise UsageError(f"The trials use seed {cfg.seed}, so leave that out of --seeds, on which the winner is scored")
     if "max_env_step" in ranges or _PACE in ranges:
         raise UsageError("Trials are compared at equal steps, so a search cannot vary the budget or eval_every_steps")
-    paced = load_config(config, {_PACE: lookup(cfg, _PACE) or max(1, cfg.max_env_step // CHECKS)})
+    paced = load_config(
+        config, {_PACE: lookup(cfg, _PACE) or max(1, cfg.max_env_step // CHECKS), "env.stop_value": None}
+    )
+    trials = int(min(trials, space.size))
     space.check(paced)
-    claim(root, configs, {**ranges, "--metric": metric})
+    claim(root, configs, ranges)
     with Run(root).lock(), Pool.open(jobs, trials + 2 * len(seeds)) as pool:
         study = Search(root, paced, space, metric, cfg.max_env_step)
         study.run(pool, trials)
@@ -117,7 +120,7 @@ def _search(
         if (winner := study.winner) is None:
             raise RunError(f"No trial has finished. The first failed with: {next(iter(failures.values()))}")
         best = study.point(winner)
-        write_atomically(root / "best.yaml", as_yaml(load_config(config, best)).encode())
+        write_atomically(root / "best.yaml", as_yaml(compile_config(load_config(config, best))).encode())
         log.info("Trial %d wins. Training it, and the config as it was, on fresh seeds", winner)
         points = {f"trial_{winner}": best, "unchanged": {}}
         again = [

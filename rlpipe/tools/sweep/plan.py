@@ -68,8 +68,10 @@ def grid_jobs(
     for key, values in grid.items():
         if isinstance(values, str | Mapping) or not isinstance(values, Sequence) or not values:
             raise UsageError(f"The grid needs a list of one or more values for {key}, not {values!r}")
-        if len(set(map(repr, values))) < len(values):
-            raise UsageError(f"The grid has a value of {key} twice, in {list(values)}; give each once")
+        if len({repr(_comparable({key: value})) for value in values}) < len(values):
+            raise UsageError(
+                f"The grid has a value of {key} twice, in {list(values)}; give each once, and name lambdas"
+            )
     if (count := len(configs) * math.prod(map(len, grid.values())) * len(seeds or [0])) > MOST_RUNS:
         raise UsageError(f"This grid has {count:,} runs, and the limit is {MOST_RUNS:,}; shrink it, or use --search")
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]

@@ -27,6 +27,7 @@ from rlpipe.utils.signals import Stopped, StopRequest, describe_exit
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS, _SECONDS_PER_FRAME, _SECONDS_PER_LINE = 0.05, 1, 60
+_GRACE_SECONDS = 10
 
 
 @dataclass
@@ -115,9 +116,12 @@ class Pool:
         return [job for job, _ in ended]
 
     def drop(self, job: Job) -> None:
-        """Count a run as done, and kill it if it is not."""
+        """Count a run as done, and stop it if it is not."""
         self.done += 1
         if pair := self._running.pop(job.name, None):
+            pair[1].process.terminate()  # so that it has a summary, and its trackers finish
+            with suppress(subprocess.TimeoutExpired):
+                pair[1].process.wait(_GRACE_SECONDS)
             _kill(pair[1].process)
 
     def _show(self) -> None:

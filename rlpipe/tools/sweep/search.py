@@ -30,6 +30,14 @@ class Space:
         self._choices = {key: values for key, values in search.items() if not isinstance(values, str)}
         self.distributions = {key: self._distribution(key, values) for key, values in search.items()}
 
+    @property
+    def size(self) -> float:
+        """The number of different points."""
+        whole = self._optuna.distributions.IntDistribution
+        ranges = (x for key, x in self.distributions.items() if key not in self._choices)
+        spans = [x.high - x.low + 1 if isinstance(x, whole) else math.inf for x in ranges]
+        return float(math.prod([*spans, *map(len, self._choices.values())]))
+
     def point(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """The settings that Optuna's parameters stand for. It chooses by index, since a choice may be a list."""
         return {key: self._choices[key][value] if key in self._choices else value for key, value in params.items()}
@@ -66,7 +74,16 @@ class Search:
     def __init__(self, root: Path, config: Any, space: Space, metric: str, budget: int) -> None:
         self._root, self._config, self._space, self._metric, self._budget = root, config, space, metric, budget
         self._optuna, self._path = require("optuna", "search"), root / "trials.json"
-        self.trials: list[dict[str, Any]] = read_record(self._path)["trials"] if self._path.exists() else []
+        stored: dict[str, Any] = read_record(self._path) if self._path.exists() else {"trials": []}
+        self.trials: list[dict[str, Any]] = stored["trials"]
+        if self.winner is not None and stored.get("metric", metric) != metric:
+            raise UsageError(
+                f"{root} holds another sweep, a search by {stored['metric']}. Name a new folder with --out"
+            )
+        for trial in self.trials:
+            if trial["state"] == "failed" and "NaN" not in trial["error"]:  # the cause may not lie in its settings
+                trial["state"] = "running"
+                del trial["error"]
         self._sizes: dict[int, int] = {}  # of each trial's metrics, when they were last read
 
     @property
@@ -96,6 +113,9 @@ class Search:
         """The sampler is seeded by the trial's number, so a search that was interrupted goes on as it would have."""
         seed = integer_seeds(seed_sequence(self._config.get("seed", 0), "search", len(self.trials)), 1)[0]
         params = self._study(seed).ask(self._space.distributions).params
+        at_random = self._study(seed, at_random=True)
+        while any(params == trial["params"] for trial in self.trials):  # on one seed, it would be the same run
+            params = at_random.ask(self._space.distributions).params
         self.trials.append({"params": params, "state": "running", "curve": []})
         self._save()
         return len(self.trials) - 1
@@ -119,7 +139,8 @@ class Search:
             trial["error"] = failure
             return self._conclude(number, "failed", "has failed")
         if not rows:
-            raise UsageError(f"{each.folder} has no metric {self._metric}; name one of its metrics with --metric")
+            known = ", ".join(dict.fromkeys(name for row in each.run.metrics for name in row))
+            raise UsageError(f"{each.folder} has no metric {self._metric}; give --metric one of {known}")
         trial["score"] = rows[-1][self._metric]
         return self._conclude(number, "complete", f"scores {trial['score']:.4g}")
 
@@ -133,12 +154,13 @@ class Search:
         log.info("Trial %d %s: %s", number, news, describe(self.point(number)))
         return True
 
-    def _study(self, seed: int) -> Any:
+    def _study(self, seed: int, at_random: bool = False) -> Any:
         optuna, level = self._optuna, self._optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         try:
             with warnings.catch_warnings(action="ignore"):
-                study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed))
+                sampler = optuna.samplers.RandomSampler if at_random else optuna.samplers.TPESampler
+                study = optuna.create_study(direction="maximize", sampler=sampler(seed=seed))
         finally:
             optuna.logging.set_verbosity(level)
         study.add_trials(self._as_optunas(trial) for trial in self.trials if trial["state"] != "running")
@@ -156,7 +178,7 @@ class Search:
         )
 
     def _save(self) -> None:
-        write_record(self._path, {"trials": self.trials})
+        write_record(self._path, {"metric": self._metric, "trials": self.trials})
 
 
 def describe(point: Mapping[str, Any]) -> str:
