@@ -15,7 +15,8 @@ if __name__ == "__main__":
         "eval_return": {"label": "greedy evaluation", "marker": "o", "linestyle": ""},
     }
     for name, style in styles.items():
-        axes.plot(*zip(*[(row["env_step"] / 1e6, row[name]) for row in rows if name in row], strict=True), **style)
+        if points := [(row["env_step"] / 1e6, row[name]) for row in rows if name in row]:
+            axes.plot(*zip(*points, strict=True), **style)
     axes.set(xlabel="env steps, in millions", ylabel="return")
     axes.grid(alpha=0.3)
     axes.legend()
