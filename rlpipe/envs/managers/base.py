@@ -257,7 +257,8 @@ class EnvManager(ABC):
             if raw is not None:
                 rows[index] = raw
         pairs = zip(leaves(self.description.encode(rows)), leaves(obs), strict=False)
-        if any(raw is None for raw in reached) or not all(np.array_equal(a, b) for (_, a), (_, b) in pairs):
+        same = all(np.array_equal(a.astype(b.dtype), b) for (_, a), (_, b) in pairs)  # a device keeps float32
+        if any(raw is None for raw in reached) or not same:
             return f"{self.description.name} does not repeat itself given its np_random and the same actions"
         return None
 
