@@ -8,12 +8,13 @@ from tests.kit import mean_return
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TRAIN_TO_A_SCORE = {"dqn", "ppo", "ppg"}
+SLOW = {*TRAIN_TO_A_SCORE, "bit_flipping"}
 
 
 def single_process_examples():
     for path in sorted(EXAMPLES.glob("*.py")):
         if not path.stem.endswith(("_distributed", "_ddp", "a2c")):
-            yield pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in TRAIN_TO_A_SCORE))
+            yield pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW))
 
 
 @pytest.mark.parametrize("path", list(single_process_examples()))
@@ -26,6 +27,8 @@ def test_an_example_runs_to_its_end(path, monkeypatch):
     if path.stem in TRAIN_TO_A_SCORE:
         assert [run.summary["status"] for run in runs] == ["solved"]
         assert mean_return(runs[0]) > 150
+    if path.stem == "bit_flipping":
+        assert [row for row in runs[0].metrics if "eval_return" in row][-1]["eval_info/is_success"] > 0.9
     if path.stem == "own_env":
         assert [row for row in runs[0].metrics if "eval_return" in row][-1]["eval_info/is_success"] == 1
     if path.stem == "custom_middleware":

@@ -19,6 +19,7 @@ _READ_AT_THE_START = (
         "eval",
         "other",
         "priority",
+        "her",
         "random_collect_size",
         "storage",
         *ComputeOptions._fields,

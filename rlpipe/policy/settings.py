@@ -3,9 +3,9 @@
 import math
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from rlpipe.compute.settings import Compiles, Device, GradClipType, Precision, UpdateSettings
 from rlpipe.model.base import ModelSettings
@@ -125,10 +125,26 @@ class PriorityReplaySettings(ReplaySettings):
     """With `priority`: the updates over which `beta` rises to 1. 0 keeps it constant."""
 
 
+HINDSIGHT_ALONE = (
+    "works with neither nstep above 1 nor priority, since a window's later actions and a row's priority are "
+    "those of another goal; set nstep to 1 and priority to false"
+)
+
+
+class HindsightSettings(Settings):
+    """`policy.other.hindsight`."""
+
+    strategy: Literal["future", "final"] = "future"
+    """With `her`: a new goal is what a random later step of the episode reached, or what its last step did."""
+    ratio: Fraction = 0.8
+    """With `her`: the share of each batch that gets a new goal."""
+
+
 class OtherSettings(Settings):
     """`policy.other` of an off-policy algorithm."""
 
     replay_buffer: PriorityReplaySettings = Field(default_factory=PriorityReplaySettings)
+    hindsight: HindsightSettings = Field(default_factory=HindsightSettings)
 
 
 def _as_path(source: Any) -> Any:
@@ -192,5 +208,13 @@ class OffPolicySettings(PolicySettings):
     """Env steps of random actions before learning starts."""
     priority: bool = False
     """Prioritised experience replay: sample transitions with a large TD error more often (Schaul et al., 2016)."""
+    her: bool = False
+    """Hindsight experience replay, for a goal env: also learn as if what was reached had been the goal."""
     learn: ReplayLearnSettings = Field(default_factory=ReplayLearnSettings)
     other: OtherSettings = Field(default_factory=OtherSettings)
+
+    @model_validator(mode="after")
+    def _hindsight_is_alone(self) -> Self:
+        if self.her and (self.nstep > 1 or self.priority):
+            raise ValueError(f"her {HINDSIGHT_ALONE}")
+        return self

@@ -101,6 +101,19 @@ class Storage:
         batch["row"] = rows
         return batch
 
+    def next_obs_part(self, key: str, rows: Rows) -> Any:
+        """One array of these rows' Dict `next_obs`."""
+        return self._pools[key].next_obs(rows % self.capacity)
+
+    def streams_and_ends(self, rows: Rows) -> tuple[Any, Any]:
+        """Each row's stream, and whether it was terminated or truncated, on the host."""
+        links = self._columns.select("stream", "terminated", "truncated").map(partial(take, rows=rows % self.capacity))
+        return to_arrays(links.stream), to_arrays(links.terminated | links.truncated)
+
+    def follows(self, earlier: int, row: int) -> bool:
+        """Whether `earlier` is held, and `row` is the next step of its episode."""
+        return earlier >= self.start and bool(self._successor[earlier % self.capacity] == row)
+
     def state_dict(self) -> dict[str, Any]:
         if not self.stop:
             return {}

@@ -31,6 +31,10 @@ class ObservationCodec(ABC):
     def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
         """An array, or a `Batch` for a Dict or Tuple. `like` turns a constant into the type of `rows`."""
 
+    def decode(self, encoded: Any) -> Any:
+        """The rows that `encode` got, for a space that is no Dict or Tuple."""
+        return encoded.reshape(-1, *self._space.shape or ()).astype(self._space.dtype, copy=False)
+
     def zeros(self, count: int) -> Any:
         """A batch with the shapes and dtypes of encoded observations."""
         return self.encode(np.zeros(count, record_type(self._space)))
@@ -123,6 +127,12 @@ class _Image(ObservationCodec):
             rows = rows.swapaxes(-3, -1).swapaxes(-2, -1)
         return _storable(rows.reshape(-1, *self.shape), self._pixels)
 
+    def decode(self, encoded: Any) -> Any:
+        if self._channels_last:
+            *frames, height, width, channels = self._space.shape or ()
+            encoded = np.moveaxis(encoded.reshape(-1, *frames, channels, height, width), -3, -1)
+        return super().decode(encoded)
+
 
 def _has_channels_last(first: int, middle: int, last: int, channel_axis: ChannelAxis) -> bool:
     if channel_axis in ("first", "last"):
@@ -146,6 +156,9 @@ class _OneHot(ObservationCodec):
     def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
         numbers = rows.reshape(-1, self._width)
         return (numbers if self._width == 1 else numbers[:, like(self._columns)]) == like(self._values)
+
+    def decode(self, encoded: Any) -> Any:
+        return super().decode(self._values[encoded.nonzero()[1]])
 
 
 class _Composite(ObservationCodec):

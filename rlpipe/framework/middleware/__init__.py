@@ -6,6 +6,7 @@ from rlpipe.framework.middleware.collector import EpisodeCollector, StepCollecto
 from rlpipe.framework.middleware.evaluator import interaction_evaluator
 from rlpipe.framework.middleware.exchange import ContextExchanger, ModelExchanger, model_exchanger
 from rlpipe.framework.middleware.exploration import eps_greedy_handler
+from rlpipe.framework.middleware.hindsight import HindsightReplay
 from rlpipe.framework.middleware.learner import OffPolicyLearner, multistep_trainer, trainer
 from rlpipe.framework.middleware.logger import online_logger
 from rlpipe.framework.middleware.replay import data_pusher, offpolicy_data_fetcher
@@ -16,6 +17,7 @@ __all__ = [
     "CkptSaver",
     "ContextExchanger",
     "EpisodeCollector",
+    "HindsightReplay",
     "ModelExchanger",
     "OffPolicyLearner",
     "StepCollector",

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from rlpipe.data.batch import Batch
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.priority import PriorityReplay
+from rlpipe.envs.factory import make_env
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config, Random
+from rlpipe.framework.middleware.hindsight import HindsightReplay
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.declarations import CollectsAtRandom
 from rlpipe.policy.base import Policy
@@ -31,6 +34,17 @@ def as_buffer(buffer: object) -> ReplayBuffer:
     return buffer
 
 
+def _hindsight(cfg: Config, buffer: ReplayBuffer) -> HindsightReplay:
+    if cfg.env.env_id is None:
+        raise UsageError(
+            "policy.her needs an env to compute rewards, and the config names none; "
+            "call buffer.use(HindsightReplay(buffer, env)) before making the learner"
+        )
+    with closing(make_env(cfg.env)) as env:
+        env.description.set_channel_axis(cfg.env.channel_axis)
+        return HindsightReplay(buffer, env, **cfg.policy.other.hindsight)
+
+
 class data_pusher(Bundled):
     """Pushes `ctx.trajectories` to a buffer."""
 
@@ -49,7 +63,7 @@ class offpolicy_data_fetcher(Random):
     """Samples `policy.learn.batch_size` rows into `ctx.train_data`, which stays None while there are too few.
 
     Given a dict of buffers, it samples each, and `ctx.train_data` has a field of each name.
-    With `policy.priority`, it adds `PriorityReplay` to a buffer that has none.
+    With `policy.priority`, it adds `PriorityReplay` to a buffer that has none. `policy.her` adds `HindsightReplay`.
     """
 
     writes = ("train_data",)
@@ -68,6 +82,8 @@ class offpolicy_data_fetcher(Random):
             if cfg.policy.get("priority") and not buffer.uses(PriorityReplay):
                 replay = cfg.policy.other.replay_buffer
                 buffer.use(PriorityReplay(buffer, replay.alpha, replay.beta, replay.anneal_step))
+            if cfg.policy.get("her") and not buffer.uses(HindsightReplay):
+                buffer.use(_hindsight(cfg, buffer))
         if (reach := min(buffer.reach for buffer in self.buffers)) < self._size:
             raise UsageError(
                 f"The replay buffer offers at most {reach} rows, but policy.learn.batch_size is {self._size}, "

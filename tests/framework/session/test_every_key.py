@@ -21,6 +21,7 @@ BASES = {
     "impala": {**ALGORITHMS["impala"]},
 }
 PRIORITY, FIXED_ALPHA = {"policy.priority": True}, {"policy.learn.auto_alpha": False}
+GOALS = {"env.env_id": "tests.goals:Bits", "policy.nstep": 1}
 
 # Another value for each key, perhaps with the settings without which it has no bearing.
 REFUSED = {
@@ -71,6 +72,9 @@ EFFECTIVE = {
     "policy.discount_factor": 0.5,
     "policy.nstep": 2,
     "policy.priority": True,
+    "policy.her": (True, GOALS),
+    "policy.other.hindsight.strategy": ("final", {**GOALS, "policy.her": True}),
+    "policy.other.hindsight.ratio": (0.2, {**GOALS, "policy.her": True}),
     "policy.random_collect_size": 128,
     "policy.recompute_adv": False,
     "policy.eval.evaluator.eval_freq": 2,

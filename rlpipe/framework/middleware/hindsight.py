@@ -1,0 +1,99 @@
+"""Hindsight experience replay (Andrychowicz et al., 2017), as buffer middleware."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlpipe.data.batch import Batch, to_arrays
+from rlpipe.data.buffer import BufferMiddleware, ReplayBuffer
+from rlpipe.data.buffer.episodes import EpisodeIndex
+from rlpipe.data.buffer.priority import PriorityReplay
+from rlpipe.data.columns import Rows, put, take
+from rlpipe.envs.goals import ACHIEVED, DESIRED, GoalTask
+from rlpipe.policy.settings import HINDSIGHT_ALONE, HindsightSettings
+from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_CHECK_EVERY = 200  # batches
+_PATIENCE = 5000  # batches in a row without a finished episode, before a warning
+
+
+class HindsightReplay(BufferMiddleware):
+    """Gives a share of each batch a goal that was reached later in its episode, and the reward for that goal.
+
+    `env` has the goal spaces and `compute_reward`; it is never reset or stepped. The stored rows do not change,
+    and those of an episode that is under way keep their own goal.
+    """
+
+    def __init__(self, buffer: ReplayBuffer, env: Any, strategy: str = "future", ratio: float = 0.8) -> None:
+        self._settings = HindsightSettings.parse({"strategy": strategy, "ratio": ratio}, "HindsightReplay")
+        self._buffer, self._task = buffer, GoalTask(env)
+        self._episodes = EpisodeIndex(buffer.storage)
+        self._rng = np.random.default_rng(0)
+        self._batches = self._idle = 0
+        self._agrees = True
+
+    def pushed(self, rows: Rows) -> None:
+        self._episodes.add(rows)
+
+    def choose(self, rows: Rows, offered: Callable[[Rows], NDArray[np.bool_]], rng: np.random.Generator) -> Rows:
+        self._rng = rng  # goals are drawn from the stream that rows are, which has its seed and is in snapshots
+        return rows
+
+    def sampled(self, batch: Batch) -> None:
+        if "discount" in batch or self._buffer.uses(PriorityReplay):
+            raise UsageError(f"Hindsight replay {HINDSIGHT_ALONE}")
+        if self._agrees and self._batches % _CHECK_EVERY == 0:
+            self._compare_with_env(batch)
+        self._batches += 1
+        left = self._episodes.steps_left(batch.row)
+        self._note_progress(bool(left.any()))
+        chosen = np.flatnonzero((self._rng.random(len(left)) < self._settings.ratio) & (left > 0))
+        if not len(chosen):
+            return
+        steps = self._rng.integers(left[chosen]) if self._settings.strategy == "future" else left[chosen] - 1
+        goals = self._buffer.storage.next_obs_part(ACHIEVED, self._episodes.later(batch.row[chosen], steps))
+        put(batch.obs[DESIRED], chosen, goals)
+        put(batch.next_obs[DESIRED], chosen, goals)
+        reward, terminated = self._outcome(batch, chosen)
+        put(batch.reward, chosen, reward)
+        if terminated is not None:
+            put(batch.terminated, chosen, terminated)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        storage = self._buffer.storage
+        self._episodes = EpisodeIndex(storage)
+        if storage.stop:
+            self.pushed(np.arange(storage.start, storage.stop))
+
+    def _outcome(self, batch: Batch, places: Rows) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        achieved, desired = (to_arrays(take(batch.next_obs[key], places)) for key in (ACHIEVED, DESIRED))
+        columns = {key: to_arrays(take(x, places)).tolist() for key, x in batch.get("info", {}).items()}
+        infos = [{key: values[row] for key, values in columns.items()} for row in range(len(places))]
+        return self._task.outcome(achieved, desired, infos)
+
+    def _compare_with_env(self, batch: Batch) -> None:
+        """For the goals that were really pursued, the env's methods must give what its steps did."""
+        reward, terminated = self._outcome(batch, np.arange(len(batch.row)))
+        for name, computed in {"reward": reward, "terminated": terminated}.items():
+            recorded = to_arrays(batch[name])
+            if computed is not None and (wrong := ~np.isclose(computed, recorded, atol=1e-4)).any():
+                self._agrees = False
+                log.warning(
+                    "%s's compute_%s gives %s for a step that recorded %s, so hindsight replay teaches another task; "
+                    "look for a wrapper, a middleware or a curriculum that changes one and not the other",
+                    *(self._task.name, name, computed[wrong][0], recorded[wrong][0]),
+                )
+
+    def _note_progress(self, has_finished_episode: bool) -> None:
+        self._idle = 0 if has_finished_episode else self._idle + 1
+        if self._idle == _PATIENCE:
+            log.warning(
+                "Hindsight replay has changed no goal in %d batches, since it waits for an episode's end; "
+                "give %s a time limit",
+                *(_PATIENCE, self._task.name),
+            )
