@@ -50,7 +50,7 @@ def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
 @contextmanager
 def trial_env(cfg: Mapping[str, Any]) -> Iterator[EnvDescription]:
     """Make an env for the length of the block, to learn its spaces."""
-    is_vector = _has_only_vector_form(EnvSettings.parse(cfg := with_callable(cfg), "env"))
+    is_vector = has_only_vector_form(EnvSettings.parse(cfg := with_callable(cfg), "env"))
     with closing(make_manager(cfg, 1) if is_vector else make_env(cfg)) as env:
         yield env.description
 
@@ -87,7 +87,7 @@ def _manager(cfg: Mapping[str, Any], count: int, training: bool) -> EnvManager:
         log.warning(
             "Atari ignores env.kwargs.max_episode_steps, as in version 0.1; set env.compat_0_1 to false to use it"
         )
-    if kind == "vector" or (kind == "auto" and _has_only_vector_form(settings)):
+    if kind == "vector" or (kind == "auto" and has_only_vector_form(settings)):
         settings.manager.refuse_restarts()
         if settings.wrappers:
             raise UsageError("env.wrappers wrap single envs; set env.manager.type to base or subprocess")
@@ -100,7 +100,7 @@ def _manager(cfg: Mapping[str, Any], count: int, training: bool) -> EnvManager:
     return manager([partial(_make_single, cfg)] * count, cfg.get("manager"))
 
 
-def _has_only_vector_form(settings: EnvSettings) -> bool:
+def has_only_vector_form(settings: EnvSettings) -> bool:
     if isinstance(settings.env_id, FactoryId):
         return takes(settings.env_id.factory, "num_envs")
     spec = gymnasium.registry.get((settings.env_id or "").rpartition(":")[2])
@@ -110,7 +110,7 @@ def _has_only_vector_form(settings: EnvSettings) -> bool:
 def _make_single(cfg: Mapping[str, Any]) -> EnvAdapter:
     settings = EnvSettings.parse(with_callable({**cfg, "manager": {}}), "env")
     wrappers = _wrappers(settings)
-    if _has_only_vector_form(settings):
+    if has_only_vector_form(settings):
         raise UsageError(
             f"{settings.env_id} has only a vector form, so it cannot run or be filmed as a single env; "
             "set env.manager.type to vector"
@@ -142,10 +142,10 @@ def _make_vector(settings: EnvSettings, count: int) -> Vector:
             return make_vector_atari(settings, count)
         with _making(settings) as env_id:
             if isinstance(env_id, FactoryId):
-                if _has_only_vector_form(settings):
+                if has_only_vector_form(settings):
                     return cast(Vector, call_factory(env_id, {**settings.kwargs, "num_envs": count}))
                 return SyncVectorEnv([partial(call_factory, env_id, settings.kwargs)] * count)
-            if not _has_only_vector_form(settings):
+            if not has_only_vector_form(settings):
                 return gymnasium.make_vec(env_id, count, **settings.kwargs)
             spec = gymnasium.spec(env_id.rpartition(":")[2])  # `make_vec` would overwrite a spec that EnvPool needs
             entry: Any = spec.vector_entry_point

@@ -1,5 +1,7 @@
 """What a goal env would have paid, had its goal been another."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -7,10 +9,14 @@ from gymnasium import spaces
 
 from rlpipe.envs.attributes import owner_of
 from rlpipe.envs.spaces.observations import observation_codec
-from rlpipe.envs.spaces.records import Array, is_composite
+from rlpipe.envs.spaces.records import Array, Space, is_composite
 from rlpipe.utils.errors import UsageError
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+OF_THE_OLD_GOAL = ("is_success", "success")
+"""Keys of `info` that would be false of a new goal, so the env's methods do not get them."""
+
+Infos = list[dict[str, float]]
 
 
 class GoalTask:
@@ -19,47 +25,68 @@ class GoalTask:
     def __init__(self, env: Any) -> None:
         description = getattr(env, "description", env)  # which leaves out what `env.obs_keys` does
         self.name = getattr(description, "env_id", None) or type(getattr(env, "unwrapped", env)).__name__
-        space = description.observation_space
-        if not isinstance(space, spaces.Dict) or not {ACHIEVED, DESIRED} <= set(space):
+        owner, space = owner_of(env, "compute_reward"), description.observation_space
+        forms, own_forms = _forms(space), _forms(getattr(owner, "observation_space", space))
+        if own_forms and forms != own_forms:
+            raise UsageError(
+                f"Hindsight replay needs {ACHIEVED} and {DESIRED} as {self.name} gives them, but the policy sees "
+                f"{space}; remove the wrapper that changes them, or add both to env.obs_keys"
+            )
+        if not forms:
             raise UsageError(
                 f"Hindsight replay needs Dict observations with {ACHIEVED} and {DESIRED}, but those of {self.name} "
-                f"are in {space}; add both, to env.obs_keys too if that is set, or remove policy.her"
+                f"are in {space}; add both, or remove policy.her"
             )
-        achieved, desired = space[ACHIEVED], space[DESIRED]
-        if is_composite(achieved) or _form(achieved) != _form(desired):
+        if is_composite(space[ACHIEVED]) or forms[0] != forms[1]:
             raise UsageError(
-                f"With policy.her, an {ACHIEVED} stands in for a {DESIRED}, but {self.name} has them in {achieved} "
-                f"and {desired}; make each one array, in the same space"
+                f"With policy.her, an {ACHIEVED} stands in for a {DESIRED}, but {self.name} has them in "
+                f"{space[ACHIEVED]} and {space[DESIRED]}; make each one array, in the same space"
             )
-        self._codec = observation_codec(achieved, getattr(description, "channel_axis", "auto"))
-        self._reward, self._terminated = (
-            getattr(owner_of(env, name), name, None) for name in ("compute_reward", "compute_terminated")
-        )
+        self._codec = observation_codec(space[ACHIEVED], getattr(description, "channel_axis", "auto"))
+        self._reward: Any = getattr(owner, "compute_reward", None)
+        self._terminated = getattr(owner_of(env, "compute_terminated"), "compute_terminated", None)
         if self._reward is None:
             raise UsageError(
                 f"Hindsight replay needs rewards for other goals; give {self.name} a method "
                 f"compute_reward({ACHIEVED}, {DESIRED}, info), or remove policy.her"
             )
 
-    def outcome(self, achieved: Array, desired: Array, infos: list[dict[str, float]]) -> tuple[Array, Array | None]:
-        """The reward of each row, and whether it terminates. That is None if the env does not say."""
-        assert self._reward is not None
-        achieved, desired = self._codec.decode(achieved), self._codec.decode(desired)
-        try:
-            reward = np.asarray(self._reward(achieved, desired, infos), np.float32)
-            ends = self._terminated and np.array([*map(self._terminated, achieved, desired, infos)], bool).reshape(-1)
-        except KeyError as error:
-            raise UsageError(
-                f"{self.name} looked up {error} to judge a new goal; if that is in its info, add it to env.info_keys"
-            ) from error
+    def rewards(self, achieved: Array, desired: Array, infos: Infos) -> Array:
+        with self._explaining("compute_reward", "a batch of goals and a list of dicts"):
+            reward = np.asarray(self._reward(*map(self._codec.decode, (achieved, desired)), infos), np.float32)
         if reward.shape != (len(achieved),):
             raise UsageError(
                 f"{self.name}'s compute_reward got {len(achieved)} goals at once, and returned shape {reward.shape}; "
                 "have it return a reward for each, as by reducing over axis=-1"
             )
-        return reward, ends
+        return reward
+
+    def terminations(self, achieved: Array, desired: Array, infos: Infos) -> Array:
+        """Whether the goals end the episode in each row. They never do if the env has no method that says."""
+        with self._explaining("compute_terminated", "one row at a time"):
+            try:
+                if self._terminated:
+                    ends = map(self._terminated, *map(self._codec.decode, (achieved, desired)), infos)
+                    return np.array(list(ends), bool).reshape(len(achieved))
+            except NotImplementedError:  # as in the base class of Gymnasium-Robotics
+                self._terminated = None
+        return np.zeros(len(achieved), bool)
+
+    @contextmanager
+    def _explaining(self, method: str, arguments: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            advice = f"it gets {arguments}, on a copy of the env that was never reset and may be closed"
+            if isinstance(error, KeyError):
+                is_stale = error.args and error.args[0] in OF_THE_OLD_GOAL
+                advice = "compute that from the two goals" if is_stale else "add keys of info to env.info_keys"
+            raise UsageError(f"For hindsight replay, {self.name}'s {method} raised {error!r}; {advice}") from error
 
 
-def _form(space: spaces.Space[Any]) -> object:
-    """What decides how a space is encoded. The bounds of a Box do not."""
-    return (space.shape, space.dtype == np.uint8) if isinstance(space, spaces.Box) else space
+def _forms(space: Space) -> list[object]:
+    """What decides how each goal is stored, which the bounds of a Box do not. Empty if either goal is missing."""
+    if not isinstance(space, spaces.Dict) or not {ACHIEVED, DESIRED} <= set(space):
+        return []
+    goals = space[ACHIEVED], space[DESIRED]
+    return [(each.shape, np.dtype(each.dtype).kind) if isinstance(each, spaces.Box) else each for each in goals]

@@ -99,6 +99,34 @@ def test_an_episode_ends_where_its_observations_stop_following_each_other():
     assert sorted(pairs(buffer.sample(3))) == [(0, 2), (1, 2), (100, 101)]
 
 
+def test_an_ending_at_the_old_goal_is_undone_and_a_fall_is_kept():
+    class Arriving(Count):
+        def compute_terminated(self, achieved_goal, desired_goal, info):
+            return achieved_goal[0] == 1 and desired_goal[0] == -1
+
+    class Unfinished(Count):
+        def compute_terminated(self, achieved_goal, desired_goal, info):
+            raise NotImplementedError
+
+    for env, expected in (Arriving(), [False, True, False]), (Count(), [True, True, False]), (Unfinished(), [1, 1, 0]):
+        buffer = ReplayBuffer(3)
+        buffer.use(HindsightReplay(buffer, env, ratio=1))
+        buffer.push(Batch(steps([0, 100, 200], [True] * 3), terminated=np.array([[True, True, False]])))
+        assert buffer.take(np.arange(3)).terminated.tolist() == expected
+
+
+def test_success_at_the_old_goal_is_withheld_from_the_env():
+    class Stale(Count):
+        def compute_terminated(self, achieved_goal, desired_goal, info):
+            return info["is_success"]
+
+    buffer = ReplayBuffer(1)
+    buffer.use(HindsightReplay(buffer, Stale(), ratio=1))
+    buffer.push(Batch(steps([0], [True]), info=Batch(is_success=np.zeros((1, 1)))))
+    with pytest.raises(UsageError, match=r"is_success.*from the two goals"):
+        buffer.sample(1)
+
+
 def test_the_env_gets_each_rows_info_and_a_missing_key_is_named():
     class Costly(Count):
         def compute_reward(self, achieved_goal, desired_goal, info):
@@ -139,7 +167,7 @@ def test_the_env_gets_goals_as_it_made_them(space):
     space.seed(0)
     goals = np.stack([space.sample() for _ in range(5)])
     encoded = observation_codec(space).encode(goals)
-    assert GoalTask(Judge()).outcome(encoded, encoded[::-1], [{}] * 5)[0].tolist() == [0, 1, 2, 3, 4]
+    assert GoalTask(Judge()).rewards(encoded, encoded[::-1], [{}] * 5).tolist() == [0, 1, 2, 3, 4]
 
 
 def test_rewards_that_the_env_would_not_compute_give_one_warning(caplog):
@@ -165,7 +193,12 @@ class Unpaid(Bits):
 class Uneven(Bits):
     def __init__(self):
         super().__init__()
-        self.observation_space["desired_goal"] = spaces.MultiBinary(5)
+        self.observation_space["achieved_goal"] = spaces.Box(0, 1, (4,))
+        self.observation_space["desired_goal"] = spaces.Box(0, 1, (4,), np.int64)
+
+
+def many(num_envs):
+    return gymnasium.vector.SyncVectorEnv([Bits] * num_envs)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +210,9 @@ class Uneven(Bits):
         ({"env.obs_keys": ["observation", "desired_goal"]}, "env.obs_keys"),
         ({"env.env_id": f"{__name__}:Unpaid"}, "Unpaid a method compute_reward"),
         ({"env.env_id": f"{__name__}:Uneven"}, "in the same space"),
+        ({"env.env_id": f"{__name__}:many"}, "policy.her needs a single env"),
+        ({"env.wrappers": ["FlattenObservation"]}, "remove the wrapper"),
+        ({"env.wrappers": [{"FrameStackObservation": {"stack_size": 2}}]}, "remove the wrapper"),
         ({"policy.other.hindsight.strategy": "episode"}, "future"),
     ],
 )
@@ -191,6 +227,12 @@ def test_a_buffer_that_is_put_together_by_hand_is_refused_too():
         def compute_reward(self, achieved_goal, desired_goal, info):
             return -np.linalg.norm(achieved_goal - desired_goal)
 
+    class Branching(Count):
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return 0 if achieved_goal == desired_goal else -1
+
+    with pytest.raises(UsageError, match=r"raised ValueError.*a batch of goals"):
+        one_episode(Branching()).sample(2)
     with pytest.raises(UsageError, match="got 2 goals at once"):
         one_episode(OneAtATime()).sample(2)
     with pytest.raises(UsageError, match="nstep"):

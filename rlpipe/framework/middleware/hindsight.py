@@ -12,7 +12,7 @@ from rlpipe.data.buffer import BufferMiddleware, ReplayBuffer
 from rlpipe.data.buffer.episodes import EpisodeIndex
 from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.data.columns import Rows, put, take
-from rlpipe.envs.goals import ACHIEVED, DESIRED, GoalTask
+from rlpipe.envs.goals import ACHIEVED, DESIRED, OF_THE_OLD_GOAL, GoalTask, Infos
 from rlpipe.policy.settings import HINDSIGHT_ALONE, HindsightSettings
 from rlpipe.utils.errors import UsageError
 
@@ -57,12 +57,14 @@ class HindsightReplay(BufferMiddleware):
             return
         steps = self._rng.integers(left[chosen]) if self._settings.strategy == "future" else left[chosen] - 1
         goals = self._buffer.storage.next_obs_part(ACHIEVED, self._episodes.later(batch.row[chosen], steps))
+        terminated = to_arrays(take(batch.terminated, chosen))
+        if terminated.any():  # an ending that the old goal does not explain, such as a fall, holds for the new one too
+            terminated[terminated] = ~self._task.terminations(*_arguments(batch, chosen[terminated]))
         put(batch.obs[DESIRED], chosen, goals)
         put(batch.next_obs[DESIRED], chosen, goals)
-        reward, terminated = self._outcome(batch, chosen)
-        put(batch.reward, chosen, reward)
-        if terminated is not None:
-            put(batch.terminated, chosen, terminated)
+        arguments = _arguments(batch, chosen)
+        put(batch.reward, chosen, self._task.rewards(*arguments))
+        put(batch.terminated, chosen, terminated | self._task.terminations(*arguments))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         storage = self._buffer.storage
@@ -70,24 +72,17 @@ class HindsightReplay(BufferMiddleware):
         if storage.stop:
             self.pushed(np.arange(storage.start, storage.stop))
 
-    def _outcome(self, batch: Batch, places: Rows) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        achieved, desired = (to_arrays(take(batch.next_obs[key], places)) for key in (ACHIEVED, DESIRED))
-        columns = {key: to_arrays(take(x, places)).tolist() for key, x in batch.get("info", {}).items()}
-        infos = [{key: values[row] for key, values in columns.items()} for row in range(len(places))]
-        return self._task.outcome(achieved, desired, infos)
-
     def _compare_with_env(self, batch: Batch) -> None:
-        """For the goals that were really pursued, the env's methods must give what its steps did."""
-        reward, terminated = self._outcome(batch, np.arange(len(batch.row)))
-        for name, computed in {"reward": reward, "terminated": terminated}.items():
-            recorded = to_arrays(batch[name])
-            if computed is not None and (wrong := ~np.isclose(computed, recorded, atol=1e-4)).any():
-                self._agrees = False
-                log.warning(
-                    "%s's compute_%s gives %s for a step that recorded %s, so hindsight replay teaches another task; "
-                    "look for a wrapper, a middleware or a curriculum that changes one and not the other",
-                    *(self._task.name, name, computed[wrong][0], recorded[wrong][0]),
-                )
+        """For the goals that were really pursued, `compute_reward` must give what the env's steps did."""
+        computed = self._task.rewards(*_arguments(batch, np.arange(len(batch.row))))
+        recorded = to_arrays(batch.reward)
+        if (wrong := ~np.isclose(computed, recorded, atol=1e-4)).any():
+            self._agrees = False
+            log.warning(
+                "%s's compute_reward gives %s for a step that recorded %s, so hindsight replay teaches another task; "
+                "look for a wrapper, a middleware or a curriculum that changes one and not the other",
+                *(self._task.name, computed[wrong][0], recorded[wrong][0]),
+            )
 
     def _note_progress(self, has_finished_episode: bool) -> None:
         self._idle = 0 if has_finished_episode else self._idle + 1
@@ -97,3 +92,11 @@ class HindsightReplay(BufferMiddleware):
                 "give %s a time limit",
                 *(_PATIENCE, self._task.name),
             )
+
+
+def _arguments(batch: Batch, places: Rows) -> tuple[NDArray[Any], NDArray[Any], Infos]:
+    """What the env's methods take for these rows of a batch."""
+    achieved, desired = (to_arrays(take(batch.next_obs[key], places)) for key in (ACHIEVED, DESIRED))
+    info = batch.get("info", {})
+    columns = {key: to_arrays(take(x, places)).tolist() for key, x in info.items() if key not in OF_THE_OLD_GOAL}
+    return achieved, desired, [{key: values[row] for key, values in columns.items()} for row in range(len(places))]

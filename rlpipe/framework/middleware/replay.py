@@ -10,7 +10,8 @@ import numpy as np
 from rlpipe.data.batch import Batch
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.priority import PriorityReplay
-from rlpipe.envs.factory import make_env
+from rlpipe.envs.factory import has_only_vector_form, make_env, with_callable
+from rlpipe.envs.settings import EnvSettings
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config, Random
 from rlpipe.framework.middleware.hindsight import HindsightReplay
@@ -35,10 +36,10 @@ def as_buffer(buffer: object) -> ReplayBuffer:
 
 
 def _hindsight(cfg: Config, buffer: ReplayBuffer) -> HindsightReplay:
-    if cfg.env.env_id is None:
+    if cfg.env.env_id is None or has_only_vector_form(EnvSettings.parse(with_callable(cfg.env), "env")):
         raise UsageError(
-            "policy.her needs an env to compute rewards, and the config names none; "
-            "call buffer.use(HindsightReplay(buffer, env)) before making the learner"
+            "policy.her needs a single env to compute rewards, and the config names none; in a pipeline of your own, "
+            "call buffer.use(HindsightReplay(buffer, env, **cfg.policy.other.hindsight)) before making the learner"
         )
     with closing(make_env(cfg.env)) as env:
         env.description.set_channel_axis(cfg.env.channel_axis)
