@@ -9,6 +9,7 @@ from rlpipe.utils.lazy import lazy_exports
 if TYPE_CHECKING:
     from rlpipe.recipes import resume, train
     from rlpipe.tools.check import check_env
+    from rlpipe.tools.collect import collect
     from rlpipe.tools.evaluate import evaluate
     from rlpipe.tools.report.files import report
     from rlpipe.tools.sweep.experiment import sweep
@@ -19,12 +20,24 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 __version__ = "0.1.0"
-__all__ = ["RunError", "UsageError", "check_env", "evaluate", "load_policy", "report", "resume", "sweep", "train"]
+__all__ = [
+    "RunError",
+    "UsageError",
+    "check_env",
+    "collect",
+    "evaluate",
+    "load_policy",
+    "report",
+    "resume",
+    "sweep",
+    "train",
+]
 __getattr__ = lazy_exports(
     __name__,
     {
         "rlpipe.recipes": ["resume", "train"],
         "rlpipe.tools.check": ["check_env"],
+        "rlpipe.tools.collect": ["collect"],
         "rlpipe.tools.evaluate": ["evaluate"],
         "rlpipe.tools.report.files": ["report"],
         "rlpipe.tools.sweep.experiment": ["sweep"],

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from easydict import EasyDict
 from torch import nn
 
 from rlpipe.config.compile import compile_config
@@ -20,6 +21,7 @@ from rlpipe.config.paths import assign, has, lookup
 from rlpipe.config.stored import AUTO, RESUME_VARIABLE, keep_stored_defaults
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
+from rlpipe.data.datasets.naming import ARRAYS, dataset_name
 from rlpipe.envs.callables import is_importable, with_factory
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.settings import evaluation_env
@@ -34,7 +36,7 @@ from rlpipe.framework.session.fine_tuning import architecture, weights_file
 from rlpipe.policy.actor_critic import HasValues
 from rlpipe.policy.base import Policy, label
 from rlpipe.policy.registry import algorithm, find_code
-from rlpipe.policy.settings import EvaluatorSettings, PolicySettings
+from rlpipe.policy.settings import EvaluatorSettings, OfflineSettings, PolicySettings
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin
 from rlpipe.run.weights import load_weights
@@ -49,6 +51,7 @@ from rlpipe.utils.torchrun import DistContext
 log = logging.getLogger(__name__)
 
 Env = str | Callable[..., Any]
+Dataset = str | os.PathLike[str] | Mapping[str, Any]
 
 _ENV_KEYS = {"env": "env_id", "eval_env": "eval_env_id"}
 
@@ -67,6 +70,8 @@ def train(
     eval_env: Env | None = None,
     middleware: Sequence[Middleware] = (),
     init_from: str | os.PathLike[str] | Run | None = None,
+    dataset: Dataset | None = None,
+    updates: int | None = None,
     **launch_options: Any,
 ) -> Run:
     """Train a preset, a config file or a mapping, and return the run.
@@ -78,6 +83,9 @@ def train(
     `env` is an id, or any callable that makes an env; `eval_env` is another for evaluations. `middleware` run in each
     iteration between collecting and learning. `init_from` is a run, or a weights file, whose weights to start from.
 
+    `dataset` is a Minari id, a file or a dict of arrays. An offline algorithm learns from it for `updates` updates,
+    and an off-policy one starts with it in its replay buffer.
+
     With `collectors`, that many processes collect for a learner and an evaluator, and the options of `launch`
     apply. With `attach_to` as well, only the collectors start; they join a running job, whose run is returned.
     """
@@ -86,12 +94,14 @@ def train(
     if not isinstance(middleware, list | tuple):
         raise UsageError(f"middleware takes a list, as in middleware=[curriculum], not {middleware!r}")
     given: dict[str, Any] = {"seed": seed, "max_env_step": steps, "env.env_id": env, "env.eval_env_id": eval_env}
-    given = {key: value for key, value in (given | {"policy.init_from": init_from}).items() if value is not None}
+    given |= {"policy.init_from": init_from, "policy.dataset": dataset_name(dataset), "policy.max_updates": updates}
+    given = {key: value for key, value in given.items() if value is not None}
     with log_to_stderr():
         loaded = load_config(config, {**(overrides or {}), **given})
         if resume and out is not None:
             keep_stored_defaults(loaded, out)
         inherit_architecture(loaded)
+        _check_kind_of_run(loaded, updates, collectors)
         cfg = compile_config(loaded)
         for name, value in cfg.env.kwargs.items():
             if isinstance(value, np.ndarray) or (
@@ -108,6 +118,7 @@ def train(
     cfg.exp_name = _folder_name(cfg, out, resume)
     recipe = {"collectors": collectors, "launch": launch_options, "custom_model": model is not None}
     unnamed = [name for name, key in _ENV_KEYS.items() if not is_importable(cfg.env[key])]
+    unnamed += ["dataset"] * (cfg.policy.get("dataset") == ARRAYS)
     if needs := unnamed + ["middleware"] * bool(middleware):
         recipe["needs"] = needs
     make_policy = partial(_make_policy, algorithm(cfg.policy.type), imports.named, cfg.policy, model)
@@ -132,8 +143,10 @@ def resume(
     eval_env: Env | None = None,
     middleware: Sequence[Middleware] | None = None,
     init_from: str | os.PathLike[str] | Run | None = None,
+    dataset: Dataset | None = None,
+    updates: int | None = None,
 ) -> Run:
-    """Continue a run of `train` from its newest snapshot. `steps` is its total budget, from step 0.
+    """Continue a run of `train` from its newest snapshot. `steps` or `updates` is its total budget, from 0.
 
     Pass again whatever `train` was given that no file can hold. `init_from` counts only if the run has to start over.
     """
@@ -141,7 +154,7 @@ def resume(
     origin = Origin.read(run)
     if origin.recipe is None or (origin.recipe["custom_model"] and model is None):
         raise UsageError(f"A script of your own made this run; resume it with\n  {origin.resume_command(run.path)}")
-    passed: dict[str, Any] = {"env": env, "eval_env": eval_env, "middleware": middleware}
+    passed: dict[str, Any] = {"env": env, "eval_env": eval_env, "middleware": middleware, "dataset": dataset}
     _check_passed_again(run, origin, [name for name in origin.recipe.get("needs", ()) if passed[name] is None])
     configs = origin.config or load_config(run.config_path), load_config(run.config_path, overrides)
     before, now = (imports.as_name(lookup(each, "policy.type")) for each in configs)
@@ -149,8 +162,23 @@ def resume(
     if now != before and algorithm(now) is not algorithm(before):  # before its keys are judged by the other's schema
         raise UsageError(f"{run.path} has policy.type {before}, and cannot go on with {now}; start a new run")
     job = {"collectors": origin.recipe["collectors"], **origin.recipe["launch"]}
-    job |= {**passed, "middleware": () if middleware is None else middleware, "init_from": init_from}
+    job |= {
+        **passed,
+        "middleware": () if middleware is None else middleware,
+        "init_from": init_from,
+        "updates": updates,
+    }
     return train(run.config_path, steps=steps, out=run.path, overrides=overrides, model=model, resume=True, **job)
+
+
+def _check_kind_of_run(config: Any, updates: int | None, collectors: int) -> None:
+    if (name := imports.as_name(lookup(config, "policy.type"))) is None:  # `compile_config` says why
+        return
+    is_offline = issubclass(algorithm(name).Settings, OfflineSettings)
+    if is_offline and (collectors or config.get("async_mode")):
+        raise UsageError(f"{name} collects nothing, so remove --collectors and async_mode; torchrun adds learners")
+    if updates is not None and not is_offline:
+        raise UsageError(f"--updates is the budget of an offline algorithm, such as bc or cql; give {name} --steps")
 
 
 def _check_passed_again(run: Run, origin: Origin, absent: list[str]) -> None:
@@ -227,20 +255,25 @@ def pipeline(
     cfg: Any, policy: Policy[Any] | None = None, exchanges: bool = False, middleware: Sequence[Middleware] = ()
 ) -> Iterator[Middleware]:
     """The middleware that train the algorithm of `cfg`, in order. `middleware` go between collecting and learning."""
-    evaluator_envs = make_manager(evaluation_env(cfg.env), min(cfg.env.evaluator_env_num, cfg.env.n_evaluator_episode))
-    collector_envs = make_manager(cfg.env, cfg.env.collector_env_num, training=True)
     policy = policy or algorithm(cfg.policy.type)(cfg.policy)
+    loader = mw.dataset_loader(cfg, policy) if policy.is_offline or cfg.policy.get("dataset") else None
 
     if exchanges:
         yield mw.ContextExchanger()
         yield mw.ModelExchanger(policy.model)
-    if get_rank() == 0:
+    if loader:
+        yield loader
+    if get_rank() == 0 and ((section := evaluation_env(cfg.env))["env_id"] or not policy.is_offline):
+        evaluator_envs = make_manager(section, min(cfg.env.evaluator_env_num, cfg.env.n_evaluator_episode))
         yield mw.interaction_evaluator(cfg, policy.eval_mode, evaluator_envs)
-    if "eps" in policy.explores_with:
-        yield mw.eps_greedy_handler(cfg)
-    yield mw.StepCollector(cfg, policy.collect_mode, collector_envs)
+    if not policy.is_offline:
+        if "eps" in policy.explores_with:
+            yield mw.eps_greedy_handler(cfg)
+        yield mw.StepCollector(
+            cfg, policy.collect_mode, make_manager(cfg.env, cfg.env.collector_env_num, training=True)
+        )
     yield from middleware
-    yield from _on_policy(cfg, policy) if policy.on_policy else _off_policy(cfg, policy)
+    yield from _on_policy(cfg, policy) if policy.on_policy else _off_policy(cfg, policy, loader)
     yield mw.CkptSaver(policy)
 
 
@@ -254,16 +287,19 @@ def _pass_rollout(ctx: OnlineRLContext) -> None:
     ctx.train_data = ctx.trajectories
 
 
-def _off_policy(cfg: Any, policy: Policy[Any]) -> Iterator[Middleware]:
+def _off_policy(cfg: Any, policy: Policy[Any], loader: mw.dataset_loader | None) -> Iterator[Middleware]:
     if (replay := lookup(cfg, "policy.other.replay_buffer")) is None:
         raise UsageError(
             f"{label(type(policy))} would learn from replay, but has no policy.other.replay_buffer; "
             "derive its Settings from rlpipe.policy.OffPolicySettings, or set on_policy = True"
         )
-    buffer = ReplayBuffer(max(each.replay_buffer_size for each in [replay[view] for view in policy.views] or [replay]))
+    if loader:
+        buffer, replay = loader.buffer, EasyDict({**replay, "replay_buffer_size": loader.buffer.size})
+    else:
+        buffer = ReplayBuffer(max(x.replay_buffer_size for x in [replay[view] for view in policy.views] or [replay]))
     if isinstance(policy, HasValues):
         yield mw.gae_estimator(cfg, policy.collect_mode, buffer)
-    else:
+    elif not policy.is_offline:
         yield mw.data_pusher(cfg, buffer)
     views = {name: _view(buffer, replay[name]) for name in policy.views}
     yield mw.OffPolicyLearner(cfg, policy.learn_mode, views or _view(buffer, replay))

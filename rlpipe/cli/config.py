@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
     from rlpipe.model.base import BundledModel
     from rlpipe.policy.registry import algorithm
 
-    if not (args.config or args.algo or args.env or args.set):
+    if not (args.config or args.algo or args.env or args.dataset or args.set):
         print(json.dumps(list(presets())) if args.json else "\n".join(presets()))
         return
     cfg = compile_config(config_from(args))

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 
@@ -27,11 +28,24 @@ def add_config_arguments(parser: argparse.ArgumentParser, several: bool = False)
     parser.add_argument(
         "config", nargs="*" if several else "?", metavar="CONFIG", help="a preset, or a .yaml, .json, .toml or .py file"
     )
-    parser.add_argument("--algo", help="dqn, ppo, ppg, impala, sac, td3, or module:Class for your own (policy.type)")
+    parser.add_argument(
+        "--algo", help="an algorithm, such as ppo, dqn, sac or cql, or module:Class for your own (policy.type)"
+    )
     parser.add_argument(
         "--env", metavar="ID", help="a Gymnasium id, or module:Id or module:Class for your own env (env.env_id)"
     )
+    add_dataset_argument(parser)
     add_set_argument(parser)
+
+
+def add_dataset_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dataset", metavar="ID", help="a Minari id, or an .npz or HDF5 file (policy.dataset)")
+
+
+def add_updates_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--updates", type=whole_number(1), metavar="N", help="an offline algorithm's total budget of gradient updates"
+    )
 
 
 def add_set_argument(parser: argparse.ArgumentParser) -> None:
@@ -45,16 +59,23 @@ def add_weights_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
 
 
+def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that the arguments of `add_config_arguments` change."""
+    from rlpipe.config.loading import parse_assignment
+
+    flags = {"policy.type": args.algo, "env.env_id": args.env, "policy.dataset": args.dataset}
+    return {key: value for key, value in flags.items() if value} | dict(map(parse_assignment, args.set))
+
+
 def config_from(args: argparse.Namespace) -> Any:
     """The config that the arguments of `add_config_arguments` describe."""
-    from rlpipe.config.loading import load_config, parse_assignment
+    from rlpipe.config.loading import load_config
     from rlpipe.utils.errors import UsageError
 
-    if args.config is None and not (args.algo and args.env):
-        raise UsageError("Give a CONFIG (`rlpipe config` lists the presets), or both --algo and --env")
-    overrides = {key: value for key, value in (("policy.type", args.algo), ("env.env_id", args.env)) if value}
-    overrides.update(map(parse_assignment, args.set))
     if args.config is not None:
-        return load_config(args.config, overrides)
-    env_name, algo = (each.replace("/", ":").rpartition(":")[2] for each in (args.env, args.algo))
-    return load_config({"exp_name": f"{env_name}_{algo}".lower()}, overrides)
+        return load_config(args.config, overrides_from(args))
+    if not (args.algo and (args.env or args.dataset)):
+        raise UsageError("Give a CONFIG (`rlpipe config` lists the presets), or both --algo and --env or --dataset")
+    names = args.env or PurePath(args.dataset).stem, args.algo
+    task, algo = (each.replace("/", ":").rpartition(":")[2] for each in names)
+    return load_config({"exp_name": f"{task}_{algo}".lower()}, overrides_from(args))

@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any
 
-from rlpipe.cli.options import add_config_arguments, config_from, whole_number
+from rlpipe.cli.options import add_config_arguments, add_updates_argument, config_from, overrides_from, whole_number
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.terminal import print_path, printable
 
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the metric that is a run's score (default: eval_return)",
     )
     add("--steps", type=whole_number(1), metavar="N", help="each run's budget of env steps")
+    add_updates_argument(parser)
     add(
         "--jobs",
         type=whole_number(1),
@@ -43,13 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlpipe.config.loading import parse_assignment
     from rlpipe.tools.sweep.experiment import sweep
 
-    overrides = {key: value for key, value in (("policy.type", args.algo), ("env.env_id", args.env)) if value}
-    overrides.update(map(parse_assignment, args.set))
+    overrides = overrides_from(args)
     configs = args.config or config_from(argparse.Namespace(**vars(args) | {"config": None}))
-    options = {name: getattr(args, name) for name in ("out", "seeds", "trials", "steps", "jobs", "shard", "metric")}
+    names = "out", "seeds", "trials", "steps", "updates", "jobs", "shard", "metric"
+    options = {name: getattr(args, name) for name in names}
     grid, search = _values("--grid", args.grid), _values("--search", args.search)
     result = sweep(configs, grid=grid, search=search, overrides=overrides, **options)
     print(printable(str(result)))

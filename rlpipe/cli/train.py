@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from rlpipe.cli.launch import add_network_arguments, launch_options
-from rlpipe.cli.options import add_config_arguments, config_from, whole_number
+from rlpipe.cli.options import add_config_arguments, add_updates_argument, config_from, whole_number
 from rlpipe.utils.command import launched_rank
 from rlpipe.utils.terminal import print_path
 
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps", type=whole_number(1), metavar="N", help="the budget of env steps (without a CONFIG: 1e6)"
     )
+    add_updates_argument(parser)
     parser.add_argument("--out", metavar="DIR", help="the run folder, absent or empty (default: a new one in runs/)")
     parser.add_argument(
         "--collectors", type=whole_number(0), default=0, metavar="N", help="collect in N processes beside the learner"
@@ -30,10 +31,11 @@ def run(args: argparse.Namespace) -> None:
     from rlpipe.recipes import train
 
     config = config_from(args)
-    if args.config is None and args.steps is None:
+    if args.config is None and args.steps is None and args.updates is None:
         with log_to_stderr():
             add_ending(config)
-    options = {name: getattr(args, name) for name in ("seed", "steps", "out", "resume", "collectors", "init_from")}
+    names = "seed", "steps", "updates", "out", "resume", "collectors", "init_from"
+    options = {name: getattr(args, name) for name in names}
     result = train(config, **options, **launch_options(args))
     if args.attach_to:
         print("The job has ended; its run folder is on the learner's machine")
@@ -44,10 +46,12 @@ def run(args: argparse.Namespace) -> None:
 def print_outcome(result: Any) -> None:
     if launched_rank() != 0:
         return
+    from rlpipe.run.clock import UNITS, clock_of
+
     summary = result.summary
-    best = summary["best_eval_return"]
+    best, clock = summary["best_eval_return"], clock_of([summary])
     print(
-        f"{summary['status'].capitalize()} after {summary['env_step']:,} env steps in {summary['wall_seconds']:.1f} s"
+        f"{summary['status'].capitalize()} after {summary[clock]:,} {UNITS[clock]} in {summary['wall_seconds']:.1f} s"
         + ("" if best is None else f"; best evaluation return {best:.1f}")
     )
     print_path(result.path)

@@ -3,11 +3,13 @@
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from easydict import EasyDict
 from torch import nn
 
+from rlpipe.config.dataset import follow_dataset
 from rlpipe.config.ding.files import translate_load_path, translate_policy
 from rlpipe.config.keys import review_keys
 from rlpipe.config.loading import name_the_file, plain_copy
@@ -17,6 +19,7 @@ from rlpipe.config.schema import TOP_LEVEL_KEYS, schema_for
 from rlpipe.config.stored import keep_stored_defaults
 from rlpipe.envs.factory import trial_env
 from rlpipe.envs.settings import evaluation_env
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.checks import check_action_space
 from rlpipe.policy.registry import algorithm
@@ -59,7 +62,10 @@ def is_compiled(cfg: object) -> bool:
 
 
 def _validated(config: dict[str, Any]) -> Any:
-    policy = _algorithm(config)
+    recorded = follow_dataset(config, policy := _algorithm(config))
+    if policy.discrete_form and _has_discrete_actions(config, recorded):
+        config["policy"]["type"] = policy.discrete_form
+        policy = _algorithm(config)
     name = as_name(config["policy"]["type"])
     config["policy"]["type"] = name.strip() if ":" in name else policy.names[0]
     if isinstance(lookup(config, "policy.model.encoder"), nn.Module):
@@ -80,8 +86,15 @@ def _validated(config: dict[str, Any]) -> Any:
         log.warning("rlpipe does not use these settings: %s", ", ".join(findings.unused))
 
     _replace_retired_env(settings)
-    _complete_model(settings, policy)
+    _complete_model(settings, policy, recorded)
     return settings
+
+
+def _has_discrete_actions(config: dict[str, Any], recorded: EnvDescription | None) -> bool:
+    if recorded is None and lookup(config, "env.env_id") is None:
+        return False
+    with nullcontext(recorded) if recorded else trial_env(config["env"]) as env:
+        return not env.actions.dimensions
 
 
 def _algorithm(config: dict[str, Any]) -> type[Policy[Any]]:
@@ -101,12 +114,12 @@ def _replace_retired_env(settings: Any) -> None:
         settings.env.env_id, settings.policy.model.obs_shape = new, None
 
 
-def _complete_model(settings: Any, policy: type[Policy[Any]]) -> None:
+def _complete_model(settings: Any, policy: type[Policy[Any]], recorded: EnvDescription | None) -> None:
     model = settings.policy.model
     if "action_space" in type(model).model_fields and model.action_space is None:
         model.action_space = getattr(settings.policy, "action_space", None)  # where DI-engine has it too
-    if settings.env.env_id is not None:
-        with trial_env(settings.env.model_dump()) as env:
+    if recorded or settings.env.env_id is not None:
+        with nullcontext(recorded) if recorded else trial_env(settings.env.model_dump()) as env:
             check_action_space(policy, env)
             settings.env.channel_axis = env.settle_channel_axis(settings.env.channel_axis, model.check_env)
             for key, value in model.implied_by(env).items():

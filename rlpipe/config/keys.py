@@ -22,6 +22,8 @@ _ADDED_LATER |= {
     "eval_env_id",
     "info_keys",
     "obs_keys",
+    "dataset",
+    "max_updates",
 }
 """Names that configs written for version 0.1 were free to use for themselves, so that misplacing one is no error."""
 

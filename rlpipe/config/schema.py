@@ -1,5 +1,6 @@
 """The top level of a config. The `env` and `policy` sections have their schemas beside their code."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any
 
@@ -20,7 +21,7 @@ class CheckpointSettings(Settings):
 
 class MetricsSettings(Settings):
     every_steps: PositiveCount = 1000
-    """Env steps between rows of training metrics."""
+    """Env steps between rows of training metrics. Offline, updates."""
 
 
 class SnapshotSettings(Settings):
@@ -56,3 +57,9 @@ TOP_LEVEL_KEYS = frozenset({"policy", *RunSettings.model_fields})
 def schema_for(policy: type[PolicySettings]) -> type[RunSettings]:
     """The schema of a whole config around that of one algorithm's `policy` section."""
     return create_model("Config", __base__=RunSettings, policy=(policy, ...))
+
+
+def budget_of(config: Mapping[str, Any]) -> int | None:
+    """A run's budget on its clock: in updates if it is offline, and else in env steps."""
+    budget: int | None = (config.get("policy") or {}).get("max_updates") or config.get("max_env_step")
+    return budget

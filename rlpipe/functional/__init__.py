@@ -7,11 +7,20 @@ from rlpipe.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:  # env workers import this package, and must not import torch
     from rlpipe.functional.gaussian import gaussian_log_density, squashed_gaussian
-    from rlpipe.functional.losses import clipped_surrogate_loss, huber_loss, quantile_huber_loss, value_loss
+    from rlpipe.functional.losses import (
+        clipped_surrogate_loss,
+        conservative_penalty,
+        expectile_loss,
+        huber_loss,
+        quantile_huber_loss,
+        value_loss,
+    )
 
 __all__ = [
     "clipped_surrogate_loss",
+    "conservative_penalty",
     "episode_continues",
+    "expectile_loss",
     "gae",
     "gaussian_log_density",
     "huber_loss",
@@ -27,6 +36,13 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "rlpipe.functional.gaussian": ["gaussian_log_density", "squashed_gaussian"],
-        "rlpipe.functional.losses": ["clipped_surrogate_loss", "huber_loss", "quantile_huber_loss", "value_loss"],
+        "rlpipe.functional.losses": [
+            "clipped_surrogate_loss",
+            "conservative_penalty",
+            "expectile_loss",
+            "huber_loss",
+            "quantile_huber_loss",
+            "value_loss",
+        ],
     },
 )

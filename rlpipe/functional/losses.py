@@ -46,3 +46,16 @@ def quantile_huber_loss(quantiles: Tensor, target: Tensor) -> Tensor:
     error, count = target[:, None, :] - quantiles[:, :, None], quantiles.shape[1]
     tau = (torch.arange(count, device=error.device)[:, None] + 0.5) / count
     return (torch.where(error < 0, 1 - tau, tau) * huber_loss(error)).mean(2).sum(1)
+
+
+def expectile_loss(error: Tensor, expectile: float) -> Tensor:
+    """`|expectile - (error < 0)| * error^2`, as in IQL (Kostrikov et al., 2022). `error` is target minus value."""
+    return torch.where(error < 0, 1 - expectile, expectile) * error * error
+
+
+def conservative_penalty(q: Tensor, recorded_q: Tensor) -> Tensor:
+    """CQL's penalty (Kumar et al., 2020): `log sum over a of exp Q(s, a) - Q(s, recorded action)`.
+
+    `q` is `[..., actions]`; `recorded_q` and the result lack that last axis. Mask an action with `mask_scores`.
+    """
+    return q.logsumexp(-1) - recorded_q

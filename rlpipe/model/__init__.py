@@ -15,7 +15,7 @@ from rlpipe.model.dqn import DQN, DQNModelSettings, QNetwork
 from rlpipe.model.layers import make_encoder
 from rlpipe.model.normalizer import ObservationNormalizer, RunningMoments, standardize
 from rlpipe.model.ppg import PPG, PhasicNetworks
-from rlpipe.model.qac import QAC, QACSettings, QActorCritic
+from rlpipe.model.qac import QAC, QVAC, QACSettings, QActorCritic, QVActorCritic
 from rlpipe.model.recurrent import Recurrent
 from rlpipe.model.vac import VAC, ActorCritic, ActorCriticSettings, RecurrentActorCritic, VACSettings
 
@@ -23,6 +23,7 @@ __all__ = [
     "DQN",
     "PPG",
     "QAC",
+    "QVAC",
     "VAC",
     "ActorCritic",
     "ActorCriticSettings",
@@ -37,6 +38,7 @@ __all__ = [
     "QACSettings",
     "QActorCritic",
     "QNetwork",
+    "QVActorCritic",
     "Recurrent",
     "RecurrentActorCritic",
     "RunningMoments",

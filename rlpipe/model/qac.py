@@ -24,6 +24,13 @@ class QActorCritic(Protocol):
     """From observations and actions in [-1, 1] to two independent estimates of their value, each `[batch]`."""
 
 
+class QVActorCritic(QActorCritic, Protocol):
+    """What `IQLPolicy` needs of an `nn.Module`: a third submodule."""
+
+    value: Callable[[Any], Tensor]
+    """From observations to their state values, `[batch]`."""
+
+
 class QACSettings(ModelSettings):
     encoder_hidden_size_list: list[PositiveCount] = Field(default=[256, 256], min_length=1)
     """The widths of the layers of the actor, and of each Q-function."""
@@ -46,6 +53,17 @@ class QAC(BundledModel[QACSettings]):
         super().__init__(obs_shape, action_shape, options)
         self.actor = _Actor(self.settings, sum(self.action_sizes))
         self.critic = _Twins(self.settings, sum(self.action_sizes))
+
+
+class QVAC(QAC):
+    """`QAC` with a state-value network, for IQL."""
+
+    def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
+        super().__init__(obs_shape, action_shape, **options)
+        s = self.settings
+        features, width = encoder(s, second=True)
+        layers = head(s, width, s.critic_head_hidden_size, s.critic_head_layer_num, 1)
+        self.value = nn.Sequential(features, layers, nn.Flatten(0))
 
 
 class _Actor(nn.Module):

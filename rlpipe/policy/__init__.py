@@ -4,6 +4,14 @@ from typing import TYPE_CHECKING
 
 from rlpipe.compute.tensors import network_input
 from rlpipe.compute.update import Metrics, UpdateStep
+from rlpipe.policy.action_values import (
+    action_value,
+    best_action,
+    epsilon_greedy,
+    inspect_values,
+    mean_values,
+    q_network_problem,
+)
 from rlpipe.policy.actor_critic import HasValues, actor_critic_outputs, estimate_advantages
 from rlpipe.policy.base import Policy
 from rlpipe.policy.batches import agreed, as_sequences, minibatches, replay_loss, valid_rows
@@ -11,8 +19,11 @@ from rlpipe.policy.protocols import actor_critic_problem, twin_critic_problem
 from rlpipe.policy.settings import (
     ClippedLearnSettings,
     CollectSettings,
+    DelayedLearnSettings,
     EpsilonSettings,
     LearnSettings,
+    OfflineLearnSettings,
+    OfflineSettings,
     OffPolicySettings,
     OnPolicySettings,
     OtherSettings,
@@ -23,21 +34,41 @@ from rlpipe.policy.settings import (
     TwinCriticLearnSettings,
 )
 from rlpipe.policy.target import TargetNetwork
+from rlpipe.policy.temperature import SoftLearnSettings, Temperature
 from rlpipe.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:  # the algorithms import this package, as a user's do
-    from rlpipe.policy.algorithms import DQNPolicy, IMPALAPolicy, PPGOffPolicy, PPOPolicy, SACPolicy, TD3Policy
+    from rlpipe.policy.algorithms import (
+        BCPolicy,
+        CQLPolicy,
+        DiscreteCQLPolicy,
+        DQNPolicy,
+        IMPALAPolicy,
+        IQLPolicy,
+        PPGOffPolicy,
+        PPOPolicy,
+        SACPolicy,
+        TD3BCPolicy,
+        TD3Policy,
+    )
 
 __all__ = [
+    "BCPolicy",
+    "CQLPolicy",
     "ClippedLearnSettings",
     "CollectSettings",
     "DQNPolicy",
+    "DelayedLearnSettings",
+    "DiscreteCQLPolicy",
     "EpsilonSettings",
     "HasValues",
     "IMPALAPolicy",
+    "IQLPolicy",
     "LearnSettings",
     "Metrics",
     "OffPolicySettings",
+    "OfflineLearnSettings",
+    "OfflineSettings",
     "OnPolicySettings",
     "OtherSettings",
     "PPGOffPolicy",
@@ -48,22 +79,28 @@ __all__ = [
     "ReplaySettings",
     "RolloutSettings",
     "SACPolicy",
+    "SoftLearnSettings",
+    "TD3BCPolicy",
     "TD3Policy",
     "TargetNetwork",
+    "Temperature",
     "TwinCriticLearnSettings",
     "UpdateStep",
+    "action_value",
     "actor_critic_outputs",
     "actor_critic_problem",
     "agreed",
     "as_sequences",
+    "best_action",
+    "epsilon_greedy",
     "estimate_advantages",
+    "inspect_values",
+    "mean_values",
     "minibatches",
     "network_input",
+    "q_network_problem",
     "replay_loss",
     "twin_critic_problem",
     "valid_rows",
 ]
-__getattr__ = lazy_exports(
-    __name__,
-    {"rlpipe.policy.algorithms": ["DQNPolicy", "IMPALAPolicy", "PPGOffPolicy", "PPOPolicy", "SACPolicy", "TD3Policy"]},
-)
+__getattr__ = lazy_exports(__name__, {"rlpipe.policy.algorithms": [name for name in __all__ if name not in globals()]})

@@ -24,7 +24,7 @@ from rlpipe.policy.batches import agreed, end_to_end, valid_rows
 from rlpipe.policy.live import LiveSettings
 from rlpipe.policy.protocols import action_problem
 from rlpipe.policy.rewards import RewardScale
-from rlpipe.policy.settings import PolicySettings
+from rlpipe.policy.settings import OfflineSettings, PolicySettings
 from rlpipe.policy.state import PolicyState
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
@@ -53,6 +53,8 @@ class Policy(ABC, Generic[S]):
     on_policy: ClassVar[bool] = False
     """Whether it learns from each fresh rollout, rather than from replay."""
     action_kinds: ClassVar[tuple[str, ...]] = get_args(ActionKind)
+    discrete_form: ClassVar[str | None] = None
+    """The `policy.type` that takes its place in a config whose actions are discrete."""
     explores_with: ClassVar[tuple[str, ...]] = ()
     """The entries of `ctx.collect_kwargs` that `explore` needs."""
     views: ClassVar[tuple[str, ...]] = ()
@@ -151,6 +153,10 @@ class Policy(ABC, Generic[S]):
         return [children[name] for name in names]
 
     # What middleware use.
+
+    @property
+    def is_offline(self) -> bool:
+        return isinstance(self.settings, OfflineSettings)
 
     @property
     def collect_mode(self) -> Actor:

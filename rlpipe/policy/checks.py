@@ -12,6 +12,7 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.base import BundledModel
 from rlpipe.policy.base import Policy, label
 from rlpipe.policy.registry import algorithms
+from rlpipe.policy.settings import OfflineSettings
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,9 @@ log = logging.getLogger(__name__)
 
 def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
     if env.actions.kind not in kind.action_kinds:
-        able = sorted({label(each) for each in algorithms().values() if env.actions.kind in each.action_kinds})
+        is_offline = issubclass(kind.Settings, OfflineSettings)
+        peers = [each for each in algorithms().values() if issubclass(each.Settings, OfflineSettings) == is_offline]
+        able = sorted({label(each) for each in peers if env.actions.kind in each.action_kinds})
         raise UsageError(
             f"{label(kind)} needs {' or '.join(kind.action_kinds)} actions, but {env.name} takes "
             f"{env.action_space}; use one of {', '.join(able)}"

@@ -5,9 +5,11 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator, model_validator
+from torch import Tensor
 
 from rlpipe.compute.settings import Compiles, Device, GradClipType, Precision, UpdateSettings
+from rlpipe.data.datasets.naming import dataset_name
 from rlpipe.model.base import ModelSettings
 from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Settings
 
@@ -54,6 +56,30 @@ class TwinCriticLearnSettings(ReplayLearnSettings):
     """The Polyak averaging rate (tau): the fraction by which a target network moves towards its source."""
 
 
+class DelayedLearnSettings(TwinCriticLearnSettings):
+    """`policy.learn` of an algorithm with TD3's delayed actor and smoothed targets."""
+
+    actor_update_freq: PositiveCount = 2
+    """The policy delay: critic updates for each update of the actor and the target networks."""
+    noise_sigma: NonNegative = 0.2
+    """The standard deviation of the target policy's smoothing noise, for actions that range from -1 to 1."""
+    noise_clip: NonNegative = 0.5
+    """The target policy's smoothing noise is clipped to plus or minus this."""
+
+    def smoothed(self, action: Tensor, noise: Tensor) -> Tensor:
+        """The target policy's action, from the actor's and from standard normal noise."""
+        return (action + (self.noise_sigma * noise).clamp(-self.noise_clip, self.noise_clip)).clamp(-1, 1)
+
+
+class OfflineLearnSettings(ReplayLearnSettings):
+    """`policy.learn` of an algorithm that learns from a dataset alone."""
+
+    batch_size: PositiveCount = 256
+    update_per_collect: PositiveCount = 100
+    """Gradient updates in one iteration."""
+    grad_clip_type: GradClipType = None
+
+
 class CollectSettings(Settings):
     """`policy.collect`."""
 
@@ -77,7 +103,7 @@ class EvaluatorSettings(Settings):
     eval_freq: Count = 1000
     """Gradient updates between evaluations. 0 turns evaluation off."""
     eval_every_steps: PositiveCount | None = None
-    """Env steps between evaluations, in place of `eval_freq`, so that algorithms compare on one axis."""
+    """Env steps between evaluations, in place of `eval_freq`, to compare algorithms on one axis. Offline, updates."""
 
     @property
     def pace(self) -> tuple[str, int]:
@@ -157,6 +183,11 @@ def _as_path(source: Any) -> Any:
     )
 
 
+DatasetName = Annotated[
+    str | None, WrapValidator(lambda source, _: dataset_name(source)), PlainSerializer(lambda name: name)
+]
+
+
 class PolicySettings(Settings):
     """The `policy` section, with what every algorithm has."""
 
@@ -210,6 +241,8 @@ class OffPolicySettings(PolicySettings):
     """Prioritised experience replay: sample transitions with a large TD error more often (Schaul et al., 2016)."""
     her: bool = False
     """Hindsight experience replay, for a goal env: also learn as if what was reached had been the goal."""
+    dataset: DatasetName = None
+    """Recorded experience for the replay buffer: a Minari id, or an .npz or HDF5 file with D4RL's columns."""
     learn: ReplayLearnSettings = Field(default_factory=ReplayLearnSettings)
     other: OtherSettings = Field(default_factory=OtherSettings)
 
@@ -218,3 +251,11 @@ class OffPolicySettings(PolicySettings):
         if self.her and (self.nstep > 1 or self.priority):
             raise ValueError(f"her {HINDSIGHT_ALONE}")
         return self
+
+
+class OfflineSettings(OffPolicySettings):
+    """The `policy` section of an algorithm that learns from `dataset` alone. Its runs count updates, not env steps."""
+
+    max_updates: PositiveCount | None = None
+    """The run's budget of gradient updates."""
+    learn: OfflineLearnSettings = Field(default_factory=OfflineLearnSettings)

@@ -41,13 +41,14 @@ class MetricsWriter:
     It does without `SummaryWriter`, whose thread dies on a full disk and leaves the next call waiting for ever.
     """
 
-    def __init__(self, run: Run, keep: int | None = None) -> None:
+    def __init__(self, run: Run, keep: int | None = None, clock: str = "env_step") -> None:
+        self._clock = clock
         (folder := run.path / "tensorboard").mkdir(exist_ok=True)
         earlier = list(folder.glob(f"*{_SUFFIX}"))
         last_write = run.metrics_path.stat().st_mtime if run.metrics_path.exists() else time.time()
         if keep is not None:
             _cut(run.metrics_path, keep)
-        events = _restore_events(run.metrics, earlier, last_write)
+        events = _restore_events(run.metrics, earlier, last_write, clock)
         first = Event(wall_time=events[0].wall_time if events else time.time(), file_version="brain.Event:2")
         path = folder / f"events.out.tfevents.{time.time():.0f}{_SUFFIX}"
         with ExitStack() as files:
@@ -62,7 +63,7 @@ class MetricsWriter:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
         row = {"env_step": env_step, "train_iter": train_iter, **finite}
         _append(self._rows, json.dumps(row).encode() + b"\n")
-        _append(self._events, as_record(_as_event(row, time.time())))
+        _append(self._events, as_record(_as_event(row, time.time(), self._clock)))
 
     def sync(self) -> int:
         """Put the rows on disk, and return their size."""
@@ -81,17 +82,17 @@ def _cut(path: Path, size: int) -> None:
         file.truncate(size)
 
 
-def _as_event(row: Mapping[str, Any], wall_time: float) -> Event:
+def _as_event(row: Mapping[str, Any], wall_time: float, clock: str) -> Event:
     names = [name for name, value in row.items() if value is not None and name not in ("env_step", "train_iter")]
     scalars = [{"tag": name, "simple_value": row[name]} for name in names]
-    return Event(wall_time=wall_time, step=int(row["env_step"]), summary={"value": scalars})
+    return Event(wall_time=wall_time, step=int(row[clock]), summary={"value": scalars})
 
 
-def _restore_events(rows: list[dict[str, Any]], earlier: list[Path], last_write: float) -> list[Event]:
+def _restore_events(rows: list[dict[str, Any]], earlier: list[Path], last_write: float, clock: str) -> list[Event]:
     """An event for each row, at the time that it has in an `earlier` file, or else counted back from `last_write`."""
     times = {_content(event): event.wall_time for path in earlier for event in read_events(path)}
     seconds = [row.get("wall_seconds") or 0 for row in rows]
-    events = [_as_event(row, last_write - seconds[-1] + each) for row, each in zip(rows, seconds, strict=True)]
+    events = [_as_event(row, last_write - seconds[-1] + each, clock) for row, each in zip(rows, seconds, strict=True)]
     for event in events:
         event.wall_time = times.get(_content(event), event.wall_time)
     return events

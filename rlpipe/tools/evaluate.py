@@ -78,14 +78,12 @@ def evaluate(
     `env` is an id, or a callable that makes an env; left out, it is the one on which the run was evaluated.
     `overrides` maps dotted keys under `env` to values. `video` is an .mp4 or .gif file for the first episode.
     """
-    for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0)):
-        if not isinstance(value, int | np.integer) or value < least:
-            raise UsageError(f"{name} is {value!r}, but it should be a whole number of at least {least}")
+    check_counts(episodes, seed)
     film = None if video is None else Video(video)
     with log_to_stderr():
         run = Run.open(run.path if isinstance(run, Run) else run)
         trained = load_policy(run, checkpoint=checkpoint, model=model)
-        env_cfg = _env_section(run, trained, env, overrides or {})
+        env_cfg = env_section(run, trained, env, overrides or {})
         settings = EnvSettings.parse(env_cfg, "env")
         with closing(make_manager(env_cfg, min(episodes, settings.evaluator_env_num))) as envs:
             played = _play(trained, envs, settings, episodes, seed)
@@ -96,11 +94,16 @@ def evaluate(
     return EvaluationResult([each.score for each in played], [each.length for each in played], info_values(played))
 
 
+def check_counts(episodes: int, seed: int) -> None:
+    for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise UsageError(f"{name} is {value!r}, but it should be a whole number of at least {least}")
+
+
 def _play(trained: TrainedPolicy, envs: EnvManager, settings: EnvSettings, episodes: int, seed: int) -> list[Episode]:
     """Play greedy episodes, with the envs seeded and their images read as in the policy's run."""
     envs.configure(settings)
-    envs.description.set_channel_axis(trained.env.channel_axis)
-    trained.env.check_same_spaces(envs.description, "The policy", envs.description.name)
+    trained.env.adapt(envs.description, "The policy")
     warn_of_running_statistics(envs.description)
     check_info_keys(envs)
     seed_global_generators(seed)
@@ -108,7 +111,7 @@ def _play(trained: TrainedPolicy, envs: EnvManager, settings: EnvSettings, episo
     return play(trained.policy.eval_mode, envs, episodes, seeds, settings.max_evaluator_steps)
 
 
-def _env_section(run: Run, trained: TrainedPolicy, env: object, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def env_section(run: Run, trained: TrainedPolicy, env: object, overrides: Mapping[str, Any]) -> dict[str, Any]:
     config = load_config(run.config_path) if run.config_path.is_file() else {}
     keep_stored_defaults(config, run.path)
     with suppress(UsageError):
@@ -125,7 +128,9 @@ def _env_section(run: Run, trained: TrainedPolicy, env: object, overrides: Mappi
             log.info("The run's env.kwargs, %s, are not passed to %s", section["kwargs"], env_id)
         section = evaluation_env({**section, "eval_env_id": env_id})
     if section["env_id"] is None:
-        raise UsageError(f"{run.path} was trained on an env that has no Gymnasium id; name one with --env, or env=")
+        raise UsageError(
+            f"{run.path} was trained on a dataset, or on an env that has no Gymnasium id; name one with --env, or env="
+        )
     return with_env_overrides(section, overrides)
 
 

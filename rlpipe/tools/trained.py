@@ -63,10 +63,9 @@ class TrainedPolicy:
 
         `info` is needed if it holds the action mask. `state` takes the place of the policy's own.
         """
-        actor = self.policy.collect_mode if sample else self.policy.eval_mode
         states = [self._state if state is None else state]
         with _acting:
-            chosen = actor(self._inputs("act", [observation], [info], states, sample), self._noise)
+            chosen = self._choose(self._inputs("act", [observation], [info], states), sample)
             return self._actions(chosen, states)[0]
 
     def act_batch(
@@ -92,14 +91,13 @@ class TrainedPolicy:
         # Not through a tape, which would be recorded anew for each size of batch.
         choose = partial(self.policy.explore, generator=self._noise) if sample else self.policy.greedy
         with _acting:
-            return self._actions(
-                self._run(choose, self._inputs("act_batch", observations, infos, states, sample)), states
-            )
+            inputs = self._inputs("act_batch", observations, infos, states)
+            return self._actions(self._run(choose, self._with_epsilon(inputs) if sample else inputs), states)
 
     def inspect(self, observation: Any, info: Info = None, *, state: Array | None = None) -> dict[str, Any]:
         """What the algorithm has of `probabilities`, `value`, `q_values`, `mean` and `std`. No state is changed."""
         with _acting:
-            inputs = self._inputs("inspect", [observation], [info], [self._state if state is None else state], False)
+            inputs = self._inputs("inspect", [observation], [info], [self._state if state is None else state])
             outputs = self._run(self.policy.inspect, inputs)
         return {name: rows[0] if rows.ndim > 1 else rows[0].item() for name, rows in outputs.items()}
 
@@ -107,8 +105,13 @@ class TrainedPolicy:
         """Write this policy as an ONNX graph, with its normalisation and its action mapping inside."""
         return export_onnx(self.policy, self.env, path)
 
+    def _choose(self, inputs: Batch, sample: bool) -> dict[str, Any]:
+        if sample:
+            return self.policy.collect_mode(self._with_epsilon(inputs), self._noise)
+        return self.policy.eval_mode(inputs, self._noise)
+
     def _inputs(
-        self, caller: str, observations: Sequence[Any], infos: Sequence[Info], states: Sequence[Array], sample: bool
+        self, caller: str, observations: Sequence[Any], infos: Sequence[Info], states: Sequence[Array]
     ) -> Batch:
         env = self.env
         rows = np.empty(len(observations), env.record_type)
@@ -130,7 +133,10 @@ class TrainedPolicy:
             if not all(isinstance(x, np.ndarray) and x.shape == (size,) and x.dtype.kind == "f" for x in states):
                 raise UsageError(f"A state must be an array of {size} floats, as policy.new_state() returns")
             inputs.state = np.array(states, np.float32)
-        if sample and "eps" in self.policy.explores_with:
+        return inputs
+
+    def _with_epsilon(self, inputs: Batch) -> Batch:
+        if "eps" in self.policy.explores_with:
             schedule = lookup(self.policy.settings.model_dump(), "other.eps")
             inputs.eps = np.asarray(EpsilonSettings.parse(schedule).end)
         return inputs

@@ -86,6 +86,25 @@ class FramePool:
         self._index[:], self._free = state["index"], state["free"].tolist()
         self._used = len(self._frames)
 
+    def state_since(self, first: int, slots: Rows) -> dict[str, Any]:
+        """What the rows from `first` on have changed. `slots` are those of them that are still held."""
+        places = np.flatnonzero(self._last_user[: self._used] >= first)
+        return {
+            "used": self._used,
+            "places": places,
+            "frames": to_arrays(take(self._frames, places)),
+            "last_user": self._last_user[places],
+            "index": self._index[:, slots],
+            "free": np.array(self._free, np.int32),
+        }
+
+    def load_since(self, slots: Rows, state: dict[str, Any]) -> None:
+        self._used, self._free = state["used"], state["free"].tolist()
+        if self._used > len(self._frames):
+            self._grow(self._used)
+        put(self._frames, state["places"], state["frames"])
+        self._last_user[state["places"]], self._index[:, slots] = state["last_user"], state["index"]
+
     def _read(self, index: NDArray[np.int32]) -> Any:
         return take(self._frames, index).reshape(len(index), *self._shape)
 

@@ -1,8 +1,8 @@
 """The ring of rows behind a replay buffer and all its views."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial, reduce
-from itertools import compress, count, repeat
+from itertools import compress, count, pairwise, repeat
 from operator import not_
 from typing import Any
 
@@ -16,6 +16,12 @@ from rlpipe.functional.returns import n_step_return
 from rlpipe.utils.errors import UsageError
 
 REQUIRED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "stream")
+_COLUMNS = {"obs": "observations", "next_obs": "next_observations", "action": "actions", "reward": "rewards"}
+_COLUMNS |= {"terminated": "terminals", "truncated": "timeouts", "stream": "episodes"}
+
+
+class DatasetChanged(UsageError):
+    """A snapshot was taken with other recorded data than the run has now."""
 
 
 class Storage:
@@ -41,6 +47,7 @@ class Storage:
         self._layout: dict[str, tuple[int, ...]] = {}
         self._successor = np.zeros(capacity, np.int64)  # 0 for none: row 0 follows no row
         self._open_episodes: dict[int, int] = {}  # stream -> its newest row
+        self._dataset: dict[str, Any] | None = None
 
     def __str__(self) -> str:
         return "the replay buffer"
@@ -114,7 +121,13 @@ class Storage:
         """Whether `earlier` is held, and `row` is the next step of its episode."""
         return earlier >= self.start and bool(self._successor[earlier % self.capacity] == row)
 
+    def mark_as_dataset(self, name: str, checksums: Mapping[str, int]) -> None:
+        """The rows so far come from a dataset, which a resume reads again, so snapshots leave them out."""
+        self._dataset = {"name": name, "rows": self.stop, "checksums": dict(checksums)}
+
     def state_dict(self) -> dict[str, Any]:
+        if self._dataset:
+            return self._state_since_dataset(self._dataset["rows"])
         if not self.stop:
             return {}
         held = min(self.stop, self.capacity)
@@ -129,6 +142,7 @@ class Storage:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        _check_same_dataset(state.get("dataset"), self._dataset)
         if not state:
             return
         if state["capacity"] != self.capacity:
@@ -136,6 +150,9 @@ class Storage:
                 f"replay_buffer_size cannot change: the saved replay buffer has size {state['capacity']}, "
                 f"not {self.capacity}"
             )
+        if self._dataset:
+            self._load_since_dataset(state)
+            return
         example = state["example"][0]
         del example["row"]
         self._allocate(example)
@@ -144,6 +161,27 @@ class Storage:
         for path, pool in leaves(self._pools):
             pool.load_state_dict(state["pools"][path])
         self._successor[:held] = state["successor"]
+        self._open_episodes = dict(state["open_episodes"])
+
+    def _state_since_dataset(self, first: int) -> dict[str, Any]:
+        slots = np.arange(max(first, self.start), self.stop) % self.capacity
+        return {
+            "dataset": self._dataset,
+            "capacity": self.capacity,
+            "stop": self.stop,
+            "slots": slots,
+            "columns": to_arrays(self._columns.map(partial(take, rows=slots))),
+            "pools": {path: pool.state_since(first, slots) for path, pool in leaves(self._pools)},
+            "successor": self._successor[slots],
+            "open_episodes": list(self._open_episodes.items()),
+        }
+
+    def _load_since_dataset(self, state: dict[str, Any]) -> None:
+        self.stop, slots = state["stop"], state["slots"]
+        tree_map(lambda column, saved: put(column, slots, saved), self._columns, state["columns"])
+        for path, pool in leaves(self._pools):
+            pool.load_since(slots, state["pools"][path])
+        self._successor[slots] = state["successor"]
         self._open_episodes = dict(state["open_episodes"])
 
     def _check(self, batch: Batch) -> None:
@@ -203,6 +241,8 @@ class Storage:
 
     def _link(self, streams: Any, ended: Any, valid: Any) -> Rows:
         """For each valid row of a `[steps, envs]` push, the one before it in its episode, or -1."""
+        if valid is None and streams.shape[0] > streams.shape[1] == 1:
+            return self._link_end_to_end(streams[:, 0], ended[:, 0])
         previous: list[int] = []
         episodes = self._open_episodes
         for step, (ids, done) in enumerate(zip(streams, ended, strict=True)):  # no Python runs for each env
@@ -211,3 +251,30 @@ class Storage:
             previous += map(episodes.pop, ids, repeat(-1))
             episodes.update(compress(zip(ids, count(first)), map(not_, done)))
         return np.array(previous, np.int64)
+
+    def _link_end_to_end(self, streams: Any, ended: Any) -> Rows:
+        """The same for one column of steps, with no Python for each step."""
+        previous = self.stop - 1 + np.arange(len(streams))
+        breaks = 1 + np.flatnonzero(ended[:-1] | (streams[1:] != streams[:-1]))
+        for first, stop in pairwise([0, *breaks.tolist(), len(streams)]):
+            previous[first] = self._open_episodes.pop(stream := int(streams[first]), -1)
+            if not ended[stop - 1]:
+                self._open_episodes[stream] = self.stop + stop - 1
+        return previous
+
+
+def _check_same_dataset(before: dict[str, Any] | None, now: dict[str, Any] | None) -> None:
+    if before is None or now is None:
+        if before or now:
+            had = f"the dataset {before['name']}" if before else "no dataset"
+            raise DatasetChanged(f"policy.dataset cannot be added or removed: the run began with {had}")
+        return
+    changed = [name for name, checksum in before["checksums"].items() if now["checksums"].get(name) != checksum]
+    if changed:
+        columns = ", ".join(_COLUMNS.get(name, name) for name in dict.fromkeys(x.partition(".")[0] for x in changed))
+        rows = f"it had {before['rows']} transitions and now has {now['rows']}"
+        how = f"its {columns} differ" if before["rows"] == now["rows"] else rows
+        raise DatasetChanged(
+            f"The dataset {now['name']} has changed since the run began: {how}. "
+            "Restore it, or start a new run from this one's weights with --init-from"
+        )

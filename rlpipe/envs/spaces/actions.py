@@ -1,11 +1,12 @@
-"""The action codec: converts a network's actions to valid env actions.
+"""The action codec: converts a network's actions to valid env actions, and recorded ones back.
 
 To a network, every action space is some discrete choices, each among a few options, followed by some continuous
 dimensions. Its action is an index of shape `[batch]` for a single choice, else `[batch, choices + dimensions]`.
 """
 
 from collections.abc import Callable
-from itertools import accumulate, pairwise
+from functools import reduce
+from itertools import accumulate, chain, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from rlpipe.utils.errors import UsageError
 
 ActionKind = Literal["discrete", "multi_discrete", "continuous", "hybrid"]
 Like = Callable[[Any], Any]
+_Encoder = tuple[tuple[str, ...], Any, Any]  # a part's record fields, its offset and its scale
 
 
 class ActionCodec:
@@ -28,7 +30,8 @@ class ActionCodec:
         self.dimensions = 0
         self.bounded = True
         """Whether every continuous dimension has a finite lower and upper bound."""
-        self._decode = self._plan(space)
+        self._encoders: tuple[list[_Encoder], list[_Encoder]] = [], []  # of the choices, and of the dimensions
+        self._decode = self._plan(space, ())
         discrete: ActionKind = "discrete" if len(self.choices) == 1 else "multi_discrete"
         continuous: ActionKind = "hybrid" if self.choices else "continuous"
         self.kind = continuous if self.dimensions else discrete
@@ -41,6 +44,15 @@ class ActionCodec:
         if self.kind == "discrete" and type(self._space) is spaces.Discrete:
             return (actions + self._space.start if self._space.start else actions).astype(self._space.dtype, copy=False)
         return pack_batch(self._space, self.values(actions), len(actions))
+
+    def encode(self, rows: Array) -> Array:
+        """The inverse of `decode`, for recorded actions."""
+        columns = []
+        for fields, offset, scale in chain(*self._encoders):
+            part = reduce(lambda record, field: record[field], fields, rows)
+            columns.append(((part - offset) / scale).reshape(len(rows), -1))
+        actions = np.concatenate(columns, 1).astype(np.float32 if self.dimensions else np.int64)
+        return actions[:, 0] if self.kind == "discrete" else actions
 
     def values(self, actions: Any, like: Like = np.asarray) -> Any:
         """Decode to values nested like the space, but not yet cast to its dtypes. ONNX export runs this on tensors."""
@@ -60,29 +72,31 @@ class ActionCodec:
         """The `(start, stop)` of each choice's options in a flat action mask."""
         return list(pairwise(accumulate(self.choices, initial=0)))
 
-    def _plan(self, space: Space) -> Callable[[Any, Any, Like], Any]:
+    def _plan(self, space: Space, fields: tuple[str, ...]) -> Callable[[Any, Any, Like], Any]:
         """Assign the next choices or dimensions to `space`, and return a function that decodes its value from them."""
         if is_composite(space) and len(parts(space)):
-            readers = {key: self._plan(part) for _, key, part in parts(space)}
+            readers = {key: self._plan(part, (*fields, field)) for field, key, part in parts(space)}
             return lambda *arguments: {key: read(*arguments) for key, read in readers.items()}
         if isinstance(space, spaces.Box) and 0 not in space.shape:
-            return self._plan_box(space)
+            return self._plan_box(space, fields)
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            return self._plan_choices(space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start)
+            counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+            return self._plan_choices(counts, space.start, fields)
         if isinstance(space, spaces.MultiBinary):
-            return self._plan_choices(np.full(space.shape, 2), 0)
+            return self._plan_choices(np.full(space.shape, 2), 0, fields)
         raise UsageError(
             f"Actions in {space} are not supported; wrap the env so that it takes a Box, Discrete, MultiDiscrete "
             "or MultiBinary, or a Dict or Tuple of these"
         )
 
-    def _plan_choices(self, counts: Any, start: Any) -> Callable[[Any, Any, Like], Any]:
+    def _plan_choices(self, counts: Any, start: Any, fields: tuple[str, ...]) -> Callable[[Any, Any, Like], Any]:
         first, start = len(self.choices), np.array(start, np.int64)
         self.choices += np.ravel(counts).tolist()
+        self._encoders[0].append((fields, start, 1))
         part = slice(first, len(self.choices))
         return lambda choices, _, like: choices[:, part].reshape(-1, *np.shape(counts)) + like(start)
 
-    def _plan_box(self, space: spaces.Box) -> Callable[[Any, Any, Like], Any]:
+    def _plan_box(self, space: spaces.Box, fields: tuple[str, ...]) -> Callable[[Any, Any, Like], Any]:
         """Rescale the network's [-1, 1] to the range of each bounded dimension, then clip to the Box."""
         part = slice(self.dimensions, self.dimensions + int(np.prod(space.shape)))
         self.dimensions = part.stop
@@ -93,6 +107,7 @@ class ActionCodec:
         nearest = np.clip(0.0, low, high)
         first, last = np.where(bounded, low, nearest - 1), np.where(bounded, high, nearest + 1)
         centre, radius = np.array((last + first) / 2), np.array((last - first) / 2)
+        self._encoders[1].append((fields, centre, np.where(radius > 0, radius, 1)))
 
         def read(_: Any, dimensions: Any, like: Like) -> Any:
             stretched = dimensions[:, part].reshape(-1, *space.shape) * like(radius) + like(centre)

@@ -35,6 +35,8 @@ class EnvDescription:
     """The env's wrappers that keep running statistics, such as `NormalizeObservation`. Weights files omit it."""
     mask_from_method: bool = field(default=False, init=False, compare=False)
     """Whether the mask of `mask_in_info` comes from the env's `action_masks()` instead."""
+    is_inferred: bool = field(default=False, init=False, compare=False)
+    """Whether the spaces were inferred from a dataset's values, so that the env's own may be larger."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = tuple(getattr(self, each.name) for each in fields(self) if each.init)
@@ -147,14 +149,23 @@ class EnvDescription:
             "mask_in_info": self.mask_in_info,
             "channel_axis": self.channel_axis,
             **({"mask_from_method": True} if self.mask_from_method else {}),
+            **({"is_inferred": True} if self.is_inferred else {}),
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvDescription":
         observations, actions = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
         found = cls(data["env_id"], observations, actions, data["mask_in_info"], data.get("channel_axis", "shorter"))
-        found.mask_from_method = data.get("mask_from_method", False)
+        found.mask_from_method, found.is_inferred = data.get("mask_from_method", False), data.get("is_inferred", False)
         return found
+
+    def adapt(self, other: "EnvDescription", ours: str) -> None:
+        """Have another env read images and actions as a policy for this one needs, or refuse it."""
+        other.set_channel_axis(self.channel_axis)
+        if self.is_inferred and self._layout == other._layout and _holds(other.action_space, self.action_space):
+            vars(other)["actions"] = self.actions
+        else:
+            self.check_same_spaces(other, ours, other.name)
 
     def check_same_spaces(self, other: "EnvDescription", ours: str, theirs: str) -> None:
         """Refuse an env in which a policy for this one could not act. The bounds of observations may differ."""
@@ -183,3 +194,10 @@ class EnvDescription:
     @property
     def may_have_mask_in_info(self) -> bool:
         return bool(self.actions.choices) and masks.mask_field(self.observation_space, self.actions) is None
+
+
+def _holds(outer: Space, inner: Space) -> bool:
+    """Whether a Box of the same shape has all the values of another."""
+    if not (isinstance(outer, spaces.Box) and isinstance(inner, spaces.Box) and outer.shape == inner.shape):
+        return False
+    return bool((outer.low <= inner.low).all() and (inner.high <= outer.high).all())

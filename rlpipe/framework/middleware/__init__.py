@@ -3,6 +3,7 @@
 from rlpipe.framework.middleware.advantage import gae_estimator
 from rlpipe.framework.middleware.checkpoint import CkptSaver
 from rlpipe.framework.middleware.collector import EpisodeCollector, StepCollector
+from rlpipe.framework.middleware.dataset import dataset_loader
 from rlpipe.framework.middleware.evaluator import interaction_evaluator
 from rlpipe.framework.middleware.exchange import ContextExchanger, ModelExchanger, model_exchanger
 from rlpipe.framework.middleware.exploration import eps_greedy_handler
@@ -22,6 +23,7 @@ __all__ = [
     "OffPolicyLearner",
     "StepCollector",
     "data_pusher",
+    "dataset_loader",
     "ddp_termination_checker",
     "eps_greedy_handler",
     "gae_estimator",

@@ -78,7 +78,8 @@ class CkptSaver(Bundled):
             _remove(files, folder, "This run starts from step 0")
             return
         headers = {path: header for path in files if (header := _header(path))}
-        newer = [path for path, header in headers.items() if path != best and header["env_step"] > task.ctx.env_step]
+        session = task.session
+        newer = [path for path, header in headers.items() if path != best and header[session.clock] > session.now]
         set_aside(newer, folder.parent, "The weights go back to the snapshot")
         if best in headers and (settings := task.session.task_settings):
             self._carry_best_over(best, *settings)

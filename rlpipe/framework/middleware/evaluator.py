@@ -17,6 +17,7 @@ from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
 from rlpipe.policy.episodes import play
 from rlpipe.policy.settings import EvaluatorSettings
+from rlpipe.run.clock import UNITS
 from rlpipe.utils.pacing import Every
 from rlpipe.utils.seeding import seed_sequence
 
@@ -33,6 +34,7 @@ class interaction_evaluator(Bundled):
         super().__init__(cfg)
         self.policy, self.envs = policy_of(policy), as_manager(env)
         self.counter, period = EvaluatorSettings.parse(cfg.policy.eval.evaluator).pace
+        self.counter = "train_iter" if self.policy.is_offline else self.counter
         self._due, self._scored_at = Every(period, last=-1), -1
         self._closed_at: int | None = None
 
@@ -87,8 +89,9 @@ class interaction_evaluator(Bundled):
 
     def _stop_if_solved(self, result: Evaluation) -> None:
         if self.cfg.env.stop_value is not None and result.mean_return >= self.cfg.env.stop_value:
-            log.info("Solved at env step %d: evaluation returned %.1f", result.env_step, result.mean_return)
             task = current_task()
+            unit, count = UNITS[task.session.clock].removesuffix("s"), getattr(result, task.session.clock)
+            log.info("Solved at %s %d: evaluation returned %.1f", unit, count, result.mean_return)
             task.finish = task.session.solved = True
 
     def state_dict(self) -> dict[str, Any]:

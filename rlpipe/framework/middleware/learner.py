@@ -39,8 +39,9 @@ class trainer(Random):
         self._needs_advantages = isinstance(self.policy, HasValues)
 
     def on_start(self, task: Task) -> None:
-        if task.session.max_env_step is None and (keys := _follow_the_budget(self.policy.settings.learn)):
-            raise UsageError(f"policy.learn.{keys[0]} needs a step budget; set max_env_step, or remove that schedule")
+        if task.session.budget is None and (keys := _follow_the_budget(self.policy.settings.learn)):
+            budget = "policy.max_updates" if self.policy.is_offline else "max_env_step"
+            raise UsageError(f"policy.learn.{keys[0]} needs a step budget; set {budget}, or remove that schedule")
         if get_world_size() > 1:  # ranks that start alike and average their gradients stay alike
             self.policy.load_state_dict(from_rank_zero(self.policy.state_dict()))
 
@@ -178,9 +179,19 @@ class OffPolicyLearner(trainer):
         self._note_rewards(ctx)
         updates: list[Metrics] = []
         with self._learning():
-            for _ in self._fetch.fetch(ctx, getattr(self.policy.settings.learn, "update_per_collect", 1)):
+            for _ in self._fetch.fetch(ctx, self._count(ctx)):
                 updates += self._learn(ctx)
+        if not updates and current_task().session.clock == "train_iter":
+            raise RunError(f"The run cannot go on after update {ctx.train_iter}: {self._why_idle(ctx)}")
         self._conclude(ctx, updates)
+
+    def _count(self, ctx: OnlineRLContext) -> int:
+        """Offline, an iteration ends at a multiple of `update_per_collect`, or at the budget."""
+        count: int = getattr(self.policy.settings.learn, "update_per_collect", 1)
+        if (session := current_task().session).clock == "train_iter":
+            count -= ctx.train_iter % count
+            return count if session.budget is None else max(1, min(count, session.budget - ctx.train_iter))
+        return count
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
@@ -188,7 +199,7 @@ def format_metrics(metrics: dict[str, float]) -> str:
 
 
 def _follow_the_budget(learn: LearnSettings) -> list[str]:
-    """The keys whose schedules go by the fraction of `max_env_step` that has passed."""
+    """The keys whose schedules go by the fraction of the budget that has passed."""
     keys = [key for key, value in learn if key.endswith("_schedule") and value not in ("constant", "kl")]
     return keys + ["lr_warmup"] * (0 < learn.lr_warmup < 1)
 

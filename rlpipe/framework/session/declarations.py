@@ -19,6 +19,11 @@ class HasEnvs(Protocol):
 
 
 @runtime_checkable
+class HasDescription(Protocol):
+    description: object
+
+
+@runtime_checkable
 class HasBudget(Protocol):
     env_step_budget: int | None
 

@@ -34,14 +34,14 @@ def log_to_stderr() -> Iterator[None]:
 
 
 class Progress:
-    """Shows env steps, speed and metrics: as a bar on a terminal or in a notebook, else as a log line now and then."""
+    """Shows a count, its speed and metrics: as a bar on a terminal or in a notebook, else as a log line now and then."""
 
-    def __init__(self, env_step: int, total: int | None, logged: Container[str] = ()) -> None:
-        self._total, self._logged = total, logged
-        self._mark = time.monotonic(), env_step  # the time and env step that speed is measured from
+    def __init__(self, done: int, total: int | None, logged: Container[str] = (), unit: str = "step") -> None:
+        self._total, self._logged, self._unit = total, logged, unit
+        self._mark = time.monotonic(), done  # the time and count that speed is measured from
         self._shown = time.monotonic()
         self._speed = 0.0
-        self._newest: tuple[int, Mapping[str, float]] = env_step, {}
+        self._newest: tuple[int, Mapping[str, float]] = done, {}
         self._bar: Bar | None = None
 
     def __enter__(self) -> Self:
@@ -51,8 +51,8 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def update(self, env_step: int, metrics: Mapping[str, float]) -> None:
-        self._newest = env_step, metrics
+    def update(self, done: int, metrics: Mapping[str, float]) -> None:
+        self._newest = done, metrics
         if time.monotonic() - self._shown >= (_SECONDS_PER_FRAME if self._bar else _SECONDS_PER_LINE):
             self._show()
 
@@ -63,17 +63,20 @@ class Progress:
             self._bar = None
 
     def _show(self) -> None:
-        env_step, metrics = self._newest
+        done, metrics = self._newest
         self._shown = now = time.monotonic()
         if (elapsed := now - self._mark[0]) >= 2 or not self._speed:
-            self._speed, self._mark = (env_step - self._mark[1]) / max(elapsed, 1e-9), (now, env_step)
-        parts = [f"step {env_step:,}" + (f"/{self._total:,}" if self._total else ""), f"{self._speed:,.0f} steps/s"]
+            self._speed, self._mark = (done - self._mark[1]) / max(elapsed, 1e-9), (now, done)
+        parts = [
+            f"{self._unit} {done:,}" + (f"/{self._total:,}" if self._total else ""),
+            f"{self._speed:,.0f} {self._unit}s/s",
+        ]
         labels = {"episode_return": "return", "eval_return": "eval"}
         parts += [f"{label} {metrics[name]:.1f}" for name, label in labels.items() if name in metrics]
         own = [name for name in metrics if name.startswith("episode_info/") or name in self._logged]
         parts += [f"{name.removeprefix('episode_info/')} {metrics[name]:.3g}" for name in own[:_MOST_OWN_METRICS]]
         if self._bar:
-            self._bar.show(env_step, "  ".join(parts))
+            self._bar.show(done, "  ".join(parts))
         else:
             log.info("%s", "  ".join(parts))
 

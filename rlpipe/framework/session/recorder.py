@@ -21,10 +21,11 @@ _OWN_NAMES |= {"eval_return", "eval_return_std", "eval_length"}
 
 
 class Recorder:
-    """Writes a row of metrics for each evaluation, and a row of means every `every_steps` env steps."""
+    """Writes a row of metrics for each evaluation, and a row of means every `every_steps` of the run's clock."""
 
     def __init__(self, every_steps: int) -> None:
         self._due = Every(every_steps)
+        self.clock = "env_step"
         self._means = Means()
         self._keep: int | None = None
         self._renamed: set[str] = set()
@@ -38,7 +39,7 @@ class Recorder:
     @contextmanager
     def opened(self, run: Run) -> Iterator[None]:
         keep, self._keep = self._keep, None
-        with closing(MetricsWriter(run, keep)) as self._writer:
+        with closing(MetricsWriter(run, keep, self.clock)) as self._writer:
             yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,7 +68,7 @@ class Recorder:
             for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
                 if type(value) is float or isinstance(value, Real) or getattr(value, "ndim", None) == 0:
                     self._means.add(self._rename(name) if name in _OWN_NAMES else name, float(value))
-        if self._due(ctx.env_step):
+        if self._due(getattr(ctx, self.clock)):
             self.flush(ctx, seconds)
 
     def add_info(self, key: str, total: float, count: float) -> None:
@@ -103,4 +104,5 @@ class Recorder:
         self.latest |= values
         self._writer.write(counters.env_step, counters.train_iter, {**values, "wall_seconds": round(seconds, 3)})
         if self.trackers:
-            self.trackers.log(counters.env_step, {**values, "train_iter": counters.train_iter, "wall_seconds": seconds})
+            step = getattr(counters, self.clock)
+            self.trackers.log(step, {**values, "train_iter": counters.train_iter, "wall_seconds": seconds})

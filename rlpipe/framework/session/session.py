@@ -24,13 +24,14 @@ from rlpipe.framework.core import TaskCore
 from rlpipe.framework.router import node
 from rlpipe.framework.scheduler import Role
 from rlpipe.framework.session.archive import Archive, folder_to_resume
-from rlpipe.framework.session.declarations import HasBudget, HasConfig, HasEnvs, HasPolicy, HasSummary
+from rlpipe.framework.session.declarations import HasBudget, HasConfig, HasDescription, HasEnvs, HasPolicy, HasSummary
 from rlpipe.framework.session.display import Progress, log_to_stderr, time_table
 from rlpipe.framework.session.fine_tuning import start_from
 from rlpipe.framework.session.recovery import Snapshots
 from rlpipe.framework.session.state import TaskState, named_stages
-from rlpipe.policy.base import Policy
+from rlpipe.policy.base import Policy, label
 from rlpipe.policy.registry import locate_code
+from rlpipe.run.clock import UNITS
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.utils.command import launched_processes
@@ -65,7 +66,9 @@ class Session:
         """A run folder to continue, or `auto`. It takes the place of RLPIPE_RESUME."""
         self.recipe: dict[str, Any] | None = None
         """How `rlpipe.train` was called, for `origin.json`."""
-        self.max_env_step: int | None = None
+        self.clock = "env_step"
+        """The counter that the budget, the schedules and the metrics go by: `train_iter` in an offline run."""
+        self.budget: int | None = None
         self.remaining = 1.0
         """The share of the step budget that was left when this iteration began, so the last updates still move."""
         self.solved = False
@@ -100,8 +103,16 @@ class Session:
 
     @cached_property
     def env(self) -> EnvDescription | None:
-        """The env of the task's first collector or evaluator."""
-        return next((x.envs.description for x in self._task.find(HasEnvs) if isinstance(x.envs, EnvManager)), None)
+        """The env of the task's first collector or evaluator, or else the spaces of its dataset."""
+        managers = [each.envs for each in self._task.find(HasEnvs) if isinstance(each.envs, EnvManager)]
+        sources: list[EnvManager | HasDescription] = [*managers, *self._task.find(HasDescription)]
+        found = (each.description for each in sources)
+        return next((each for each in found if isinstance(each, EnvDescription)), None)
+
+    @property
+    def now(self) -> int:
+        """The clock's reading."""
+        return getattr(self._task.ctx, self.clock, 0)
 
     @property
     def run(self) -> Run | None:
@@ -204,7 +215,7 @@ class Session:
                 for name, value in logged:
                     self._archive.recorder.add_logged(name, value)
                 self._archive.recorder.record(ctx, agreed[4:7], self.wall_seconds)
-                self._progress.update(ctx.env_step, self._archive.recorder.latest)
+                self._progress.update(self.now, self._archive.recorder.latest)
         self._spend_budget()
         if due and not (task.finish or self.stopping):
             self._take_snapshot()
@@ -236,8 +247,8 @@ class Session:
             self.best = result
 
     def _spend_budget(self) -> None:
-        if self.max_env_step is not None:
-            self.remaining = max(0.0, 1 - getattr(self._task.ctx, "env_step", 0) / self.max_env_step)
+        if self.budget is not None:
+            self.remaining = max(0.0, 1 - self.now / self.budget)
             self._task.finish |= self.remaining == 0 and self._task.has_role(Role.LEARNER)
             for policy in self._policies:  # on collectors too, whose exploration may follow it
                 policy.remaining = self.remaining
@@ -249,7 +260,14 @@ class Session:
 
     def _start_middleware(self) -> None:
         budgets = [self.settings.max_env_step, *(each.env_step_budget for each in self._task.find(HasBudget))]
-        self.max_env_step = min((budget for budget in budgets if budget is not None), default=None)
+        self.budget = min((budget for budget in budgets if budget is not None), default=None)
+        if offline := [policy for policy in self._policies if policy.is_offline and not self._task.collector_envs]:
+            if self.budget is not None:
+                raise UsageError(
+                    f"{label(type(offline[0]))} takes no env steps, so max_env_step would never end the run; "
+                    "give --updates, or set policy.max_updates"
+                )
+            self.clock, self.budget = "train_iter", offline[0].settings.max_updates
         for stage in self._task.active():
             if hasattr(stage.middleware, "on_start") and id(stage.middleware) not in self._started:
                 self._started.add(id(stage.middleware))
@@ -267,6 +285,7 @@ class Session:
             fixed = [f"policy.{key}" for policy in self._policies for key in policy.fixed_settings]
             fixed += ["env.info_keys"] * any(not policy.on_policy for policy in self._policies)  # replay's columns
             self._archive = Archive(config, Origin.of_this_process(self.recipe, self._code()), resumed, fixed)
+            self._archive.recorder.clock = self.clock
         if archive := self._archive:
             stack.enter_context(archive.run.lock())
             log.info("The run folder is %s", archive.run.path)
@@ -281,10 +300,12 @@ class Session:
                     policy.load_state_dict(from_rank_zero(policy.state_dict()))
         if archive:
             stack.enter_context(archive.writing())
-            progress = Progress(getattr(task.ctx, "env_step", 0), self.max_env_step, archive.recorder.logged)
+            unit = "step" if self.clock == "env_step" else "update"
+            progress = Progress(self.now, self.budget, archive.recorder.logged, unit)
             self._progress = stack.enter_context(progress)
-            if self.max_env_step is None and settings.env.stop_value is None:
-                log.info("With neither max_env_step nor env.stop_value, this runs until a middleware or Ctrl-C ends it")
+            if self.budget is None and settings.env.stop_value is None:
+                key = "max_env_step" if self.clock == "env_step" else "policy.max_updates"
+                log.info("With neither %s nor env.stop_value, this runs until a middleware or Ctrl-C ends it", key)
 
     def _load_initial_weights(self) -> None:
         for policy in self._policies:
@@ -306,7 +327,7 @@ class Session:
     def _resolved_config(self) -> Any:
         """The config, with what a script decided outside it."""
         config = as_data(self.cfg)
-        config["max_env_step"] = self.max_env_step
+        config["max_env_step"] = self.budget if self.clock == "env_step" else None
         if self.env is not None and not config.setdefault("env", {}).get("env_id"):
             config["env"]["env_id"] = self.env.env_id
         return config
@@ -339,11 +360,12 @@ class Session:
         task.finish = on_any_rank(bool(task.finish) or self.solved)
         if self._archive:
             self._archive.rewind(saved["recorder"])
-            log.info("Resuming at env step %d", getattr(task.ctx, "env_step", 0))
+            log.info("Resuming at %s %d", UNITS[self.clock].removesuffix("s"), self.now)
             if self.solved:
                 log.warning("This run was already solved; to train on, change or remove env.stop_value")
             elif task.finish:
-                log.warning("This run had already ended; to train on, raise its budget, as with --steps")
+                flag = "--steps" if self.clock == "env_step" else "--updates"
+                log.warning("This run had already ended; to train on, raise its budget, as with %s", flag)
 
     def _conclude(self, status: str, error: BaseException | None = None) -> None:
         self._earlier_seconds = seconds = self.wall_seconds

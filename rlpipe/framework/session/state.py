@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from rlpipe.data.buffer.storage import DatasetChanged
 from rlpipe.framework.core import TaskCore
 from rlpipe.framework.scheduler import Stage
 from rlpipe.policy.base import Policy
@@ -72,6 +73,8 @@ class TaskState:
             try:
                 if name in saved:
                     part.load_state_dict(saved.pop(name))
+            except DatasetChanged:
+                raise
             except (RuntimeError, LookupError, ValueError, AttributeError) as error:
                 raise UsageError(
                     f"The snapshot's {name} does not fit this run's ({error}); resume with the settings that it had"

@@ -32,7 +32,7 @@ class Tracker(Protocol):
         """Called when a run starts or resumes. `run_id` stays the same across resumes."""
 
     def log(self, env_step: int, metrics: dict[str, float]) -> None:
-        """Called with each row. After a resume, the rows since the snapshot come again."""
+        """Called with each row. Offline, `env_step` counts updates. A resume repeats the rows since its snapshot."""
 
     def finish(self, summary: dict[str, Any]) -> None:
         """Called with the content of `summary.json`, unless the process is killed."""

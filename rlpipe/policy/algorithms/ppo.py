@@ -133,8 +133,9 @@ class PPOPolicy(Policy[PPOSettings]):
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
         """A trained policy's returns vary little, and a unit that shrank to them would undo what its critic knows."""
-        super().start_from(weights)
-        self.least_value_scale = float(self.value_scale)
+        super().start_from({"value_scale": self.value_scale, **weights})  # BC's weights have none
+        if "value_scale" in weights:
+            self.least_value_scale = float(self.value_scale)
 
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
         distribution, value, _ = actor_critic_outputs(self.model, inputs)

@@ -1,13 +1,12 @@
 """Soft actor-critic, with a learned temperature (Haarnoja et al., 2018)."""
 
-import math
 from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
@@ -17,32 +16,21 @@ from rlpipe.policy import (
     Metrics,
     OffPolicySettings,
     Policy,
+    SoftLearnSettings,
     TargetNetwork,
-    TwinCriticLearnSettings,
+    Temperature,
     UpdateStep,
     network_input,
     replay_loss,
     twin_critic_problem,
 )
-from rlpipe.utils.settings import Count, Number, Positive
-
-
-class SACLearnSettings(TwinCriticLearnSettings):
-    learning_rate: Positive = 3e-4
-    alpha: Positive = 1.0
-    """The temperature, which weighs entropy against reward; with `auto_alpha`, its first value."""
-    auto_alpha: bool = True
-    """Learn the temperature, so that the policy's entropy tends to `target_entropy`."""
-    target_entropy: Number | None = None
-    """The entropy that `auto_alpha` aims for. Left out, it is minus the number of action dimensions."""
-    learning_rate_alpha: Positive | None = None
-    """The temperature's learning rate. Left out, it is `learning_rate`."""
+from rlpipe.utils.settings import Count
 
 
 class SACSettings(OffPolicySettings):
     random_collect_size: Count = 1000
     model: QACSettings = Field(default_factory=QACSettings)
-    learn: SACLearnSettings = Field(default_factory=SACLearnSettings)
+    learn: SoftLearnSettings = Field(default_factory=SoftLearnSettings)
 
 
 class SACPolicy(Policy[SACSettings]):
@@ -57,7 +45,7 @@ class SACPolicy(Policy[SACSettings]):
         self.target_critic = TargetNetwork(critic)
         self.actor_update = UpdateStep(actor, learn, "learning_rate_policy")
         self.critic_update = UpdateStep(critic, learn, "learning_rate_q")
-        self.temperature = nn.ParameterDict({"log": torch.tensor(math.log(learn.alpha))})
+        self.temperature = Temperature(learn.alpha)
         self.alpha_update = UpdateStep(self.temperature, learn, "learning_rate_alpha", decay=False)
         self.fixed_settings = ("learn.alpha",) if learn.auto_alpha else ()
 
@@ -67,7 +55,7 @@ class SACPolicy(Policy[SACSettings]):
 
     @property
     def alpha(self) -> Tensor:
-        return cast(Tensor, self.temperature["log"]).detach().exp()
+        return self.temperature.alpha
 
     def greedy(self, inputs: Batch) -> dict[str, Tensor]:
         return {"action": self.networks.actor(network_input(inputs.obs)).mean.tanh()}
@@ -96,18 +84,12 @@ class SACPolicy(Policy[SACSettings]):
         loss = (self.alpha * log_prob - torch.minimum(*self.networks.critic(obs, action))).mean()
         return loss, {"policy_loss": loss, "entropy": -log_prob.mean(), "alpha": self.alpha}
 
-    def alpha_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        return self.temperature["log"] * batch.excess_entropy, {}
-
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         learn = self.settings.learn
-        if not learn.auto_alpha:
-            self.temperature["log"].detach().fill_(math.log(learn.alpha))
+        self.temperature.follow_setting(learn)
         metrics = self.critic_update(self.critic_loss, Batch(data, noise=normal_like(data.action, rng)))
         metrics = self.actor_update(self.actor_loss, Batch(obs=data.obs, noise=normal_like(data.action, rng))) | metrics
-        if learn.auto_alpha:
-            wanted = -data.action.shape[1] if learn.target_entropy is None else learn.target_entropy
-            self.alpha_update(self.alpha_loss, Batch(excess_entropy=metrics["entropy"] - wanted))
+        self.temperature.adapt(self.alpha_update, learn, metrics["entropy"], -data.action.shape[1])
         self.target_critic.follow(rate=learn.target_theta)
         yield metrics
 

@@ -13,26 +13,17 @@ from rlpipe.envs import EnvDescription
 from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like
 from rlpipe.policy import (
     CollectSettings,
+    DelayedLearnSettings,
     Metrics,
     OffPolicySettings,
     Policy,
     TargetNetwork,
-    TwinCriticLearnSettings,
     UpdateStep,
     network_input,
     replay_loss,
     twin_critic_problem,
 )
-from rlpipe.utils.settings import Count, NonNegative, PositiveCount
-
-
-class TD3LearnSettings(TwinCriticLearnSettings):
-    actor_update_freq: PositiveCount = 2
-    """The policy delay: critic updates for each update of the actor and the target networks."""
-    noise_sigma: NonNegative = 0.2
-    """The standard deviation of the target policy's smoothing noise, for actions that range from -1 to 1."""
-    noise_clip: NonNegative = 0.5
-    """The target policy's smoothing noise is clipped to plus or minus this."""
+from rlpipe.utils.settings import Count, NonNegative
 
 
 class TD3CollectSettings(CollectSettings):
@@ -43,7 +34,7 @@ class TD3CollectSettings(CollectSettings):
 class TD3Settings(OffPolicySettings):
     random_collect_size: Count = 1000
     model: QACSettings = Field(default_factory=QACSettings)
-    learn: TD3LearnSettings = Field(default_factory=TD3LearnSettings)
+    learn: DelayedLearnSettings = Field(default_factory=DelayedLearnSettings)
     collect: TD3CollectSettings = Field(default_factory=TD3CollectSettings)
 
 
@@ -72,9 +63,8 @@ class TD3Policy(Policy[TD3Settings]):
 
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
-        learn, next_obs = self.settings.learn, network_input(batch.next_obs)
-        smoothing = (learn.noise_sigma * batch.noise).clamp(-learn.noise_clip, learn.noise_clip)
-        action = (self.target_actor(next_obs).mean.tanh() + smoothing).clamp(-1, 1)
+        next_obs = network_input(batch.next_obs)
+        action = self.settings.learn.smoothed(self.target_actor(next_obs).mean.tanh(), batch.noise)
         return self.bootstrap(batch, torch.minimum(*self.target_critic(next_obs, action)))
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rlpipe.tools.report.groups import Curve, mean_and_interval
+from rlpipe.tools.report.groups import Curve, mean_and_interval, step_axis
 from rlpipe.tools.report.scores import Comparison
 from rlpipe.utils.lazy import require
 from rlpipe.utils.terminal import printable
@@ -42,7 +42,7 @@ def figure(comparison: Comparison) -> str:
     metric, count = comparison.metric, len(comparison.groups)
     with _figure((9, 3.2 + 0.2 * count)) as drawing:
         for axes, (across, kind) in zip(
-            drawing.subplots(1, 2), {"env steps": "curves", "seconds": "by_time"}.items(), strict=True
+            drawing.subplots(1, 2), {step_axis(comparison.groups): "curves", "seconds": "by_time"}.items(), strict=True
         ):
             _plot(
                 axes,
@@ -91,7 +91,7 @@ def _plot(axes: Any, groups: Sequence[Sequence[Curve]], across: str) -> None:
     axes.set_xlim(left=0)
     axes.set_xlabel(across)
     axes.locator_params(nbins=5)
-    if across == "env steps":
+    if across != "seconds":
         axes.xaxis.set_major_formatter(require("matplotlib.ticker", "report").EngFormatter(sep=""))
 
 

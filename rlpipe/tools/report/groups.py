@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rlpipe.config.dump import flattened
 from rlpipe.config.loading import load_config
+from rlpipe.run.clock import UNITS, clock_of
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.tensorfile import DamagedFile
@@ -20,7 +21,7 @@ from rlpipe.utils.errors import UsageError
 
 Floats = NDArray[np.float64]
 
-SPEED = "env steps per second"
+SPEEDS = [f"{unit} per second" for unit in UNITS.values()]
 UNSET = "(not set)"
 
 _MOST_POINTS = 250
@@ -50,6 +51,12 @@ class Record:
     """The final value of each metric."""
     evaluated_at: int
     """The `train_iter` of its last evaluation."""
+    clock: str = "env_step"
+    """The counter that its curves go by."""
+
+    @property
+    def budget(self) -> Any:
+        return self.settings.get("policy.max_updates") or self.settings.get("max_env_step")
 
 
 Groups = Sequence[Sequence[Record]]
@@ -95,6 +102,12 @@ def differing_keys(groups: Sequence[Sequence[Record]]) -> list[str]:
     settings = [group[0].settings for group in groups]
     keys = dict.fromkeys(key for each in settings for key in each)
     return [key for key in keys if len({repr(each.get(key, UNSET)) for each in settings}) > 1]
+
+
+def step_axis(groups: Groups) -> str:
+    """The label of the axis that the runs' curves share."""
+    clocks = {run.clock for group in groups for run in group}
+    return " or ".join(unit for clock, unit in UNITS.items() if clock in clocks)
 
 
 def labels_of(groups: Groups) -> list[str]:
@@ -162,30 +175,33 @@ def _read(run: Run, name: str) -> Record:
             summary = run.summary
         except ValueError as error:
             raise DamagedFile(run.summary_path, error) from None
-    curves, ordered = _curves(rows), sorted(rows, key=lambda row: row["env_step"])
+    clock = clock_of(rows)
+    curves, ordered = _curves(rows, clock), sorted(rows, key=lambda row: row[clock])
     timed = [row for row in ordered if row.get("wall_seconds") is not None and "eval_return" not in row] or ordered
-    clock = [0, *(row["env_step"] for row in timed)], [0, *(row.get("wall_seconds") or 0 for row in timed)]
-    by_time = {name: Curve(np.interp(curve.steps, *clock), curve.values) for name, curve in curves.items()}
+    times = [0, *(row[clock] for row in timed)], [0, *(row.get("wall_seconds") or 0 for row in timed)]
+    by_time = {name: Curve(np.interp(curve.steps, *times), curve.values) for name, curve in curves.items()}
     evaluated_at = max((row["train_iter"] for row in rows if "eval_return" in row), default=0)
     last = {name: value for row in ordered for name, value in row.items() if value is not None}
-    return Record(name, config.get("seed"), settings, summary, curves, by_time, last, evaluated_at)
+    return Record(name, config.get("seed"), settings, summary, curves, by_time, last, evaluated_at, clock)
 
 
-def _curves(rows: list[dict[str, Any]]) -> dict[str, Curve]:
+def _curves(rows: list[dict[str, Any]], clock: str) -> dict[str, Curve]:
     points: dict[str, dict[int, float]] = {}
     for row in rows:
         for name, value in row.items():
             # An evaluator node's row has the step of the weights that it scored, but the time of its arrival.
             late = name == "wall_seconds" and "eval_return" in row
             if isinstance(value, int | float) and name not in ("env_step", "train_iter") and not late:
-                points.setdefault(name, {})[row["env_step"]] = value
+                points.setdefault(name, {})[row[clock]] = value
     curves = {name: Curve(*np.array(sorted(each.items()), float).T) for name, each in points.items()}
-    clock = curves.pop("wall_seconds", None)
+    times = curves.pop("wall_seconds", None)
     curves = {name: Curve(*map(_bin_means, curve)) for name, curve in curves.items()}
-    if clock is not None:
-        steps, seconds = (np.append(0, each[:: -(len(each) // 100 + 1)][::-1]) for each in clock)
+    if times is not None:
+        steps, seconds = (np.append(0, each[:: -(len(each) // 100 + 1)][::-1]) for each in times)
         if (passed := np.diff(seconds) > 0).any():
-            curves[SPEED] = Curve(steps[1:][passed], np.diff(steps)[passed] / np.diff(seconds)[passed])
+            curves[f"{UNITS[clock]} per second"] = Curve(
+                steps[1:][passed], np.diff(steps)[passed] / np.diff(seconds)[passed]
+            )
     return curves
 
 

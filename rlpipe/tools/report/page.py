@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rlpipe.tools.report.charts import chart, line_style
-from rlpipe.tools.report.groups import SPEED, Groups, Record, differing_keys, setting_text
+from rlpipe.tools.report.groups import SPEEDS, Groups, Record, differing_keys, setting_text, step_axis
 from rlpipe.tools.report.scores import Comparison
 from rlpipe.tools.report.tables import tables_of
 
@@ -39,7 +39,7 @@ def as_html(comparison: Comparison) -> str:
     labels = [_tag("span", _line(number), row.label) for number, row in enumerate(comparison.rows)]
     metrics = list(dict.fromkeys(name for run in runs for name in run.curves))
     infos = [name for name in metrics if name.startswith(("episode_info/", "eval_info/"))]
-    losses = [name for name in metrics if name not in (*_RETURNS, *_EPISODES, *infos, SPEED)]
+    losses = [name for name in metrics if name not in (*_RETURNS, *_EPISODES, *infos, *SPEEDS)]
     changes = [[key, *(setting_text(group[0], key) for group in groups)] for key in differing]
     common = [[key, setting_text(runs[0], key)] for key in runs[0].settings if key not in differing]
     note = (
@@ -54,7 +54,7 @@ def as_html(comparison: Comparison) -> str:
         _section("From the env's info", _charts(groups, infos)),
         _section("Losses and other training metrics", _charts(groups, losses)),
         _section("Episodes", _charts(groups, _EPISODES)),
-        _section("Speed", _charts(groups, [SPEED], large=True)),
+        _section("Speed", _charts(groups, SPEEDS, large=True)),
     ]
     body = [
         _tag("h1", title),
@@ -96,7 +96,7 @@ def _charts(groups: Groups, names: Iterable[str], large: bool = False, by_time: 
         ]
         if any(curves):
             title = _RETURNS.get(name, name) + " by time" * by_time
-            svg = chart(curves, (5.6, 3.2) if large else (3.7, 2.3), "seconds" if by_time else "env steps")
+            svg = chart(curves, (5.6, 3.2) if large else (3.7, 2.3), "seconds" if by_time else step_axis(groups))
             image = f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
             figures.append(_tag("figure", _tag("figcaption", title), Html(image)))
     return _tag("div", *figures, class_="charts", style=f"--least: {28 if large else 19}rem") if figures else Html()

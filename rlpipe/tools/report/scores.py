@@ -16,7 +16,14 @@ FEW_RUNS = 5
 
 _MOST_PAIRED = 6  # groups of one task; of more, only the best is compared with the others
 _OF_THE_TASK = ("env.env_id", "env.eval_env_id", "env.kwargs", "env.wrappers")
-_WITH_THE_TASK = ("env.", "policy.model.obs_shape", "policy.model.action_", "max_env_step")
+_WITH_THE_TASK = (
+    "env.",
+    "policy.model.obs_shape",
+    "policy.model.action_",
+    "max_env_step",
+    "policy.max_updates",
+    "policy.dataset",
+)
 
 
 @dataclass
@@ -70,7 +77,7 @@ def compare(groups: Groups, metric: str = "eval_return") -> Comparison:
         if rows[index].runs:
             by_task[_part(group[0], _OF_THE_TASK, True)].append(index)
     for indices in by_task.values():
-        budgets = {index: groups[index][0].settings.get("max_env_step") for index in indices}
+        budgets = {index: groups[index][0].budget for index in indices}
         for index in indices if len(set(budgets.values())) > 1 else ():
             rows[index].flags.append(f"its budget of {budgets[index]} steps differs from another group's")
     overall = _overall(groups, rows, list(by_task.values()))
@@ -81,7 +88,7 @@ def compare(groups: Groups, metric: str = "eval_return") -> Comparison:
 def _row(label: str, group: Sequence[Record], metric: str) -> Row:
     ended = [run for run in group if run.summary.get("status") in ("finished", "solved")]
     scored = [run for run in ended if metric in run.last]
-    lengths = {run.summary.get("env_step") for run in scored}
+    lengths = {run.summary.get(run.clock) for run in scored}
     findings = {
         f"{len(group) - len(ended)} unfinished left out": len(ended) < len(group),
         f"{len(ended) - len(scored)} without {metric} left out": len(scored) < len(ended),

@@ -11,6 +11,7 @@ from rlpipe.config.compile import compile_config
 from rlpipe.config.dump import as_yaml
 from rlpipe.config.loading import ConfigSource, load_config
 from rlpipe.config.paths import lookup
+from rlpipe.config.schema import budget_of
 from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.run.folder import Run
 from rlpipe.tools.report.groups import read_groups
@@ -60,6 +61,7 @@ def sweep(
     trials: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     steps: int | None = None,
+    updates: int | None = None,
     jobs: int = 1,
     shard: tuple[int, int] | None = None,
     metric: str = "eval_return",
@@ -75,7 +77,8 @@ def sweep(
     _check_counts(jobs, trials, shard, search, grid)
     root, seeds = Path(out).expanduser().resolve(), check_seeds(seeds)
     sources = [config] if isinstance(config, str | os.PathLike | Mapping) else list(config)
-    changes = {**(overrides or {}), **({} if steps is None else {"max_env_step": steps})}
+    budgets = {"max_env_step": steps, "policy.max_updates": updates}
+    changes = {**(overrides or {}), **{key: budget for key, budget in budgets.items() if budget is not None}}
     configs = {config_name(source): load_config(source, changes) for source in sources}
     if not sources or len(configs) < len(sources) or (search and len(configs) > 1):
         raise UsageError("A sweep takes presets or files of different names, and a search takes one")
@@ -105,16 +108,15 @@ def _search(
     seeds = seeds or list(range(cfg.seed + 1, cfg.seed + 1 + _FRESH_SEEDS))
     if cfg.seed in seeds:
         raise UsageError(f"The trials use seed {cfg.seed}, so leave that out of --seeds, on which the winner is scored")
-    if "max_env_step" in ranges or _PACE in ranges:
+    if ranges.keys() & {"max_env_step", "policy.max_updates", _PACE}:
         raise UsageError("Trials are compared at equal steps, so a search cannot vary the budget or eval_every_steps")
-    paced = load_config(
-        config, {_PACE: lookup(cfg, _PACE) or max(1, cfg.max_env_step // CHECKS), "env.stop_value": None}
-    )
+    budget = budget_of(cfg) or 0
+    paced = load_config(config, {_PACE: lookup(cfg, _PACE) or max(1, budget // CHECKS), "env.stop_value": None})
     trials = int(min(trials, space.size))
     space.check(paced)
     claim(root, configs, ranges)
     with Run(root).lock(), Pool.open(jobs, trials + 2 * len(seeds)) as pool:
-        study = Search(root, paced, space, metric, cfg.max_env_step)
+        study = Search(root, paced, space, metric, budget)
         study.run(pool, trials)
         failures = {f"trials/{number}": x["error"] for number, x in enumerate(study.trials) if "error" in x}
         if (winner := study.winner) is None:

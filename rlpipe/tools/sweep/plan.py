@@ -101,8 +101,11 @@ def check_point(config: Any, point: Mapping[str, Any]) -> None:
                 raise UsageError(
                     f"{key} is not a setting of {cfg.policy.type}" + f"; did you mean {near}?" * bool(near)
                 )
-        if cfg.max_env_step is None:
-            raise UsageError("Each run needs a budget; add --steps")
+        is_offline = "policy.max_updates" in known
+        if (cfg.policy.max_updates if is_offline else cfg.max_env_step) is None or (is_offline and cfg.max_env_step):
+            raise UsageError(
+                f"Each run needs a budget; {'give --updates, not --steps' if is_offline else 'add --steps'}"
+            )
         tracker_classes(cfg.trackers)
         with torch.random.fork_rng(devices=[]), ExitStack() as stack:
             for stage in pipeline(cfg):

@@ -16,7 +16,9 @@ from pathlib import Path
 
 import cloudpickle
 
+from rlpipe.config.schema import budget_of
 from rlpipe.framework.session.bars import open_bar
+from rlpipe.run.clock import clock_of
 from rlpipe.tools.sweep.plan import Job
 from rlpipe.utils.command import WORKER_VARIABLE
 from rlpipe.utils.errors import UsageError
@@ -151,5 +153,6 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
 def _progress(job: Job) -> float:
     with suppress(OSError, ValueError, LookupError, TypeError), job.run.metrics_path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 2**14))
-        return min(1.0, float(json.loads(file.read().split(b"\n")[-2])["env_step"]) / float(job.config["max_env_step"]))
+        row = json.loads(file.read().split(b"\n")[-2])
+        return min(1.0, float(row[clock_of([row])]) / float(budget_of(job.config) or 1))
     return 0.0

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config.loading import parse_assignment
+from rlpipe.run.clock import UNITS, clock_of
 from rlpipe.tools.sweep.plan import Job, check_point, job, read_record, write_record
 from rlpipe.tools.sweep.pool import Pool
 from rlpipe.utils.errors import UsageError
@@ -128,11 +129,12 @@ class Search:
             return False
         self._sizes[number] = size
         rows = [row for row in each.run.metrics if row.get(self._metric) is not None]
+        clock = clock_of(rows)
         for check in range(len(trial["curve"]) + 1, CHECKS):
-            if row := next((row for row in rows if row["env_step"] >= check * (self._budget // CHECKS)), None):
+            if row := next((row for row in rows if row[clock] >= check * (self._budget // CHECKS)), None):
                 trial["curve"].append(row[self._metric])
                 if self._should_prune(trial):
-                    return self._conclude(number, "pruned", f"is pruned at env step {row['env_step']:,}")
+                    return self._conclude(number, "pruned", f"is pruned at {UNITS[clock][:-1]} {row[clock]:,}")
         if not has_ended:
             return False
         if failure:

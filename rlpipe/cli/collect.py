@@ -1,0 +1,28 @@
+"""Record episodes of a run's policy, or of random play, as a Minari dataset."""
+
+import argparse
+
+from rlpipe.cli.options import add_set_argument, whole_number
+from rlpipe.utils.terminal import print_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", nargs="?", metavar="RUN", help="a run folder; without one, actions are random and --env is needed")
+    add("--dataset", required=True, metavar="ID", help="the new dataset's Minari id, such as me/lander-v0")
+    add("--episodes", type=whole_number(1), default=100, metavar="N", help="episodes to record (default: 100)")
+    add("--epsilon", type=float, default=0.0, metavar="P", help="the probability of a random action (default: 0)")
+    add("--sample", action="store_true", help="draw actions as in training, rather than take the best")
+    add("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
+    add("--env", metavar="ID", help="record in this id or module:Class, which must have the run's spaces")
+    add("--seed", type=whole_number(0), default=0, metavar="N", help="random seed of the episodes (default: 0)")
+    add_set_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from rlpipe.config.loading import parse_assignment
+    from rlpipe.tools.collect import collect
+
+    names = "dataset", "episodes", "epsilon", "sample", "checkpoint", "env", "seed"
+    options = {name: getattr(args, name) for name in names}
+    print_path(collect(args.run, overrides=dict(map(parse_assignment, args.set)), **options))

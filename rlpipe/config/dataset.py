@@ -1,0 +1,52 @@
+"""What a config leaves to its dataset: the env, the spaces, and the form of the algorithm."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from rlpipe.config.paths import assign, has, lookup
+from rlpipe.data.datasets.naming import dataset_name, open_dataset
+from rlpipe.envs.factory import trial_env
+from rlpipe.envs.recorded.origin import describe_dataset, recorded_env
+from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.policy.base import Policy
+from rlpipe.policy.settings import OfflineSettings, OffPolicySettings
+from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]]) -> EnvDescription | None:
+    """Fill in the env that `policy.dataset` was recorded in. If there is no env, return the dataset's own spaces."""
+    name = lookup(config, "policy.dataset")
+    if name is None or not issubclass(kind.Settings, OffPolicySettings):
+        return None
+    config["policy"]["dataset"] = dataset_name(name)
+    config["policy"].setdefault("random_collect_size", 0)
+    settings = EnvSettings.parse(config.get("env"), "env")
+    if settings.env_id is None and settings.eval_env_id is not None and issubclass(kind.Settings, OfflineSettings):
+        config["env"]["env_id"] = settings.env_id = settings.eval_env_id  # it is the only env that the run makes
+    if settings.env_id is not None:
+        return None
+    dataset = open_dataset(config["policy"]["dataset"])
+    if dataset.env and not has(config, "env.env_id"):
+        try:
+            section = _merged(recorded_env(dataset), config.get("env") or {})
+            with trial_env(section):
+                assign(config, "env", section)
+                return None
+        except UsageError as error:
+            log.warning("The dataset's env, %s, cannot be used: %s", dataset.env.get("env_id"), error)
+    found = describe_dataset(dataset, settings)
+    if issubclass(kind.Settings, OfflineSettings):
+        log.info(
+            "There is no env, so evaluation is skipped; --env names one. The data has observations in %s and "
+            "actions in %s",
+            *(found.observation_space, found.action_space),
+        )
+    return found
+
+
+def _merged(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    return {**recorded, **given, "kwargs": {**recorded.get("kwargs", {}), **(given.get("kwargs") or {})}}

@@ -1,0 +1,56 @@
+"""What every kind of dataset offers."""
+
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from gymnasium import Space
+from numpy.typing import NDArray
+
+from rlpipe.utils.errors import UsageError
+
+Columns = dict[str, NDArray[Any]]
+"""Arrays of equal length by D4RL's names. A part of a Dict or Tuple has a path, such as `observations/image`."""
+
+MASKS, NEXT_MASKS = "infos/action_mask", "next_infos/action_mask"
+CHUNK_BYTES = 2**20
+
+
+class Dataset(ABC):
+    """It is read a chunk at a time, so that only the replay buffer ever holds all of it."""
+
+    name: str
+    rows: int
+    spaces: tuple[Space[Any], Space[Any]] | None = None
+    """Of its observations and its actions, if it declares them."""
+    env: Mapping[str, Any] | None = None
+    """The `env` section of a config for the env that it was recorded in, if it names one. It is not trusted."""
+
+    @abstractmethod
+    def chunks(self, only: str = "") -> Iterator[Columns]:
+        """Consecutive rows, as they were stored. A reader may leave out the columns that do not start with `only`."""
+
+    def where(self, row: int) -> str:
+        return f"row {row}"
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, EOFError, ValueError, LookupError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(f"Cannot read {what}: {error}. If it is damaged, restore a copy or record it again") from None
+
+
+def by_path(value: Any, path: str = "") -> dict[str, Any]:
+    """The arrays inside nested dicts and tuples."""
+    is_record = isinstance(value, tuple) and all(hasattr(part, "shape") or isinstance(part, dict) for part in value)
+    if not (isinstance(value, Mapping) or is_record):
+        return {path: value}
+    pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {name: x for key, part in pairs for name, x in by_path(part, f"{path}/{key}".lstrip("/")).items()}

@@ -1,0 +1,98 @@
+"""The env and the spaces behind a dataset."""
+
+import importlib
+import re
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rlpipe.data.datasets.base import MASKS, Columns, Dataset
+from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.observations import with_keys
+from rlpipe.envs.spaces.records import Array, Space
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.imports import import_name
+
+OF_THE_TASK = ("env_id", "kwargs", "wrappers", "obs_keys", "channel_axis", "frame_stack", "noop_max", "auto_fire")
+"""The keys of `env` that a dataset may hold."""
+
+
+def recorded_env(dataset: Dataset) -> dict[str, Any]:
+    """The `env` section that a dataset names. A dataset is not code, so it may name only envs and wrappers."""
+    section = {key: value for key, value in (dataset.env or {}).items() if key in OF_THE_TASK}
+    settings = EnvSettings.parse(section, "env")
+    module, _, name = (settings.env_id or "").rpartition(":")
+    if module and re.search(r"-v\d+$", name):
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise UsageError(str(error)) from None
+        section["env_id"] = name if module == "ale_py" else settings.env_id
+    elif module and not _is_subclass(f"{module}:{name}", gymnasium.Env):
+        raise UsageError("it is neither a registered id nor a subclass of gymnasium.Env")
+    for entry in settings.wrappers:
+        wrapper = entry if isinstance(entry, str) else next(iter(entry), "")
+        if not _is_subclass(wrapper if ":" in wrapper else f"gymnasium.wrappers:{wrapper}", gymnasium.Wrapper):
+            raise UsageError(f"its wrapper {wrapper} is not a subclass of gymnasium.Wrapper")
+    return section
+
+
+def _is_subclass(name: str, base: type) -> bool:
+    found = import_name(name, "The dataset's env")
+    return isinstance(found, type) and issubclass(found, base)
+
+
+def describe_dataset(dataset: Dataset, settings: EnvSettings) -> EnvDescription:
+    """The spaces that a dataset declares, or else the smallest that explain its values."""
+    with closing(dataset.chunks()) as chunks:  # type: ignore[type-var]
+        first = next(chunks)
+    observations, actions = dataset.spaces or (_infer(dataset, first, name) for name in ("observations", "actions"))
+    found = EnvDescription(None, with_keys(observations, settings.obs_keys), actions, False, settings.channel_axis)
+    found.is_inferred = dataset.spaces is None
+    if MASKS in first and found.may_have_mask_in_info:
+        if found.is_inferred and isinstance(actions, spaces.Discrete):  # the last actions may never have been taken
+            found = EnvDescription(None, found.observation_space, spaces.Discrete(first[MASKS][0].size))
+            found.channel_axis, found.is_inferred = settings.channel_axis, True
+        found.mask_in_info = True
+    return found
+
+
+def _infer(dataset: Dataset, first: Columns, path: str) -> Space:
+    if path not in first:
+        keys = dict.fromkeys(name[len(path) + 1 :].partition("/")[0] for name in first if name.startswith(f"{path}/"))
+        return spaces.Dict({key: _infer(dataset, first, f"{path}/{key}") for key in keys})
+    shape, dtype = first[path].shape[1:], first[path].dtype
+    if dtype.kind not in "biuf":
+        return spaces.Text(1000)
+    if path.startswith("observations"):
+        if dtype == np.uint8 and shape:
+            return spaces.Box(0, 255, shape, np.uint8)
+        if shape or dtype.kind == "f":
+            return spaces.Box(-np.inf, np.inf, shape, np.float32)
+        following = [f"next_{path}"] * (f"next_{path}" in first)
+        lows, highs, _ = zip(*(_extent(dataset, each) for each in (path, *following)), strict=True)
+        return spaces.Discrete(int(max(highs) - min(0, *lows)) + 1, start=int(min(0, *lows)))
+    low, high, is_whole = _extent(dataset, path)
+    if is_whole and (dtype.kind != "f" or (low.size == 1 and low.min() >= 0)):
+        start, counts = np.minimum(low, 0).astype(int), (high - np.minimum(low, 0)).astype(int) + 1
+        if low.size == 1:
+            return spaces.Discrete(counts.item(), start=start.item())
+        return spaces.MultiDiscrete(counts, start=start)
+    if low.min() >= -1 and high.max() <= 1:  # as in D4RL's own files
+        return spaces.Box(-1, 1, shape or (1,), np.float32)
+    return spaces.Box(*(np.atleast_1d(each).astype(np.float32) for each in (low, high)))
+
+
+def _extent(dataset: Dataset, path: str) -> tuple[Array, Array, bool]:
+    """The least and the greatest row, element by element, and whether all values are whole. NaN is reported later."""
+    parts: list[Mapping[str, Any]] = []
+    for chunk in dataset.chunks(path):
+        values = np.nan_to_num(chunk[path].astype(np.float64), posinf=0, neginf=0)
+        parts.append({"low": values.min(0), "high": values.max(0), "whole": (values % 1 == 0).all()})
+    lows, highs = ([each[name] for each in parts] for name in ("low", "high"))
+    return np.asarray(np.min(lows, 0)), np.asarray(np.max(highs, 0)), all(each["whole"] for each in parts)

@@ -1,0 +1,172 @@
+"""From a dataset's rows to checked transitions, encoded as a collector's are."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from typing import NoReturn
+
+import numpy as np
+from gymnasium import spaces
+
+from rlpipe.data.batch import Batch
+from rlpipe.data.datasets.base import MASKS, NEXT_MASKS, Columns, Dataset
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Array, Space, is_composite, parts, record_type
+from rlpipe.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_REWARDS, _FLAGS = spaces.Box(-np.inf, np.inf, (), np.float32), spaces.Discrete(2)
+_ROUNDING = 1e-5  # of a bound, by which a recorded action may pass it
+
+
+def transitions(dataset: Dataset, env: EnvDescription, needs_final_obs: str | None = None) -> Iterator[Batch]:
+    """Flat batches in the order of recording, with a stream for each episode.
+
+    `needs_final_obs` names a setting that uses the observation after a termination.
+    """
+    dropped, has_warned = 0, False
+    for rows in _with_next_obs(_encoded(dataset, env)):
+        if "has_next_obs" in rows:
+            if needs_final_obs:
+                raise UsageError(
+                    f"{needs_final_obs} needs each episode's final observation, but the dataset {dataset.name} lacks "
+                    "the column next_observations; add it"
+                )
+            dropped += int(np.count_nonzero(~rows.has_next_obs))
+            rows = rows[rows.has_next_obs]
+            del rows["has_next_obs"]
+        if env.masked and "action_mask" not in rows:
+            rows.action_mask = rows.next_action_mask = np.ones((len(rows), sum(env.actions.choices)), bool)
+            if not has_warned:
+                has_warned = True
+                log.warning("The dataset %s lacks %s, so every action counts as legal in it", dataset.name, MASKS)
+        yield rows
+    if dropped:
+        log.info("Without next_observations, the last steps of %d episodes that were cut short are left out", dropped)
+
+
+def _encoded(dataset: Dataset, env: EnvDescription) -> Iterator[Batch]:
+    start = episodes = 0
+    for columns in dataset.chunks():
+        chunk = _Chunk(dataset, columns, start, env.name)
+        terminated = chunk.read("terminals", _FLAGS) == 1
+        truncated = chunk.read("timeouts", _FLAGS) == 1 if "timeouts" in columns else np.zeros_like(terminated)
+        if (start := start + len(terminated)) == dataset.rows:
+            truncated[-1] |= ~terminated[-1]
+        ended = terminated | truncated
+        rows = Batch(chunk.inputs("observations", MASKS, env))
+        rows.action = env.actions.encode(chunk.read("actions", env.action_space, is_action=True))
+        if "action_mask" in rows:
+            chunk.refuse_masked(rows.action, rows.action_mask, env)
+        if any(name.startswith("next_observations") for name in columns):
+            for name, value in chunk.inputs("next_observations", NEXT_MASKS, env, terminated).items():
+                rows[f"next_{name}"] = value
+        rows.reward, rows.terminated, rows.truncated = chunk.read("rewards", _REWARDS), terminated, truncated
+        rows.stream = episodes + np.cumsum(ended) - ended
+        episodes += int(np.count_nonzero(ended))
+        yield rows
+
+
+def _with_next_obs(chunks: Iterable[Batch]) -> Iterator[Batch]:
+    """Take what the rows lack of `next_obs` and `next_action_mask` from the row that follows."""
+    last = None
+    for rows in chunks:
+        if all(f"next_{name}" in rows for name in ("obs", "action_mask") if name in rows):
+            yield rows
+            continue
+        rows = rows if last is None else Batch.concatenate([last, rows])
+        last = rows[-1:]
+        yield _shifted(rows)
+    if last is not None:
+        yield _shifted(Batch.concatenate([last, last]))
+
+
+def _shifted(rows: Batch) -> Batch:
+    """All but the last row. Where a time limit hides what came next, the episode ends a step earlier."""
+    now, ended = rows[:-1], (rows.terminated | rows.truncated)[:-1]
+    if "action_mask" in rows:
+        now.next_action_mask = rows.action_mask[1:] | ended[:, None]
+    if "next_obs" not in rows:
+        known = rows.terminated | ~rows.truncated
+        now.next_obs = rows.obs[np.arange(len(ended)) + ~ended]  # nothing is bootstrapped after a termination
+        now.truncated, now.has_next_obs = now.truncated | (~known[1:] & ~ended), known[:-1]
+    return now
+
+
+class _Chunk:
+    """Reads columns as the rows of a space's `record_type`, and refuses values that do not fit it."""
+
+    def __init__(self, dataset: Dataset, columns: Columns, start: int, env_name: str) -> None:
+        self._dataset, self._columns, self._start, self._env_name = dataset, columns, start, env_name
+
+    def inputs(self, path: str, mask_path: str, env: EnvDescription, terminal: Array | None = None) -> dict[str, Array]:
+        rows = self.read(path, env.observation_space, terminal=terminal)
+        if not env.mask_in_info:
+            return env.inputs(env.encode(rows))
+        inputs = {"obs": env.observations.encode(rows)}
+        if mask_path in self._columns:
+            inputs["action_mask"] = self.read(mask_path, spaces.MultiBinary(sum(env.actions.choices))) != 0
+        return inputs
+
+    def read(self, path: str, space: Space, is_action: bool = False, terminal: Array | None = None) -> Array:
+        if is_composite(space):
+            rows = np.empty(len(self._columns["terminals"]), record_type(space))
+            for field, key, part in parts(space):
+                rows[field] = self.read(f"{path}/{key}", part, is_action, terminal)
+            return rows
+        values = self._shaped(path, space)
+        self._refuse(path, ~np.isfinite(values), "which is not a finite number")
+        with np.errstate(over="ignore", invalid="ignore"):
+            stored = values.astype(space.dtype)
+        if space is _FLAGS:
+            self._refuse(path, (values != 0) & (values != 1), "but a flag is 0 or 1")
+        elif isinstance(space, spaces.Box):
+            changed = np.isinf(stored) if stored.dtype.kind == "f" else stored != values
+            self._refuse(path, changed, f"which does not fit the {space.dtype} of {space}")
+            if is_action:
+                low, high = (bound.astype(np.float64) for bound in (space.low, space.high))
+                outside = (values < low - _ROUNDING * (1 + abs(low))) | (values > high + _ROUNDING * (1 + abs(high)))
+                self._refuse(path, outside, f"which is outside the action space {space}", "clip the actions")
+        else:
+            first, count = getattr(space, "start", 0), getattr(space, "nvec", getattr(space, "n", 0))
+            outside = (values < first) | (values >= first + (2 if isinstance(space, spaces.MultiBinary) else count))
+            if terminal is not None:
+                outside[terminal] = False
+            self._refuse(path, outside | (stored != values), f"which is outside {space}")
+        return stored
+
+    def refuse_masked(self, action: Array, mask: Array, env: EnvDescription) -> None:
+        chosen = action.reshape(len(action), -1)[:, : len(env.actions.choices)].astype(int)
+        allowed = np.take_along_axis(mask, chosen + [start for start, _ in env.actions.spans], 1).all(1)
+        if not allowed.all():
+            self._fail("actions", int(allowed.argmin()), "an action that its action mask forbids; correct either")
+
+    def _shaped(self, path: str, space: Space) -> Array:
+        """Axes of length 1 make no difference."""
+        name, shape = self._dataset.name, space.shape or ()
+        if path not in self._columns:
+            raise UsageError(
+                f"The dataset {name} lacks the column {path}, which {self._env_name} has in {space}; it has "
+                f"{', '.join(self._columns)}. Choose an env with the dataset's spaces"
+            )
+        values = self._columns[path]
+        if values.dtype.kind not in "biuf":
+            self._fail(path, 0, f"{values[0]!r:.60}; store numbers")
+        if [n for n in values.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+            needed = "one number a row" if space is _REWARDS or space is _FLAGS else f"{space} in {self._env_name}"
+            raise UsageError(
+                f"The column {path} of the dataset {name} has rows of shape {values.shape[1:]}, which does not fit "
+                f"{needed}; correct the column, or choose an env with the dataset's spaces"
+            )
+        return values.reshape(len(values), *shape)
+
+    def _refuse(self, path: str, faults: Array, why: str, fix: str = "correct it") -> None:
+        if faults.any():
+            place = int(faults.argmax())
+            value = self._columns[path].ravel()[place]
+            self._fail(path, place // math.prod(faults.shape[1:]), f"{value}, {why}; {fix}, or remove its episode")
+
+    def _fail(self, path: str, row: int, what: str) -> NoReturn:
+        where = self._dataset.where(self._start + row)
+        raise UsageError(f"In the dataset {self._dataset.name}, {where} of the column {path} holds {what}")

@@ -1,0 +1,123 @@
+"""Conservative Q-learning (Kumar et al., 2020): SAC with a penalty on the values of actions that the data lacks."""
+
+import math
+from collections.abc import Iterator
+from typing import cast
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from rlpipe.data import Batch
+from rlpipe.envs import EnvDescription
+from rlpipe.functional import conservative_penalty, squashed_gaussian
+from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like, parameters_of
+from rlpipe.policy import (
+    Metrics,
+    OfflineLearnSettings,
+    OfflineSettings,
+    Policy,
+    SoftLearnSettings,
+    TargetNetwork,
+    Temperature,
+    UpdateStep,
+    network_input,
+    replay_loss,
+    twin_critic_problem,
+)
+from rlpipe.utils.settings import NonNegative, Positive, PositiveCount
+
+
+class CQLLearnSettings(OfflineLearnSettings, SoftLearnSettings):
+    learning_rate: Positive = 1e-3
+    min_q_weight: NonNegative = 1.0
+    """The weight of the conservative penalty, which lowers the Q-values of actions that the data lacks."""
+    num_actions: PositiveCount = 2
+    """For the penalty: how many actions are drawn for each row, from the policy and again uniformly."""
+
+
+class CQLSettings(OfflineSettings):
+    model: QACSettings = Field(default_factory=QACSettings)
+    learn: CQLLearnSettings = Field(default_factory=CQLLearnSettings)
+
+
+class CQLPolicy(Policy[CQLSettings]):
+    names = ("cql",)
+    Settings = CQLSettings
+    Model = QAC
+    action_kinds = ("continuous",)
+    discrete_form = "discrete_cql"
+
+    def build(self) -> None:
+        learn = self.settings.learn
+        actor, critic = self.separate_networks("actor", "critic", protocol="QActorCritic")
+        self.target_critic = TargetNetwork(critic)
+        self.actor_update = UpdateStep(actor, learn, "learning_rate_policy")
+        self.critic_update = UpdateStep(critic, learn, "learning_rate_q")
+        self.temperature = Temperature(learn.alpha)
+        self.alpha_update = UpdateStep(self.temperature, learn, "learning_rate_alpha", decay=False)
+        self.fixed_settings = ("learn.alpha",) if learn.auto_alpha else ()
+
+    @property
+    def networks(self) -> QActorCritic:
+        return cast(QActorCritic, self.model)
+
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        return {"action": self.networks.actor(network_input(inputs.obs)).mean.tanh()}
+
+    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        return {"action": self.networks.actor(network_input(inputs.obs)).sample(generator).tanh()}
+
+    @torch.no_grad()
+    def target(self, batch: Batch) -> Tensor:
+        """It has no entropy term, as in the paper's experiments."""
+        next_obs = network_input(batch.next_obs)
+        policy = self.networks.actor(next_obs)
+        action = squashed_gaussian(policy.mean, policy.log_std, batch.noise)[0]
+        return self.bootstrap(batch, torch.minimum(*self.target_critic(next_obs, action)))
+
+    @torch.no_grad()
+    def proposals(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        """Actions with their log-densities, to estimate the integral of exp Q by importance sampling (appendix F)."""
+        policy = self.networks.actor(network_input(batch.obs))
+        log_uniform = torch.full_like(batch.reward, -batch.action.shape[1] * math.log(2))
+        drawn = [squashed_gaussian(policy.mean, policy.log_std, noise) for noise in batch.policy_noise.unbind(1)]
+        return drawn + [(action, log_uniform) for action in batch.uniform_actions.unbind(1)]
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        obs, critic = network_input(batch.obs), self.networks.critic
+        q = torch.stack(critic(obs, batch.action), 1)
+        error = self.target(batch)[:, None] - q
+        scores = [torch.stack(critic(obs, action), 1) - log_prob[:, None] for action, log_prob in self.proposals(batch)]
+        penalty = conservative_penalty(torch.stack(scores, 2) - math.log(len(scores)), q).mean(1)
+        losses = error.square().mean(1) + self.settings.learn.min_q_weight * penalty
+        loss, priorities = replay_loss(batch, losses, error.abs())
+        return loss, {"critic_loss": loss, "penalty": penalty.mean(), "q_value": q.detach().mean(), **priorities}
+
+    def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        obs, alpha = network_input(batch.obs), self.temperature.alpha
+        policy = self.networks.actor(obs)
+        action, log_prob = squashed_gaussian(policy.mean, policy.log_std, batch.noise)
+        loss = (alpha * log_prob - torch.minimum(*self.networks.critic(obs, action))).mean()
+        return loss, {"policy_loss": loss, "entropy": -log_prob.mean(), "alpha": alpha}
+
+    def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
+        learn = self.settings.learn
+        self.temperature.follow_setting(learn)
+        several = data.action[:, None].expand(-1, learn.num_actions, -1)
+        uniform = (normal_like(several, rng) / math.sqrt(2)).erf()
+        noise = {"noise": normal_like(data.action, rng), "policy_noise": normal_like(several, rng)}
+        metrics = self.critic_update(self.critic_loss, Batch(data, **noise, uniform_actions=uniform))
+        metrics = self.actor_update(self.actor_loss, Batch(obs=data.obs, noise=normal_like(data.action, rng))) | metrics
+        self.temperature.adapt(self.alpha_update, learn, metrics["entropy"], -data.action.shape[1])
+        self.target_critic.follow(rate=learn.target_theta)
+        yield metrics
+
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        obs = network_input(inputs.obs)
+        policy = self.networks.actor(obs)
+        return {**parameters_of(policy), "value": torch.minimum(*self.networks.critic(obs, policy.mean.tanh()))}
+
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        return twin_critic_problem(self.model, inputs, env)

@@ -1,0 +1,107 @@
+"""Implicit Q-learning (Kostrikov et al., 2022), which never values an action that the data lacks."""
+
+import math
+from collections.abc import Iterator
+from typing import cast
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from rlpipe.data import Batch
+from rlpipe.envs import EnvDescription
+from rlpipe.functional import expectile_loss
+from rlpipe.model import QVAC, Gaussian, QACSettings, QVActorCritic, parameters_of
+from rlpipe.policy import (
+    Metrics,
+    OfflineLearnSettings,
+    OfflineSettings,
+    Policy,
+    TargetNetwork,
+    TwinCriticLearnSettings,
+    UpdateStep,
+    network_input,
+    replay_loss,
+    twin_critic_problem,
+)
+from rlpipe.utils.settings import Fraction, NonNegative
+
+_LARGEST_WEIGHT = 100.0
+_LEAST_LOG_STD = -5.0
+
+
+class IQLLearnSettings(OfflineLearnSettings, TwinCriticLearnSettings):
+    expectile: Fraction = 0.7
+    """The state value is this expectile of the recorded actions' Q-values: 0.5 is their mean, and 1 their maximum."""
+    beta: NonNegative = 3.0
+    """The inverse temperature: the actor clones each action with the weight `exp(beta * advantage)`, up to 100."""
+
+
+class IQLSettings(OfflineSettings):
+    model: QACSettings = Field(default_factory=QACSettings)
+    learn: IQLLearnSettings = Field(default_factory=IQLLearnSettings)
+
+
+class IQLPolicy(Policy[IQLSettings]):
+    names = ("iql",)
+    Settings = IQLSettings
+    Model = QVAC
+    action_kinds = ("continuous",)
+
+    def build(self) -> None:
+        learn = self.settings.learn
+        actor, critic, value = self.separate_networks("actor", "critic", "value", protocol="QVActorCritic")
+        self.target_critic = TargetNetwork(critic)
+        self.actor_update = UpdateStep(actor, learn, "learning_rate_policy")
+        self.critic_update = UpdateStep(critic, learn, "learning_rate_q")
+        self.value_update = UpdateStep(value, learn, "learning_rate_q")
+
+    @property
+    def networks(self) -> QVActorCritic:
+        return cast(QVActorCritic, self.model)
+
+    def distribution(self, inputs: Batch) -> Gaussian:
+        policy = self.networks.actor(network_input(inputs.obs))
+        return Gaussian(policy.mean.tanh(), policy.log_std.clamp(min=_LEAST_LOG_STD))
+
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        return {"action": self.distribution(inputs).mean}
+
+    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        return {"action": self.distribution(inputs).sample(generator).clamp(-1, 1)}
+
+    def value_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        obs = network_input(batch.obs)
+        advantage = torch.minimum(*self.target_critic(obs, batch.action)) - self.networks.value(obs)
+        loss = expectile_loss(advantage, self.settings.learn.expectile).mean()
+        return loss, {"value_loss": loss, "advantage": advantage}
+
+    def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        weight = (self.settings.learn.beta * batch.advantage).clamp(max=math.log(_LARGEST_WEIGHT)).exp()
+        loss = -(weight * self.distribution(batch).log_prob(batch.action)).mean()
+        return loss, {"policy_loss": loss}
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        with torch.no_grad():
+            target = self.bootstrap(batch, self.networks.value(network_input(batch.next_obs)))
+        q = torch.stack(self.networks.critic(network_input(batch.obs), batch.action), 1)
+        error = target[:, None] - q
+        loss, priorities = replay_loss(batch, error.square().mean(1), error.abs())
+        return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
+
+    def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
+        pairs = data.select("obs", "action")
+        metrics = self.value_update(self.value_loss, pairs)
+        metrics |= self.actor_update(self.actor_loss, Batch(pairs, advantage=metrics.pop("advantage")))
+        metrics |= self.critic_update(self.critic_loss, data)
+        self.target_critic.follow(rate=self.settings.learn.target_theta)
+        yield metrics
+
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        return {**parameters_of(self.distribution(inputs)), "value": self.networks.value(network_input(inputs.obs))}
+
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        if self.networks.value(network_input(inputs.obs)).shape != (len(inputs),):
+            return f"its value should return a tensor of shape {[len(inputs)]}"
+        return twin_critic_problem(self.model, inputs, env)

@@ -1,0 +1,52 @@
+"""The temperature of maximum-entropy RL."""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.compute.update import Metrics, UpdateStep
+from rlpipe.data.batch import Batch
+from rlpipe.policy.settings import TwinCriticLearnSettings
+from rlpipe.utils.settings import Number, Positive
+
+
+class SoftLearnSettings(TwinCriticLearnSettings):
+    """`policy.learn` of an algorithm with an entropy bonus and a `Temperature`."""
+
+    learning_rate: Positive = 3e-4
+    alpha: Positive = 1.0
+    """The temperature, which weighs entropy against reward; with `auto_alpha`, its first value."""
+    auto_alpha: bool = True
+    """Learn the temperature, so that the policy's entropy tends to `target_entropy`."""
+    target_entropy: Number | None = None
+    """The entropy that `auto_alpha` aims for. Left out, it is minus the number of action dimensions."""
+    learning_rate_alpha: Positive | None = None
+    """The temperature's learning rate. Left out, it is `learning_rate`."""
+
+
+class Temperature(nn.Module):
+    """The weight of the entropy bonus, learned as in Haarnoja et al. (2018). It needs an `UpdateStep` of its own."""
+
+    def __init__(self, alpha: float) -> None:
+        super().__init__()
+        self.log = nn.Parameter(torch.tensor(math.log(alpha)))
+
+    @property
+    def alpha(self) -> Tensor:
+        return self.log.detach().exp()
+
+    def follow_setting(self, learn: SoftLearnSettings) -> None:
+        """Call this before an update, so that a fixed `alpha` can be changed during a run."""
+        if not learn.auto_alpha:
+            self.log.detach().fill_(math.log(learn.alpha))
+
+    def adapt(self, update: UpdateStep, learn: SoftLearnSettings, entropy: Tensor, default_target: float) -> None:
+        """With `auto_alpha`, lower the temperature if `entropy` is above its target, and raise it if below."""
+        if learn.auto_alpha:
+            target = default_target if learn.target_entropy is None else learn.target_entropy
+            update(self._loss, Batch(excess_entropy=entropy - target))
+
+    def _loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        return cast(Tensor, self.log * batch.excess_entropy), {}

@@ -1,0 +1,12 @@
+"""A run's clock: the counter that its budget and its curves go by. It is env steps, or updates for an offline run."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+UNITS = {"env_step": "env steps", "train_iter": "updates"}
+
+
+def clock_of(rows: Iterable[Mapping[str, Any]]) -> str:
+    """Of the run that wrote these metric rows, or this summary."""
+    moved = {name for row in rows for name in UNITS if row.get(name)}
+    return "train_iter" if moved == {"train_iter"} else "env_step"

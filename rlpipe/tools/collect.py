@@ -1,0 +1,151 @@
+"""Recording a policy's episodes as a Minari dataset."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from rlpipe.config.dump import as_data
+from rlpipe.data.batch import Batch
+from rlpipe.data.datasets.minari import check_vacant, write_dataset
+from rlpipe.envs.atari import is_atari
+from rlpipe.envs.factory import make_env
+from rlpipe.envs.managers.player import Player
+from rlpipe.envs.recorded.origin import OF_THE_TASK
+from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.spaces import masks, records
+from rlpipe.envs.spaces.checks import Misfit
+from rlpipe.framework.session.display import Progress, log_to_stderr
+from rlpipe.run.folder import Run
+from rlpipe.tools.evaluate import check_counts, env_section
+from rlpipe.tools.overrides import with_env_overrides
+from rlpipe.tools.trained import TrainedPolicy, load_policy
+from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.seeding import integer_seeds, seed_global_generators, seed_sequence
+
+log = logging.getLogger(__name__)
+
+
+def collect(
+    run: str | os.PathLike[str] | Run | None = None,
+    *,
+    dataset: str,
+    episodes: int = 100,
+    epsilon: float = 0.0,
+    sample: bool = False,
+    env: str | Callable[..., Any] | None = None,
+    checkpoint: str | None = None,
+    seed: int = 0,
+    overrides: Mapping[str, Any] | None = None,
+    model: nn.Module | None = None,
+) -> Path:
+    """Record episodes of a run's policy, or without a run of random play, as the new Minari dataset `dataset`.
+
+    Actions are greedy, or with `sample` drawn as in training. Each is replaced by a random one with probability
+    `epsilon`. The other arguments are those of `evaluate`. Returns the dataset's folder.
+    """
+    check_counts(episodes, seed)
+    if not (isinstance(epsilon, int | float) and 0 <= epsilon <= 1):
+        raise UsageError(f"epsilon is {epsilon!r}, but it should be a probability from 0 to 1")
+    if run is None and (env is None or sample or checkpoint or model or epsilon not in (0, 1)):
+        raise UsageError("Give a RUN whose policy to record, or only --env to record random play")
+    check_vacant(dataset)
+    with log_to_stderr():
+        if run is None:
+            trained, section = None, with_env_overrides({"env_id": env}, overrides or {})
+        else:
+            run = Run.open(run.path if isinstance(run, Run) else run)
+            trained = load_policy(run, checkpoint=checkpoint, model=model, seed=seed)
+            section = env_section(run, trained, env, overrides or {})
+        settings = EnvSettings.parse(section, "env")
+        seed_global_generators(seed)
+        with closing(Player(partial(make_env, {**section, "is_train": False, "manager": {}}))) as player:
+            recorder = _Recorder(player, settings, trained, epsilon, sample, seed)
+            spaces = recorder.env.observation_space, recorder.env.action_space
+            task = as_data({"env": settings.model_dump(include=set(OF_THE_TASK))})["env"]
+            spec = None if is_atari(settings) or settings.obs_keys else player.env.spec  # it would not make this env
+            about = "random play" if trained is None else f"{type(trained.policy).__name__} with epsilon {epsilon}"
+            folder = write_dataset(dataset, recorder.play(episodes), spaces, task, spec, f"rlpipe recorded {about}.")
+        log.info("Recorded %d episodes, with %d steps and mean return %.1f", episodes, *recorder.totals)
+    return folder
+
+
+class _Recorder:
+    def __init__(
+        self,
+        player: Player,
+        settings: EnvSettings,
+        trained: TrainedPolicy | None,
+        epsilon: float,
+        sample: bool,
+        seed: int,
+    ) -> None:
+        self._player, self._settings, self._trained, self._sample = player, settings, trained, sample
+        self._epsilon = 1.0 if trained is None else epsilon
+        self._seeds, actions = seed_sequence(seed, "collect a dataset").spawn(2)
+        self._rng = np.random.default_rng(actions)
+        self.env = player.probe(settings.mask_method and not settings.compat_0_1)
+        player.adopt(self.env)
+        if trained:
+            trained.env.adapt(self.env, "The policy")
+        self.totals = 0, 0.0
+        """The steps recorded, and the episodes' mean return."""
+
+    def play(self, count: int) -> Iterator[dict[str, Any]]:
+        steps, total = 0, 0.0
+        with Progress(0, count, unit="episode") as progress:
+            for number, seed in enumerate(integer_seeds(self._seeds, count, self._settings.seed_bits), 1):
+                yield (episode := self._episode(seed))
+                steps, total = steps + len(episode["rewards"]), total + episode["rewards"].sum()
+                self.totals = steps, total / number
+                progress.update(number, {"episode_return": total / number})
+
+    def _episode(self, seed: int) -> dict[str, Any]:
+        env, player = self.env, self._player
+        memory = self._trained.policy.eval_mode.first_memory(1) if self._trained else {}
+        rows, actions, rewards = [], [], list[float]()
+        terminated = truncated = False
+        try:
+            rows.append(self._as_row(player.reset(seed), False))
+            while not (terminated or truncated):
+                action, memory = self._choose(Batch(env.inputs(env.encode(rows[-1])) | memory))
+                actions.append(env.actions.decode(action))
+                obs, reward, terminated, truncated, _ = player.step(actions[-1][0].copy())
+                rows.append(self._as_row(obs, terminated))
+                rewards.append(reward)
+                if not (terminated or truncated) and len(rewards) == self._settings.max_evaluator_steps:
+                    log.warning("An episode was cut after %d steps, which is env.max_evaluator_steps", len(rewards))
+                    truncated = True
+        except Misfit as misfit:
+            raise RunError(misfit.report(env.name, len(actions))) from None
+        observations, last = np.concatenate(rows), np.arange(len(rewards)) == len(rewards) - 1
+        return {
+            "seed": seed,
+            "observations": records.unpack(
+                env.observation_space, observations["0"] if env.mask_in_info else observations
+            ),
+            "actions": records.unpack(env.action_space, np.concatenate(actions)),
+            "rewards": np.array(rewards),
+            "terminations": last & terminated,
+            "truncations": last & truncated,
+            "infos": {masks.KEY: observations["1"]} if env.mask_in_info else {},
+        }
+
+    def _as_row(self, obs: Any, terminated: bool) -> records.Array:
+        row = np.empty(1, self.env.record_type)
+        row[0] = obs
+        self.env.check_values(row, np.array([terminated]))
+        return row
+
+    def _choose(self, inputs: Batch) -> tuple[records.Array, dict[str, Any]]:
+        """The action, and the next recurrent state."""
+        chosen = self._trained._choose(inputs, self._sample) if self._trained else {}
+        if self._rng.random() < self._epsilon:
+            chosen["action"] = self.env.actions.sample(1, self._rng, inputs.get("action_mask"))
+        return chosen["action"], {"state": chosen["next_state"]} if "state" in inputs else {}
