@@ -15,7 +15,8 @@ def in_scratch_folder(tmp_path, monkeypatch, request):
 
 @pytest.fixture(autouse=True)
 def with_own_job_secret(tmp_path_factory, monkeypatch):
-    """The user's token and cache are never read or made."""
+    """The user's token, cache and datasets are never read or made."""
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path_factory.mktemp("minari")))
     monkeypatch.setenv("RLPIPE_TOKEN", "the tests' secret")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))

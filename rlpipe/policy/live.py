@@ -12,18 +12,8 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Settings
 
 _READ_AT_THE_START = (
-    *(
-        "type",
-        "init_from",
-        "model",
-        "eval",
-        "other",
-        "priority",
-        "her",
-        "random_collect_size",
-        "storage",
-        *ComputeOptions._fields,
-    ),
+    *("type", "init_from", "model", "eval", "other", "priority", "her", "dataset", "max_updates"),
+    *("random_collect_size", "storage", *ComputeOptions._fields),
     *("learn.optimizer", "learn.optimizer_kwargs", "learn.param_groups"),
 )
 

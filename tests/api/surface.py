@@ -23,10 +23,9 @@ ONLY = {
     "BundledModel": "",
     "EnvDescription": "action_space actions.choices actions.dimensions name observation_space",
     "EnvManager": "call close get_attr may_mark_rows num_envs reset set_attr step valid",
-    "Policy": "Model Settings action_kinds bootstrap build collect_mode device eval_mode explore explores_with"
-    " fixed_settings greedy inspect learn learn_mode load_state_dict model names on_policy output_problem remaining"
-    " reward_scale"
-    " separate_networks settings skips_invalid_rows start_from state_dict state_size views",
+    "Policy": "Model Settings action_kinds bootstrap build collect_mode device discrete_form eval_mode explore"
+    " explores_with fixed_settings greedy inspect learn learn_mode load_state_dict model names on_policy output_problem"
+    " remaining reward_scale separate_networks settings skips_invalid_rows start_from state_dict state_size views",
     "ReplayBuffer": "count learned load_state_dict push sample size state_dict use view",
     "Run": "config_path metrics open path summary weights_path",
     "Task": "add_role ctx emit envs finish has_role labels log match_labels off on once role router.is_active"
@@ -37,14 +36,16 @@ ONLY = {
 ADDED = {
     "middleware": {"takes_tensors"},
     "UpdateStep.__init__": {"decay"},
-    "train": {"env", "eval_env", "middleware", "init_from"},
-    "resume": {"env", "eval_env", "middleware", "init_from"},
+    "train": {"env", "eval_env", "middleware", "init_from", "dataset", "updates"},
+    "resume": {"env", "eval_env", "middleware", "init_from", "dataset", "updates"},
     "load_policy": {"seed"},
     "EnvAdapter.__init__": {"obs_keys"},
     "VectorEnvManager.__init__": {"obs_keys"},
     "TrainedPolicy.__init__": {"seed"},
     "TrainedPolicy.act": {"sample", "state"},
 }
+
+FIRST_ALGORITHMS = ("dqn", "ppg", "ppo", "sac", "td3")  # later ones get lines of their own, for the same reason
 
 
 def public_modules():
@@ -120,10 +121,12 @@ def config_lines():
     yield from sorted(schema_keys(RunSettings))
     exported = (getattr(rlpipe.policy, name) for name in rlpipe.policy.__all__)
     algorithms = sorted((each for each in exported if getattr(each, "names", None)), key=lambda each: each.names)
-    yield f"policy.type is one of {', '.join(name for each in algorithms for name in each.names)}"
-    keys = {each.names[0]: set(schema_keys(each.Settings, "policy.")) for each in algorithms}
-    for key in sorted(set().union(*keys.values())):
-        yield f"{key}: {' '.join(name for name in keys if key in keys[name])}"
+    first = [each for each in algorithms if each.names[0] in FIRST_ALGORITHMS]
+    for group in (first, [each for each in algorithms if each not in first]):
+        yield f"policy.type is one of {', '.join(name for each in group for name in each.names)}"
+        keys = {each.names[0]: set(schema_keys(each.Settings, "policy.")) for each in group}
+        for key in sorted(set().union(*keys.values())):
+            yield f"{key}: {' '.join(name for name in keys if key in keys[name])}"
 
 
 def surface():

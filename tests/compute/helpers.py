@@ -5,7 +5,19 @@ import torch
 
 from rlpipe.compute.capture.captured import Captured, History
 from rlpipe.data import Batch
-from rlpipe.policy import DQNPolicy, IMPALAPolicy, PPGOffPolicy, PPOPolicy, SACPolicy, TD3Policy
+from rlpipe.policy import (
+    BCPolicy,
+    CQLPolicy,
+    DiscreteCQLPolicy,
+    DQNPolicy,
+    IMPALAPolicy,
+    IQLPolicy,
+    PPGOffPolicy,
+    PPOPolicy,
+    SACPolicy,
+    TD3BCPolicy,
+    TD3Policy,
+)
 
 
 class Taped(Captured):
@@ -27,6 +39,11 @@ CASES = {
     "ppo-recurrent": (PPOPolicy, {"rnn": "gru"}, {"sequence_length": 2, "epoch_per_collect": 2}),
     "sac-continuous": (SACPolicy, {}, {}),
     "td3-continuous": (TD3Policy, {"normalize_obs": True}, {}),
+    "bc": (BCPolicy, {}, {}),
+    "discrete-cql": (DiscreteCQLPolicy, {}, {}),
+    "cql-continuous": (CQLPolicy, {}, {}),
+    "iql-continuous": (IQLPolicy, {}, {}),
+    "td3bc-continuous": (TD3BCPolicy, {}, {}),
 }
 
 

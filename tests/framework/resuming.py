@@ -9,15 +9,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
+
 import rlpipe
 from rlpipe.config import compile_config, load_config
 from rlpipe.framework import task
 from rlpipe.framework.router.plan import free_ports
 from rlpipe.framework.session.session import Session
+from rlpipe.policy import OfflineSettings
+from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import pipeline
 from rlpipe.run import Run
 from rlpipe.run.snapshot import slots
 from tests.framework.router.helpers import LOOPBACK
+from tests.recorded import random_play
 
 STEPS = 640
 
@@ -43,6 +48,7 @@ PPG = {
     "policy.other.replay_buffer.value": {"replay_buffer_size": 48, "max_use": 9},
 }
 CONTINUOUS = {"env.env_id": "Pendulum-v1", "env.kwargs.max_episode_steps": 30}
+RECORDED = {"policy.dataset": "data.npz", "policy.learn.update_per_collect": 16}
 
 ALGORITHMS = {
     "dqn": DQN,
@@ -75,13 +81,19 @@ ALGORITHMS = {
     "impala": {"policy.type": "impala"},
     "dqn-async-compiled": {**DQN, "async_mode": True, "policy.compile": True},
     "ppo-async": {**PPO, "async_mode": True, "policy.model.normalize_obs": True},
+    "bc": {"policy.type": "bc", **RECORDED, "policy.learn.lr_schedule": "cosine"},
+    "discrete-cql": {"policy.type": "discrete_cql", **RECORDED, "policy.nstep": 3, "policy.priority": True},
+    "cql": {"policy.type": "cql", **RECORDED, **CONTINUOUS, "policy.reward_norm": True},
+    "iql": {"policy.type": "iql", **RECORDED, **CONTINUOUS, "policy.storage": "device"},
+    "td3bc": {"policy.type": "td3bc", **RECORDED, **CONTINUOUS},
+    "dqn-with-dataset": {**DQN, "policy.dataset": "data.npz", "policy.priority": True},
     "own": {**DQN, "policy.type": "tests.own:Ensemble", "policy.model.encoder": "tests.own:Features"},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""
 
 
 def config(*changes):
-    """CartPole, 16 steps an iteration, and a snapshot after each."""
+    """CartPole, 16 steps an iteration, and a snapshot after each. Offline, updates take the place of steps."""
     base = {
         "max_env_step": STEPS,
         "snapshot": {"every_seconds": 0},
@@ -96,7 +108,12 @@ def config(*changes):
             "eval": {"evaluator": {"eval_freq": 25}},
         },
     }
-    return load_config(base, {key: value for change in changes for key, value in change.items()})
+    cfg = load_config(base, {key: value for change in changes for key, value in change.items()})
+    if "dataset" in cfg.policy and not Path("data.npz").exists():
+        np.savez("data.npz", **random_play(cfg.env.env_id))
+    if issubclass(algorithm(cfg.policy.type).Settings, OfflineSettings):
+        cfg.policy.max_updates = cfg.pop("max_env_step")
+    return cfg
 
 
 def outcome(path):
@@ -126,7 +143,7 @@ def at_step(env_step, action):
     original, pending = Session.after_iteration, [action]
 
     def after_iteration(self, ctx):
-        if ctx.env_step >= env_step and pending:
+        if self.now >= env_step and pending:
             pending.pop()()
         original(self, ctx)
 

@@ -49,7 +49,7 @@ KILLED = {
     "ppo-hopper-workers": ([PPO, HOPPER, WORKERS], 1),
     "dqn-pong": ([DQN, PONG, {"policy.other.replay_buffer.replay_buffer_size": 200}], 1),  # large enough for chunks
     "ppo-sticky-pong-workers": ([PPO, PONG, WORKERS, {"env.env_id": "ALE/Pong-v5"}], 1),
-    **{f"{name}-2-ranks": ([ALGORITHMS[name]], 2) for name in ("dqn", "ppo", "ppg", "ppo-async")},
+    **{f"{name}-2-ranks": ([ALGORITHMS[name]], 2) for name in ("dqn", "ppo", "ppg", "ppo-async", "td3bc")},
     "dqn-hindsight-async-2-ranks": ([ALGORITHMS["dqn-hindsight"], {"async_mode": True}], 2),
 }
 
@@ -57,7 +57,7 @@ KILLED = {
 def wait_for_step(processes, out, env_step):
     def reached():
         assert all(process.is_alive() for process in processes), log(out)
-        return any(row["env_step"] >= env_step for row in Run(Path(out)).metrics)
+        return any((row["env_step"] or row["train_iter"]) >= env_step for row in Run(Path(out)).metrics)
 
     until(reached)
 
@@ -80,7 +80,7 @@ def test_a_run_that_is_killed_again_and_again_equals_one_that_never_was(stack, n
     finish(stack, config(*changes), "killed", ranks)
 
     assert outcome("killed") == outcome("whole")
-    assert log("killed").count("Resuming at env step") == 3
+    assert log("killed").count("Resuming at ") == 3
     assert "start anew" not in log("killed")
 
 

@@ -59,7 +59,7 @@ def test_a_run_that_crashes_and_resumes_equals_one_that_never_did(name, caplog):
         crashed(cfg, env_step)
     assert resume("broken").summary["train_iter"] > 0
     assert outcome("broken") == outcome("whole")
-    assert "Resuming at env step 192" in caplog.messages
+    assert {"Resuming at env step 192", "Resuming at update 192"} & {*caplog.messages}
     assert [each for each in warnings(caplog) if "emulates bf16" not in each] == []
 
 

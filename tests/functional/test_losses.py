@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from rlpipe.functional import (
     clipped_surrogate_loss,
+    expectile_loss,
     gaussian_log_density,
     huber_loss,
     quantile_huber_loss,
@@ -60,3 +61,7 @@ def test_the_value_loss_is_half_the_mean_squared_error_and_never_broadcasts():
     assert value_loss(torch.tensor([1.0, 5]), torch.tensor([0.0, 2])).item() == 2.5
     with pytest.raises(ValueError, match=r"shape \[2, 1\] and target \[2\]"):
         value_loss(torch.zeros(2, 1), torch.zeros(2))
+
+
+def test_the_expectile_loss_weighs_a_target_above_the_value_more():
+    assert expectile_loss(torch.tensor([1.0, -1.0]), 0.7).tolist() == pytest.approx([0.7, 0.3])

@@ -12,6 +12,7 @@ from rlpipe.run import Run
 
 OF_EXTRAS = (
     "ale_py cv2 Box2D mujoco onnx onnxscript matplotlib imageio_ffmpeg pygame gym ditk pytest optuna wandb mlflow"
+    " minari h5py"
 )
 NEEDS = {
     "train pong_ppo": "atari",
@@ -21,6 +22,7 @@ NEEDS = {
     "sweep cartpole_ppo --search policy.learn.batch_size=32,64 --out sweep": "search",
     "train cartpole_ppo --set trackers=[mlflow]": "mlflow",
     "report alone": "report",
+    "collect alone --dataset me/cartpole-v0": "data",
     "eval alone --video film.mp4": "video",
 }
 

@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,8 @@ class Dataset(ABC):
     """Of its observations and its actions, if it declares them."""
     env: Mapping[str, Any] | None = None
     """The `env` section of a config for the env that it was recorded in, if it names one. It is not trusted."""
+    unused: Sequence[str] = ()
+    """The stored columns that are not read."""
 
     @abstractmethod
     def chunks(self, only: str = "") -> Iterator[Columns]:

@@ -1,6 +1,5 @@
 """Datasets with D4RL's columns: a row for each step, in an .npz file, an HDF5 file or a dict of arrays."""
 
-import logging
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -15,8 +14,6 @@ from numpy.typing import NDArray
 from rlpipe.data.datasets.base import CHUNK_BYTES, MASKS, Columns, Dataset, by_path, reading
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.lazy import require
-
-log = logging.getLogger(__name__)
 
 SUFFIXES = (".npz", ".hdf5", ".h5")
 
@@ -40,8 +37,6 @@ class ColumnDataset(Dataset):
             self._check({path: stored[path] for path in used.values()})
 
     def chunks(self, only: str = "") -> Iterator[Columns]:
-        if self.unused and not only:
-            log.debug("These columns of %s are not read: %s", self.name, ", ".join(self.unused))
         with self._opened() as stored:
             columns = {name: stored[path] for name, path in self._used(stored).items() if name.startswith(only)}
             row_bytes = sum(math.prod(each.shape[1:]) * each.dtype.itemsize for each in columns.values())

@@ -94,11 +94,11 @@ class MinariDataset(Dataset):
 
 
 def _env_section(spec: Mapping[str, Any]) -> dict[str, Any]:
-    package = str(spec.get("entry_point")).replace(":", ".").partition(".")[0]
+    module = str(spec.get("entry_point")).partition(":")[0]  # it registers the id, or one of its packages does
     kwargs = {key: value for key, value in spec.get("kwargs", {}).items() if key != "render_mode"}
     limit = {"max_episode_steps": spec["max_episode_steps"]} if spec.get("max_episode_steps") else {}
     wrappers = [{each["entry_point"]: each["kwargs"]} for each in spec.get("additional_wrappers", ())]
-    env_id = spec["id"] if package in ("gymnasium", "None") else f"{package}:{spec['id']}"
+    env_id = spec["id"] if module.partition(".")[0] in ("gymnasium", "None") else f"{module}:{spec['id']}"
     return {"env_id": env_id, "kwargs": kwargs | limit, "wrappers": wrappers}
 
 
@@ -121,6 +121,10 @@ def write_dataset(
     require("h5py", "data")
     namespaces, namespace = require("minari.namespace", "data"), dataset_id.rpartition("/")[0]
     buffer = require("minari.data_collector", "data").EpisodeBuffer
+    try:
+        spec and spec.to_json()
+    except (ValueError, TypeError):  # an id that was registered with a class; `env` still names it
+        spec = None
     with tempfile.TemporaryDirectory(prefix=".recording-", dir=minari.storage.get_dataset_path()) as scratch:
         (whole := Path(scratch, "dataset")).mkdir()
         new_storage = require("minari.dataset.minari_storage", "data").MinariStorage.new

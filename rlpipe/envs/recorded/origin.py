@@ -32,7 +32,7 @@ def recorded_env(dataset: Dataset) -> dict[str, Any]:
             importlib.import_module(module)
         except ImportError as error:
             raise UsageError(str(error)) from None
-        section["env_id"] = name if module == "ale_py" else settings.env_id
+        section["env_id"] = name if module.partition(".")[0] == "ale_py" else settings.env_id
     elif module and not _is_subclass(f"{module}:{name}", gymnasium.Env):
         raise UsageError("it is neither a registered id nor a subclass of gymnasium.Env")
     for entry in settings.wrappers:
@@ -85,7 +85,7 @@ def _infer(dataset: Dataset, first: Columns, path: str) -> Space:
         return spaces.MultiDiscrete(counts, start=start)
     if low.min() >= -1 and high.max() <= 1:  # as in D4RL's own files
         return spaces.Box(-1, 1, shape or (1,), np.float32)
-    return spaces.Box(*(np.atleast_1d(each).astype(np.float32) for each in (low, high)))
+    return spaces.Box(np.atleast_1d(low).astype(np.float32), np.atleast_1d(high).astype(np.float32))
 
 
 def _extent(dataset: Dataset, path: str) -> tuple[Array, Array, bool]:

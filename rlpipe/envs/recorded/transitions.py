@@ -84,7 +84,8 @@ def _with_next_obs(chunks: Iterable[Batch]) -> Iterator[Batch]:
 
 def _shifted(rows: Batch) -> Batch:
     """All but the last row. Where a time limit hides what came next, the episode ends a step earlier."""
-    now, ended = rows[:-1], (rows.terminated | rows.truncated)[:-1]
+    now: Batch = rows[:-1]
+    ended = (rows.terminated | rows.truncated)[:-1]
     if "action_mask" in rows:
         now.next_action_mask = rows.action_mask[1:] | ended[:, None]
     if "next_obs" not in rows:

@@ -80,6 +80,8 @@ class dataset_loader(Bundled):
             self._require_a_batch(len(self.buffer))
         self.buffer.storage.mark_as_dataset(self._dataset.name, checksums)
         log.info("Loaded %s transitions from %s", f"{len(self.buffer):,}", self._dataset.name)
+        if self._dataset.unused:
+            log.info("Its columns %s are not used", ", ".join(self._dataset.unused))
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         """The buffer is already full."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config.dump import as_yaml
+from rlpipe.config.schema import budget_of
 from rlpipe.config.stored import AUTO, RESUME_VARIABLE
 from rlpipe.framework.session.changes import Changes, changes_since, task_of
 from rlpipe.framework.session.recorder import Recorder
@@ -99,8 +100,10 @@ class Archive:
         """Restart a run that died before its first snapshot. One that got to its end is refused."""
         run = self.run
         summary = run.summary if run.summary_path.exists() else {}
-        budget = self._changes.get("max_env_step", [self._config["max_env_step"]])[0]
-        ended = summary.get("status") in ("solved", "finished") or summary.get("env_step", 0) >= (budget or 2**63)
+        key = "max_env_step" if self.recorder.clock == "env_step" else "policy.max_updates"
+        budget = self._changes.get(key, [budget_of(self._config)])[0]
+        is_spent = summary.get(self.recorder.clock, 0) >= (budget or 2**63)
+        ended = summary.get("status") in ("solved", "finished") or is_spent
         if ended or (run.checkpoint_dir.exists() and not run.snapshot_dir.exists()):
             raise UsageError(f"{run.path} has no snapshot to resume from; start a new run in another folder")
         log.warning("The run ended before its first snapshot, so it starts over")

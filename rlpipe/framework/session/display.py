@@ -34,7 +34,7 @@ def log_to_stderr() -> Iterator[None]:
 
 
 class Progress:
-    """Shows a count, its speed and metrics: as a bar on a terminal or in a notebook, else as a log line now and then."""
+    """Shows a count, its speed and metrics: as a bar on a terminal or in a notebook, else in periodic log lines."""
 
     def __init__(self, done: int, total: int | None, logged: Container[str] = (), unit: str = "step") -> None:
         self._total, self._logged, self._unit = total, logged, unit

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rlpipe
@@ -11,6 +12,7 @@ from rlpipe.config.keys import schema_keys
 from rlpipe.config.schema import schema_for
 from rlpipe.policy.registry import algorithm
 from tests.framework.resuming import ALGORITHMS, config, outcome
+from tests.recorded import random_play
 
 BASES = {
     "dqn": {**ALGORITHMS["dqn"], "policy.learn.grad_clip_value": 0.1},
@@ -18,7 +20,7 @@ BASES = {
     "ppg": {**ALGORITHMS["ppg"]},
     "sac": {**ALGORITHMS["sac"]},
     "td3": {**ALGORITHMS["td3"]},
-    "impala": {**ALGORITHMS["impala"]},
+    **{name: ALGORITHMS[name] for name in ("impala", "bc", "cql", "iql")},
 }
 PRIORITY, FIXED_ALPHA = {"policy.priority": True}, {"policy.learn.auto_alpha": False}
 GOALS = {"env.env_id": "tests.goals:Bits", "policy.nstep": 1}
@@ -33,6 +35,7 @@ REFUSED = {
     "env.mask_method": False,
     "env.info_keys": ({"cost": "sum"}, {"env.env_id": "tests.shop:Shop"}),
     "policy.type": "ppo",
+    "policy.dataset": ("other.npz", {"policy.dataset": "data.npz"}),
     "policy.learn.optimizer": "sgd",
     "policy.learn.alpha": 0.05,
     "policy.other.replay_buffer.replay_buffer_size": 99,
@@ -53,6 +56,7 @@ REFUSED = {
 }
 EFFECTIVE = {
     "max_env_step": 208,
+    "policy.max_updates": 208,
     "async_mode": True,
     "checkpoint.train_freq": 2,
     "checkpoint.keep": (1, {"checkpoint.train_freq": 2}),
@@ -106,6 +110,8 @@ EFFECTIVE = {
             **dict.fromkeys(["aux_freq", "aux_train_epoch", "actor_update_freq", "target_entropy"], 2),
             **dict.fromkeys(["value_norm", "auto_alpha"], False),
             "alpha": (0.05, FIXED_ALPHA),
+            **dict.fromkeys(["min_q_weight", "num_actions", "beta"], 5),
+            "expectile": 0.9,
             "adv_norm": False,
             "double": (False, {"policy.learn.learning_rate": 0.1}),
             "ignore_done": True,
@@ -158,7 +164,8 @@ def begun(key, case):
 def test_a_change_is_refused_by_name(key):
     run, value = begun(key, REFUSED[key])
     before = outcome("run")
-    with pytest.raises(UsageError, match=key.rpartition(".")[2] if "replay" in key else key):
+    np.savez("other.npz", **random_play("CartPole-v1", limit=5))
+    with pytest.raises(UsageError, match=key.rpartition(".")[2] if "replay" in key or "dataset" in key else key):
         rlpipe.resume(run, steps=192, overrides={key: value})
     assert outcome("run") == before
 
@@ -167,8 +174,9 @@ def test_a_change_is_refused_by_name(key):
 @pytest.mark.parametrize("key", EFFECTIVE)
 def test_a_change_takes_effect(key):
     run, value = begun(key, EFFECTIVE[key])
-    rlpipe.resume(shutil.copytree("run", Path("same")), overrides={"max_env_step": 192})
-    rlpipe.resume(run, overrides={"max_env_step": 192, key: value})
+    budget = "max_env_step" if run.summary["env_step"] else "policy.max_updates"
+    rlpipe.resume(shutil.copytree("run", Path("same")), overrides={budget: 192})
+    rlpipe.resume(run, overrides={budget: 192, key: value})
     changed, same = outcome("run"), outcome("same")
     for each in (changed, same):
         each["weights"] = {name: tensors for name, (tensors, header) in each["weights"].items()}

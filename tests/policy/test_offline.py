@@ -1,0 +1,67 @@
+"""The losses of BC, CQL, IQL and TD3+BC, on models whose outputs are known."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from rlpipe.data import Batch
+from rlpipe.policy import BCPolicy, CQLPolicy, DiscreteCQLPolicy, IQLPolicy, TD3BCPolicy
+from tests.policy.helpers import Critic as Value
+from tests.policy.helpers import FixedQ, ValueIsObs, tensors
+from tests.policy.test_twin_critic import Actor, Critic, known, rows
+
+LOG_DENSITY_AT_THE_MEAN = -0.5 * math.log(2 * math.pi)
+
+
+def test_bc_maximises_the_likelihood_of_the_recorded_action():
+    batch = tensors(obs=[[0.0], [0.0]], action=[0, 1], reward=[0.0, 0.0])
+    assert BCPolicy({}, ValueIsObs((0.2, 0.8))).loss(batch)[0].item() == pytest.approx(-math.log(0.2 * 0.8) / 2)
+
+
+@pytest.mark.parametrize(("q", "mask"), [((0, 0), None), ((0, 0, 100), [[True, True, False]])], ids=["plain", "masked"])
+def test_discrete_cqls_penalty_leaves_out_masked_actions(q, mask):
+    batch = tensors(obs=[[0.0]], next_obs=[[0.0]], action=[0], reward=[3.0], terminated=[True])
+    batch = Batch(batch, action_mask=torch.tensor(mask)) if mask else batch
+    loss, metrics = DiscreteCQLPolicy({"learn": {"min_q_weight": 4}}, FixedQ(*q)).loss(batch)
+    assert metrics["penalty"].item() == pytest.approx(math.log(2))
+    assert loss.item() == pytest.approx(2.5 + 4 * math.log(2))
+
+
+def test_cqls_penalty_is_an_importance_sampled_log_integral_less_the_recorded_value():
+    batch = Batch(rows(), policy_noise=torch.zeros(2, 1, 1), uniform_actions=torch.full((2, 1, 1), -0.5))
+    loss, metrics = known(CQLPolicy, min_q_weight=3).critic_loss(batch)
+    penalty = math.log((math.exp(0 - LOG_DENSITY_AT_THE_MEAN) + math.exp(-0.5) / 0.5) / 2) - 1  # the offsets cancel
+    assert metrics["penalty"].item() == pytest.approx(penalty)
+    assert loss.item() == pytest.approx(((7 - 4) ** 2 + (5 - 4) ** 2 + (7 - 1) ** 2 + (5 - 1) ** 2) / 4 + 3 * penalty)
+
+
+def iql(**learn):
+    networks = nn.ModuleDict({"actor": Actor(), "critic": Critic(), "value": Value()})
+    return IQLPolicy({"discount_factor": 0.5, "learn": learn}, networks)
+
+
+def test_iqls_value_is_an_expectile_of_the_lower_target_critic():
+    policy = iql(expectile=0.7)
+    policy.model.critic.offsets.data += 100
+    loss, metrics = policy.value_loss(tensors(obs=[[9.0], [9.0]], action=[[-3.0], [-6.0]]))
+    assert metrics["advantage"].tolist() == [1, -2]
+    assert loss.item() == pytest.approx((0.7 * 1 + 0.3 * 4) / 2)
+
+
+def test_iqls_critics_bootstrap_from_the_value_network():
+    assert iql().critic_loss(rows())[0].item() == ((7 - 2) ** 2 + (5 - 2) ** 2 + (7 - 1) ** 2 + (5 - 1) ** 2) / 4
+
+
+@pytest.mark.parametrize(("advantage", "weight"), [(0.5, math.e), (1000.0, 100)])
+def test_iqls_actor_clones_with_a_bounded_weight(advantage, weight):
+    loss = iql(beta=2).actor_loss(tensors(obs=[[0.0]], action=[[1.0]], advantage=[advantage]))[0]
+    assert loss.item() == pytest.approx(weight * (0.5 - LOG_DENSITY_AT_THE_MEAN))
+
+
+def test_td3bcs_actor_weighs_a_normalised_q_against_the_distance_to_the_recorded_action():
+    policy = known(TD3BCPolicy, alpha=3)
+    loss = policy.actor_loss(rows())[0]
+    assert loss.item() == pytest.approx(1 - 3)
+    assert torch.autograd.grad(loss, policy.model.actor.mean)[0].item() == pytest.approx(-2 - 3 / 6)
