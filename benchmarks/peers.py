@@ -6,7 +6,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 ATARI = ["ale-py", "opencv-python-headless"]
-PACKAGES = {"sb3": ["stable-baselines3", *ATARI], "sbx": ["sbx-rl"], "tianshou": ["tianshou>=2", *ATARI]}
+PACKAGES = {
+    "sb3": ["stable-baselines3", "gymnasium-robotics", *ATARI],
+    "sbx": ["sbx-rl"],
+    "tianshou": ["tianshou>=2", *ATARI],
+    "d3rlpy": ["d3rlpy"],
+}
 
 
 def peer_python(peer: str) -> Path:
@@ -14,7 +19,8 @@ def peer_python(peer: str) -> Path:
     if not (venv / "installed").exists():
         print(f"Installing {peer} in {venv}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        same = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "gymnasium")]
+        shared = ["torch"] if peer == "d3rlpy" else ["torch", "gymnasium"]  # it pins its own, and steps no env
+        same = [f"{name}=={version(name).partition('+')[0]}" for name in shared]
         subprocess.run([venv / "bin/pip", "install", "--quiet", *same, *PACKAGES[peer]], check=True)
         (venv / "installed").touch()
     return venv / "bin/python"

@@ -1,4 +1,4 @@
-"""Steady env steps per second of rlpipe and its peers on the same work, in alternating runs.
+"""Steady env steps per second, or offline updates per second, of rlpipe and its peers on the same work, in alternating runs.
 
 Run this on an otherwise idle machine. Every run of rlpipe starts with nothing compiled.
 """
@@ -13,12 +13,22 @@ import time
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import yaml
+from datasets import made_up_rows
 from peers import PACKAGES, peer_python
 
 HERE = Path(__file__).resolve().parent
-WARM_UP_STEPS = {"ppo_cartpole": 2048, "dqn_cartpole": 1200, "sac_pendulum": 300, "ppo_pong": 1024, "ppo_tensors": 1}
-PEERS_WITH = {"ppo_pong": ["sb3", "tianshou"], "ppo_tensors": []}  # SBX's PPO has no CNN, and no peer takes tensors
+ONLINE = ["sb3", "sbx", "tianshou"]
+WORKLOADS = {  # the steps of warm-up, and the peers that can do the work
+    "ppo_cartpole": (2048, ONLINE),
+    "dqn_cartpole": (1200, ONLINE),
+    "sac_pendulum": (300, ONLINE),
+    "ppo_pong": (1024, ["sb3", "tianshou"]),
+    "ppo_tensors": (1, []),
+    "her_pointmaze": (2500, ["sb3"]),
+    **{f"{name}_offline": (100, ["d3rlpy"]) for name in ("bc", "cql", "iql", "td3bc")},
+}
 
 
 def measure(library: str, workload: str, seconds: float, device: str = "cpu") -> dict[str, float]:
@@ -28,8 +38,10 @@ def measure(library: str, workload: str, seconds: float, device: str = "cpu") ->
         config["env"]["kwargs"] = {"device": device}
     python = sys.executable if library == "rlpipe" else peer_python(library)
     runner = HERE / "runners" / f"run_{'sb3' if library == 'sbx' else library}.py"
-    job = {"library": library, "config": config, "warm_up_steps": WARM_UP_STEPS[workload], "seconds": seconds}
+    job = {"library": library, "config": config, "warm_up_steps": WORKLOADS[workload][0], "seconds": seconds}
     with tempfile.TemporaryDirectory() as scratch:
+        if "dataset" in config["policy"]:
+            np.savez(Path(scratch, config["policy"]["dataset"]), **made_up_rows(100_000))
         command = [python, runner, json.dumps({**job, "launched": time.time()})]
         env = {**os.environ, "XDG_CACHE_HOME": scratch}
         done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
@@ -45,7 +57,7 @@ def ratio(ours: list[dict[str, float]], theirs: list[dict[str, float]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WARM_UP_STEPS)}")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--peers", nargs="*", default=list(PACKAGES), choices=list(PACKAGES))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=5, help="timed in each run, after a warm-up as long")
@@ -54,9 +66,9 @@ def main() -> None:
     for peer in args.peers:
         peer_python(peer)
 
-    print("| Workload | Library | Env steps/s | rlpipe is | Start-up | Peak memory |\n|---|---|--:|--:|--:|--:|")
-    for workload in args.workloads or WARM_UP_STEPS:
-        peers = [peer for peer in args.peers if peer in PEERS_WITH.get(workload, PACKAGES)]
+    print("| Workload | Library | Steps/s | rlpipe is | Start-up | Peak memory |\n|---|---|--:|--:|--:|--:|")
+    for workload in args.workloads or WORKLOADS:
+        peers = [peer for peer in args.peers if peer in WORKLOADS[workload][1]]
         runs: dict[str, list[dict[str, float]]] = {library: [] for library in ("rlpipe", *peers)}
         for _ in range(args.rounds):
             for library, results in runs.items():

@@ -12,7 +12,7 @@ if __name__ == "__main__":
     cfg = compile_config(watch.config)
 
     def stop_when_timed(ctx):
-        task.finish = watch.lap(ctx.env_step)
+        task.finish = watch.lap(ctx.env_step or ctx.train_iter)
         if task.finish:
             watch.report()
 

@@ -22,6 +22,8 @@ class Timed(callbacks.BaseCallback):
 def make_envs(env):
     if "CartPole" in env["env_id"]:
         torch.set_num_threads(1)  # its best setting for these small networks
+    if "Maze" in env["env_id"]:
+        return "MultiInputPolicy", env_util.make_vec_env(env["env_id"], env["collector_env_num"])
     if "NoFrameskip" not in env["env_id"]:
         return "MlpPolicy", env_util.make_vec_env(env["env_id"], env["collector_env_num"])
     envs = env_util.make_atari_env(f"ale_py:{env['env_id']}", env["collector_env_num"])
@@ -38,6 +40,8 @@ def make_agent(sb3, config):
     if policy["type"] == "ppo":
         epochs, entropy = learn["epoch_per_collect"], learn["entropy_weight"]
         return sb3.PPO(kind, envs, n_steps=steps, n_epochs=epochs, ent_coef=entropy, **common)
+    if policy.get("her"):
+        common |= {"replay_buffer_class": sb3.HerReplayBuffer, "gradient_steps": learn["update_per_collect"]}
     if policy["type"] == "sac":
         return sb3.SAC(kind, envs, learning_starts=policy["random_collect_size"], **common)
     return sb3.DQN(
