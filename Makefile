@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
-EXTRAS := atari box2d data legacy mlflow mujoco onnx report search video wandb
+EXTRAS := atari box2d data legacy mlflow mujoco onnx pettingzoo report search video wandb
 
 .PHONY: demo test test-slow test-wheel test-lowest test-gpu test-cluster check install
 

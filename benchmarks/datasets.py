@@ -44,7 +44,9 @@ def write() -> None:
     )
     write_dataset("data-v0", episodes, (Box(-np.inf, np.inf, (17,)), Box(-1, 1, (6,))), {}, None, "")
     stored = sum(column.nbytes for column in columns.values())
-    print(f"The columns take {stored / 1e6:.0f} MB, or {(stored - columns['observations'].nbytes) / 1e6:.0f} MB as episodes")
+    print(
+        f"The columns take {stored / 1e6:.0f} MB, or {(stored - columns['observations'].nbytes) / 1e6:.0f} MB as episodes"
+    )
 
 
 def load(name: str) -> None:

@@ -1,4 +1,4 @@
-"""Steady env steps per second, or offline updates per second, of rlpipe and its peers on the same work, in alternating runs.
+"""Steady env steps, or offline updates, per second of rlpipe and its peers on the same work, in alternating runs.
 
 Run this on an otherwise idle machine. Every run of rlpipe starts with nothing compiled.
 """

@@ -40,9 +40,11 @@ def zeros(count: int, example: Any) -> Any:
     return example.new_zeros((count, *example.shape))
 
 
-def count_transitions(rollout: Batch) -> int:
-    """The rows of a `[steps, envs]` rollout, less those that only reset an env."""
-    return int(rollout.valid.sum()) if "valid" in rollout else math.prod(np.shape(rollout.get("reward", ())))
+def count_transitions(rollout: Batch, agents: int = 1) -> int:
+    """The env steps of a `[steps, envs * agents]` rollout, less those that only reset an env."""
+    if "valid" in rollout:
+        return int(rollout.valid.reshape(-1, agents).any(1).sum())
+    return math.prod(np.shape(rollout.get("reward", ())))
 
 
 class Rollout:

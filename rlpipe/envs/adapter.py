@@ -9,11 +9,12 @@ from rlpipe.envs.guards import no_exit
 from rlpipe.envs.legacy import LegacyEnv, is_legacy
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
+from rlpipe.envs.teams.parallel import TeamEnv, is_multi_agent
 from rlpipe.utils.errors import UsageError
 
 
 class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Wraps a Gymnasium or legacy `gym` env, and checks that rlpipe supports its spaces.
+    """Wraps a Gymnasium, legacy `gym` or PettingZoo parallel env, and checks that rlpipe supports its spaces.
 
     Env managers add this wrapper to any env that lacks it. `obs_keys` are the parts of a Dict that the policy sees.
     """
@@ -21,14 +22,19 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Any, obs_keys: Sequence[str] | None = None) -> None:
         if is_legacy(env):
             env = LegacyEnv(env)
+        elif not isinstance(env, gymnasium.Env) and is_multi_agent(env):
+            env = TeamEnv(env, obs_keys)
         if not isinstance(env, gymnasium.Env):
             raise UsageError(f"Expected a gymnasium.Env, such as gymnasium.make('CartPole-v1') returns, not {env!r}")
         super().__init__(env)
         spec = env.unwrapped.spec
         if missing := [name for name in ("observation_space", "action_space") if not hasattr(env, name)]:
             raise UsageError(f"{env} has no {missing[0]}; set it in the env's __init__")
-        seen = with_keys(env.observation_space, obs_keys)
-        self.description = EnvDescription(spec.id if spec else None, seen, env.action_space)
+        if isinstance(env.unwrapped, TeamEnv):
+            self.description: EnvDescription = env.unwrapped.team
+        else:
+            seen = with_keys(env.observation_space, obs_keys)
+            self.description = EnvDescription(spec.id if spec else None, seen, env.action_space)
         _ = self.description.observations, self.description.masked  # refuse an unsupported space now
 
     def close(self) -> None:

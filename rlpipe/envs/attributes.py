@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def owner_of(env: Any, name: str) -> Any:
     """The outermost of an env's wrappers, or else the env itself, that has this attribute. None if none has."""
     while name not in vars(env) and not hasattr(type(env), name):
-        inner = vars(env).get("_env" if isinstance(env, LegacyEnv) else "env")
+        inner = vars(env).get("_env" if isinstance(env, LegacyEnv) else "env", vars(env).get("aec_env"))
         if not hasattr(inner, "step"):
             return env if hasattr(env, name) else None
         env = inner

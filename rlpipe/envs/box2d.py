@@ -6,7 +6,7 @@ import gymnasium
 
 
 def is_bipedal_walker(env: gymnasium.Env[Any, Any]) -> bool:
-    return type(env.unwrapped).__module__ == "gymnasium.envs.box2d.bipedal_walker"
+    return type(getattr(env, "unwrapped", env)).__module__ == "gymnasium.envs.box2d.bipedal_walker"
 
 
 class FreshWorld(gymnasium.Wrapper[Any, Any, Any, Any]):

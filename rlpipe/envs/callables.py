@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,6 +14,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import TimeLimit
 
+from rlpipe.envs.teams.parallel import PREFIX, check_module, parallel_env
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
 
@@ -55,6 +56,11 @@ def with_factory(env_id: str, key: str = "env") -> str:
     module, _, name = env_id.rpartition(":")
     if isinstance(env_id, FactoryId) or not (module or env_id.startswith("<")):
         return env_id
+    if env_id.startswith(PREFIX):
+        check_module(name)
+        found = FactoryId(env_id)
+        found.factory = partial(parallel_env, name)
+        return found
     defined = getattr(sys.modules.get(module), name.removesuffix("()").partition(".")[0], None)
     if any(_comes_from(spec, module, defined) for spec in _specs_named(name)):
         return env_id

@@ -25,6 +25,7 @@ from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.envs.managers.vector import VectorEnvManager
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.teams.parallel import PREFIX, is_multi_agent
 from rlpipe.envs.wrappers import Env, wrapper
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import search_current_folder
@@ -67,13 +68,9 @@ def with_callable(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
     settings = EnvSettings.parse(cfg, "env")
     if settings.env_id is None:
         return cfg
-    module, has_workers = (
-        settings.env_id.rpartition(":")[0],
-        settings.manager.type == "subprocess" or settings.manager.max_restarts,
-    )
-    if (
-        module and not isinstance(settings.env_id, FactoryId) and not has_workers
-    ):  # a worker, which can be killed, imports it
+    module = settings.env_id.removeprefix(PREFIX).rpartition(":")[0]
+    has_workers = settings.manager.type == "subprocess" or settings.manager.max_restarts  # which can be killed
+    if module and not isinstance(settings.env_id, FactoryId) and not has_workers:
         who = f"While being made, {settings.env_id}"
         with time_limit(who, settings.manager.timeout_in_process), no_exit(who), _making(settings):
             importlib.import_module(module)
@@ -144,7 +141,7 @@ def _make_vector(settings: EnvSettings, count: int) -> Vector:
             if isinstance(env_id, FactoryId):
                 if has_only_vector_form(settings):
                     return cast(Vector, call_factory(env_id, {**settings.kwargs, "num_envs": count}))
-                return SyncVectorEnv([partial(call_factory, env_id, settings.kwargs)] * count)
+                return SyncVectorEnv([partial(_for_vector, env_id, settings.kwargs)] * count)
             if not has_only_vector_form(settings):
                 return gymnasium.make_vec(env_id, count, **settings.kwargs)
             spec = gymnasium.spec(env_id.rpartition(":")[2])  # `make_vec` would overwrite a spec that EnvPool needs
@@ -156,6 +153,12 @@ def _make_vector(settings: EnvSettings, count: int) -> Vector:
             if isinstance(env, VectorEnv) and env.unwrapped.spec is None:
                 env.unwrapped.spec = spec
             return cast(Vector, env)
+
+
+def _for_vector(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
+    if is_multi_agent(env := call_factory(env_id, kwargs)):
+        raise UsageError(f"{env_id} has several agents; set env.manager.type to base or subprocess")
+    return env
 
 
 @contextmanager

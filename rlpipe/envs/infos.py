@@ -100,7 +100,7 @@ class Tally:
         return info
 
     def _finish(self, index: int, episode: Episode, columns: Columns) -> Episode:
-        info = self.info_of(index)
+        info = {**episode.info, **self.info_of(index)}
         if SUCCESS in columns and SUCCESS not in self.reductions and not np.isnan(columns[SUCCESS][index]):
             info[SUCCESS] = float(columns[SUCCESS][index])
         return EpisodeWithInfo.of(*episode, info)

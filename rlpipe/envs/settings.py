@@ -59,7 +59,7 @@ class ManagerSettings(Settings):
 
 class EnvSettings(Settings):
     env_id: EnvId = None
-    """A Gymnasium id; `module:Id` for an env that `module` registers; or `module:Name` for a class or a function."""
+    """A Gymnasium id; `module:Id` if that registers it; `module:Name` of a class or function; `pettingzoo:MODULE`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make`, or for the class or function."""
     eval_env_id: EnvId = None

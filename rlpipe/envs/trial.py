@@ -19,7 +19,7 @@ _EPISODES, _STEPS = 20, 2000
 def random_actions(envs: EnvManager, obs: Any, rng: np.random.Generator) -> Array:
     """A legal action for each env."""
     mask = envs.description.inputs(obs).get("action_mask")
-    return envs.description.actions.sample(envs.num_envs, rng, to_arrays(mask))
+    return envs.description.actions.sample(envs.num_streams, rng, to_arrays(mask))
 
 
 def check_info_keys(envs: EnvManager) -> None:

@@ -17,6 +17,7 @@ from rlpipe.model.normalizer import ObservationNormalizer, RunningMoments, stand
 from rlpipe.model.ppg import PPG, PhasicNetworks
 from rlpipe.model.qac import QAC, QVAC, QACSettings, QActorCritic, QVActorCritic
 from rlpipe.model.recurrent import Recurrent
+from rlpipe.model.team import AgentNetwork, AgentShare, CentralModelSettings, TeamModelSettings, TeamVAC, join_agents
 from rlpipe.model.vac import VAC, ActorCritic, ActorCriticSettings, RecurrentActorCritic, VACSettings
 
 __all__ = [
@@ -27,7 +28,10 @@ __all__ = [
     "VAC",
     "ActorCritic",
     "ActorCriticSettings",
+    "AgentNetwork",
+    "AgentShare",
     "Categorical",
+    "CentralModelSettings",
     "DQNModelSettings",
     "Distribution",
     "Gaussian",
@@ -42,7 +46,10 @@ __all__ = [
     "Recurrent",
     "RecurrentActorCritic",
     "RunningMoments",
+    "TeamModelSettings",
+    "TeamVAC",
     "VACSettings",
+    "join_agents",
     "make_encoder",
     "mask_scores",
     "normal_like",

@@ -21,10 +21,10 @@ def _as_size(shape: Any) -> Any:
     return shape[0] if isinstance(shape, list | tuple) and len(shape) == 1 else shape
 
 
-def _sizes(shape: Any) -> Any:
+def as_sizes(shape: Any) -> Any:
     """Checked by hand, since a union's error would list a complaint for each of its members."""
     if isinstance(shape, list | tuple) and shape:
-        return [_sizes(each) for each in shape]
+        return [as_sizes(each) for each in shape]
     try:
         return TypeAdapter(PositiveCount).validate_python(shape)
     except ValidationError:
@@ -45,9 +45,9 @@ _OMITTED_IF_EMPTY = ("encoder", "encoder_kwargs", "value_scale")
 class ModelSettings(Settings):
     """`policy.model`, whose keys are the arguments of the model."""
 
-    obs_shape: Annotated[list[Any], AfterValidator(_sizes), BeforeValidator(_as_list)] | None = None
+    obs_shape: Annotated[list[Any], AfterValidator(as_sizes), BeforeValidator(_as_list)] | None = None
     """The shape of an observation, channels first for an image; for a Dict, its parts'. Left out, the env's."""
-    action_shape: Annotated[Any, AfterValidator(_sizes), BeforeValidator(_as_size)] | None = None
+    action_shape: Annotated[Any, AfterValidator(as_sizes), BeforeValidator(_as_size)] | None = None
     """The number of actions or dimensions; for several choices, a list. Left out, it comes from the env."""
     encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128, 64], min_length=1)
     """The widths of the encoder's layers. Left out for an image, it is [32, 64, 64, 512]."""
@@ -76,7 +76,7 @@ class ModelSettings(Settings):
     @classmethod
     def _forced_by(cls, env: EnvDescription) -> dict[str, Any]:
         implied = {
-            "obs_shape": _sizes(env.observations.shape),
+            "obs_shape": as_sizes(env.observations.shape),
             "action_shape": env.actions.size,
             "action_space": env.actions.kind,
         }

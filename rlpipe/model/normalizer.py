@@ -54,12 +54,14 @@ class ObservationNormalizer(RunningMoments):
 
     sample_size: int | None = None
     """About how many of each iteration's observations are counted, if not all."""
+    _field: str | None = None  # of what `observe` is given, before `select`
 
     def __init__(self, size: int | Sequence[int], select: Callable[[Any], Tensor] | None = None) -> None:
         super().__init__(*size if isinstance(size, Sequence) else [size])
         self._select = select
 
     def observe(self, obs: Any) -> None:
+        obs = obs[self._field] if self._field else obs
         self.update(self._select(obs) if self._select else obs)
 
     def forward(self, obs: Tensor) -> Tensor:

@@ -94,12 +94,17 @@ class VAC(BundledModel[VACSettings]):
 
     def _heads(self, features: Sequence[Tensor]) -> tuple[Distribution, Tensor]:
         output, value = self.actor_head(features[0]), self.critic_head(features[-1]).squeeze(-1)
-        if len(self.action_sizes) == 1:
-            return Categorical(output) if self.log_std is None else Gaussian(output, self.log_std), value
-        *firsts, last = output.split(self.action_sizes, 1)
-        if self.log_std is None:
-            return Joint([Categorical(logits) for logits in (*firsts, last)]), value
-        return Joint([Categorical(logits) for logits in firsts], Gaussian(last, self.log_std)), value
+        return distribution_of(output, self.action_sizes, self.log_std), value
+
+
+def distribution_of(output: Tensor, sizes: list[int], log_std: Tensor | None) -> Distribution:
+    """From the logits of each choice, followed by the means of any continuous dimensions."""
+    if len(sizes) == 1:
+        return Categorical(output) if log_std is None else Gaussian(output, log_std)
+    *firsts, last = output.split(sizes, 1)
+    if log_std is None:
+        return Joint([Categorical(logits) for logits in (*firsts, last)])
+    return Joint([Categorical(logits) for logits in firsts], Gaussian(last, log_std))
 
 
 def _accept_value_scale(model: VAC, state: dict[str, Tensor], prefix: str, *_: object) -> None:

@@ -53,6 +53,9 @@ class Policy(ABC, Generic[S]):
     on_policy: ClassVar[bool] = False
     """Whether it learns from each fresh rollout, rather than from replay."""
     action_kinds: ClassVar[tuple[str, ...]] = get_args(ActionKind)
+    """Of `discrete`, `multi_discrete`, `continuous` and `hybrid`; or `team`, for a multi-agent env."""
+    sees_state: ClassVar[bool] = False
+    """Whether the rollouts of a multi-agent env should have its global state, as `obs.state`."""
     discrete_form: ClassVar[str | None] = None
     """The `policy.type` that takes its place in a config whose actions are discrete."""
     explores_with: ClassVar[tuple[str, ...]] = ()

@@ -9,6 +9,7 @@ import torch
 from rlpipe.compute.tensors import to_tensors
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.teams.actions import TEAM
 from rlpipe.model.base import BundledModel
 from rlpipe.policy.base import Policy, label
 from rlpipe.policy.registry import algorithms
@@ -23,10 +24,12 @@ def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
         is_offline = issubclass(kind.Settings, OfflineSettings)
         peers = [each for each in algorithms().values() if issubclass(each.Settings, OfflineSettings) == is_offline]
         able = sorted({label(each) for each in peers if env.actions.kind in each.action_kinds})
-        raise UsageError(
-            f"{label(kind)} needs {' or '.join(kind.action_kinds)} actions, but {env.name} takes "
-            f"{env.action_space}; use one of {', '.join(able)}"
-        )
+        problem = f"needs {' or '.join(kind.action_kinds)} actions, but {env.name} takes {env.action_space}"
+        if env.actions.kind == TEAM:
+            problem, able = f"is for a single agent, but {env.name} is a multi-agent env", able or ["ippo", "mappo"]
+        elif kind.action_kinds == (TEAM,):
+            problem = f"is for a PettingZoo env, such as pettingzoo:mpe2.simple_spread_v4, but {env.name} has one agent"
+        raise UsageError(f"{label(kind)} {problem}; use one of {', '.join(able)}")
 
 
 def check_env(policy: Policy[Any], env: EnvDescription) -> None:
@@ -35,9 +38,9 @@ def check_env(policy: Policy[Any], env: EnvDescription) -> None:
     if isinstance(policy.model, BundledModel):
         policy.model.settings.check_env(env)
     policy.compute_backend.set_training(False)
-    inputs, cause = Batch(obs=env.observations.zeros(2), **policy.eval_mode.first_memory(2)), None
+    inputs, cause = Batch(obs=env.observations.zeros(2), **policy.eval_mode.first_memory(2 * env.streams)), None
     if env.masked:
-        inputs.action_mask = torch.ones(2, sum(env.actions.choices), dtype=torch.bool)
+        inputs.action_mask = torch.ones(len(inputs), sum(env.actions.choices), dtype=torch.bool)
     inputs = to_tensors(inputs, policy.device)
     try:
         with torch.no_grad():

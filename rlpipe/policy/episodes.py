@@ -22,7 +22,7 @@ def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequen
         if not playing.any():  # at the start, and when only envs whose episode was cut still owe any
             obs, seeds = envs.reset(envs.seeds(seeds)), seeds.spawn(1)[0]
             scores, lengths, playing = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int), owed > 0
-            memory = actor.first_memory(envs.num_envs)
+            memory = actor.first_memory(envs.num_streams)
         pulse.beats += 1
         chosen = actor(Batch(envs.description.inputs(obs) | memory))
         try:
@@ -30,11 +30,11 @@ def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequen
         except EnvsRestarted as restart:  # their episodes are played again
             obs, scores[restart.indices], lengths[restart.indices] = restart.obs, 0, 0
             for state in memory.values():
-                state[restart.indices] = 0
+                state[envs.streams_of(restart.indices)] = 0
             continue
         obs, memory = step.obs, actor.next_memory(chosen, step.terminated, step.truncated)
-        scores += step.reward
-        lengths += 1 if envs.valid is None else envs.valid
+        scores += step.reward if envs.team_reward is None else envs.team_reward
+        lengths += 1 if envs.valid is None else envs.valid.reshape(envs.num_envs, -1).any(1)
         for index, episode in step.episodes.items():
             scores[index] = lengths[index] = 0
             if playing[index]:

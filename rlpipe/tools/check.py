@@ -19,6 +19,7 @@ from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces import records
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import statistics_problems
+from rlpipe.envs.teams.description import TeamDescription
 from rlpipe.envs.trial import check_info_keys, random_actions
 from rlpipe.tools.overrides import with_env_overrides
 from rlpipe.utils.errors import RunError, UsageError
@@ -118,13 +119,15 @@ def _play(envs: EnvManager, seed: int, seconds: float = np.inf, steps: float = n
         obs, spent = step.obs, spent + time.perf_counter() - before
         if len(seen) < room:
             seen.append(Batch(obs=envs.description.inputs(step.next_obs)["obs"]))
-        rewards.append(step.reward[0])
+        rewards.append(step.reward[np.abs(step.reward).argmax()])
         terminated.append(step.terminated[0])
         episodes += step.episodes.values()
     return _Play(Batch.concatenate(seen), np.array(rewards), np.array(terminated), episodes, spent, obs)
 
 
 def _bounds(env: EnvDescription, play: _Play) -> Iterator[str]:
+    if isinstance(env, TeamDescription):  # an absent agent's rows are zeros, whatever its bounds
+        return
     limits = [records.pack_batch(env.observation_space, _limit(env.observation_space, x), 1) for x in ("low", "high")]
     lows, highs = (leaves(Batch(obs=env.observations.encode(rows))) for rows in limits)
     for (path, values), (_, low), (_, high) in zip(leaves(play.obs), lows, highs, strict=True):

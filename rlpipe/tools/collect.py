@@ -21,6 +21,7 @@ from rlpipe.envs.recorded.origin import OF_THE_TASK
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit
+from rlpipe.envs.teams.description import TeamDescription
 from rlpipe.framework.session.display import Progress, log_to_stderr
 from rlpipe.run.folder import Run
 from rlpipe.tools.evaluate import check_counts, env_section
@@ -91,6 +92,8 @@ class _Recorder:
         self._seeds, actions = seed_sequence(seed, "collect a dataset").spawn(2)
         self._rng = np.random.default_rng(actions)
         self.env = player.probe(settings.mask_method and not settings.compat_0_1)
+        if isinstance(self.env, TeamDescription):
+            raise UsageError(f"{self.env.name} has several agents, and a Minari dataset holds one; choose another env")
         player.adopt(self.env)
         if trained:
             trained.env.adapt(self.env, "The policy")

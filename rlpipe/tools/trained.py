@@ -21,6 +21,7 @@ from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
+from rlpipe.envs.teams.description import TeamDescription, description_from_json
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm, find_code
 from rlpipe.policy.settings import EpsilonSettings
@@ -66,7 +67,7 @@ class TrainedPolicy:
         states = [self._state if state is None else state]
         with _acting:
             chosen = self._choose(self._inputs("act", [observation], [info], states), sample)
-            return self._actions(chosen, states)[0]
+            return self._actions(chosen, states, [observation])[0]
 
     def act_batch(
         self,
@@ -92,7 +93,8 @@ class TrainedPolicy:
         choose = partial(self.policy.explore, generator=self._noise) if sample else self.policy.greedy
         with _acting:
             inputs = self._inputs("act_batch", observations, infos, states)
-            return self._actions(self._run(choose, self._with_epsilon(inputs) if sample else inputs), states)
+            chosen = self._run(choose, self._with_epsilon(inputs) if sample else inputs)
+            return self._actions(chosen, states, observations)
 
     def inspect(self, observation: Any, info: Info = None, *, state: Array | None = None) -> dict[str, Any]:
         """What the algorithm has of `probabilities`, `value`, `q_values`, `mean` and `std`. No state is changed."""
@@ -163,10 +165,49 @@ class TrainedPolicy:
             outputs = function(to_tensors(inputs, self.policy.device))
         return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
 
-    def _actions(self, chosen: Mapping[str, Any], states: Sequence[Array]) -> list[Any]:
+    def _actions(self, chosen: Mapping[str, Any], states: Sequence[Array], observations: Sequence[Any]) -> list[Any]:
         for state, following in zip(states, chosen["next_state"] if self.policy.state_size else (), strict=False):
             state[:] = following
         return [records.unpack(self.env.action_space, row) for row in self.env.actions.decode(chosen["action"])]
+
+
+class _TrainedTeam(TrainedPolicy):
+    """Its observations, infos and actions are dicts by agent, of those agents that are to act."""
+
+    env: TeamDescription
+
+    def inspect(self, observation: Any, info: Info = None, *, state: Array | None = None) -> dict[Any, Any]:
+        found: dict[Any, Any] = {agent: {} for agent in self.env.agents}
+        for key, value in super().inspect(observation, info).items():
+            number, _, name = key.partition("/")
+            found[self.env.agents[int(number)]][name] = value
+        return {agent: found[agent] for agent in observation}
+
+    def _inputs(
+        self, caller: str, observations: Sequence[Any], infos: Sequence[Info], states: Sequence[Array]
+    ) -> Batch:
+        env = self.env
+        rows = np.empty(len(observations), env.record_type)
+        try:
+            for index, (by_agent, info) in enumerate(zip(observations, infos, strict=True)):
+                if not isinstance(by_agent, Mapping) or by_agent.keys() - set(env.agents):
+                    found = list(by_agent) if isinstance(by_agent, Mapping) else f"a {type(by_agent).__name__}"
+                    raise UsageError(f"{caller}() takes a dict of observations by agent, of {env.agents}, not {found}")
+                if info is None and any(group.env.mask_in_info for group in env.groups):
+                    raise UsageError(f"{env.name} says in its infos which actions are legal; pass those too")
+                rows[index] = env.pack(by_agent, dict[Any, Any](info or {}), ())
+                rows["goes_on"][index] = [agent in by_agent for agent in env.agents]
+            env.check_values(rows)
+        except Misfit as misfit:
+            raise UsageError(f"{caller}() got {misfit}; pass observations as {env.name} returns them") from None
+        if len(stuck := env.stuck(encoded := env.encode(rows))):
+            agent = env.agents[stuck[0] % env.streams]
+            raise UsageError(f"The action mask of {agent} allows nothing; leave out agents that have ended")
+        return Batch(env.inputs(encoded))
+
+    def _actions(self, chosen: Mapping[str, Any], states: Sequence[Array], observations: Sequence[Any]) -> list[Any]:
+        teams = map(self.env.unpack_actions, self.env.actions.decode(chosen["action"]))
+        return [{agent: team[agent] for agent in asked} for team, asked in zip(teams, observations, strict=True)]
 
 
 def load_policy(
@@ -201,7 +242,8 @@ def load_policy(
         policy.model.load_state_dict(weights)
     except RuntimeError as error:
         raise UsageError(f"The model is not built like the one in {path}: {error}") from None
-    return TrainedPolicy(policy, EnvDescription.from_json(header["env"]), seed)
+    env = description_from_json(header["env"])
+    return (_TrainedTeam if isinstance(env, TeamDescription) else TrainedPolicy)(policy, env, seed)
 
 
 def _is_trained(path: Path) -> bool:

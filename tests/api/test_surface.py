@@ -16,7 +16,8 @@ def test_the_public_surface_is_the_pinned_one():
 
 def test_the_bundled_algorithms_are_direct_subclasses_that_leave_devices_and_ranks_alone():
     for kind in {each for each in algorithms().values() if each.__module__.startswith("rlpipe.")}:
-        assert kind.__bases__ == (Policy,)
+        is_variant = not any(map(inspect.isfunction, vars(kind).values()))  # such as IPPO, which only sets a flag
+        assert kind.__bases__ == (Policy,) or (is_variant and kind.__base__.__bases__ == (Policy,))
         tree = ast.parse(inspect.getsource(inspect.getmodule(kind)))
         used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         inherited = {

@@ -87,6 +87,13 @@ ALGORITHMS = {
     "iql": {"policy.type": "iql", **RECORDED, **CONTINUOUS, "policy.storage": "device"},
     "td3bc": {"policy.type": "td3bc", **RECORDED, **CONTINUOUS},
     "dqn-with-dataset": {**DQN, "policy.dataset": "data.npz", "policy.priority": True},
+    "mappo": {**PPO, "policy.type": "mappo", "env.env_id": "pettingzoo:tests.teams", "policy.learn.batch_size": 32},
+    "ippo-particles": {
+        **PPO,
+        "policy.type": "ippo",
+        "policy.model.normalize_obs": True,
+        "env.env_id": "pettingzoo:mpe2.simple_speaker_listener_v4",
+    },
     "own": {**DQN, "policy.type": "tests.own:Ensemble", "policy.model.encoder": "tests.own:Features"},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""

@@ -49,7 +49,10 @@ KILLED = {
     "ppo-hopper-workers": ([PPO, HOPPER, WORKERS], 1),
     "dqn-pong": ([DQN, PONG, {"policy.other.replay_buffer.replay_buffer_size": 200}], 1),  # large enough for chunks
     "ppo-sticky-pong-workers": ([PPO, PONG, WORKERS, {"env.env_id": "ALE/Pong-v5"}], 1),
-    **{f"{name}-2-ranks": ([ALGORITHMS[name]], 2) for name in ("dqn", "ppo", "ppg", "ppo-async", "td3bc")},
+    **{
+        f"{name}-2-ranks": ([ALGORITHMS[name]], 2)
+        for name in ("dqn", "ppo", "ppg", "ppo-async", "td3bc", "ippo-particles")
+    },
     "dqn-hindsight-async-2-ranks": ([ALGORITHMS["dqn-hindsight"], {"async_mode": True}], 2),
 }
 

@@ -22,6 +22,7 @@ NEEDS = {
     "sweep cartpole_ppo --search policy.learn.batch_size=32,64 --out sweep": "search",
     "train cartpole_ppo --set trackers=[mlflow]": "mlflow",
     "report alone": "report",
+    "train spread_mappo": "pettingzoo",
     "collect alone --dataset me/cartpole-v0": "data",
     "eval alone --video film.mp4": "video",
 }

@@ -19,7 +19,8 @@ from rlpipe.envs.managers.player import MAX_HISTORY
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
-from rlpipe.envs.spaces.records import Array, record_type
+from rlpipe.envs.spaces.records import Array
+from rlpipe.envs.teams.description import TeamDescription
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.seeding import integer_seeds
 
@@ -82,7 +83,7 @@ class EnvManager(ABC):
 
     Observations come out, and actions go in, in the network's form; the space codec is applied here.
     An action mask travels with its observation, and `description.inputs` takes the two apart.
-    No env is made before the first use.
+    No env is made before the first use. A multi-agent env has a row for each agent, but its episodes go by env.
     """
 
     num_envs: int
@@ -98,6 +99,10 @@ class EnvManager(ABC):
     """Set this before `reset` to get an env's own tensors, and its episodes from `catch_up` and not with each step."""
     reads_mask_method = True
     """Whether an env's `action_masks()` counts. Set this before any other use."""
+    reads_state = False
+    """Whether a multi-agent env's observations come with its global state. Set this before any other use."""
+    team_reward: Array | None = None
+    """For a multi-agent env, the last step's share of each env's return."""
     info_keys: Mapping[str, Reduction] = MappingProxyType({})
     """Set this before `reset` to have these keys of `info` read at each step, and reduced over each episode."""
     is_idle = False
@@ -110,6 +115,15 @@ class EnvManager(ABC):
     @property
     @abstractmethod
     def description(self) -> EnvDescription: ...
+
+    @property
+    def num_streams(self) -> int:
+        """The rows of its observations and actions."""
+        return self.num_envs * self.description.streams
+
+    def streams_of(self, indices: Iterable[int]) -> list[int]:
+        size = self.description.streams
+        return [index * size + agent for index in indices for agent in range(size)]
 
     def configure(self, settings: EnvSettings) -> None:
         """Follow the config's `env` section in what does not concern making an env."""
@@ -137,6 +151,9 @@ class EnvManager(ABC):
             )
         if self._columns:
             episodes = self._tally.add(self._columns, episodes)
+        if isinstance(self.description, TeamDescription):
+            self.team_reward = reward
+            reward, terminated, truncated, self.valid = self.description.outcomes(next_obs)
         encoded = final = self._encode(obs)
         if obs is not next_obs:
             final = self._encode(next_obs, terminated)
@@ -145,7 +162,8 @@ class EnvManager(ABC):
     @property
     def info(self) -> Batch:
         """The last step's value of each of `info_keys` in each env, or NaN where its info lacked the key."""
-        return Batch({key: self._columns[key] for key in self.info_keys})
+        info = Batch({key: self._columns[key] for key in self.info_keys})
+        return info if (size := self.description.streams) == 1 else info.map(lambda column: column.repeat(size))
 
     def info_so_far(self, index: int) -> dict[str, float]:
         """Each of `info_keys` reduced over that env's unfinished episode."""
@@ -218,7 +236,7 @@ class EnvManager(ABC):
 
     def own_state(self, histories: list[Any] | None = None) -> dict[str, Any]:
         """What the manager knows beside `state_dict`, whose result shows how far back the changes' steps matter."""
-        size = record_type(self.description.action_space).itemsize
+        size = self.description.action_type.itemsize
         longest = max((len(each["actions"]) // size for each in histories or () if each), default=0)
         self.changes.forget_overwritten(self._steps - longest if histories else self._steps + 1)
         changes = {"requests": self.changes.since(0), "count": self.changes.count, "steps": self._steps}
@@ -316,8 +334,8 @@ class EnvManager(ABC):
         if description.masked and len(stuck := description.stuck(encoded)):
             if terminated is None:
                 raise RunError(
-                    f"Env {stuck[0]} of {description.name} gave an action mask that allows nothing, in an episode that "
-                    "goes on. End the episode there, or allow an action that does nothing."
+                    f"Env {stuck[0] // description.streams} of {description.name} gave an action mask that allows "
+                    "nothing, in an episode that goes on. End the episode there, or allow an action that does nothing."
                 )
             encoded.action_mask[stuck] = True  # no action is taken there, but a target may look for the best
         return encoded

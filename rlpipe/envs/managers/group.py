@@ -44,10 +44,10 @@ class Group:
         self._steps = 0  # since `reset`, for error messages
         self._info_keys: Sequence[str] = ()
 
-    def describe(self, reads_mask_method: bool = True) -> EnvDescription:
+    def describe(self, reads_mask_method: bool = True, reads_state: bool = False) -> EnvDescription:
         if self._description is None:
             self._make(1)
-            self._description = self._call(0, "probe", reads_mask_method)
+            self._description = self._call(0, "probe", reads_mask_method, reads_state)
             self._players[0].adopt(self._description)
         return self._description
 
@@ -110,11 +110,11 @@ class Group:
                     raise
                 except Exception as error:
                     raise RunError(f"Env {self._first + index} could not be made: {error!r}") from error
-            if id(player.env.unwrapped) in self._made:
+            if player.identity in self._made:
                 raise UsageError(
                     "A function that makes envs returned the same env twice; each call must make a new one"
                 )
-            self._made.add(id(player.env.unwrapped))
+            self._made.add(player.identity)
             if self._description is not None:
                 player.adopt(self._description)
             self._players.append(player)

@@ -11,10 +11,12 @@ import numpy as np
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.attributes import Request, mask_owner, owner_of
-from rlpipe.envs.episode import Episode
+from rlpipe.envs.episode import Episode, EpisodeWithInfo
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import running_statistics
+from rlpipe.envs.teams.description import TeamDescription
+from rlpipe.envs.teams.parallel import TeamEnv
 from rlpipe.utils.errors import UsageError
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
@@ -40,6 +42,8 @@ class Player:
         env = factory()
         adapter = env if isinstance(env, EnvAdapter) else EnvAdapter(env)
         self.env, self.close = adapter.env, adapter.close
+        self._team = self.env.unwrapped if isinstance(self.env.unwrapped, TeamEnv) else None
+        self.identity = id(self._team.env if self._team else self.env.unwrapped)
         self.adopt(adapter.description)
         game = getattr(self.env.unwrapped, "game", None)
         self._game = game if isinstance(game, Score) else None
@@ -51,8 +55,10 @@ class Player:
         self.info: Mapping[str, Any] = {}
         """What the last `step` or `reset` returned."""
 
-    def probe(self, reads_mask_method: bool) -> EnvDescription:
+    def probe(self, reads_mask_method: bool, reads_state: bool = False) -> EnvDescription:
         """Return the env's full description. This may reset the env, to see whether its info has an action mask."""
+        if isinstance(team := self.description, TeamDescription):
+            return TeamDescription(team.title, team.groups, team.state_space, reads_state)
         may_mask = self._game is None and self.description.may_have_mask_in_info
         masked = may_mask and masks.KEY in self._checked(self.env.reset(seed=0))[1]
         by_method = may_mask and not masked and reads_mask_method and mask_owner(self.env) is not None
@@ -64,7 +70,9 @@ class Player:
     def adopt(self, description: EnvDescription) -> None:
         self.description = description
         self._shape, self._dtype = description.raw_space.shape, description.raw_space.dtype  # None if it has parts
-        self._plain_action = not records.is_composite(description.action_space)
+        if self._team and isinstance(description, TeamDescription):
+            self._team.team = description
+        self._plain_action = bool(self._team) or not records.is_composite(description.action_space)
         self._box_action = isinstance(description.action_space, gymnasium.spaces.Box)
         self._mask_owner = owner_of(self.env, masks.METHOD) if description.mask_from_method else None
 
@@ -115,14 +123,14 @@ class Player:
     def finished(self) -> Episode | None:
         """Return the episode that has just ended, or None if only a life was lost and the game continues."""
         if self._game is None:
-            return Episode(self._score, self._length)
+            return EpisodeWithInfo.of(self._score, self._length, self._team.returns if self._team else {})
         return None if self._game.goes_on else Episode(self._game.total, self._game.length)
 
     def history(self) -> dict[str, Any] | None:
         """Return what `replay` needs to restore this episode, or None if it is longer than `MAX_HISTORY` steps."""
         if len(self._actions) > MAX_HISTORY:
             return None
-        actions = np.zeros(len(self._actions), records.record_type(self.description.action_space))
+        actions = np.zeros(len(self._actions), self.description.action_type)
         for index, action in enumerate(self._actions):
             actions[index] = action
         return {"origin": self._origin, "actions": np.frombuffer(actions, np.uint8), "outcome": self._outcome()}
@@ -132,7 +140,7 @@ class Player:
 
         Each change is made where it was: its `step` counts back from the end of the history.
         """
-        actions = np.frombuffer(bytearray(history["actions"]), records.record_type(self.description.action_space))
+        actions = np.frombuffer(bytearray(history["actions"]), self.description.action_type)
         pending = deque(changes)
 
         def change_up_to(step: int) -> None:

@@ -26,7 +26,7 @@ class SerialEnvManager(EnvManager):
 
     @cached_property
     def description(self) -> EnvDescription:
-        return self._group.describe(self.reads_mask_method)
+        return self._group.describe(self.reads_mask_method, self.reads_state)
 
     def ask_players(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
         _ = self.description

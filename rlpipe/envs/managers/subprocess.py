@@ -62,7 +62,7 @@ class SubprocessEnvManager(EnvManager):
         with self._closing_on_failure():
             self._start(self._shares[:1], None)
             worker = self._workers[self._shares[0]]
-            worker.request("describe", self.reads_mask_method)
+            worker.request("describe", self.reads_mask_method, self.reads_state)
             description: EnvDescription = worker.reply(self.settings.reset_timeout, "reset_timeout")
             return description
 

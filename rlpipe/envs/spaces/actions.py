@@ -34,7 +34,7 @@ class ActionCodec:
         self._decode = self._plan(space, ())
         discrete: ActionKind = "discrete" if len(self.choices) == 1 else "multi_discrete"
         continuous: ActionKind = "hybrid" if self.choices else "continuous"
-        self.kind = continuous if self.dimensions else discrete
+        self.kind: str = continuous if self.dimensions else discrete
         sizes = [*self.choices, *[self.dimensions] * bool(self.dimensions)]
         self.size: int | list[int] = sizes[0] if len(sizes) == 1 else sizes
         """A model's `action_shape`: the number of options in each choice, then the number of continuous dimensions."""

@@ -38,6 +38,9 @@ class EnvDescription:
     is_inferred: bool = field(default=False, init=False, compare=False)
     """Whether the spaces were inferred from a dataset's values, so that the env's own may be larger."""
 
+    streams = 1
+    """The rows that a policy acts on for each env: one for each agent."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = tuple(getattr(self, each.name) for each in fields(self) if each.init)
         found_later = {each.name: getattr(self, each.name) for each in fields(self) if not each.init}
@@ -95,6 +98,10 @@ class EnvDescription:
     @cached_property
     def record_type(self) -> np.dtype[Any]:
         return records.record_type(self.raw_space)
+
+    @cached_property
+    def action_type(self) -> np.dtype[Any]:
+        return records.record_type(self.action_space)
 
     def record(self, observation: Any, info: Mapping[str, Any], ended: bool = False) -> Any:
         """Convert what the env returned so that it can be assigned to a row of `record_type`, or raise `Misfit`."""
@@ -169,7 +176,7 @@ class EnvDescription:
 
     def check_same_spaces(self, other: "EnvDescription", ours: str, theirs: str) -> None:
         """Refuse an env in which a policy for this one could not act. The bounds of observations may differ."""
-        if self._layout != other._layout or self.action_space != other.action_space:
+        if self.action_space != other.action_space or self._layout != other._layout:
             raise UsageError(
                 f"{ours} takes {self.observation_space} and acts in {self.action_space}, but {theirs} has "
                 f"{other.observation_space} and {other.action_space}; choose an env with the same spaces"

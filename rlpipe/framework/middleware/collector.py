@@ -20,6 +20,7 @@ from rlpipe.envs.images import warn_of_unscaled_images
 from rlpipe.envs.managers.base import EnvManager, EnvsRestarted, Step
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
+from rlpipe.envs.teams.actions import TEAM
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
@@ -86,13 +87,15 @@ class _Collector(Random, ABC):
         self.random_collect_size: int = default if random_collect_size is None else random_collect_size
         self._obs: Any = None
         self._has_acted = False
-        self._memory = self._actor.first_memory(self.envs.num_envs)
-        self._streams: Any = np.zeros(self.envs.num_envs, np.int64)
+        self._memory: dict[str, Any] = {}
+        self._streams: Any = np.zeros(0, np.int64)
         self._on_device = False
-        self.envs.may_mark_rows = True
+        self.envs.may_mark_rows, self.envs.reads_state = True, self.policy.sees_state
 
     def on_start(self, task: Task) -> None:
         check_fit(self.cfg, self.policy, self.envs)
+        if self.policy.sees_state and not getattr(self.envs.description, "reads_state", True):
+            raise UsageError("These envs have started without their state(); make the collector before using them")
         warn_of_running_statistics(self.envs.description)
         warn_of_unscaled_images(self.envs.description, self.cfg.policy.model.get("normalize_obs", False))
         for stage in () if self._on_device and self.policy.device != CPU else task.active():
@@ -109,7 +112,8 @@ class _Collector(Random, ABC):
         threads = nullcontext() if spare is None else torch_threads(min(torch.get_num_threads(), 1 + spare))
         with threads, acting_copy(self.policy).compute_backend.undisturbed():
             ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
-        steps, episodes = totals(count_transitions(ctx.trajectories), len(ctx.finished_episodes))
+        collected = count_transitions(ctx.trajectories, self.envs.description.streams)
+        steps, episodes = totals(collected, len(ctx.finished_episodes))
         ctx.env_step += int(steps)
         ctx.env_episode += int(episodes)
 
@@ -144,7 +148,9 @@ class _Collector(Random, ABC):
         obs = self.envs.reset(self.envs.seeds(self.seeds(purpose)))
         self._on_device |= holds_tensors(obs)
         self._obs = self._place(obs)
-        self._cut(list(range(self.envs.num_envs)), ctx)
+        count = self.envs.num_streams
+        self._memory, self._streams = self._actor.first_memory(count), np.zeros(count, np.int64)
+        self._cut(list(range(count)), ctx)
 
     @cached_property
     def _noise(self) -> torch.Generator:
@@ -164,9 +170,9 @@ class _Collector(Random, ABC):
                 step = envs.step(chosen["action"])
                 break
             except EnvsRestarted as restart:
-                self._cut(restart.indices, ctx)
+                self._cut(rows := envs.streams_of(restart.indices), ctx)
                 anew = self._choose(ctx, self._place(restart.obs))
-                chosen = dict(_with_rows(Batch(chosen), Batch(anew), restart.indices).items())
+                chosen = dict(_with_rows(Batch(chosen), Batch(anew), rows).items())
         if self._on_device:
             step = self._upload(step)
         self._obs, self._memory = step.obs, self._actor.next_memory(chosen, step.terminated, step.truncated)
@@ -193,21 +199,21 @@ class _Collector(Random, ABC):
         env = self.envs.description
         inputs = env.inputs(obs) | self._memory
         if ctx.env_step < self.random_collect_size:
-            action = env.actions.sample(self.envs.num_envs, self.rng, to_arrays(inputs.get("action_mask")))
+            action = env.actions.sample(self.envs.num_streams, self.rng, to_arrays(inputs.get("action_mask")))
             return inputs | {"action": self._place(action)}
         knobs = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
         outputs = self._actor(Batch(inputs | knobs), self._noise)
         if not self._has_acted:
             self._has_acted = True
             tensors = dict(to_tensors(Batch(outputs), CPU).items())
-            if problem := action_problem(tensors, self.envs.num_envs, env):
+            if problem := action_problem(tensors, self.envs.num_streams, env):
                 raise UsageError(f"{type(self.policy).__name__}.explore does not suit {env.name}: {problem}")
         return inputs | outputs
 
     def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
         """Give these envs new streams. Returns bootstrap where a stream ends, as they do at a time limit."""
         ids = self.seeds(f"streams from {ctx.env_step}").generate_state(len(envs), np.uint64)
-        first = self._actor.first_memory(self.envs.num_envs)
+        first = self._actor.first_memory(self.envs.num_streams)
         self._memory = {name: _with_rows(self._place(x), first[name], envs) for name, x in self._memory.items()}
         streams = to_arrays(self._streams).copy()
         streams[envs] = ids >> 1  # at 63 random bits, no two in a job are alike
@@ -225,7 +231,7 @@ class StepCollector(_Collector):
         self._on_device = stores_on_device(task, self.policy)
         self.envs.may_give_tensors = self.policy.settings.storage != "host"
         super().on_start(task)
-        check_rollout_fits(self._steps, self.envs.num_envs, self.envs.description.observations.zeros(1)[0])
+        check_rollout_fits(self._steps, self.envs.num_streams, self.envs.description.observations.zeros(1)[0])
 
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
         rollout = Rollout(steps := self._steps)
@@ -249,6 +255,11 @@ class EpisodeCollector(_Collector):
         self._recent: list[Batch] = []  # steps of all envs, back to the start of the oldest running episode
         self._ages = np.zeros(self.envs.num_envs, np.int64)
         self._whole: list[tuple[Batch, Episode | None]] = []
+
+    def on_start(self, task: Task) -> None:
+        super().on_start(task)
+        if self.envs.description.actions.kind == TEAM:
+            raise UsageError("EpisodeCollector is for a single agent; use StepCollector")
 
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
         count = self.setting("collect.n_episode", self.policy)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.teams.description import description_from_json
 from rlpipe.policy.base import Policy
 from rlpipe.run.folder import Run
 from rlpipe.run.weights import describe, load_weights
@@ -13,7 +14,15 @@ from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_NOT_ARCHITECTURE = ("obs_shape", "action_shape", "action_space", "log_std_init", "value_scale")
+_NOT_ARCHITECTURE = (
+    "obs_shape",
+    "action_shape",
+    "action_space",
+    "group_sizes",
+    "state_shape",
+    "log_std_init",
+    "value_scale",
+)
 
 
 def weights_file(source: str) -> Path:
@@ -34,7 +43,7 @@ def architecture(header: Mapping[str, Any]) -> dict[str, Any]:
 def start_from(source: str, policy: Policy[Any], env: EnvDescription | None) -> None:
     weights, header = load_weights(path := weights_file(source))
     if env and header["env"]:
-        EnvDescription.from_json(header["env"]).check_same_spaces(env, f"The policy in init_from, {source},", env.name)
+        description_from_json(header["env"]).check_same_spaces(env, f"The policy in init_from, {source},", env.name)
     ours = architecture(describe(policy, env))
     for key, value in architecture(header).items():
         if ours.get(key, value) != value:

@@ -19,6 +19,9 @@ from rlpipe.envs.episode import info_values
 from rlpipe.envs.infos import SUCCESS
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.teams.actions import TEAM
+from rlpipe.envs.teams.description import TeamDescription
+from rlpipe.envs.teams.parallel import PREFIX, RETURN
 from rlpipe.framework.context import Context, Evaluation, OnlineRLContext
 from rlpipe.framework.core import TaskCore
 from rlpipe.framework.router import node
@@ -146,7 +149,6 @@ class Session:
             if self.cfg is not None:
                 stack.enter_context(log_to_stderr())
             self._policies = self.policies
-            self._info_keys = list(dict.fromkeys([*self.settings.env.info_keys, SUCCESS]))
             available, learns = min(torch.get_num_threads(), usable_cores()), task.has_role(Role.LEARNER)
             threads = [policy.compute_backend.threads(available, learns) for policy in self._policies]
             stack.enter_context(torch_threads(max(threads, default=available)))
@@ -161,6 +163,9 @@ class Session:
             stack.enter_context(watching_ranks(self.settings.rank_timeout))
             check_pipeline()
             self._start_middleware()
+            self._info_keys = list(dict.fromkeys([*self.settings.env.info_keys, SUCCESS]))
+            if any(TEAM in policy.action_kinds for policy in self._policies) and isinstance(self.env, TeamDescription):
+                self._info_keys += [f"{RETURN}{agent}" for agent in self.env.agents]
             self._began = time.perf_counter()
             notice = "" if node.current.is_active else "Stopping after this iteration; a second signal stops at once"
             stack.enter_context(self.stop.listening(notice))
@@ -315,13 +320,11 @@ class Session:
     def _code(self) -> dict[str, Any] | None:
         """Where the user's modules are, for a command that is typed in another folder."""
         code, env = next(map(locate_code, self._policies), None) or {"class": None, "folders": {}}, self.settings.env
-        folders = code["folders"] | folders_of(
-            [
-                env.env_id,
-                env.eval_env_id,
-                *(next(iter(x), "") if isinstance(x, dict) else x for x in (*env.wrappers, *self.settings.trackers)),
-            ]
-        )
+        names = [
+            f"{x.removeprefix(PREFIX)}:" if x and x.startswith(PREFIX) else x for x in (env.env_id, env.eval_env_id)
+        ]
+        names += [next(iter(x), "") if isinstance(x, dict) else x for x in (*env.wrappers, *self.settings.trackers)]
+        folders = code["folders"] | folders_of(names)
         return {**code, "folders": folders} if folders else None
 
     def _resolved_config(self) -> Any:

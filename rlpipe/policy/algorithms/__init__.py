@@ -6,6 +6,8 @@ from rlpipe.policy.algorithms.discrete_cql import DiscreteCQLPolicy as DiscreteC
 from rlpipe.policy.algorithms.dqn import DQNPolicy as DQNPolicy
 from rlpipe.policy.algorithms.impala import IMPALAPolicy as IMPALAPolicy
 from rlpipe.policy.algorithms.iql import IQLPolicy as IQLPolicy
+from rlpipe.policy.algorithms.mappo import IPPOPolicy as IPPOPolicy
+from rlpipe.policy.algorithms.mappo import MAPPOPolicy as MAPPOPolicy
 from rlpipe.policy.algorithms.ppg import PPGOffPolicy as PPGOffPolicy
 from rlpipe.policy.algorithms.ppo import PPOPolicy as PPOPolicy
 from rlpipe.policy.algorithms.sac import SACPolicy as SACPolicy

@@ -1,0 +1,242 @@
+"""The agents and the spaces of a multi-agent env, and the codec between its records and its agents' streams."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from rlpipe.data.batch import Batch, leaves, tree_map
+from rlpipe.envs.spaces import masks, records
+from rlpipe.envs.spaces.checks import Misfit
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.observations import ChannelAxis, ObservationCodec, in_order
+from rlpipe.envs.spaces.records import Array, Space
+from rlpipe.envs.spaces.serialization import space_from_json, space_to_json
+from rlpipe.envs.teams.actions import TeamActions
+from rlpipe.utils.errors import UsageError
+
+Agent = str | int
+
+OUTCOMES = {"reward": np.float32, "terminated": bool, "truncated": bool, "acted": bool}
+"""A record's fields for the step that led to it, each with an entry for every agent."""
+
+
+class AgentGroup(NamedTuple):
+    """Agents with equal spaces."""
+
+    agents: list[Agent]
+    env: EnvDescription
+
+
+class TeamDescription(EnvDescription):
+    """A manager moves a record for each env. It has a field for each group's observations, and the `OUTCOMES`.
+
+    Encoded, it is a row for each agent. Its `obs` has `agent`, which is one-hot; the agent's own observation in the
+    field of its group, `group0`, `group1` and so on, with zeros in the others; and with `reads_state`, `state`.
+    """
+
+    def __init__(
+        self, title: str, groups: Sequence[AgentGroup], state_space: Space | None, reads_state: bool = False
+    ) -> None:
+        self.title, self.groups, self.state_space, self.reads_state = title, list(groups), state_space, reads_state
+        self.agents = [agent for group in groups for agent in group.agents]
+        self.sizes = [len(group.agents) for group in groups]
+        self.streams = len(self.agents)
+        self._slices = [slice(*edges) for edges in pairwise(accumulate(self.sizes, initial=0))]
+        self._state = None if state_space is None else EnvDescription(None, state_space, spaces.Discrete(1))
+        self._places = {x: (number, i) for number, group in enumerate(groups) for i, x in enumerate(group.agents)}
+        self._plain = [(env.raw_space.shape, env.raw_space.dtype) for _, env in groups]
+        observations = spaces.Dict([(str(x), env.observation_space) for agents, env in groups for x in agents])
+        actions = spaces.Dict([(str(x), env.action_space) for agents, env in groups for x in agents])
+        super().__init__(None, observations, actions, channel_axis=groups[0].env.channel_axis)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TeamDescription, (self.title, self.groups, self.state_space, self.reads_state)
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+    @cached_property
+    def observations(self) -> ObservationCodec:
+        return _Streams(self)
+
+    @cached_property
+    def actions(self) -> Any:
+        return TeamActions([env.action_space for _, env in self.groups], self.sizes)
+
+    @cached_property
+    def action_type(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self.actions.record_type
+        return dtype
+
+    @cached_property
+    def masked(self) -> bool:
+        return any(env.masked for _, env in self.groups)
+
+    @cached_property
+    def record_type(self) -> np.dtype[Any]:
+        fields: list[Any] = [(str(i), env.record_type, (len(agents),)) for i, (agents, env) in enumerate(self.groups)]
+        fields += [(name, dtype, (self.streams,)) for name, dtype in {**OUTCOMES, "goes_on": bool}.items()]
+        return np.dtype(fields + ([("state", self._state.record_type)] if self._state and self.reads_state else []))
+
+    @property
+    def state_shape(self) -> Any:
+        """Of the encoded `state`, as an `ObservationCodec` gives it."""
+        if self._state:
+            return self._state.observations.shape
+        state = _all_observations([env.observations.zeros(len(agents)) for agents, env in self.groups], 1)
+        return tuple(part.shape[1:] for part in in_order(state))
+
+    def set_channel_axis(self, axis: ChannelAxis) -> None:
+        for each in [env for _, env in self.groups] + ([self._state] if self._state else []):
+            each.set_channel_axis(axis)
+        super().set_channel_axis(axis)
+
+    def pack(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any], ended: Container[Agent]) -> Array:
+        """A record with these agents' observations, and zeros for the others."""
+        record = np.zeros((), self.record_type)
+        columns = [record[str(number)] for number in range(len(self.groups))]
+        for agent, obs in observations.items():
+            (number, place), info = self._places[agent], infos.get(agent) or ()
+            if type(obs) is not np.ndarray or (obs.shape, obs.dtype) != self._plain[number] or masks.KEY in info:
+                try:
+                    obs = self.groups[number].env.record(obs, info or {}, agent in ended)
+                except Misfit as misfit:
+                    misfit.args = (f"for {agent} {misfit}",)
+                    raise
+            columns[number][place] = obs
+        return record
+
+    def unpack_actions(self, record: Any) -> dict[Agent, Any]:
+        """What the env takes, from one of the records that `actions.decode` returns."""
+        actions: dict[Agent, Any] = {}
+        for number, (agents, env) in enumerate(self.groups):
+            values: Any = np.array(record[str(number)])
+            if type(env.action_space) is not spaces.Discrete:
+                values = [records.unpack(env.action_space, row) for row in values]
+            actions.update(zip(agents, values, strict=True))
+        return actions
+
+    def add_state(self, record: Array, read: Callable[[], Any]) -> None:
+        if self._state and self.reads_state:
+            try:
+                record[()]["state"] = self._state.record(read(), {})
+            except Misfit as misfit:
+                misfit.args = (f"from state() {misfit}",)
+                raise
+
+    def record(self, observation: Any, info: Mapping[str, Any], ended: bool = False) -> Any:
+        return observation
+
+    def outcomes(self, rows: Array) -> list[Array]:
+        """Each of `OUTCOMES`, with an entry for each stream."""
+        return [rows[name].flatten() for name in OUTCOMES]
+
+    def check_values(self, rows: Array, terminal: Array | None = None) -> None:
+        for number, (agents, env) in enumerate(self.groups):
+            try:
+                env.check_values(_merged(rows[str(number)]), ~rows["goes_on"][:, self._slices[number]].ravel())
+            except Misfit as misfit:
+                misfit.row, place = divmod(misfit.row or 0, len(agents))
+                misfit.args = (f"for {agents[place]} {misfit}",)
+                raise
+        if self._state and self.reads_state:
+            self._state.check_values(rows["state"])
+
+    def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
+        count = len(rows)
+        inputs = [env.inputs(env.encode(_merged(rows[str(i)]))) for i, (_, env) in enumerate(self.groups)]
+        own = [each["obs"] for each in inputs]
+        obs = Batch(agent=self._one_hot[None].repeat(count, 0).reshape(-1, self.streams))
+        for number, part in enumerate(own):
+            obs[f"group{number}"] = part if len(own) == 1 else self._spread(part, number, count)
+        if self.reads_state:
+            state = self._state.encode(rows["state"]) if self._state else _all_observations(own, count)
+            obs.state = tree_map(lambda each: each.repeat(self.streams, 0), state)
+        if not self.masked:
+            return obs
+        mask = np.ones((count, self.streams, self.actions.choices[0]), bool)
+        for (agents, env), each, place in zip(self.groups, inputs, self._slices, strict=True):
+            if env.masked:
+                mask[:, place, : sum(env.actions.choices)] = each["action_mask"].reshape(count, len(agents), -1)
+        mask[~rows["goes_on"]] = True
+        return Batch(obs=obs, action_mask=_merged(mask))
+
+    def stuck(self, encoded: Any) -> Array:
+        if not self.masked:
+            return np.empty(0, int)
+        teams = encoded.action_mask.reshape(-1, self.streams, self.actions.choices[0])
+        dead = np.zeros(teams.shape[:2], bool)
+        for (_, env), place in zip(self.groups, self._slices, strict=True):
+            if env.masked:
+                own = _merged(teams[:, place, : sum(env.actions.choices)])
+                dead[:, place] = masks.dead_ends(own, env.actions).reshape(len(teams), -1)
+        return np.flatnonzero(dead)
+
+    def to_json(self) -> dict[str, Any]:
+        groups = [{"agents": agents, "env": env.to_json()} for agents, env in self.groups]
+        state = None if self.state_space is None else space_to_json(self.state_space)
+        return {"env_id": None, "title": self.title, "groups": groups, "state_space": state}
+
+    def check_same_spaces(self, other: EnvDescription, ours: str, theirs: str) -> None:
+        found = [group.agents for group in other.groups] if isinstance(other, TeamDescription) else "a single one"
+        if not isinstance(other, TeamDescription) or found != [group.agents for group in self.groups]:
+            raise UsageError(f"{ours} is for the agents {self.agents}, but {theirs} has {found}; choose another env")
+        for (agents, env), group in zip(self.groups, other.groups, strict=True):
+            env.check_same_spaces(group.env, f"{ours}, as {agents[0]},", theirs)
+
+    @cached_property
+    def _one_hot(self) -> Array:
+        return np.eye(self.streams, dtype=bool)
+
+    def _spread(self, own: Any, number: int, count: int) -> Any:
+        """A group's rows, among zeros for the other agents."""
+
+        def spread(rows: Array) -> Array:
+            teams = np.zeros((count, self.streams, *rows.shape[1:]), rows.dtype)
+            teams[:, self._slices[number]] = rows.reshape(count, -1, *rows.shape[1:])
+            return _merged(teams)
+
+        return tree_map(spread, own)
+
+
+class _Streams(ObservationCodec):
+    """Its `shape` is that of each group's observations, and its `zeros` are whole teams."""
+
+    def __init__(self, team: TeamDescription) -> None:
+        super().__init__(team.observation_space)
+        self._team = team
+        shapes: Any = tuple(env.observations.shape for _, env in team.groups)
+        self.shape = shapes
+
+    def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
+        return self._team.inputs(self._team.encode(rows))["obs"]
+
+    def zeros(self, count: int) -> Any:
+        return self.encode(np.zeros(count, self._team.record_type))
+
+
+def description_from_json(data: dict[str, Any]) -> EnvDescription:
+    if "groups" not in data:
+        return EnvDescription.from_json(data)
+    groups = [AgentGroup(each["agents"], EnvDescription.from_json(each["env"])) for each in data["groups"]]
+    state = data["state_space"]
+    return TeamDescription(data["title"], groups, None if state is None else space_from_json(state))
+
+
+def _merged(teams: Array) -> Array:
+    """`[teams, agents, ...]` as `[rows, ...]`."""
+    return teams.reshape(-1, *teams.shape[2:])
+
+
+def _all_observations(groups: list[Any], count: int) -> Batch:
+    """A row for each team. The agents' images are stacked as channels, and all else is end to end."""
+    parts = [part for group in groups for _, part in leaves(group)]
+    shapes = [(-1, *part.shape[2:]) if part.ndim == 4 else (-1,) for part in parts]
+    return Batch(
+        {str(i): part.reshape(count, *shape) for i, (part, shape) in enumerate(zip(parts, shapes, strict=True))}
+    )

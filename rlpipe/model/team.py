@@ -1,0 +1,185 @@
+"""Actors and critics for the agents of a multi-agent env."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from rlpipe.data.batch import Batch, tree_map
+from rlpipe.envs.spaces.actions import ActionKind
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.teams.description import TeamDescription
+from rlpipe.model.base import Activation, BundledModel, ModelSettings, as_sizes
+from rlpipe.model.distributions import Distribution
+from rlpipe.model.layers import flattener, hidden_layers, init_orthogonal
+from rlpipe.model.normalizer import ObservationNormalizer
+from rlpipe.model.vac import distribution_of
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.settings import Number, PositiveCount
+
+
+class AgentNetwork(Protocol):
+    """What `MAPPOPolicy` and `IPPOPolicy` need of each entry of a model's `networks`, an `nn.ModuleList`.
+
+    `obs.own` is the agent's observation, and `obs.index` is one-hot among the agents that share the network.
+    MAPPO's critic also gets `obs.state`.
+    """
+
+    def actor(self, obs: Batch, /) -> Distribution: ...
+
+    def critic(self, obs: Batch, /) -> Tensor: ...
+
+
+class AgentShare(NamedTuple):
+    """The agents that one network serves: those from `start` to before `stop`, of a team of `team_size`."""
+
+    group: int
+    start: int
+    stop: int
+    team_size: int
+    choices: tuple[int, ...]
+    dimensions: int
+
+    def of_teams(self, rows: Batch) -> Batch:
+        """Their part of rows that are whole teams in order, as when acting."""
+        if self.stop - self.start < self.team_size:
+            return (
+                self.view(rows).map(lambda x: x.unflatten(0, (-1, self.team_size))[:, self.start : self.stop]).flatten()
+            )
+        return self.view(rows)
+
+    def among(self, rows: Batch) -> Tensor | slice:
+        """An index of their rows, among rows in any order."""
+        if self.stop - self.start == self.team_size:
+            return slice(None)
+        found: Tensor = rows.obs.agent[:, self.start : self.stop].any(1).nonzero()[:, 0]
+        return found
+
+    def view(self, rows: Batch) -> Batch:
+        """The rows in the form that this network takes, without the other groups' padding."""
+        obs = Batch(rows.obs.select("state"), own=rows.obs[f"group{self.group}"])
+        obs.index = rows.obs.agent[:, self.start : self.stop]
+        view = Batch(rows, obs=obs)
+        if "action_mask" in rows:
+            view.action_mask = rows.action_mask[:, : sum(self.choices)]
+        if "action" in rows:
+            action = rows.action.reshape(len(rows), -1)[:, : len(self.choices) + self.dimensions]
+            view.action = action if self.dimensions else action.long().squeeze(1)
+        return view
+
+
+def join_agents(shares: Sequence[AgentShare], outputs: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Each share's outputs for `of_teams`, back in whole teams. Actions are padded to the widest."""
+    if len(shares) == 1:
+        return outputs[0]
+    if any(each["action"].ndim > 1 for each in outputs):
+        actions = [x["action"] if x["action"].ndim > 1 else x["action"][:, None] for x in outputs]
+        width, is_float = max(x.shape[1] for x in actions), any(x.is_floating_point() for x in actions)
+        padded = [nn.functional.pad(x.float() if is_float else x, (0, width - x.shape[1])) for x in actions]
+        outputs = [{**each, "action": action} for each, action in zip(outputs, padded, strict=True)]
+
+    def join(*columns: Tensor) -> Tensor:
+        teams = [x.unflatten(0, (-1, share.stop - share.start)) for share, x in zip(shares, columns, strict=True)]
+        return torch.cat(teams, 1).flatten(0, 1)
+
+    return dict(tree_map(join, *map(Batch, outputs)).items())
+
+
+class TeamModelSettings(ModelSettings):
+    """Agents with equal spaces form a group. The shapes are lists, with an entry for each group."""
+
+    action_shape: list[Any] | None = None
+    action_space: list[ActionKind] | None = None
+    """The kind of each group's actions. It comes from the env."""
+    group_sizes: list[PositiveCount] | None = None
+    """The number of agents in each group, which are those with equal spaces. It comes from the env."""
+    encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128], min_length=1)
+    activation: Activation = "tanh"
+    share_networks: bool = True
+    """Parameter sharing: agents with equal spaces have one network, and are told their index. If not, one each."""
+    log_std_init: Number = 0.0
+    """The initial log standard deviation of continuous actions, which range from -1 to 1."""
+
+    @property
+    def shares(self) -> list[AgentShare]:
+        """The agents of each of the model's networks."""
+        if self.group_sizes is None or self.action_shape is None or self.action_space is None:
+            raise UsageError("The model's shapes come from the env; set env.env_id to pettingzoo:MODULE or a function")
+        shares, team_size = [], sum(self.group_sizes)
+        for group, (size, stop) in enumerate(zip(self.group_sizes, accumulate(self.group_sizes), strict=True)):
+            sizes = self.action_shape[group]
+            dimensions = sizes[-1] if self.action_space[group] in ("continuous", "hybrid") else 0
+            choices, count = tuple(sizes[:-1] if dimensions else sizes), size if self.share_networks else 1
+            starts = range(stop - size, stop, count)
+            shares += [AgentShare(group, start, start + count, team_size, choices, dimensions) for start in starts]
+        return shares
+
+    def implied_by(self, env: EnvDescription) -> dict[str, Any]:
+        return self._forced_by(env)
+
+    @classmethod
+    def _forced_by(cls, env: EnvDescription) -> dict[str, Any]:
+        assert isinstance(env, TeamDescription)
+        codecs = [group.env.actions for group in env.groups]
+        implied = {
+            "obs_shape": as_sizes(env.observations.shape),
+            "action_shape": [[*codec.choices, *[codec.dimensions] * bool(codec.dimensions)] for codec in codecs],
+            "action_space": [codec.kind for codec in codecs],
+            "group_sizes": env.sizes,
+        }
+        return implied | ({"state_shape": as_sizes(env.state_shape)} if "state_shape" in cls.model_fields else {})
+
+
+class CentralModelSettings(TeamModelSettings):
+    state_shape: list[Any] | None = None
+    """The shape of the global state that the critic sees. It comes from the env."""
+
+
+class TeamVAC(BundledModel[CentralModelSettings]):
+    """An actor and a critic for each share of agents. With `state_shape`, the critics are centralised."""
+
+    Settings = CentralModelSettings
+
+    def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
+        super().__init__(obs_shape, action_shape, options)
+        self.networks = nn.ModuleList(_ActorCritic(self.settings, share) for share in self.settings.shares)
+
+
+class _ActorCritic(nn.Module):
+    def __init__(self, s: CentralModelSettings, share: AgentShare) -> None:
+        super().__init__()
+        assert s.obs_shape and s.action_shape
+        self._sizes, own = s.action_shape[share.group], {"own": s.obs_shape[share.group]}
+        self.policy = _Tower(s, own, share, sum(self._sizes), 0.01)  # a small gain makes it nearly uniform at first
+        self.critic = _Tower(s, own | ({"state": s.state_shape} if s.state_shape else {}), share, 1, 1.0)
+        self.critic.layers.append(nn.Flatten(0))
+        self.log_std = nn.Parameter(torch.full((share.dimensions,), s.log_std_init)) if share.dimensions else None
+
+    def actor(self, obs: Batch) -> Distribution:
+        return distribution_of(self.policy(obs), self._sizes, self.log_std)
+
+
+class _Tower(nn.Module):
+    """The features of some fields of `obs`, joined with the agent's index, and then hidden layers."""
+
+    def __init__(self, s: ModelSettings, shapes: dict[str, Any], share: AgentShare, outputs: int, gain: float) -> None:
+        super().__init__()
+        self.features, self._is_shared = nn.ModuleDict(), share.stop - share.start > 1
+        width = (share.stop - share.start) * self._is_shared
+        for field, shape in shapes.items():
+            changes = {"obs_shape": shape} | ({"encoder": None} if field == "state" else {})
+            layers, widths = flattener(s.model_copy(update=changes), second=True)
+            self.features[field], width = nn.Sequential(*layers), width + widths[0]
+            for layer in self.features[field].modules():
+                if isinstance(layer, ObservationNormalizer):
+                    layer._field = field
+        sizes = [width, *s.encoder_hidden_size_list]
+        hidden = hidden_layers(sizes, s.activation)
+        self.layers = init_orthogonal(nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs)), gain)
+
+    def forward(self, obs: Batch) -> Any:
+        parts = [network(obs[field]) for field, network in self.features.items()]
+        return self.layers(torch.cat([*parts, obs.index] if self._is_shared else parts, 1))
