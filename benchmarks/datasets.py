@@ -44,9 +44,8 @@ def write() -> None:
     )
     write_dataset("data-v0", episodes, (Box(-np.inf, np.inf, (17,)), Box(-1, 1, (6,))), {}, None, "")
     stored = sum(column.nbytes for column in columns.values())
-    print(
-        f"The columns take {stored / 1e6:.0f} MB, or {(stored - columns['observations'].nbytes) / 1e6:.0f} MB as episodes"
-    )
+    once = stored - columns["next_observations"].nbytes
+    print(f"The columns take {stored / 1e6:.0f} MB, or {once / 1e6:.0f} MB with each observation once")
 
 
 def load(name: str) -> None:

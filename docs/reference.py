@@ -74,7 +74,7 @@ def table(title, entries):
 def policy_tables():
     """Each key once, under the algorithms that have it."""
     exported = [getattr(rlpipe.policy, name) for name in rlpipe.policy.__all__]
-    algorithms = {each.names[0]: each for each in exported if getattr(each, "names", ())}
+    algorithms = {each.names[0]: each for each in exported if getattr(each, "__dict__", {}).get("names")}
     defaults = defaultdict(dict)
     for name in sorted(algorithms):
         for *setting, default in rows(algorithms[name].Settings):

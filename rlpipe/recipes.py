@@ -25,6 +25,7 @@ from rlpipe.data.datasets.naming import ARRAYS, dataset_name
 from rlpipe.envs.callables import is_importable, with_factory
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.settings import evaluation_env
+from rlpipe.envs.teams.actions import TEAM
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework import Role, Task, launch
 from rlpipe.framework import middleware as mw
@@ -37,6 +38,7 @@ from rlpipe.policy.actor_critic import HasValues
 from rlpipe.policy.base import Policy, label
 from rlpipe.policy.registry import algorithm, find_code
 from rlpipe.policy.settings import EvaluatorSettings, OfflineSettings, PolicySettings
+from rlpipe.reward_model import RndRewardModel
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin
 from rlpipe.run.weights import load_weights
@@ -269,12 +271,24 @@ def pipeline(
     if not policy.is_offline:
         if "eps" in policy.explores_with:
             yield mw.eps_greedy_handler(cfg)
-        yield mw.StepCollector(
-            cfg, policy.collect_mode, make_manager(cfg.env, cfg.env.collector_env_num, training=True)
-        )
+        collector = mw.EpisodeCollector if cfg.policy.collect.get("whole_episodes") else mw.StepCollector
+        yield collector(cfg, policy.collect_mode, make_manager(cfg.env, cfg.env.collector_env_num, training=True))
     yield from middleware
-    yield from _on_policy(cfg, policy) if policy.on_policy else _off_policy(cfg, policy, loader)
+    if rewards := _reward_model(cfg, policy):
+        yield mw.trainer(cfg, rewards)
+        if policy.on_policy or isinstance(policy, HasValues):
+            yield mw.reward_estimator(cfg, rewards)
+            rewards = None
+    yield from _on_policy(cfg, policy) if policy.on_policy else _off_policy(cfg, policy, loader, rewards)
     yield mw.CkptSaver(policy)
+
+
+def _reward_model(cfg: Any, policy: Policy[Any]) -> RndRewardModel | None:
+    if not policy.settings.intrinsic_reward.weight:
+        return None
+    if policy.is_offline or TEAM in policy.action_kinds:
+        raise UsageError(f"policy.intrinsic_reward is for one agent that explores; remove it for {label(type(policy))}")
+    return RndRewardModel({**cfg.policy.intrinsic_reward, "obs_shape": cfg.policy.model.obs_shape}, policy.device)
 
 
 def _on_policy(cfg: Any, policy: Policy[Any]) -> Iterator[Middleware]:
@@ -287,7 +301,9 @@ def _pass_rollout(ctx: OnlineRLContext) -> None:
     ctx.train_data = ctx.trajectories
 
 
-def _off_policy(cfg: Any, policy: Policy[Any], loader: mw.dataset_loader | None) -> Iterator[Middleware]:
+def _off_policy(
+    cfg: Any, policy: Policy[Any], loader: mw.dataset_loader | None, rewards: RndRewardModel | None
+) -> Iterator[Middleware]:
     if (replay := lookup(cfg, "policy.other.replay_buffer")) is None:
         raise UsageError(
             f"{label(type(policy))} would learn from replay, but has no policy.other.replay_buffer; "
@@ -302,7 +318,7 @@ def _off_policy(cfg: Any, policy: Policy[Any], loader: mw.dataset_loader | None)
     elif not policy.is_offline:
         yield mw.data_pusher(cfg, buffer)
     views = {name: _view(buffer, replay[name]) for name in policy.views}
-    yield mw.OffPolicyLearner(cfg, policy.learn_mode, views or _view(buffer, replay))
+    yield mw.OffPolicyLearner(cfg, policy.learn_mode, views or _view(buffer, replay), reward_model=rewards)
 
 
 def _view(buffer: ReplayBuffer, settings: Any) -> ReplayBuffer:

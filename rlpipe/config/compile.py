@@ -11,6 +11,7 @@ from torch import nn
 
 from rlpipe.config.dataset import follow_dataset
 from rlpipe.config.ding.files import translate_load_path, translate_policy
+from rlpipe.config.ding.meanings import follow_meanings
 from rlpipe.config.keys import review_keys
 from rlpipe.config.loading import name_the_file, plain_copy
 from rlpipe.config.paths import lookup
@@ -51,6 +52,7 @@ def compile_config(
         config["seed"] = seed
     keep_stored_defaults(config)
     try:
+        follow_meanings(config)
         return EasyDict(_validated(config).model_dump())
     except UsageError as error:
         raise UsageError(name_the_file(cfg, str(error))) from error.__cause__
@@ -82,8 +84,10 @@ def _validated(config: dict[str, Any]) -> Any:
         findings.errors.append(str(error))
     if findings.errors:
         raise UsageError("\n".join(findings.errors))
-    if findings.unused:
-        log.warning("rlpipe does not use these settings: %s", ", ".join(findings.unused))
+    if unused := [
+        key for key in findings.unused if key != "reward_model" or not settings.policy.intrinsic_reward.weight
+    ]:
+        log.warning("rlpipe does not use these settings: %s", ", ".join(unused))
 
     _replace_retired_env(settings)
     _complete_model(settings, policy, recorded)
@@ -94,7 +98,7 @@ def _has_discrete_actions(config: dict[str, Any], recorded: EnvDescription | Non
     if recorded is None and lookup(config, "env.env_id") is None:
         return False
     with nullcontext(recorded) if recorded else trial_env(config["env"]) as env:
-        return not env.actions.dimensions
+        return env.actions.kind in ("discrete", "multi_discrete")
 
 
 def _algorithm(config: dict[str, Any]) -> type[Policy[Any]]:

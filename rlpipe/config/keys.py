@@ -24,6 +24,10 @@ _ADDED_LATER |= {
     "obs_keys",
     "dataset",
     "max_updates",
+    "intrinsic_reward",
+    "whole_episodes",
+    "weight",
+    "hidden_size_list",
 }
 """Names that configs written for version 0.1 were free to use for themselves, so that misplacing one is no error."""
 

@@ -1,5 +1,7 @@
 """Envs, their spaces, and the managers that step many at once. Nothing here imports torch."""
 
+from typing import TYPE_CHECKING
+
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import AtariEnv
 from rlpipe.envs.box2d import FreshWorld
@@ -9,6 +11,10 @@ from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.envs.managers.vector import VectorEnvManager
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.utils.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from rlpipe.ding.envs import EnvSupervisor, EvalEpisodeReturnWrapper
 
 DingEnvWrapper = EnvAdapter
 BaseEnvManagerV2 = SerialEnvManager
@@ -21,7 +27,9 @@ __all__ = [
     "EnvAdapter",
     "EnvDescription",
     "EnvManager",
+    "EnvSupervisor",
     "EnvsRestarted",
+    "EvalEpisodeReturnWrapper",
     "FreshWorld",
     "ScaleImages",
     "SerialEnvManager",
@@ -29,3 +37,4 @@ __all__ = [
     "SubprocessEnvManagerV2",
     "VectorEnvManager",
 ]
+__getattr__ = lazy_exports(__name__, {"rlpipe.ding.envs": ["EnvSupervisor", "EvalEpisodeReturnWrapper"]})

@@ -1,6 +1,6 @@
 """Adapt a single env to the Gymnasium API."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,9 +17,17 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Wraps a Gymnasium, legacy `gym` or PettingZoo parallel env, and checks that rlpipe supports its spaces.
 
     Env managers add this wrapper to any env that lacks it. `obs_keys` are the parts of a Dict that the policy sees.
+    `cfg` is DI-engine's argument, whose `env_wrapper` may list functions that wrap the env first.
     """
 
-    def __init__(self, env: Any, obs_keys: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, env: Any, cfg: Mapping[str, Any] | None = None, *, obs_keys: Sequence[str] | None = None
+    ) -> None:
+        wrappers = (cfg or {}).get("env_wrapper", "default")
+        if wrappers != "default" and (isinstance(wrappers, str) or not all(map(callable, wrappers))):
+            raise UsageError(f"env_wrapper is {wrappers!r}; give a list of functions from an env to an env")
+        for wrap in () if wrappers == "default" else wrappers:
+            env = wrap(env)
         if is_legacy(env):
             env = LegacyEnv(env)
         elif not isinstance(env, gymnasium.Env) and is_multi_agent(env):

@@ -124,7 +124,7 @@ def _make_single(cfg: Mapping[str, Any]) -> EnvAdapter:
         env = FreshWorld(env)
     for wrap in wrappers:
         env = wrap(env)
-    return EnvAdapter(env, settings.obs_keys)
+    return EnvAdapter(env, obs_keys=settings.obs_keys)
 
 
 def _wrappers(settings: EnvSettings) -> list[Callable[[Env], Env]]:

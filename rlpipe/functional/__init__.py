@@ -6,10 +6,12 @@ from rlpipe.functional.returns import episode_continues, gae, lambda_return, n_s
 from rlpipe.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:  # env workers import this package, and must not import torch
+    from rlpipe.functional.distributional import categorical_projection, truncated_quantiles
     from rlpipe.functional.gaussian import gaussian_log_density, squashed_gaussian
     from rlpipe.functional.losses import (
         clipped_surrogate_loss,
         conservative_penalty,
+        distillation_error,
         expectile_loss,
         huber_loss,
         quantile_huber_loss,
@@ -17,8 +19,10 @@ if TYPE_CHECKING:  # env workers import this package, and must not import torch
     )
 
 __all__ = [
+    "categorical_projection",
     "clipped_surrogate_loss",
     "conservative_penalty",
+    "distillation_error",
     "episode_continues",
     "expectile_loss",
     "gae",
@@ -29,16 +33,19 @@ __all__ = [
     "quantile_huber_loss",
     "squashed_gaussian",
     "td_target",
+    "truncated_quantiles",
     "value_loss",
     "vtrace",
 ]
 __getattr__ = lazy_exports(
     __name__,
     {
+        "rlpipe.functional.distributional": ["categorical_projection", "truncated_quantiles"],
         "rlpipe.functional.gaussian": ["gaussian_log_density", "squashed_gaussian"],
         "rlpipe.functional.losses": [
             "clipped_surrogate_loss",
             "conservative_penalty",
+            "distillation_error",
             "expectile_loss",
             "huber_loss",
             "quantile_huber_loss",

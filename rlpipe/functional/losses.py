@@ -35,16 +35,17 @@ def huber_loss(error: Tensor) -> Tensor:
     return torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
 
 
-def quantile_huber_loss(quantiles: Tensor, target: Tensor) -> Tensor:
+def quantile_huber_loss(quantiles: Tensor, target: Tensor, tau: Tensor | None = None) -> Tensor:
     """The quantile regression loss of QR-DQN (Dabney et al., 2018).
 
         error[i, j] = target[j] - quantiles[i]        tau[i] = (i + 1/2) / n
         loss = sum over i of the mean over j of |tau[i] - (error[i, j] < 0)| * huber_loss(error[i, j])
 
-    `quantiles` is `[batch, n]`, `target` is `[batch, m]`, and the result is `[batch]`.
+    `quantiles` is `[batch, n]`, `target` is `[batch, m]`, and the result is `[batch]`. IQN gives its own `tau`, as
+    `[batch, n]`.
     """
     error, count = target[:, None, :] - quantiles[:, :, None], quantiles.shape[1]
-    tau = (torch.arange(count, device=error.device)[:, None] + 0.5) / count
+    tau = (torch.arange(count, device=error.device)[:, None] + 0.5) / count if tau is None else tau[:, :, None]
     return (torch.where(error < 0, 1 - tau, tau) * huber_loss(error)).mean(2).sum(1)
 
 
@@ -59,3 +60,8 @@ def conservative_penalty(q: Tensor, recorded_q: Tensor) -> Tensor:
     `q` is `[..., actions]`; `recorded_q` and the result lack that last axis. Mask an action with `mask_scores`.
     """
     return q.logsumexp(-1) - recorded_q
+
+
+def distillation_error(prediction: Tensor, target: Tensor) -> Tensor:
+    """RND's measure of novelty (Burda et al., 2019): the mean squared error of `[batch, n]` features, as `[batch]`."""
+    return (prediction - target.detach()).square().mean(1)

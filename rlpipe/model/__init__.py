@@ -1,6 +1,9 @@
 """The bundled networks, and the parts from which to build your own."""
 
+from typing import TYPE_CHECKING
+
 from rlpipe.model.base import ModelSettings
+from rlpipe.model.distributional import C51DQN, IQN, C51ModelSettings, IQNModelSettings
 from rlpipe.model.distributions import (
     Categorical,
     Distribution,
@@ -11,33 +14,57 @@ from rlpipe.model.distributions import (
     parameters_of,
     uniform_like,
 )
-from rlpipe.model.dqn import DQN, DQNModelSettings, QNetwork
+from rlpipe.model.dqn import DQN, PQN, DQNModelSettings, PQNModelSettings, QNetwork
 from rlpipe.model.layers import make_encoder
 from rlpipe.model.normalizer import ObservationNormalizer, RunningMoments, standardize
 from rlpipe.model.ppg import PPG, PhasicNetworks
-from rlpipe.model.qac import QAC, QVAC, QACSettings, QActorCritic, QVActorCritic
+from rlpipe.model.qac import (
+    QAC,
+    QVAC,
+    DiscreteQAC,
+    EnsembleQAC,
+    EnsembleSettings,
+    QACSettings,
+    QActorCritic,
+    QVActorCritic,
+)
 from rlpipe.model.recurrent import Recurrent
 from rlpipe.model.team import AgentNetwork, AgentShare, CentralModelSettings, TeamModelSettings, TeamVAC, join_agents
 from rlpipe.model.vac import VAC, ActorCritic, ActorCriticSettings, RecurrentActorCritic, VACSettings
+from rlpipe.utils.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from rlpipe.ding.networks import QRDQN, ContinuousQAC
 
 __all__ = [
+    "C51DQN",
     "DQN",
+    "IQN",
     "PPG",
+    "PQN",
     "QAC",
+    "QRDQN",
     "QVAC",
     "VAC",
     "ActorCritic",
     "ActorCriticSettings",
     "AgentNetwork",
     "AgentShare",
+    "C51ModelSettings",
     "Categorical",
     "CentralModelSettings",
+    "ContinuousQAC",
     "DQNModelSettings",
+    "DiscreteQAC",
     "Distribution",
+    "EnsembleQAC",
+    "EnsembleSettings",
     "Gaussian",
+    "IQNModelSettings",
     "Joint",
     "ModelSettings",
     "ObservationNormalizer",
+    "PQNModelSettings",
     "PhasicNetworks",
     "QACSettings",
     "QActorCritic",
@@ -57,3 +84,4 @@ __all__ = [
     "standardize",
     "uniform_like",
 ]
+__getattr__ = lazy_exports(__name__, {"rlpipe.ding.networks": ["ContinuousQAC", "QRDQN"]})

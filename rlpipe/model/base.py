@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, Valida
 from torch import nn
 
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.model.shapes import encoded_shapes
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
 from rlpipe.utils.settings import PositiveCount, Settings
@@ -31,6 +32,15 @@ def as_sizes(shape: Any) -> Any:
         raise ValueError("Input should hold whole numbers of at least 1") from None
 
 
+def _obs_shape(shape: Any) -> Any:
+    """In a dict, a part's shape may be empty."""
+    if isinstance(shape, Mapping) and shape:
+        return {key: [] if part in ((), []) else _obs_shape(part) for key, part in shape.items()}
+    if not isinstance(shape := _as_list(shape), list | tuple):
+        raise ValueError("Input should be a list, such as [4] or [3, 84, 84]")
+    return as_sizes(shape)
+
+
 def _activation_name(activation: Any) -> Any:
     name = type(activation).__name__ if isinstance(activation, nn.Module) else activation
     return name.lower() if isinstance(name, str) else name
@@ -45,8 +55,8 @@ _OMITTED_IF_EMPTY = ("encoder", "encoder_kwargs", "value_scale")
 class ModelSettings(Settings):
     """`policy.model`, whose keys are the arguments of the model."""
 
-    obs_shape: Annotated[list[Any], AfterValidator(as_sizes), BeforeValidator(_as_list)] | None = None
-    """The shape of an observation, channels first for an image; for a Dict, its parts'. Left out, the env's."""
+    obs_shape: Annotated[Any, AfterValidator(lambda shape: shape if shape is None else _obs_shape(shape))] = None
+    """An observation's shape, channels first; for a Dict, its parts', in order or by name. Left out, the env's."""
     action_shape: Annotated[Any, AfterValidator(as_sizes), BeforeValidator(_as_size)] | None = None
     """The number of actions or dimensions; for several choices, a list. Left out, it comes from the env."""
     encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128, 64], min_length=1)
@@ -68,6 +78,8 @@ class ModelSettings(Settings):
     def implied_by(self, env: EnvDescription) -> dict[str, Any]:
         """The shapes and the action kind that `env` requires, and the defaults that depend on them."""
         implied = self._forced_by(env)
+        if isinstance(self.obs_shape, dict):  # a user's encoder may need the parts as they are declared
+            return {**implied, "obs_shape": self.obs_shape}
         is_image = len(implied["obs_shape"]) == 3 and not isinstance(implied["obs_shape"][0], list)
         if is_image and self.encoder is None and "encoder_hidden_size_list" not in self.model_fields_set:
             implied["encoder_hidden_size_list"] = [32, 64, 64, 512]
@@ -84,7 +96,8 @@ class ModelSettings(Settings):
 
     def check_env(self, env: EnvDescription) -> None:
         for key, needed in self._forced_by(env).items():
-            if (found := getattr(self, key)) not in (None, needed):
+            found = getattr(self, key)
+            if (encoded_shapes(found) if isinstance(found, dict) else found) not in (None, needed):
                 raise UsageError(
                     f"policy.model.{key} is {found}, but {env.name} needs {needed}; "
                     "correct it, or leave it out so that it comes from the env"

@@ -15,8 +15,12 @@ from torch import Tensor
 from rlpipe.functional.gaussian import gaussian_log_density
 
 
-def uniform_like(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Uniform noise in (0, 1), shaped like `like`."""
+def uniform_like(like: Tensor, generator: torch.Generator | np.random.Generator) -> Tensor:
+    """Uniform noise from 0 to 1 shaped like `like`, from the generator that `explore` or `learn` is given."""
+    if isinstance(generator, np.random.Generator):
+        if like.is_cpu:
+            return torch.from_numpy(generator.random(like.shape, np.float32))
+        generator = device_generator(generator, like.device)
     return _blank(like, generator).uniform_(1e-30, 1, generator=generator).to(like.device)
 
 

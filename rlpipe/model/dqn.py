@@ -1,8 +1,9 @@
-"""The Q-network."""
+"""Q-networks."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-from torch import Tensor
+from pydantic import Field
+from torch import Tensor, nn
 
 from rlpipe.model.base import BundledModel, ModelSettings
 from rlpipe.model.layers import encoder, head
@@ -19,32 +20,34 @@ class QNetwork(Protocol):
         """From float32 observations `[batch, ...]` to action values."""
 
 
-class DQNModelSettings(ModelSettings):
-    dueling: bool = True
+class QHeadSettings(ModelSettings):
+    dueling: bool = False
     """Dueling network: add a state value to centred advantages (Wang et al., 2016)."""
-    num_quantiles: PositiveCount | None = None
-    """QR-DQN: learn this many quantiles of each action's return, rather than its mean (Dabney et al., 2018)."""
     head_hidden_size: PositiveCount | None = None
     """The width of a head's hidden layers. Left out, it is the encoder's last width."""
     head_layer_num: Count = 1
     """Hidden layers in each head."""
 
 
-class DQN(BundledModel[DQNModelSettings]):
-    """An encoder and a plain or dueling head. The options are the keys of `policy.model`."""
+class DQNModelSettings(QHeadSettings):
+    dueling: bool = True
+    num_quantiles: PositiveCount | None = None
+    """QR-DQN: learn this many quantiles of each action's return, rather than its mean (Dabney et al., 2018)."""
 
-    Settings = DQNModelSettings
 
-    def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
-        super().__init__(obs_shape, action_shape, options)
-        s = self.settings
-        numbers = s.num_quantiles or 1
-        self.encoder, width = encoder(s)
-        self.action_head = head(s, width, s.head_hidden_size, s.head_layer_num, sum(self.action_sizes) * numbers)
-        self.value_head = head(s, width, s.head_hidden_size, s.head_layer_num, numbers) if s.dueling else None
+S = TypeVar("S", bound=QHeadSettings)
 
-    def forward(self, obs: Any) -> ActionValues:
-        features = self.encoder(obs)
+
+class QHeads(BundledModel[S]):
+    """A plain or dueling head on some features."""
+
+    def add_heads(self, width: int, numbers: int | None = None) -> None:
+        """Each action gets one number, or a last axis of `numbers`."""
+        s, self._numbers, count = self.settings, numbers, numbers or 1
+        self.action_head = head(s, width, s.head_hidden_size, s.head_layer_num, sum(self.action_sizes) * count)
+        self.value_head = head(s, width, s.head_hidden_size, s.head_layer_num, count) if s.dueling else None
+
+    def heads(self, features: Tensor) -> ActionValues:
         q = self._shaped(self.action_head(features))
         branches = list(q.split(self.action_sizes, 1)) if len(self.action_sizes) > 1 else [q]
         if self.value_head is not None:
@@ -53,5 +56,49 @@ class DQN(BundledModel[DQNModelSettings]):
         return branches if len(branches) > 1 else branches[0]
 
     def _shaped(self, output: Tensor) -> Tensor:
-        quantiles = self.settings.num_quantiles
-        return output.unflatten(1, (-1, quantiles)) if quantiles else output
+        return output.unflatten(1, (-1, self._numbers)) if self._numbers else output
+
+
+class DQN(QHeads[DQNModelSettings]):
+    """An encoder and a plain or dueling head. The options are the keys of `policy.model`."""
+
+    Settings = DQNModelSettings
+
+    def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
+        super().__init__(obs_shape, action_shape, options)
+        self.encoder, width = encoder(self.settings)
+        self.add_heads(width, self.settings.num_quantiles)
+
+    def forward(self, obs: Any) -> ActionValues:
+        return self.heads(self.encoder(obs))
+
+
+class PQNModelSettings(QHeadSettings):
+    encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128], min_length=1)
+    head_layer_num: Count = 0
+
+
+class PQN(QHeads[PQNModelSettings]):
+    """A Q-network with layer normalisation before each of its encoder's activations."""
+
+    Settings = PQNModelSettings
+
+    def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
+        super().__init__(obs_shape, action_shape, options)
+        self.encoder, width = encoder(self.settings)
+        if self.settings.encoder is None:
+            _add_layer_norm(self.encoder)
+        self.add_heads(width)
+
+    def forward(self, obs: Any) -> ActionValues:
+        return self.heads(self.encoder(obs))
+
+
+def _add_layer_norm(network: nn.Module) -> None:
+    for name, layer in network.named_children():
+        if isinstance(layer, nn.Linear):
+            setattr(network, name, nn.Sequential(layer, nn.LayerNorm(layer.out_features)))
+        elif isinstance(layer, nn.Conv2d):
+            setattr(network, name, nn.Sequential(layer, nn.GroupNorm(1, layer.out_channels)))
+        else:
+            _add_layer_norm(layer)

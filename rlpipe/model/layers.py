@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rlpipe.envs.spaces.observations import in_order
 from rlpipe.model.base import ModelSettings
 from rlpipe.model.normalizer import ObservationNormalizer, PixelNormalizer
+from rlpipe.model.shapes import AsDeclared, declared_zeros, encoded_shapes
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
 
@@ -49,7 +50,7 @@ def encoder(settings: ModelSettings, orthogonal: bool = False, second: bool = Fa
 
 def flattener(settings: ModelSettings, second: bool = False) -> tuple[list[nn.Module], list[int]]:
     """The layers that make a vector of an observation; and its width, with those of the layers that are to follow."""
-    shape: Any = settings.obs_shape
+    shape: Any = encoded_shapes(settings.obs_shape) if isinstance(settings.obs_shape, dict) else settings.obs_shape
     sizes = settings.encoder_hidden_size_list
     if settings.encoder is not None:
         layers, width = _own_encoder(settings, second)
@@ -95,36 +96,41 @@ def init_orthogonal(network: nn.Sequential, output_gain: float = math.sqrt(2)) -
 
 
 def _own_encoder(settings: ModelSettings, second: bool) -> tuple[list[nn.Module], int]:
-    given, shape = settings.encoder, settings.obs_shape or []
-    name, is_composite = type(given).__name__ if isinstance(given, nn.Module) else given, isinstance(shape[0], list)
+    given, shape = settings.encoder, settings.obs_shape
+    name, is_declared = type(given).__name__ if isinstance(given, nn.Module) else given, isinstance(shape, dict)
+    is_composite = is_declared or isinstance(shape[0], list)
     if settings.normalize_obs and (is_composite or len(shape) > 1):
         raise UsageError(f"policy.model.normalize_obs is for vectors; put an ObservationNormalizer in {name} instead")
     try:
         if isinstance(given, nn.Module):
             network = copy.deepcopy(given) if second else given
         else:
-            network = import_name(str(given), "policy.model.encoder")(tuple(shape), **settings.encoder_kwargs)
+            kind = import_name(str(given), "policy.model.encoder")
+            network = kind(shape if is_declared else tuple(shape), **settings.encoder_kwargs)
     except TypeError as error:
         raise UsageError(
             f"policy.model.encoder is built as {name}(obs_shape, **encoder_kwargs), but: {error}"
         ) from None
     if not isinstance(network, nn.Module):
         raise UsageError(f"policy.model.encoder is {name}, which gave a {type(network).__name__} and not an nn.Module")
+    if is_declared:
+        return [AsDeclared(shape), network], _count_features(network, name, declared_zeros(shape, 2))
     if is_composite and not hasattr(network, "output_size"):
         raise UsageError(
             f"For Dict or Tuple observations, {name} needs an attribute output_size: its number of features"
         )
-    width: Any = getattr(network, "output_size", None) if is_composite else _count_features(network, name, shape)
+    width: Any = network.output_size if is_composite else _count_features(network, name, torch.zeros(2, *shape))
     return [*_vector_layers(settings, shape[0], False), network], width
 
 
-def _count_features(network: nn.Module, name: str, shape: list[int]) -> int:
+def _count_features(network: nn.Module, name: str, obs: Any) -> int:
     modes = {layer: layer.training for layer in network.modules()}
     try:
         with torch.no_grad():
-            features = network.eval()(torch.zeros(2, *shape))
+            features = network.eval()(obs)
     except Exception as error:
-        raise UsageError(f"The encoder {name} raised {error!r} on observations of shape {[2, *shape]}") from error
+        shapes = list(obs.shape) if isinstance(obs, Tensor) else obs
+        raise UsageError(f"The encoder {name} raised {error!r} on observations of shape {shapes}") from error
     for layer, training in modes.items():
         layer.training = training
     if not isinstance(features, Tensor) or features.ndim != 2:

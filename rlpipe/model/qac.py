@@ -1,4 +1,4 @@
-"""An actor and two Q-functions, for continuous actions."""
+"""An actor and its Q-functions."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -66,6 +66,37 @@ class QVAC(QAC):
         self.value = nn.Sequential(features, layers, nn.Flatten(0))
 
 
+class EnsembleSettings(QACSettings):
+    num_critics: PositiveCount = 1
+    """The number of Q-functions."""
+    num_quantiles: PositiveCount | None = None
+    """The quantiles of the return that each Q-function gives. Left out, it gives the mean."""
+
+
+class EnsembleQAC(BundledModel[EnsembleSettings]):
+    """For DDPG and TQC: `QAC`'s actor, and a `critic` that gives `[batch, critics, quantiles or 1]`."""
+
+    Settings = EnsembleSettings
+
+    def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
+        super().__init__(obs_shape, action_shape, options)
+        self.actor = _Actor(self.settings, sum(self.action_sizes))
+        self.critic = _Ensemble(self.settings, sum(self.action_sizes))
+
+
+class DiscreteQAC(BundledModel[QACSettings]):
+    """For discrete SAC: an `actor` that gives logits, and a `critic` with two Q-values, each `[batch, actions]`."""
+
+    Settings = QACSettings
+
+    def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
+        super().__init__(obs_shape, action_shape, options)
+        s, count = self.settings, sum(self.action_sizes)
+        features, width = encoder(s)
+        self.actor = nn.Sequential(features, head(s, width, s.actor_head_hidden_size, s.actor_head_layer_num, count))
+        self.critic = _DiscreteTwins(s, count)
+
+
 class _Actor(nn.Module):
     def __init__(self, s: QACSettings, dimensions: int) -> None:
         super().__init__()
@@ -81,16 +112,38 @@ class _Twins(nn.Module):
     def __init__(self, s: QACSettings, dimensions: int) -> None:
         super().__init__()
         layers, (features, *widths) = flattener(s, second=True)
-        widths = widths or [features]
         self.flattener = nn.Sequential(*layers)
-        self.first, self.second = (
-            nn.Sequential(
-                *hidden_layers([features + dimensions, *widths], s.activation),
-                *head(s, widths[-1], s.critic_head_hidden_size, s.critic_head_layer_num, 1),
-            )
-            for _ in range(2)
-        )
+        self.first, self.second = (_q_function(s, features + dimensions, widths or [features], 1) for _ in range(2))
 
     def forward(self, obs: Any, action: Tensor) -> tuple[Tensor, Tensor]:
         both = torch.cat([self.flattener(obs), action], 1)
         return self.first(both).squeeze(1), self.second(both).squeeze(1)
+
+
+class _Ensemble(nn.Module):
+    def __init__(self, s: EnsembleSettings, dimensions: int) -> None:
+        super().__init__()
+        layers, (features, *widths) = flattener(s, second=True)
+        self.flattener, sizes = nn.Sequential(*layers), (features + dimensions, widths or [features])
+        self.members = nn.ModuleList(_q_function(s, *sizes, s.num_quantiles or 1) for _ in range(s.num_critics))
+
+    def forward(self, obs: Any, action: Tensor) -> Tensor:
+        both = torch.cat([self.flattener(obs), action], 1)
+        return torch.stack([member(both) for member in self.members], 1)
+
+
+class _DiscreteTwins(nn.Module):
+    def __init__(self, s: QACSettings, actions: int) -> None:
+        super().__init__()
+        layers, (features, *widths) = flattener(s, second=True)
+        self.flattener = nn.Sequential(*layers)
+        self.first, self.second = (_q_function(s, features, widths or [features], actions) for _ in range(2))
+
+    def forward(self, obs: Any) -> tuple[Tensor, Tensor]:
+        features = self.flattener(obs)
+        return self.first(features), self.second(features)
+
+
+def _q_function(s: QACSettings, inputs: int, widths: list[int], outputs: int) -> nn.Sequential:
+    body = hidden_layers([inputs, *widths], s.activation)
+    return nn.Sequential(*body, *head(s, widths[-1], s.critic_head_hidden_size, s.critic_head_layer_num, outputs))

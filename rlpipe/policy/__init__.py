@@ -15,19 +15,23 @@ from rlpipe.policy.action_values import (
 from rlpipe.policy.actor_critic import HasValues, actor_critic_outputs, estimate_advantages
 from rlpipe.policy.base import Policy
 from rlpipe.policy.batches import agreed, as_sequences, minibatches, replay_loss, valid_rows
-from rlpipe.policy.protocols import actor_critic_problem, twin_critic_problem
+from rlpipe.policy.protocols import actor_critic_problem, ensemble_problem, twin_critic_problem
 from rlpipe.policy.settings import (
     ClippedLearnSettings,
     CollectSettings,
     DelayedLearnSettings,
+    EpsilonGreedySettings,
     EpsilonSettings,
+    IntrinsicRewardSettings,
     LearnSettings,
+    NoisyCollectSettings,
     OfflineLearnSettings,
     OfflineSettings,
     OffPolicySettings,
     OnPolicySettings,
     OtherSettings,
     PolicySettings,
+    QLearnSettings,
     ReplayLearnSettings,
     ReplaySettings,
     RolloutSettings,
@@ -38,38 +42,52 @@ from rlpipe.policy.temperature import SoftLearnSettings, Temperature
 from rlpipe.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:  # the algorithms import this package, as a user's do
+    from rlpipe.ding.networks import QRDQNPolicy
     from rlpipe.policy.algorithms import (
         BCPolicy,
+        C51Policy,
         CQLPolicy,
+        DDPGPolicy,
         DiscreteCQLPolicy,
+        DiscreteSACPolicy,
         DQNPolicy,
         IMPALAPolicy,
         IPPOPolicy,
         IQLPolicy,
+        IQNPolicy,
         MAPPOPolicy,
         PPGOffPolicy,
         PPOPolicy,
+        PQNPolicy,
         SACPolicy,
         TD3BCPolicy,
         TD3Policy,
+        TQCPolicy,
     )
 
 __all__ = [
     "BCPolicy",
+    "C51Policy",
     "CQLPolicy",
     "ClippedLearnSettings",
     "CollectSettings",
+    "DDPGPolicy",
     "DQNPolicy",
     "DelayedLearnSettings",
     "DiscreteCQLPolicy",
+    "DiscreteSACPolicy",
+    "EpsilonGreedySettings",
     "EpsilonSettings",
     "HasValues",
     "IMPALAPolicy",
     "IPPOPolicy",
     "IQLPolicy",
+    "IQNPolicy",
+    "IntrinsicRewardSettings",
     "LearnSettings",
     "MAPPOPolicy",
     "Metrics",
+    "NoisyCollectSettings",
     "OffPolicySettings",
     "OfflineLearnSettings",
     "OfflineSettings",
@@ -77,8 +95,11 @@ __all__ = [
     "OtherSettings",
     "PPGOffPolicy",
     "PPOPolicy",
+    "PQNPolicy",
     "Policy",
     "PolicySettings",
+    "QLearnSettings",
+    "QRDQNPolicy",
     "ReplayLearnSettings",
     "ReplaySettings",
     "RolloutSettings",
@@ -86,6 +107,7 @@ __all__ = [
     "SoftLearnSettings",
     "TD3BCPolicy",
     "TD3Policy",
+    "TQCPolicy",
     "TargetNetwork",
     "Temperature",
     "TwinCriticLearnSettings",
@@ -96,6 +118,7 @@ __all__ = [
     "agreed",
     "as_sequences",
     "best_action",
+    "ensemble_problem",
     "epsilon_greedy",
     "estimate_advantages",
     "inspect_values",
@@ -107,4 +130,5 @@ __all__ = [
     "twin_critic_problem",
     "valid_rows",
 ]
-__getattr__ = lazy_exports(__name__, {"rlpipe.policy.algorithms": [name for name in __all__ if name not in globals()]})
+_ALGORITHMS = [name for name in __all__ if name not in globals()]
+__getattr__ = lazy_exports(__name__, {"rlpipe.policy.algorithms": _ALGORITHMS, "rlpipe.ding.networks": ["QRDQNPolicy"]})

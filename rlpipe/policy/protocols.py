@@ -43,6 +43,15 @@ def actor_critic_problem(distribution: Distribution, value: Tensor, inputs: Batc
 
 def twin_critic_problem(model: Any, inputs: Batch, env: EnvDescription) -> str | None:
     """For a model that should follow `rlpipe.model.QActorCritic`."""
+    return _actor_problem(model, inputs, env, is_ensemble=False)
+
+
+def ensemble_problem(model: Any, inputs: Batch, env: EnvDescription) -> str | None:
+    """For a model like `rlpipe.model.EnsembleQAC`."""
+    return _actor_problem(model, inputs, env, is_ensemble=True)
+
+
+def _actor_problem(model: Any, inputs: Batch, env: EnvDescription, is_ensemble: bool) -> str | None:
     if not env.actions.bounded:
         log.warning(
             "Actions are squashed, so they stay within 2 units in each unbounded dimension of %s", env.action_space
@@ -52,6 +61,9 @@ def twin_critic_problem(model: Any, inputs: Batch, env: EnvDescription) -> str |
     if not isinstance(policy, Gaussian) or list(policy.mean.shape) != needed:
         return f"its actor should return an rlpipe.model.Gaussian whose mean has shape {needed}"
     values = model.critic(obs, policy.mean)
+    if is_ensemble:
+        fits = isinstance(values, Tensor) and values.ndim == 3 and len(values) == len(inputs)
+        return None if fits else f"its critic should return a tensor of shape [{len(inputs)}, critics, quantiles]"
     if isinstance(values, Tensor) or [list(value.shape) for value in values] != [needed[:1]] * 2:
         return f"its critic should return two tensors of shape {needed[:1]}"
     return None

@@ -28,6 +28,16 @@ class ReplayLearnSettings(LearnSettings):
     """Gradient updates after each collection."""
 
 
+class QLearnSettings(ReplayLearnSettings):
+    """`policy.learn` of a Q-learning algorithm with a target network."""
+
+    update_per_collect: PositiveCount = 4
+    target_update_freq: PositiveCount = 100
+    """Gradient updates between copies to the target network."""
+    double: bool = True
+    """Double DQN: the online network chooses the next action, and the target network values it."""
+
+
 class ClippedLearnSettings(LearnSettings):
     """`policy.learn` of an algorithm with PPO's clipped surrogate loss."""
 
@@ -87,6 +97,15 @@ class CollectSettings(Settings):
     """Transitions in one collection, over all envs of a rank. It rounds up to a multiple of the env count."""
     n_episode: PositiveCount = 8
     """Episodes in one collection of `EpisodeCollector`."""
+    whole_episodes: bool = False
+    """Have `rlpipe train` collect `n_episode` whole episodes at a time, rather than `n_sample` transitions."""
+
+
+class NoisyCollectSettings(CollectSettings):
+    """`policy.collect` of an algorithm with a deterministic actor."""
+
+    noise_sigma: NonNegative = 0.1
+    """The standard deviation of the exploration noise, for actions that range from -1 to 1."""
 
 
 class RolloutSettings(CollectSettings):
@@ -143,7 +162,7 @@ class ReplaySettings(Settings):
 
 
 class PriorityReplaySettings(ReplaySettings):
-    alpha: Fraction = 0.6
+    alpha: NonNegative = Field(default=0.6, le=2)
     """With `priority`: a transition's probability is proportional to its priority to this power."""
     beta: Fraction = 0.4
     """With `priority`: the first exponent of the importance-sampling weights, where 1 corrects fully."""
@@ -171,6 +190,27 @@ class OtherSettings(Settings):
 
     replay_buffer: PriorityReplaySettings = Field(default_factory=PriorityReplaySettings)
     hindsight: HindsightSettings = Field(default_factory=HindsightSettings)
+
+
+class EpsilonGreedySettings(OtherSettings):
+    """`policy.other` of an off-policy algorithm that explores with epsilon."""
+
+    eps: EpsilonSettings = Field(default_factory=EpsilonSettings)
+
+
+class IntrinsicRewardSettings(Settings):
+    """`policy.intrinsic_reward`: an exploration bonus by random network distillation (RND)."""
+
+    weight: NonNegative = 0.0
+    """The mean size of RND's bonus, in the env's units of reward. 0 turns it off."""
+    learning_rate: Positive = 1e-3
+    """The learning rate of RND's predictor."""
+    batch_size: PositiveCount = 256
+    """The most observations in one update of the predictor."""
+    update_per_collect: PositiveCount = 1
+    """The predictor's gradient updates on each collection."""
+    hidden_size_list: list[PositiveCount] = Field(default=[64, 64], min_length=1)
+    """The widths of the layers of the predictor, and of the random network that it predicts."""
 
 
 def _as_path(source: Any) -> Any:
@@ -211,6 +251,7 @@ class PolicySettings(Settings):
     """Compile tapes to native code on a CPU. `auto` does so once a run is long enough, if there is a C++ compiler."""
     reward_norm: bool = False
     """Learn from rewards divided by the running standard deviation of their discounted sum."""
+    intrinsic_reward: IntrinsicRewardSettings = Field(default_factory=IntrinsicRewardSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     learn: LearnSettings = Field(default_factory=LearnSettings)
     collect: CollectSettings = Field(default_factory=CollectSettings)

@@ -21,7 +21,7 @@ class SoftLearnSettings(TwinCriticLearnSettings):
     auto_alpha: bool = True
     """Learn the temperature, so that the policy's entropy tends to `target_entropy`."""
     target_entropy: Number | None = None
-    """The entropy that `auto_alpha` aims for. Left out, it is minus the number of action dimensions."""
+    """`auto_alpha`'s aim. Left out, minus the number of action dimensions, or half a uniform choice's entropy."""
     learning_rate_alpha: Positive | None = None
     """The temperature's learning rate. Left out, it is `learning_rate`."""
 
@@ -42,7 +42,9 @@ class Temperature(nn.Module):
         if not learn.auto_alpha:
             self.log.detach().fill_(math.log(learn.alpha))
 
-    def adapt(self, update: UpdateStep, learn: SoftLearnSettings, entropy: Tensor, default_target: float) -> None:
+    def adapt(
+        self, update: UpdateStep, learn: SoftLearnSettings, entropy: Tensor, default_target: Tensor | float
+    ) -> None:
         """With `auto_alpha`, lower the temperature if `entropy` is above its target, and raise it if below."""
         if learn.auto_alpha:
             target = default_target if learn.target_entropy is None else learn.target_entropy

@@ -123,7 +123,7 @@ def filmed_env(env_cfg: Mapping[str, Any], video: Video) -> Iterator[EnvManager]
         raise UsageError(f"A video needs an env that takes render_mode='rgb_array'. {error}") from None
     if hasattr(env.unwrapped, "mujoco_renderer"):
         _check_opengl()
-    adapted = EnvAdapter(_Filmed(env, video), env_cfg.get("obs_keys"))
+    adapted = EnvAdapter(_Filmed(env, video), obs_keys=env_cfg.get("obs_keys"))
     with video, closing(SerialEnvManager([lambda: adapted])) as envs:
         yield envs
 

@@ -40,7 +40,8 @@ ADDED = {
     "train": {"env", "eval_env", "middleware", "init_from", "dataset", "updates"},
     "resume": {"env", "eval_env", "middleware", "init_from", "dataset", "updates"},
     "load_policy": {"seed"},
-    "EnvAdapter.__init__": {"obs_keys"},
+    "EnvAdapter.__init__": {"cfg", "obs_keys"},
+    "OffPolicyLearner.__init__": {"reward_model"},
     "VectorEnvManager.__init__": {"obs_keys"},
     "TrainedPolicy.__init__": {"seed"},
     "TrainedPolicy.act": {"sample", "state"},
@@ -121,7 +122,10 @@ def command_lines():
 def config_lines():
     yield from sorted(schema_keys(RunSettings))
     exported = (getattr(rlpipe.policy, name) for name in rlpipe.policy.__all__)
-    algorithms = sorted((each for each in exported if getattr(each, "names", None)), key=lambda each: each.names)
+    algorithms = sorted(
+        (each for each in exported if "names" in getattr(each, "__dict__", ()) and each.names),
+        key=lambda each: each.names,
+    )
     first = [each for each in algorithms if each.names[0] in FIRST_ALGORITHMS]
     for group in (first, [each for each in algorithms if each not in first]):
         yield f"policy.type is one of {', '.join(name for each in group for name in each.names)}"

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rlpipe.config.ding.meanings import DIALECT
 from rlpipe.config.paths import assign, fill, lookup, move, take
 from rlpipe.utils.errors import UsageError
 
@@ -51,17 +52,22 @@ _TWIN = {
     "model.critic_head_hidden_size": 64,
     "model.critic_head_layer_num": 1,
 }
+_SAC = {
+    **_TWIN,
+    "random_collect_size": 10_000,
+    "learn.alpha": 0.2,
+    "collect.n_sample": 1,
+    "other.replay_buffer.replay_buffer_size": 1_000_000,
+}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "dqn": _DQN,
     "qrdqn": {**_DQN, "model.num_quantiles": 32, "model.dueling": False},
-    "sac": {
-        **_TWIN,
-        "random_collect_size": 10_000,
-        "learn.alpha": 0.2,
-        "collect.n_sample": 1,
-        "other.replay_buffer.replay_buffer_size": 1_000_000,
-    },
+    "c51": _DQN,
+    "iqn": {**_DQN, "model.quantile_embedding_size": 128},
+    "sac": _SAC,
+    "discrete_sac": _SAC,
     "td3": {**_TWIN, "random_collect_size": 25_000},
+    "ddpg": {**_TWIN, "random_collect_size": 25_000},
     "ppg_offpolicy": {
         "learn.update_per_collect": 5,
         "learn.learning_rate": 1e-3,
@@ -86,10 +92,16 @@ def translate_policy(config: dict[str, Any], create_config: Mapping[str, Any]) -
         fill(config, f"policy.{key}", value)
     if kind == "qrdqn":
         assign(config, "policy.type", "dqn")
-    if kind in ("sac", "td3"):
+    if kind in ("sac", "discrete_sac", "td3", "ddpg"):
         _translate_twin_critics(config)
+    if kind in ("td3", "ddpg"):
+        move(config, "policy.learn.learning_rate_actor", "policy.learn.learning_rate_policy")
+        move(config, "policy.learn.learning_rate_critic", "policy.learn.learning_rate_q")
     if kind == "td3":
         _translate_td3(config)
+    if kind == "ddpg":
+        fill(config, "policy.model.num_critics", 2 if take(config, "policy.model.twin_critic") else 1)
+    config[DIALECT] = {"policy": kind, **{x: lookup(create_config, f"{x}.type") for x in ("env", "reward_model")}}
     if not lookup(config, "policy.priority_IS_weight"):
         take(config, "policy.priority_IS_weight")
         if lookup(config, "policy.priority"):  # beta 0 makes every importance-sampling weight 1
@@ -109,8 +121,6 @@ def _translate_twin_critics(config: dict[str, Any]) -> None:
 
 
 def _translate_td3(config: dict[str, Any]) -> None:
-    move(config, "policy.learn.learning_rate_actor", "policy.learn.learning_rate_policy")
-    move(config, "policy.learn.learning_rate_critic", "policy.learn.learning_rate_q")
     if take(config, "policy.learn.noise") is False:
         assign(config, "policy.learn.noise_sigma", 0)
     low, high = (lookup(config, f"policy.learn.noise_range.{side}") for side in ("min", "max"))

@@ -11,8 +11,10 @@ from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
 from rlpipe.data.columns import Rows
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.lazy import lazy_exports
 
-__all__ = ["PriorityReplay", "sample_range_view", "use_time_check"]
+__all__ = ["PriorityExperienceReplay", "PriorityReplay", "sample_range_view", "use_time_check"]  # noqa: F822
+__getattr__ = lazy_exports(__name__, {"rlpipe.ding.middleware": ["PriorityExperienceReplay"]})
 
 
 def use_time_check(buffer: ReplayBuffer, max_use: float | None = None) -> BufferMiddleware:

@@ -25,8 +25,8 @@ class PriorityReplay(BufferMiddleware):
     """
 
     def __init__(self, buffer: ReplayBuffer, alpha: float = 0.6, beta: float = 0.4, anneal_step: int = 0) -> None:
-        if not (0 <= alpha <= 1 and 0 <= beta <= 1):
-            raise UsageError(f"alpha and beta must each be from 0 to 1, not {alpha} and {beta}")
+        if not (0 <= alpha <= 2 and 0 <= beta <= 1):
+            raise UsageError(f"alpha must be from 0 to 2 and beta from 0 to 1, not {alpha} and {beta}")
         self._storage, self._size = buffer.storage, buffer.size
         self._alpha, self._beta, self._anneal_step = alpha, beta, anneal_step
         self._tree = _Tree(buffer.size)

@@ -32,7 +32,7 @@ class Bundled:
     @property
     def shared(self) -> dict[str, Any]:
         """What it holds that other middleware may hold too, for a snapshot to save once."""
-        return {name: vars(self)[name] for name in ("policy", "buffers") if name in vars(self)}
+        return {name: vars(self)[name] for name in ("policy", "buffers", "reward_model") if name in vars(self)}
 
     def setting(self, key: str, policy: Policy[Any] | None, default: Any = None) -> Any:
         """The config's value of `policy.KEY`, unless that setting of `policy` has been changed since."""

@@ -13,6 +13,7 @@ from rlpipe.data.batch import Batch, leaves
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Config, Random
 from rlpipe.framework.middleware.replay import Buffers, offpolicy_data_fetcher
+from rlpipe.framework.middleware.rewards import RewardModel, add_bonus, as_reward_model, train_reward_model
 from rlpipe.framework.runtime import Task, current_task
 from rlpipe.policy.actor_critic import HasValues
 from rlpipe.policy.base import BUNDLED, Policy, label, policy_of
@@ -25,28 +26,39 @@ log = logging.getLogger(__name__)
 
 
 class trainer(Random):
-    """Has the policy learn from `ctx.train_data`, unless that is None. `log_freq` logs every so many updates."""
+    """Has the policy learn from `ctx.train_data`, unless that is None. `log_freq` logs every so many updates.
+
+    Given a reward model in place of a policy, it has that learn from `ctx.trajectories`.
+    """
 
     reads: tuple[object, ...] = ("train_data",)
-    writes = ("train_iter", "train_output")
+    writes: tuple[object, ...] = ("train_iter", "train_output")
     purpose = "learn"
 
-    def __init__(self, cfg: Config | None, policy: Policy[Any], log_freq: int | None = None) -> None:
+    def __init__(self, cfg: Config | None, policy: Policy[Any] | RewardModel, log_freq: int | None = None) -> None:
         super().__init__(cfg)
+        self._learns_rewards = isinstance(policy, RewardModel) and not isinstance(policy, Policy)
+        if self._learns_rewards:
+            self.reward_model, self.reads, self.writes = as_reward_model(policy), ("trajectories",), ()
+            self.name, self.purpose = "reward_trainer", "learn rewards"
+            return
         self.policy = policy_of(policy)
         self._log_due = Every(log_freq)
         self._awaits_priorities = getattr(self.policy.settings, "priority", False)
         self._needs_advantages = isinstance(self.policy, HasValues)
 
     def on_start(self, task: Task) -> None:
-        if task.session.budget is None and (keys := _follow_the_budget(self.policy.settings.learn)):
+        learner = self.reward_model if self._learns_rewards else self.policy
+        keys = _follow_the_budget(learner.settings.learn) if isinstance(learner, Policy) else []
+        if keys and task.session.budget is None:
             budget = "policy.max_updates" if self.policy.is_offline else "max_env_step"
             raise UsageError(f"policy.learn.{keys[0]} needs a step budget; set {budget}, or remove that schedule")
         if get_world_size() > 1:  # ranks that start alike and average their gradients stay alike
-            self.policy.load_state_dict(from_rank_zero(self.policy.state_dict()))
+            learner.load_state_dict(from_rank_zero(learner.state_dict()))
 
     def on_finish(self, ctx: OnlineRLContext) -> None:
-        if ctx.train_iter == 0 and current_task().finish and not current_task().session.solved:
+        task = current_task()
+        if ctx.train_iter == 0 and task.finish and not (task.session.solved or self._learns_rewards):
             log.warning(
                 "The run ended after %d env steps with no update, so the weights are untrained: %s",
                 ctx.env_step,
@@ -59,6 +71,9 @@ class trainer(Random):
         return "ctx.train_data was never set, or the policy's learn yielded nothing"
 
     def __call__(self, ctx: OnlineRLContext) -> None:
+        if self._learns_rewards:
+            train_reward_model(self.reward_model, self.trajectories(ctx), self.rng)
+            return
         self._note_rewards(ctx)
         with self._learning():
             updates = self._learn(ctx)
@@ -144,10 +159,26 @@ class multistep_trainer(trainer):
 
 
 class OffPolicyLearner(trainer):
-    """Samples and learns, `policy.learn.update_per_collect` times. `buffer_` is a buffer or a dict of views."""
+    """Samples and learns, `policy.learn.update_per_collect` times. `buffer_` is a buffer or a dict of views.
 
-    def __init__(self, cfg: Config, policy: Policy[Any], buffer_: Buffers, log_freq: int | None = None) -> None:
-        super().__init__(cfg, policy, log_freq)
+    A `reward_model`'s present bonus is added to each batch, so that replay holds no stale ones.
+    """
+
+    def __init__(
+        self,
+        cfg: Config,
+        policy: Policy[Any],
+        buffer_: Buffers,
+        log_freq: int | None = None,
+        *,
+        reward_model: RewardModel | None = None,
+    ) -> None:
+        super().__init__(cfg, policy_of(policy), log_freq)
+        self._adds_bonus = reward_model is not None
+        if reward_model is not None:
+            if isinstance(self.policy, HasValues):
+                raise UsageError("Advantages are estimated before replay; add reward_estimator before gae_estimator")
+            self.reward_model = as_reward_model(reward_model)
         name, views = label(type(self.policy)), self.policy.views
         if self.policy.on_policy:
             raise UsageError(f"{name} does not learn from replay; use gae_estimator and multistep_trainer")
@@ -179,7 +210,9 @@ class OffPolicyLearner(trainer):
         self._note_rewards(ctx)
         updates: list[Metrics] = []
         with self._learning():
-            for _ in self._fetch.fetch(ctx, self._count(ctx)):
+            for batch in self._fetch.fetch(ctx, self._count(ctx)):
+                if self._adds_bonus:
+                    add_bonus(self.reward_model, batch, batch)
                 updates += self._learn(ctx)
         if not updates and current_task().session.clock == "train_iter":
             raise RunError(f"The run cannot go on after update {ctx.train_iter}: {self._why_idle(ctx)}")

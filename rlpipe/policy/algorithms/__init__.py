@@ -1,15 +1,21 @@
 """The bundled algorithms, a file each."""
 
 from rlpipe.policy.algorithms.bc import BCPolicy as BCPolicy
+from rlpipe.policy.algorithms.c51 import C51Policy as C51Policy
 from rlpipe.policy.algorithms.cql import CQLPolicy as CQLPolicy
+from rlpipe.policy.algorithms.ddpg import DDPGPolicy as DDPGPolicy
 from rlpipe.policy.algorithms.discrete_cql import DiscreteCQLPolicy as DiscreteCQLPolicy
+from rlpipe.policy.algorithms.discrete_sac import DiscreteSACPolicy as DiscreteSACPolicy
 from rlpipe.policy.algorithms.dqn import DQNPolicy as DQNPolicy
 from rlpipe.policy.algorithms.impala import IMPALAPolicy as IMPALAPolicy
 from rlpipe.policy.algorithms.iql import IQLPolicy as IQLPolicy
+from rlpipe.policy.algorithms.iqn import IQNPolicy as IQNPolicy
 from rlpipe.policy.algorithms.mappo import IPPOPolicy as IPPOPolicy
 from rlpipe.policy.algorithms.mappo import MAPPOPolicy as MAPPOPolicy
 from rlpipe.policy.algorithms.ppg import PPGOffPolicy as PPGOffPolicy
 from rlpipe.policy.algorithms.ppo import PPOPolicy as PPOPolicy
+from rlpipe.policy.algorithms.pqn import PQNPolicy as PQNPolicy
 from rlpipe.policy.algorithms.sac import SACPolicy as SACPolicy
 from rlpipe.policy.algorithms.td3 import TD3Policy as TD3Policy
 from rlpipe.policy.algorithms.td3bc import TD3BCPolicy as TD3BCPolicy
+from rlpipe.policy.algorithms.tqc import TQCPolicy as TQCPolicy

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
 from rlpipe.functional import conservative_penalty, squashed_gaussian
-from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like, parameters_of
+from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like, parameters_of, uniform_like
 from rlpipe.policy import (
     Metrics,
     OfflineLearnSettings,
@@ -106,7 +106,7 @@ class CQLPolicy(Policy[CQLSettings]):
         learn = self.settings.learn
         self.temperature.follow_setting(learn)
         several = data.action[:, None].expand(-1, learn.num_actions, -1)
-        uniform = (normal_like(several, rng) / math.sqrt(2)).erf()
+        uniform = 2 * uniform_like(several, rng) - 1
         noise = {"noise": normal_like(data.action, rng), "policy_noise": normal_like(several, rng)}
         metrics = self.critic_update(self.critic_loss, Batch(data, **noise, uniform_actions=uniform))
         metrics = self.actor_update(self.actor_loss, Batch(obs=data.obs, noise=normal_like(data.action, rng))) | metrics

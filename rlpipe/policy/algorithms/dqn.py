@@ -13,12 +13,11 @@ from rlpipe.envs import EnvDescription
 from rlpipe.functional import huber_loss, quantile_huber_loss
 from rlpipe.model import DQN, DQNModelSettings
 from rlpipe.policy import (
-    EpsilonSettings,
+    EpsilonGreedySettings,
     Metrics,
     OffPolicySettings,
-    OtherSettings,
     Policy,
-    ReplayLearnSettings,
+    QLearnSettings,
     TargetNetwork,
     UpdateStep,
     action_value,
@@ -29,27 +28,17 @@ from rlpipe.policy import (
     q_network_problem,
     replay_loss,
 )
-from rlpipe.utils.settings import PositiveCount
 
 
-class DQNLearnSettings(ReplayLearnSettings):
-    update_per_collect: PositiveCount = 4
-    target_update_freq: PositiveCount = 100
-    """Gradient updates between copies to the target network."""
-    double: bool = True
-    """Double DQN: the online network chooses the next action, and the target network values it."""
+class DQNLearnSettings(QLearnSettings):
     loss: Literal["mse", "huber"] = "mse"
     """The loss on the TD error. With `model.num_quantiles` it is always the quantile Huber loss."""
-
-
-class DQNOtherSettings(OtherSettings):
-    eps: EpsilonSettings = Field(default_factory=EpsilonSettings)
 
 
 class DQNSettings(OffPolicySettings):
     model: DQNModelSettings = Field(default_factory=DQNModelSettings)
     learn: DQNLearnSettings = Field(default_factory=DQNLearnSettings)
-    other: DQNOtherSettings = Field(default_factory=DQNOtherSettings)
+    other: EpsilonGreedySettings = Field(default_factory=EpsilonGreedySettings)
 
 
 class DQNPolicy(Policy[DQNSettings]):

@@ -38,6 +38,7 @@ class SACPolicy(Policy[SACSettings]):
     Settings = SACSettings
     Model = QAC
     action_kinds = ("continuous",)
+    discrete_form = "discrete_sac"
 
     def build(self) -> None:
         learn = self.settings.learn

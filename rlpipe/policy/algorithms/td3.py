@@ -12,9 +12,9 @@ from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
 from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like
 from rlpipe.policy import (
-    CollectSettings,
     DelayedLearnSettings,
     Metrics,
+    NoisyCollectSettings,
     OffPolicySettings,
     Policy,
     TargetNetwork,
@@ -23,19 +23,14 @@ from rlpipe.policy import (
     replay_loss,
     twin_critic_problem,
 )
-from rlpipe.utils.settings import Count, NonNegative
-
-
-class TD3CollectSettings(CollectSettings):
-    noise_sigma: NonNegative = 0.1
-    """The standard deviation of the exploration noise, for actions that range from -1 to 1."""
+from rlpipe.utils.settings import Count
 
 
 class TD3Settings(OffPolicySettings):
     random_collect_size: Count = 1000
     model: QACSettings = Field(default_factory=QACSettings)
     learn: DelayedLearnSettings = Field(default_factory=DelayedLearnSettings)
-    collect: TD3CollectSettings = Field(default_factory=TD3CollectSettings)
+    collect: NoisyCollectSettings = Field(default_factory=NoisyCollectSettings)
 
 
 class TD3Policy(Policy[TD3Settings]):

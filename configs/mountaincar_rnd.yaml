@@ -1,0 +1,16 @@
+# PPO with an exploration bonus. Without it, every step costs 1 wherever it leads, so nothing points to the flag.
+max_env_step: 200_000
+env: {env_id: MountainCar-v0, collector_env_num: 8}
+policy:
+  type: ppo
+  recompute_adv: false
+  intrinsic_reward: {weight: 0.2, update_per_collect: 2}
+  model:
+    encoder_hidden_size_list: [64, 64]
+    activation: tanh
+    normalize_obs: true
+    share_encoder: false
+    actor_head_layer_num: 0
+    critic_head_layer_num: 0
+  learn: {epoch_per_collect: 5, batch_size: 128, learning_rate: 1.0e-3, lr_schedule: linear}
+  collect: {n_sample: 1024}

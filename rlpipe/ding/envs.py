@@ -1,0 +1,39 @@
+"""DI-engine's env supervisor and episode-return wrapper."""
+
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
+
+import gymnasium
+
+from rlpipe.envs.legacy import LegacyEnv, is_legacy
+from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.managers.player import EnvFactory
+from rlpipe.envs.managers.serial import SerialEnvManager
+from rlpipe.envs.managers.subprocess import SubprocessEnvManager
+from rlpipe.utils.errors import UsageError
+
+
+def EnvSupervisor(type_: str = "process", env_fn: Sequence[EnvFactory] = (), **settings: Any) -> EnvManager:
+    """A `SubprocessEnvManager`, or for `ChildType.THREAD` a `SerialEnvManager`. `settings` are `env.manager`'s."""
+    if type_ not in ("process", "thread"):
+        raise UsageError(f"type_ is {type_!r}; give ChildType.PROCESS or ChildType.THREAD, and the envs as env_fn=")
+    return (SubprocessEnvManager if type_ == "process" else SerialEnvManager)(env_fn, settings)
+
+
+class EvalEpisodeReturnWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Puts an episode's return in its last `info`, as `eval_episode_return`. Evaluation here does not need it."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(LegacyEnv(env) if is_legacy(env) else env)
+        self._return = 0.0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._return = 0.0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._return += float(reward)
+        if terminated or truncated:
+            info = {**info, "eval_episode_return": self._return}
+        return obs, reward, terminated, truncated, info

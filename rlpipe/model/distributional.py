@@ -1,0 +1,71 @@
+"""Q-networks that give a distribution of returns: over fixed atoms, or at any quantile."""
+
+import math
+from typing import Any, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from rlpipe.model.dqn import ActionValues, QHeads, QHeadSettings
+from rlpipe.model.layers import encoder
+from rlpipe.utils.settings import Number, PositiveCount
+
+
+class C51ModelSettings(QHeadSettings):
+    n_atom: PositiveCount = Field(default=51, ge=2)
+    """The number of atoms: evenly spaced returns from `v_min` to `v_max`, each of which gets a probability."""
+    v_min: Number = -10.0
+    """The lowest discounted return that C51 can represent."""
+    v_max: Number = 10.0
+    """The highest discounted return that C51 can represent."""
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.v_min >= self.v_max:
+            raise ValueError("v_min should be below v_max")
+        return self
+
+
+class C51DQN(QHeads[C51ModelSettings]):
+    """From observations to logits `[batch, actions, atoms]`. The options are the keys of `policy.model`."""
+
+    Settings = C51ModelSettings
+
+    def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
+        super().__init__(obs_shape, action_shape, options)
+        self.encoder, width = encoder(self.settings)
+        self.add_heads(width, self.settings.n_atom)
+
+    def forward(self, obs: Any) -> ActionValues:
+        return self.heads(self.encoder(obs))
+
+
+class IQNModelSettings(QHeadSettings):
+    num_quantiles: PositiveCount = 32
+    """The quantiles that are drawn for each row of an update, and the evenly spaced ones that acting averages."""
+    quantile_embedding_size: PositiveCount = 64
+    """The number of cosines with which a quantile's fraction is embedded."""
+
+
+class IQN(QHeads[IQNModelSettings]):
+    """From observations and fractions `[batch, n]` to those quantiles of the return, `[batch, actions, n]`."""
+
+    Settings = IQNModelSettings
+    frequencies: Tensor
+
+    def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
+        super().__init__(obs_shape, action_shape, options)
+        self.encoder, width = encoder(self.settings)
+        size = self.settings.quantile_embedding_size
+        self.register_buffer("frequencies", math.pi * torch.arange(size))
+        self.embedding = nn.Sequential(nn.Linear(size, width), nn.ReLU())
+        self.add_heads(width)
+
+    def forward(self, obs: Any, tau: Tensor) -> ActionValues:
+        features = self.encoder(obs)[:, None] * self.embedding((tau[:, :, None] * self.frequencies).cos())
+        q = self.heads(features.flatten(0, 1))
+        branches = [
+            each.unflatten(0, (-1, tau.shape[1])).transpose(1, 2) for each in (q if isinstance(q, list) else [q])
+        ]
+        return branches if len(branches) > 1 else branches[0]

@@ -1,0 +1,1 @@
+"""Where DI-engine's scripts import networks from."""

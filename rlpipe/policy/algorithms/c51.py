@@ -1,0 +1,96 @@
+"""C51 (Bellemare et al., 2017): Q-learning of a categorical distribution of returns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from rlpipe.data import Batch
+from rlpipe.envs import EnvDescription
+from rlpipe.functional import (
+    categorical_projection,
+)
+from rlpipe.model import (
+    C51DQN,
+    C51ModelSettings,
+)
+from rlpipe.policy import (
+    EpsilonGreedySettings,
+    Metrics,
+    OffPolicySettings,
+    Policy,
+    QLearnSettings,
+    TargetNetwork,
+    UpdateStep,
+    action_value,
+    best_action,
+    epsilon_greedy,
+    inspect_values,
+    network_input,
+    replay_loss,
+)
+
+
+class C51Settings(OffPolicySettings):
+    model: C51ModelSettings = Field(default_factory=C51ModelSettings)
+    learn: QLearnSettings = Field(default_factory=QLearnSettings)
+    other: EpsilonGreedySettings = Field(default_factory=EpsilonGreedySettings)
+
+
+class C51Policy(Policy[C51Settings]):
+    """C51. Its model gives logits `[batch, actions, atoms]`."""
+
+    names = ("c51",)
+    Settings = C51Settings
+    Model = C51DQN
+    action_kinds = ("discrete",)
+    explores_with = ("eps",)
+
+    def build(self) -> None:
+        support = getattr(self.model, "settings", self.settings.model)
+        self.atoms = torch.linspace(support.v_min, support.v_max, support.n_atom)
+        self.target_network = TargetNetwork(self.model)
+        self.update = UpdateStep(self.model, self.settings.learn)
+
+    def q_values(self, obs: Any) -> Tensor:
+        logits: Tensor = self.model(network_input(obs))
+        return (logits.softmax(2) * self.atoms).sum(2)
+
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        return {"action": best_action(self.q_values(inputs.obs), inputs.get("action_mask"))}
+
+    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        return {"action": epsilon_greedy(self.q_values(inputs.obs), inputs, generator)}
+
+    @torch.no_grad()
+    def target(self, batch: Batch) -> Tensor:
+        probabilities = self.target_network(network_input(batch.next_obs)).softmax(2)
+        chooser = self.q_values(batch.next_obs) if self.settings.learn.double else (probabilities * self.atoms).sum(2)
+        probabilities = action_value(probabilities, best_action(chooser, batch.get("next_action_mask")))
+        returns = self.bootstrap(batch, self.atoms.expand_as(probabilities))
+        return categorical_projection(probabilities, returns, self.atoms)
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        log_probabilities = action_value(self.model(network_input(batch.obs)), batch.action).log_softmax(1)
+        cross_entropy = -(self.target(batch) * log_probabilities).sum(1)
+        loss, priorities = replay_loss(batch, cross_entropy, cross_entropy)
+        q = (log_probabilities.detach().exp() * self.atoms).sum(1)
+        return loss, {"loss": loss, "q_value": q.mean(), **priorities}
+
+    def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
+        metrics = self.update(self.loss, data)
+        self.target_network.follow(period=self.settings.learn.target_update_freq)
+        yield metrics
+
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        return inspect_values(self.q_values(inputs.obs), inputs)
+
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        found, needed = (
+            list(self.model(network_input(inputs.obs)).shape),
+            [len(inputs), *env.actions.choices, len(self.atoms)],
+        )
+        return None if found == needed else f"it should return logits of shape {needed}, but returned {found}"

@@ -1,0 +1,91 @@
+"""Implicit quantile networks (Dabney et al., 2018): Q-learning of the whole quantile function of returns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from rlpipe.data import Batch
+from rlpipe.envs import EnvDescription
+from rlpipe.functional import (
+    quantile_huber_loss,
+)
+from rlpipe.model import (
+    IQN,
+    IQNModelSettings,
+    uniform_like,
+)
+from rlpipe.policy import (
+    EpsilonGreedySettings,
+    Metrics,
+    OffPolicySettings,
+    Policy,
+    QLearnSettings,
+    TargetNetwork,
+    UpdateStep,
+    action_value,
+    best_action,
+    epsilon_greedy,
+    inspect_values,
+    network_input,
+    q_network_problem,
+    replay_loss,
+)
+
+
+class IQNSettings(OffPolicySettings):
+    model: IQNModelSettings = Field(default_factory=IQNModelSettings)
+    learn: QLearnSettings = Field(default_factory=QLearnSettings)
+    other: EpsilonGreedySettings = Field(default_factory=EpsilonGreedySettings)
+
+
+class IQNPolicy(Policy[IQNSettings]):
+    """Its model takes observations and fractions `[batch or 1, n]`, and gives quantiles `[batch, actions, n]`."""
+
+    names = ("iqn",)
+    Settings = IQNSettings
+    Model = IQN
+    action_kinds = ("discrete", "multi_discrete")
+    explores_with = ("eps",)
+
+    def build(self) -> None:
+        count = getattr(self.model, "settings", self.settings.model).num_quantiles
+        self.midpoints = (torch.arange(count) + 0.5) / count
+        self.target_network = TargetNetwork(self.model)
+        self.update = UpdateStep(self.model, self.settings.learn)
+
+    def even_quantiles(self, network: Any, obs: Any) -> Any:
+        """Their mean is the Q-value, with none of the noise that drawn fractions would add."""
+        return network(network_input(obs), self.midpoints[None])
+
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        return {"action": best_action(self.even_quantiles(self.model, inputs.obs), inputs.get("action_mask"))}
+
+    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        return {"action": epsilon_greedy(self.even_quantiles(self.model, inputs.obs), inputs, generator)}
+
+    @torch.no_grad()
+    def target(self, batch: Batch) -> Tensor:
+        chooser = self.even_quantiles(self.model if self.settings.learn.double else self.target_network, batch.next_obs)
+        quantiles = self.target_network(network_input(batch.next_obs), batch.next_tau)
+        return self.bootstrap(batch, action_value(quantiles, best_action(chooser, batch.get("next_action_mask"))))
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        q, target = action_value(self.model(network_input(batch.obs), batch.tau), batch.action), self.target(batch)
+        loss, priorities = replay_loss(batch, quantile_huber_loss(q, target, batch.tau), target - q)
+        return loss, {"loss": loss, "q_value": q.detach().mean(), **priorities}
+
+    def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
+        like = self.midpoints.expand(len(data), -1)
+        metrics = self.update(self.loss, Batch(data, tau=uniform_like(like, rng), next_tau=uniform_like(like, rng)))
+        self.target_network.follow(period=self.settings.learn.target_update_freq)
+        yield metrics
+
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        return inspect_values(self.even_quantiles(self.model, inputs.obs), inputs)
+
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        return q_network_problem(self.even_quantiles(self.model, inputs.obs), inputs, env)

@@ -1,0 +1,124 @@
+"""Truncated quantile critics (Kuznetsov et al., 2020): SAC whose critics learn quantiles, less the highest."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from rlpipe.data import Batch
+from rlpipe.envs import EnvDescription
+from rlpipe.functional import (
+    quantile_huber_loss,
+    squashed_gaussian,
+    truncated_quantiles,
+)
+from rlpipe.model import (
+    EnsembleQAC,
+    EnsembleSettings,
+    normal_like,
+    parameters_of,
+)
+from rlpipe.policy import (
+    Metrics,
+    OffPolicySettings,
+    Policy,
+    SoftLearnSettings,
+    TargetNetwork,
+    Temperature,
+    UpdateStep,
+    ensemble_problem,
+    network_input,
+    replay_loss,
+)
+from rlpipe.utils.settings import Count, PositiveCount
+
+
+class TQCModelSettings(EnsembleSettings):
+    num_critics: PositiveCount = 2
+    num_quantiles: PositiveCount = 25
+
+
+class TQCLearnSettings(SoftLearnSettings):
+    top_quantiles_to_drop: Count = 2
+    """Against overestimation, the target leaves out this many of the highest quantiles for each critic."""
+
+
+class TQCSettings(OffPolicySettings):
+    random_collect_size: Count = 1000
+    model: TQCModelSettings = Field(default_factory=TQCModelSettings)
+    learn: TQCLearnSettings = Field(default_factory=TQCLearnSettings)
+
+    @model_validator(mode="after")
+    def _keeps_a_quantile(self) -> Self:
+        if self.learn.top_quantiles_to_drop >= self.model.num_quantiles:
+            raise ValueError("learn.top_quantiles_to_drop should be below model.num_quantiles")
+        return self
+
+
+class TQCPolicy(Policy[TQCSettings]):
+    """TQC. Its model's `critic` gives quantiles `[batch, critics, n]`."""
+
+    names = ("tqc",)
+    Settings = TQCSettings
+    Model = EnsembleQAC
+    action_kinds = ("continuous",)
+
+    def build(self) -> None:
+        learn = self.settings.learn
+        actor, critic = self.separate_networks("actor", "critic", protocol="EnsembleQAC")
+        self.target_critic, self.temperature = TargetNetwork(critic), Temperature(learn.alpha)
+        self.actor_update = UpdateStep(actor, learn, "learning_rate_policy")
+        self.critic_update = UpdateStep(critic, learn, "learning_rate_q")
+        self.alpha_update = UpdateStep(self.temperature, learn, "learning_rate_alpha", decay=False)
+        self.fixed_settings = ("learn.alpha",) if learn.auto_alpha else ()
+
+    @property
+    def networks(self) -> Any:
+        return self.model
+
+    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
+        return {"action": self.networks.actor(network_input(inputs.obs)).mean.tanh()}
+
+    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        return {"action": self.networks.actor(network_input(inputs.obs)).sample(generator).tanh()}
+
+    def soft_quantiles(self, critic: Any, obs: Any, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The quantiles of an action from the policy, with its entropy bonus; and its log-probability."""
+        policy = self.networks.actor(obs := network_input(obs))
+        action, log_prob = squashed_gaussian(policy.mean, policy.log_std, noise)
+        return critic(obs, action) - self.temperature.alpha * log_prob[:, None, None], log_prob
+
+    @torch.no_grad()
+    def target(self, batch: Batch) -> Tensor:
+        quantiles = self.soft_quantiles(self.target_critic, batch.next_obs, batch.noise)[0]
+        return self.bootstrap(batch, truncated_quantiles(quantiles, self.settings.learn.top_quantiles_to_drop))
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        q, target = self.networks.critic(network_input(batch.obs), batch.action), self.target(batch)
+        losses = torch.stack([quantile_huber_loss(each, target) for each in q.unbind(1)]).mean(0) / q.shape[2]
+        loss, priorities = replay_loss(batch, losses, (target.mean(1, keepdim=True) - q.mean(2)).abs())
+        return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
+
+    def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        quantiles, log_prob = self.soft_quantiles(self.networks.critic, batch.obs, batch.noise)
+        loss = -quantiles.mean()
+        return loss, {"policy_loss": loss, "entropy": -log_prob.mean(), "alpha": self.temperature.alpha}
+
+    def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
+        learn = self.settings.learn
+        self.temperature.follow_setting(learn)
+        metrics = self.critic_update(self.critic_loss, Batch(data, noise=normal_like(data.action, rng)))
+        metrics = self.actor_update(self.actor_loss, Batch(obs=data.obs, noise=normal_like(data.action, rng))) | metrics
+        self.temperature.adapt(self.alpha_update, learn, metrics["entropy"], -data.action.shape[1])
+        self.target_critic.follow(rate=learn.target_theta)
+        yield metrics
+
+    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
+        policy = self.networks.actor(obs := network_input(inputs.obs))
+        return {**parameters_of(policy), "value": self.networks.critic(obs, policy.mean.tanh()).mean((1, 2))}
+
+    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
+        return ensemble_problem(self.model, inputs, env)

@@ -1,0 +1,79 @@
+"""Random network distillation (Burda et al., 2019): an exploration bonus for observations that are new."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpipe import UsageError
+from rlpipe.data import Batch
+from rlpipe.functional import distillation_error
+from rlpipe.model import ObservationNormalizer, make_encoder
+from rlpipe.policy import IntrinsicRewardSettings, LearnSettings, Metrics, UpdateStep, minibatches, network_input
+
+__all__ = ["RndRewardModel"]
+
+log = logging.getLogger(__name__)
+
+_FEATURES = 32
+_MEMORY = 1000  # observations, over which the mean error is taken
+_LARGEST_BONUS = 10.0  # times the mean
+
+
+class RndRewardModel:
+    """A predictor learns a fixed random network's output, and its error is largest where the agent has not been.
+
+    `config` has the keys of `policy.intrinsic_reward`, and `obs_shape`. DI-engine's `reward_model` section works too.
+    `trainer(cfg, reward_model)` trains it, and `reward_estimator` or `OffPolicyLearner` adds its bonus to the rewards.
+    """
+
+    def __init__(self, config: Mapping[str, Any], device: str | torch.device = "cpu") -> None:
+        given = dict(config)
+        shape, weight = given.pop("obs_shape", None), given.pop("intrinsic_reward_weight", 0.01)
+        if shape is None or given.pop("intrinsic_reward_type", "add") != "add":
+            raise UsageError("RndRewardModel's config needs obs_shape, and its intrinsic_reward_type can only be add")
+        self.settings = s = IntrinsicRewardSettings.parse({"weight": weight, **given}, "reward_model")
+        if unused := sorted((s.model_extra or {}).keys() - {"type", "cfg_type"}):
+            log.warning("RndRewardModel does not use these settings: %s", ", ".join(unused))
+        self.device, self.networks = torch.device(device), nn.ModuleDict()
+        for name in ("target", "predictor"):
+            encoder, width = make_encoder(shape, encoder_hidden_size_list=s.hidden_size_list, normalize_obs=True)
+            self.networks[name] = nn.Sequential(encoder, nn.Linear(width, _FEATURES))
+        self.networks.register_buffer("mean_error", torch.zeros(()))
+        self.networks.to(self.device)
+        self._update = UpdateStep(self.networks["predictor"], LearnSettings(learning_rate=s.learning_rate))
+
+    def error(self, obs: Any) -> Tensor:
+        return distillation_error(*(self.networks[name](network_input(obs)) for name in ("predictor", "target")))
+
+    @torch.no_grad()
+    def bonus(self, batch: Batch) -> Tensor:
+        """For each row, its `next_obs`'s error over the recent mean error, times `weight`."""
+        relative = self.error(batch.next_obs) / self.networks.get_buffer("mean_error").clamp(min=1e-12)
+        return self.settings.weight * relative.clamp(max=_LARGEST_BONUS)
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        loss = self.error(batch.next_obs).mean()
+        return loss, {"rnd_loss": loss}
+
+    def learn(self, rows: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
+        """Train the predictor on fresh transitions, and yield the metrics of each update."""
+        for layer in self.networks.modules():
+            if isinstance(layer, ObservationNormalizer):
+                layer.observe(network_input(rows.next_obs))
+        epochs = (minibatches(x, self.settings.batch_size, rng) for x in repeat(rows.select("next_obs")))
+        for batch in islice(chain.from_iterable(epochs), self.settings.update_per_collect):
+            metrics, mean = self._update(self.loss, batch), self.networks.get_buffer("mean_error")
+            mean.lerp_(metrics["rnd_loss"], max(1 / self._update.steps, min(1, len(batch) / _MEMORY)))
+            yield {"rnd_loss": metrics["rnd_loss"]}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"networks": self.networks.state_dict(), "update": self._update.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.networks.load_state_dict(state["networks"])
+        self._update.load_state_dict(state["update"])
