@@ -31,6 +31,9 @@ def test_an_example_runs_to_its_end(path, monkeypatch):
         assert [row for row in runs[0].metrics if "eval_return" in row][-1]["eval_info/is_success"] > 0.9
     if path.stem == "own_env":
         assert [row for row in runs[0].metrics if "eval_return" in row][-1]["eval_info/is_success"] == 1
+    if path.stem == "self_play":
+        assert runs[0].summary["train_iter"] == 5 * runs[0].summary["env_step"] // 256, "only the player learns"
+        assert sum(row["episode_return/player"] for row in runs[0].metrics) > 0
     if path.stem == "custom_middleware":
         assert "drift" in runs[0].metrics[0]
         assert runs[0].summary["env_step"] < 100_000

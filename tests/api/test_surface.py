@@ -28,6 +28,7 @@ def test_the_bundled_algorithms_are_direct_subclasses_that_leave_devices_and_ran
 
 def test_the_manual_the_examples_and_the_algorithms_import_only_public_names():
     paths = [*ROOT.glob("examples/*.py"), *ROOT.glob("rlpipe/policy/algorithms/[!_]*.py"), ROOT / "tests" / "own.py"]
+    paths.append(ROOT / "rlpipe" / "reward_model.py")
     programs = {path: path.read_text(encoding="utf-8") for path in paths}
     programs |= {page: python_of(page) for page in PAGES}
     private = [

@@ -7,16 +7,22 @@ from rlpipe.compute.capture.captured import Captured, History
 from rlpipe.data import Batch
 from rlpipe.policy import (
     BCPolicy,
+    C51Policy,
     CQLPolicy,
+    DDPGPolicy,
     DiscreteCQLPolicy,
+    DiscreteSACPolicy,
     DQNPolicy,
     IMPALAPolicy,
     IQLPolicy,
+    IQNPolicy,
     PPGOffPolicy,
     PPOPolicy,
+    PQNPolicy,
     SACPolicy,
     TD3BCPolicy,
     TD3Policy,
+    TQCPolicy,
 )
 
 
@@ -39,6 +45,12 @@ CASES = {
     "ppo-recurrent": (PPOPolicy, {"rnn": "gru"}, {"sequence_length": 2, "epoch_per_collect": 2}),
     "sac-continuous": (SACPolicy, {}, {}),
     "td3-continuous": (TD3Policy, {"normalize_obs": True}, {}),
+    "c51": (C51Policy, {"n_atom": 5}, {}),
+    "iqn": (IQNPolicy, {"num_quantiles": 3}, {}),
+    "pqn": (PQNPolicy, {}, {"epoch_per_collect": 1}),
+    "discrete-sac": (DiscreteSACPolicy, {}, {}),
+    "ddpg-continuous": (DDPGPolicy, {}, {}),
+    "tqc-continuous": (TQCPolicy, {"num_quantiles": 4}, {}),
     "bc": (BCPolicy, {}, {}),
     "discrete-cql": (DiscreteCQLPolicy, {}, {}),
     "cql-continuous": (CQLPolicy, {}, {}),

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+import rlpipe
 from rlpipe import UsageError
 from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
+from rlpipe.config.paths import lookup
 from rlpipe.config.retired import successor
 from rlpipe.model import QAC
 
@@ -124,3 +126,29 @@ def test_a_retired_env_becomes_its_successor_with_that_shape(caplog):
 def test_only_ids_that_no_longer_run_have_a_successor():
     assert (successor("LunarLander-v2"), successor("Pendulum-v0")) == ("LunarLander-v3", "Pendulum-v1")
     assert not any(map(successor, ["CartPole-v0", "CartPole-v9", "Hopper-v4", "Maze-v0", "mine:LunarLander-v2", ""]))
+
+
+MEANINGS = [
+    ("atari", "ppo", "env_id='PongNoFrameskip-v4'", "", "env.auto_fire", True, False),
+    ("pendulum", "ppo", "", "", "policy.model.log_std_init", -0.5, 0),
+    ("cliffwalking", "dqn", "", "", "env.kwargs", {"max_episode_steps": 300}, {}),
+    ("cartpole", "dqn", "", "priority=True", "policy.other.replay_buffer.alpha", 1.2, 0.6),
+    ("pendulum", "td3", "", "learn=dict(target_theta=0.5)", "policy.learn.target_theta", 0.75, 0.5),
+    ("cartpole", "ppo", "", "collect=dict(n_episode=3)", "policy.collect.whole_episodes", True, False),
+    ("cartpole", "ppg", "", "", "policy.learn.aux_freq", 8, 5),
+    ("cartpole", "ppg_offpolicy", "", "", "policy.learn.grad_clip_type", None, "clip_norm"),
+]
+
+
+@pytest.mark.parametrize("row", MEANINGS, ids=lambda row: row[4])
+def test_a_config_means_what_it_does_in_di_engine_except_in_a_run_of_the_first_version(row):
+    *parts, key, now, before = row
+    assert lookup(cfg := compiled(*parts), key) == lookup(compile_config(cfg), key) == now
+    assert lookup(compile_config(load_config(written(*parts), {"env.compat_0_1": True})), key) == before
+
+
+def test_a_file_that_counts_episodes_collects_whole_ones():
+    path = written("cartpole", "ppo", "", "collect=dict(n_episode=3), learn=dict(epoch_per_collect=1)")
+    seen = []
+    rlpipe.train(path, steps=1, middleware=[lambda ctx: seen.append(ctx.trajectories.terminated)])
+    assert (seen[0].sum(), seen[0][-1].item()) == (3, True)

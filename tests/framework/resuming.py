@@ -94,6 +94,14 @@ ALGORITHMS = {
         "policy.model.normalize_obs": True,
         "env.env_id": "pettingzoo:mpe2.simple_speaker_listener_v4",
     },
+    "c51": {**DQN, "policy.type": "c51", "policy.priority": True, "policy.model.n_atom": 5},
+    "iqn": {**DQN, "policy.type": "iqn", "policy.model.num_quantiles": 3},
+    "pqn": {**PPO, "policy.type": "pqn", "policy.other.eps.decay": 400},
+    "discrete-sac": {"policy.type": "discrete_sac", **REPLAY},
+    "ddpg": {"policy.type": "ddpg", **REPLAY, **CONTINUOUS},
+    "tqc": {"policy.type": "tqc", **REPLAY, **CONTINUOUS, "policy.model.num_quantiles": 4},
+    "dqn-rnd": {**DQN, "policy.intrinsic_reward.weight": 0.5},
+    "ppo-rnd-async": {**PPO, "policy.intrinsic_reward.weight": 0.5, "async_mode": True},
     "own": {**DQN, "policy.type": "tests.own:Ensemble", "policy.model.encoder": "tests.own:Features"},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""

@@ -65,3 +65,8 @@ def test_the_value_loss_is_half_the_mean_squared_error_and_never_broadcasts():
 
 def test_the_expectile_loss_weighs_a_target_above_the_value_more():
     assert expectile_loss(torch.tensor([1.0, -1.0]), 0.7).tolist() == pytest.approx([0.7, 0.3])
+
+
+def test_given_fractions_weigh_the_two_sides_of_each_quantile():
+    loss = quantile_huber_loss(torch.zeros(2, 1), torch.tensor([[3.0], [-3.0]]), torch.full((2, 1), 0.9))
+    assert loss.tolist() == pytest.approx([0.9 * 2.5, 0.1 * 2.5])

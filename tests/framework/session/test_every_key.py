@@ -20,9 +20,10 @@ BASES = {
     "ppg": {**ALGORITHMS["ppg"]},
     "sac": {**ALGORITHMS["sac"]},
     "td3": {**ALGORITHMS["td3"]},
-    **{name: ALGORITHMS[name] for name in ("impala", "bc", "cql", "iql")},
+    **{name: ALGORITHMS[name] for name in ("impala", "bc", "cql", "iql", "c51", "iqn", "tqc", "mappo")},
 }
 PRIORITY, FIXED_ALPHA = {"policy.priority": True}, {"policy.learn.auto_alpha": False}
+RND = {"policy.intrinsic_reward.weight": 0.5}
 GOALS = {"env.env_id": "tests.goals:Bits", "policy.nstep": 1}
 
 # Another value for each key, perhaps with the settings without which it has no bearing.
@@ -46,6 +47,11 @@ REFUSED = {
     "policy.model.activation": "tanh",
     "policy.model.normalize_obs": True,
     "policy.model.dueling": False,
+    "policy.model.share_networks": False,
+    "policy.model.group_sizes": [5],
+    "policy.model.state_shape": [9],
+    **{f"policy.model.{key}": 3 for key in ("n_atom", "v_min", "v_max", "quantile_embedding_size", "num_critics")},
+    "policy.intrinsic_reward.hidden_size_list": ([4], RND),
     "policy.model.share_encoder": False,
     "policy.model.rnn": ("gru", {"policy.learn.sequence_length": 2}),
     "policy.model.encoder": "tests.own:Features",
@@ -75,6 +81,10 @@ EFFECTIVE = {
     "policy.precision": ("bf16", {"policy.model.encoder_hidden_size_list": [32, 32]}),
     "policy.discount_factor": 0.5,
     "policy.nstep": 2,
+    "policy.collect.whole_episodes": True,
+    "policy.collect.n_episode": (1, {"policy.collect.whole_episodes": True, "policy.collect.n_episode": 2}),
+    "policy.intrinsic_reward.weight": 0.5,
+    **{f"policy.intrinsic_reward.{key}": (2, RND) for key in ("learning_rate", "batch_size", "update_per_collect")},
     "policy.priority": True,
     "policy.her": (True, GOALS),
     "policy.other.hindsight.strategy": ("final", {**GOALS, "policy.her": True}),
@@ -112,6 +122,7 @@ EFFECTIVE = {
             "alpha": (0.05, FIXED_ALPHA),
             **dict.fromkeys(["min_q_weight", "num_actions", "beta"], 5),
             "expectile": 0.9,
+            "top_quantiles_to_drop": 0,
             "adv_norm": False,
             "double": (False, {"policy.learn.learning_rate": 0.1}),
             "ignore_done": True,
@@ -130,7 +141,7 @@ EFFECTIVE = {
 }
 # These hold no state and are read anew by each process. They change no result, or none on these envs and pipelines.
 WITHOUT_BEARING = {
-    *("exp_name", "rank_timeout", "trackers", "snapshot.enabled", "snapshot.every_seconds", "policy.collect.n_episode"),
+    *("exp_name", "rank_timeout", "trackers", "snapshot.enabled", "snapshot.every_seconds"),
     *("policy.cuda", "policy.num_threads", "policy.tape", "policy.compile", "policy.device", "policy.storage"),
     *("env.is_train", "env.noop_max", "env.auto_fire", "policy.init_from", "policy.collect.batches_ahead"),
     *(f"env.manager.{key}" for key in ("workers", "step_timeout", "reset_timeout", "max_restarts")),
