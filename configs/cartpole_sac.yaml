@@ -3,7 +3,7 @@ env: {env_id: CartPole-v1, collector_env_num: 8, stop_value: 475}
 policy:
   type: discrete_sac
   nstep: 3
-  model: {encoder_hidden_size_list: [64, 64]}
-  learn: {update_per_collect: 16, batch_size: 64, learning_rate: 1.0e-3, target_theta: 0.01}
+  model: {encoder_hidden_size_list: [128, 128]}
+  learn: {update_per_collect: 16, batch_size: 64, learning_rate: 1.0e-3, target_theta: 0.01, alpha: 0.2}
   collect: {n_sample: 64}
   eval: {evaluator: {eval_freq: 250}}

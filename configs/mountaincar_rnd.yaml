@@ -1,10 +1,10 @@
 # PPO with an exploration bonus. Without it, every step costs 1 wherever it leads, so nothing points to the flag.
-max_env_step: 200_000
+max_env_step: 400_000
 env: {env_id: MountainCar-v0, collector_env_num: 8}
 policy:
   type: ppo
   recompute_adv: false
-  intrinsic_reward: {weight: 0.2, update_per_collect: 2}
+  intrinsic_reward: {weight: 0.1, update_per_collect: 2}
   model:
     encoder_hidden_size_list: [64, 64]
     activation: tanh

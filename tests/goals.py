@@ -11,7 +11,7 @@ def goal_space(part):
     return spaces.Dict(observation=part, achieved_goal=part, desired_goal=part)
 
 
-class Bits(BitFlipping):
+class FourBits(BitFlipping):
     def __init__(self):
         super().__init__(bits=4)
 

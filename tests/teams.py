@@ -123,4 +123,12 @@ class Roles(Roster):
         return float(action == int(agent[-1]))
 
 
+class Comings(Roles):
+    def __init__(self):
+        super().__init__([(0, 7), (0, 3), (2, 7)], [1, 1, 1])
+
+    def observe(self, agent):
+        return self.rng.random(1, np.float32)
+
+
 parallel_env = Motley

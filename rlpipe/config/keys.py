@@ -1,6 +1,6 @@
 """Telling a mistyped key from one that the user means."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,7 +55,7 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
                 del section[key]
         elif (near := nearest(key, siblings)) and (prefix or _is_slip(key, section[key], near, schema)):
             findings.errors.append(f"{path} is not a setting; did you mean {path.removesuffix(key)}{near}?")
-        elif homes := [each for each in known if each.rpartition(".")[2] == key]:
+        elif homes := homes_of(key, known):
             if key not in _ADDED_LATER:
                 findings.errors.append(f"{path} is in the wrong section; move it to {' or '.join(homes)}")
             elif prefix != "policy.model" and (prefix or not isinstance(section[key], dict)):
@@ -65,6 +65,12 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
         elif prefix and prefix != "policy.model":  # the model's keys are for whichever model is built from them
             findings.unused.append(path)
     return findings
+
+
+def homes_of(key: str, known: Iterable[str]) -> list[str]:
+    """The dotted keys that end in `key`. RND's, which repeat the policy's names, are seldom the ones meant."""
+    homes = [each for each in known if each.rpartition(".")[2] == key]
+    return [each for each in homes if ".intrinsic_reward." not in each] or homes
 
 
 def schema_keys(schema: type[Settings], prefix: str = "") -> Iterator[str]:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable
 
-from rlpipe.config.keys import nearest
+from rlpipe.config.keys import homes_of, nearest
 from rlpipe.utils.errors import UsageError
 
 
@@ -18,7 +18,7 @@ def check_keywords(
             continue
         if near := nearest(name, known):
             fix = f"did you mean {near}?"
-        elif homes := [key for key in settings if name in (key, key.rpartition(".")[2])]:
+        elif homes := [name] if name in settings else homes_of(name, settings):
             fix = f"move it to overrides, as {' or '.join(homes)}"
         else:
             fix = f"it takes {', '.join(known)}"

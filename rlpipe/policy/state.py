@@ -130,7 +130,9 @@ class PolicyState:
         for found in self._walk() if device != CPU else ():
             if isinstance(found.value, nn.Module):
                 found.value.to(device)
-            elif isinstance(found.value, Tensor):
+            elif type(found.value) is Tensor and not found.value.requires_grad and isinstance(found.holder, dict):
+                found.holder[found.key] = found.value.to(device)
+            elif isinstance(found.value, Tensor):  # in place, since an optimiser may hold it too
                 found.value.data = found.value.data.to(device)
 
     def check(self, steps: Sequence[object]) -> None:

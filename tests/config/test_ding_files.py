@@ -130,7 +130,7 @@ def test_only_ids_that_no_longer_run_have_a_successor():
 
 MEANINGS = [
     ("atari", "ppo", "env_id='PongNoFrameskip-v4'", "", "env.auto_fire", True, False),
-    ("pendulum", "ppo", "", "", "policy.model.log_std_init", -0.5, 0),
+    ("pendulum", "ppo", "", "action_space='continuous'", "policy.model.log_std_init", -0.5, 0),
     ("cliffwalking", "dqn", "", "", "env.kwargs", {"max_episode_steps": 300}, {}),
     ("cartpole", "dqn", "", "priority=True", "policy.other.replay_buffer.alpha", 1.2, 0.6),
     ("pendulum", "td3", "", "learn=dict(target_theta=0.5)", "policy.learn.target_theta", 0.75, 0.5),

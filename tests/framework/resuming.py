@@ -59,7 +59,7 @@ ALGORITHMS = {
     "td3": {"policy.type": "td3", **REPLAY, **CONTINUOUS, "policy.learn.actor_update_freq": 3},
     "dqn-priorities-quantiles": {**DQN, "policy.priority": True, "policy.model.num_quantiles": 3},
     "dqn-masks": {**DQN, "env.env_id": "Taxi-v4", "env.kwargs.max_episode_steps": 30},
-    "dqn-hindsight": {**DQN, "policy.nstep": 1, "policy.her": True, "env.env_id": "tests.goals:Bits"},
+    "dqn-hindsight": {**DQN, "policy.nstep": 1, "policy.her": True, "env.env_id": "tests.goals:FourBits"},
     "sac-hindsight-on-device": {
         **REPLAY,
         "policy.type": "sac",
@@ -87,7 +87,7 @@ ALGORITHMS = {
     "iql": {"policy.type": "iql", **RECORDED, **CONTINUOUS, "policy.storage": "device"},
     "td3bc": {"policy.type": "td3bc", **RECORDED, **CONTINUOUS},
     "dqn-with-dataset": {**DQN, "policy.dataset": "data.npz", "policy.priority": True},
-    "mappo": {**PPO, "policy.type": "mappo", "env.env_id": "pettingzoo:tests.teams", "policy.learn.batch_size": 32},
+    "mappo": {**PPO, "policy.type": "mappo", "env.env_id": "tests.teams:Comings", "policy.learn.batch_size": 32},
     "ippo-particles": {
         **PPO,
         "policy.type": "ippo",

@@ -19,7 +19,7 @@ from rlpipe.envs.spaces.observations import observation_codec
 from rlpipe.framework.middleware import HindsightReplay
 from tests.framework.resuming import ALGORITHMS, config
 from tests.framework.router.helpers import LOOPBACK
-from tests.goals import Bits, goal_space
+from tests.goals import FourBits, goal_space
 
 HER = {**ALGORITHMS["dqn-hindsight"], "max_env_step": 96, "snapshot.every_seconds": None}
 
@@ -173,8 +173,8 @@ def test_the_env_gets_goals_as_it_made_them(space):
 def test_rewards_that_the_env_would_not_compute_give_one_warning(caplog):
     rlpipe.train(config(HER))
     assert "compute_reward" not in caplog.text
-    rlpipe.train(config(HER), env=lambda: gymnasium.wrappers.TransformReward(Bits(), lambda reward: 2 * reward))
-    assert caplog.text.count("Bits's compute_reward gives -1.0 for a step that recorded -2.0") == 1
+    rlpipe.train(config(HER), env=lambda: gymnasium.wrappers.TransformReward(FourBits(), lambda reward: 2 * reward))
+    assert caplog.text.count("FourBits's compute_reward gives -1.0 for a step that recorded -2.0") == 1
 
 
 def test_an_episode_that_never_ends_gives_a_warning(caplog, monkeypatch):
@@ -186,11 +186,11 @@ def test_an_episode_that_never_ends_gives_a_warning(caplog, monkeypatch):
         assert caplog.text.count("give Count a time limit") == warnings
 
 
-class Unpaid(Bits):
+class Unpaid(FourBits):
     compute_reward = None
 
 
-class Uneven(Bits):
+class Uneven(FourBits):
     def __init__(self):
         super().__init__()
         self.observation_space["achieved_goal"] = spaces.Box(0, 1, (4,))
@@ -198,7 +198,7 @@ class Uneven(Bits):
 
 
 def many(num_envs):
-    return gymnasium.vector.SyncVectorEnv([Bits] * num_envs)
+    return gymnasium.vector.SyncVectorEnv([FourBits] * num_envs)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ PONG = {
 KILLED = {
     **{name: ([changes], 1) for name, changes in ALGORITHMS.items()},
     "dqn-workers": ([DQN, WORKERS], 1),
+    "mappo-mixed-workers": ([ALGORITHMS["mappo"], WORKERS, {"env.env_id": "pettingzoo:tests.teams"}], 1),
     "dqn-lander": ([DQN, LANDER], 1),
     "ppo-lander-workers": ([PPO, LANDER, WORKERS], 1),
     "ppo-hopper": ([PPO, HOPPER], 1),

@@ -12,7 +12,6 @@ DIALECT = "ding_types"
 """A key that loading leaves for compiling, with the types that `create_config` gave."""
 
 _PPG = {"learn.learning_rate": 1e-3, "learn.entropy_weight": 0.01, "learn.aux_freq": 8, "learn.grad_clip_value": 10}
-_DEFAULTS: dict[str, dict[str, Any]] = {"ppo": {"model.log_std_init": -0.5}, "ppg": _PPG}
 _ENV_DEFAULTS: dict[str, dict[str, Any]] = {
     "atari": {"auto_fire": True},
     "cliffwalking": {"kwargs.max_episode_steps": 300},
@@ -29,9 +28,14 @@ def follow_meanings(config: dict[str, Any]) -> None:
     if not types or lookup(config, "env.compat_0_1"):
         return
     kind = types["policy"]
-    for section, defaults in (("policy", _DEFAULTS.get(kind)), ("env", _ENV_DEFAULTS.get(str(types.get("env"))))):
-        for key, value in (defaults or {}).items():
+    for section, defaults in (
+        ("policy", _PPG if kind == "ppg" else {}),
+        ("env", _ENV_DEFAULTS.get(str(types.get("env")), {})),
+    ):
+        for key, value in defaults.items():
             fill(config, f"{section}.{key}", value)
+    if kind == "ppo" and lookup(config, "policy.action_space") in ("continuous", "hybrid"):
+        fill(config, "policy.model.log_std_init", -0.5)
     if kind == "ppg_offpolicy" and not has(config, "policy.learn.grad_clip_type"):
         assign(config, "policy.learn.grad_clip_type", None)
     if lookup(config, "policy.collect.n_episode") and not lookup(config, "policy.collect.n_sample"):

@@ -33,7 +33,7 @@ def recorded_env(dataset: Dataset) -> dict[str, Any]:
         except ImportError as error:
             raise UsageError(str(error)) from None
         section["env_id"] = name if module.partition(".")[0] == "ale_py" else settings.env_id
-    elif module and not _is_subclass(f"{module}:{name}", gymnasium.Env):
+    elif module and not _is_subclass(f"{module}:{name.removesuffix('()')}", gymnasium.Env):
         raise UsageError("it is neither a registered id nor a subclass of gymnasium.Env")
     for entry in settings.wrappers:
         wrapper = entry if isinstance(entry, str) else next(iter(entry), "")

@@ -13,7 +13,7 @@ from rlpipe.framework.router import secret
 
 def resolved(address: str) -> list[str]:
     """Each address that a host name stands for, IPv4 first. NNG would try only one, which nobody may listen on."""
-    if parts := re.fullmatch(r"tcp://([^\[\]]+):(\d+)", address):
+    if parts := re.fullmatch(r"tcp://(?![\d.]+:)([^\[\]]+):(\d+)", address):
         with suppress(OSError, UnicodeError):  # NNG goes on trying the name
             found = sorted(socket.getaddrinfo(parts[1], None, type=socket.SOCK_STREAM), key=lambda each: each[0])
             return list(dict.fromkeys(tcp_url(str(each[4][0]), int(parts[2])) for each in found))

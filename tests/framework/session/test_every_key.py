@@ -24,7 +24,7 @@ BASES = {
 }
 PRIORITY, FIXED_ALPHA = {"policy.priority": True}, {"policy.learn.auto_alpha": False}
 RND = {"policy.intrinsic_reward.weight": 0.5}
-GOALS = {"env.env_id": "tests.goals:Bits", "policy.nstep": 1}
+GOALS = {"env.env_id": "tests.goals:FourBits", "policy.nstep": 1}
 
 # Another value for each key, perhaps with the settings without which it has no bearing.
 REFUSED = {
