@@ -3,7 +3,7 @@ BIN := .venv/bin
 LOWEST ?= .venv-lowest
 EXTRAS := atari box2d data legacy mlflow mujoco onnx pettingzoo report search video wandb
 
-.PHONY: demo test test-slow test-wheel test-lowest test-gpu test-cluster check install
+.PHONY: demo docs test test-slow test-wheel test-lowest test-gpu test-cluster check install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
@@ -37,6 +37,9 @@ test-gpu: install
 
 test-cluster: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/cluster/run
+
+docs: install
+	$(BIN)/mkdocs build
 
 check: install
 	$(BIN)/ruff check .

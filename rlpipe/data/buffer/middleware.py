@@ -1,7 +1,7 @@
 """The bundled buffer middleware."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,10 @@ from rlpipe.data.columns import Rows
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.lazy import lazy_exports
 
-__all__ = ["PriorityExperienceReplay", "PriorityReplay", "sample_range_view", "use_time_check"]  # noqa: F822
+if TYPE_CHECKING:
+    from rlpipe.ding.middleware import PriorityExperienceReplay
+
+__all__ = ["PriorityExperienceReplay", "PriorityReplay", "sample_range_view", "use_time_check"]
 __getattr__ = lazy_exports(__name__, {"rlpipe.ding.middleware": ["PriorityExperienceReplay"]})
 
 
