@@ -25,7 +25,7 @@ _LARGEST_BONUS = 10.0  # times the mean
 
 
 class RndRewardModel:
-    """A predictor learns a fixed random network's output, and its error is largest where the agent has not been.
+    """Random network distillation (RND): an intrinsic reward from the error in predicting a fixed random network.
 
     `config` has the keys of `policy.intrinsic_reward`, and `obs_shape`. DI-engine's `reward_model` section works too.
     `trainer(cfg, reward_model)` trains it, and `reward_estimator` or `OffPolicyLearner` adds its bonus to the rewards.
@@ -48,15 +48,17 @@ class RndRewardModel:
         self._update = UpdateStep(self.networks["predictor"], LearnSettings(learning_rate=s.learning_rate))
 
     def error(self, obs: Any) -> Tensor:
+        """The predictor's mean squared error for each observation, as `[batch]`."""
         return distillation_error(*(self.networks[name](network_input(obs)) for name in ("predictor", "target")))
 
     @torch.no_grad()
     def bonus(self, batch: Batch) -> Tensor:
-        """For each row, its `next_obs`'s error over the recent mean error, times `weight`."""
+        """Each row's intrinsic reward: `weight` times the ratio of `next_obs`'s error to the mean, capped at 10."""
         relative = self.error(batch.next_obs) / self.networks.get_buffer("mean_error").clamp(min=1e-12)
         return self.settings.weight * relative.clamp(max=_LARGEST_BONUS)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The predictor's mean error on `batch.next_obs`, and the metric `rnd_loss`."""
         loss = self.error(batch.next_obs).mean()
         return loss, {"rnd_loss": loss}
 
@@ -72,8 +74,10 @@ class RndRewardModel:
             yield {"rnd_loss": metrics["rnd_loss"]}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of both networks and of the optimiser."""
         return {"networks": self.networks.state_dict(), "update": self._update.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self.networks.load_state_dict(state["networks"])
         self._update.load_state_dict(state["update"])

@@ -1,4 +1,4 @@
-"""The object that decides how one policy's tensors are computed."""
+"""The compute backend of a policy: device, precision, threads and capture."""
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
@@ -49,7 +49,7 @@ class Step(Protocol):
 
 
 class Target(Protocol):
-    """What it knows of a target network."""
+    """What a `Compute` needs of a target network."""
 
     def copy_source(self) -> None: ...
 
@@ -71,7 +71,7 @@ class Compute:
         self.steps: list[Step] = []
         self.targets: list[Target] = []
         self.period: object = None
-        """While this is one object, nothing but rlpipe's own code runs, so each guard need look only once."""
+        """A token for an `undisturbed` block. While it is unchanged no user code runs, so each guard checks once."""
 
         self.layers = [] if model is None else list(model.modules())
         self._layers_guard = Guard() if model is None else Guard.on_layers(model)
@@ -107,7 +107,7 @@ class Compute:
 
     @staticmethod
     def active() -> "Compute":
-        """That of the policy whose `build` or `learn` is running, or else one that runs plain torch."""
+        """The backend of the policy whose `build` or `learn` is running, or else one that runs plain torch."""
         return _active.get(None) or Compute()
 
     def activating(self, function: Callable[[], T]) -> T:
@@ -277,7 +277,7 @@ _active: ContextVar[Compute] = ContextVar("compute")
 
 
 def _code(function: Any) -> Hashable:
-    """What stays the same when a method is bound anew, or a lambda or a partial is made anew."""
+    """A key for `function` that is the same for each new bound method, lambda or partial of the same code."""
     while isinstance(function, partial):
         function = function.func
     function = getattr(function, "__wrapped__", function)

@@ -32,7 +32,7 @@ def choose_device(name: str | None, cuda: bool) -> torch.device:
 
 
 def _own_gpu() -> int:
-    """The one that the program has chosen, or else one by turns for the processes of a job."""
+    """The GPU index that the program has set, or else one assigned round-robin to this machine's processes."""
     return torch.cuda.current_device() or index_on_machine() % torch.cuda.device_count()
 
 

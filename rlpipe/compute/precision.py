@@ -37,7 +37,7 @@ def cast_hidden_layers(model: nn.Module, bf16: bool) -> list[str]:
 
 
 def _is_hidden(parent: nn.Module, layer: Any, later: list[nn.Module]) -> bool:
-    """Whether, by what follows it in its container, its result goes on to another layer and is no output."""
+    """Whether `layer` is a hidden layer rather than an output, judged by the layers after it in its container."""
     if type(parent) is nn.Sequential:
         return any(isinstance(each, (*_WEIGHTED, *_NEVER_LAST)) for each in later)
     if isinstance(layer, nn.Conv2d):

@@ -23,7 +23,7 @@ class Schedule:
         self._latest = 1.0
 
     def factor(self, settings: UpdateSettings, update: int) -> float:
-        """For the update of that number, counted from 1."""
+        """The learning-rate multiplier for update number `update`, counted from 1."""
         kind, warmup, progress = settings.lr_schedule, settings.lr_warmup, 1 - self.remaining
         if kind == "cosine":
             factor = (1 + math.cos(math.pi * progress)) / 2
@@ -40,7 +40,7 @@ class Schedule:
         return {"learning_rate": settings.learning_rate * self._latest} if changes else {}
 
     def follow_kl(self, settings: UpdateSettings, updates: Sequence[Mapping[str, Tensor]]) -> None:
-        """Slow down above twice the target KL divergence, and speed up below half of it (Rudin et al., 2022)."""
+        """Lower the learning rate above twice the target KL divergence; raise it below half (Rudin et al., 2022)."""
         divergences = [float(metrics["approx_kl"]) for metrics in updates if "approx_kl" in metrics]
         if not divergences:
             raise UsageError(

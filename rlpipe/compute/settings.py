@@ -55,20 +55,22 @@ class ParamGroup(Settings):
     model_config = ConfigDict(extra="forbid")
 
     params: str
-    """A submodule or a parameter of the model, by name, or a pattern such as `*.bias`."""
+    """The parameters in this group: the name of a submodule or a parameter, or a pattern such as `*.bias`."""
     learning_rate: NonNegative | None = None
     weight_decay: NonNegative | None = None
 
 
 class UpdateSettings(Settings):
+    """The optimiser, learning-rate and gradient-clipping keys of `policy.learn`."""
+
     batch_size: PositiveCount = 64
     """Transitions in one gradient update, on each rank."""
     learning_rate: Positive = 1e-3
     """The optimiser's learning rate, before any schedule."""
     lr_schedule: Literal["constant", "linear", "cosine", "kl"] = "constant"
-    """`linear` and `cosine` take the learning rate to 0 at `max_env_step`. `kl` adapts it to meet `lr_target_kl`."""
+    """Learning-rate schedule: `linear` and `cosine` anneal to 0 at `max_env_step`; `kl` adapts to `lr_target_kl`."""
     lr_warmup: NonNegative = 0
-    """Gradient updates over which the learning rate rises from 0. Below 1, a fraction of `max_env_step`."""
+    """Learning-rate warm-up from 0, in gradient updates. A value below 1 is a fraction of `max_env_step`."""
     lr_target_kl: Positive = 0.01
     """With `lr_schedule: kl`, the mean KL divergence that an iteration's updates aim for."""
     optimizer: Annotated[str, BeforeValidator(_optimizer_name)] = "adam"
@@ -82,7 +84,7 @@ class UpdateSettings(Settings):
     weight_decay: NonNegative = 0.0
     """Weight decay of the networks: an L2 penalty added to the gradient, or decoupled with `adamw`."""
     grad_clip_type: GradClipType = "clip_norm"
-    """Clip the gradient by its norm, by each of its values, or not at all."""
+    """Gradient clipping: by global norm (`clip_norm`), by element (`clip_value`), or none (null)."""
     grad_clip_value: Positive = 10.0
     """Largest gradient norm, or largest gradient value with `clip_value`."""
 

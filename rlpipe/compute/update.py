@@ -24,7 +24,7 @@ Loss = Callable[[Batch], tuple[Tensor, Metrics]]
 
 
 class UpdateStep:
-    """Backward, gradient averaging across ranks, clipping and the optimiser's step, for the parameters of `module`.
+    """One gradient update of `module`: backward pass, averaging across ranks, clipping and optimiser step.
 
     `settings` is the config's `policy.learn`. `learning_rate` takes the place of its rate: a number, or the name of
     another of its keys. With `decay=False` there is no weight decay, as suits a temperature or a multiplier.
@@ -47,11 +47,11 @@ class UpdateStep:
             raise UsageError(f"{type(module).__name__} needs trainable parameters, all of them float32")
         if isinstance(learning_rate, str) and not hasattr(settings, learning_rate):
             raise UsageError(
-                f"UpdateStep is to use policy.learn.{learning_rate}, which is no setting; add it to the schema"
+                f"UpdateStep names policy.learn.{learning_rate}, which is not a setting; add it to the schema"
             )
         self.module, self._settings, self._learning_rate, self._decays = module, settings, learning_rate, decay
         self.steps = 0
-        """The number of updates made."""
+        """The number of gradient updates so far."""
         self.groups_used: set[int] = set()
         """The indices of the entries of `param_groups` that name some of its parameters."""
         self._optimizer = self._make_optimizer()
@@ -105,7 +105,7 @@ class UpdateStep:
         self._known = {}
         self._arrange()
 
-    # What is taped.
+    # These methods are taped.
 
     def _step(self, loss: Loss, batch: Batch) -> Metrics:
         return self._differentiate(loss, batch) | self._descend(None, batch)
@@ -138,7 +138,7 @@ class UpdateStep:
             grad.clamp_(-settings.grad_clip_value, settings.grad_clip_value)
         return norm
 
-    # What is not.
+    # These methods are not taped.
 
     def _evaluate(self, loss: Loss, batch: Batch) -> Tensor:
         value = self._backward(loss, batch)[0].detach().clone()
@@ -147,7 +147,7 @@ class UpdateStep:
         return _average(value)
 
     def _rates_and_decays(self) -> list[tuple[float, float]]:
-        """For each entry of `param_groups`, and last for all other parameters."""
+        """The learning rate and weight decay of each entry of `param_groups`, and last of all other parameters."""
         settings, own = self._settings, self._learning_rate
         rate = _or(getattr(settings, own) if isinstance(own, str) else own or None, settings.learning_rate)
         decay = settings.optimizer_kwargs.get("weight_decay", settings.weight_decay)
@@ -221,6 +221,6 @@ def _detached(metrics: Metrics) -> Metrics:
 
 
 def _average(tensor: Tensor) -> Tensor:
-    """Over all ranks, in place."""
+    """Average a tensor over all ranks, in place."""
     ranks = get_world_size()
     return tensor if ranks == 1 else sum_over_ranks(tensor).div_(ranks)

@@ -69,16 +69,19 @@ class Batch:
         return f"Batch({', '.join(fields)})"
 
     def keys(self) -> KeysView[str]:
+        """The field names."""
         return self._fields.keys()
 
     def items(self) -> ItemsView[str, Any]:
+        """The `(name, value)` pairs of the fields."""
         return self._fields.items()
 
     def get(self, name: str, default: Any = None) -> Any:
+        """The field `name`, or `default` if there is none."""
         return self._fields.get(name, default)
 
     def select(self, *names: str) -> "Batch":
-        """A batch of those of the named fields that this one has. The arrays are shared."""
+        """A batch with only the named fields, skipping any that are missing. The arrays are shared."""
         return Batch({name: self._fields[name] for name in names if name in self._fields})
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":

@@ -14,7 +14,7 @@ Rows = NDArray[np.int64]
 
 
 def like(column: Any, values: Any) -> Any:
-    """`values` where `column` lives: in NumPy, or on its device."""
+    """Convert `values` to match `column`: a NumPy array, or a tensor on its device."""
     if type(column) is np.ndarray:
         return values if type(values) is np.ndarray else to_arrays(values)
     return sys.modules["torch"].as_tensor(values).to(column.device, non_blocking=not holds_tensors(values))

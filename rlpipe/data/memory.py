@@ -1,4 +1,4 @@
-"""Refusing a replay buffer or a rollout that cannot fit in memory.
+"""Checks that a replay buffer or a rollout fits in memory.
 
 The system hands out pages only as they are written, so without this a run would be killed hours in, with no message.
 The estimates are lower bounds: what they refuse cannot fit, whatever else is running.
@@ -31,7 +31,7 @@ def check_replay_fits(capacity: int, obs: Any = None, next_obs: Any = None) -> N
 
 
 def check_rollout_fits(steps: int, envs: int, obs: Any) -> None:
-    """It holds each observation twice: as `obs` and as `next_obs`."""
+    """Raise if a rollout cannot fit in memory. It holds each observation twice: as `obs` and as `next_obs`."""
     row = _ROW + 2 * sum(leaf.nbytes for _, leaf in leaves(obs))
     _require(steps * envs * row, f"A rollout of {steps * envs:,} transitions", "policy.collect.n_sample")
 

@@ -46,5 +46,6 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
         _ = self.description.observations, self.description.masked  # refuse an unsupported space now
 
     def close(self) -> None:
+        """Close the env. A `sys.exit` inside it becomes a `RunError`."""
         with no_exit(f"While closing, {self.description.name}"):
             super().close()

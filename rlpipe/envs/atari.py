@@ -49,7 +49,9 @@ class AtariEnv(gymnasium.Env[Array, Any]):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}  # noqa: RUF012
+    """Gymnasium's metadata: the render modes and the frame rate."""
     render_mode = "rgb_array"
+    """Always `rgb_array`."""
 
     def __init__(self, cfg: Mapping[str, Any] | EnvSettings) -> None:
         self.settings = settings = EnvSettings.parse(cfg, "env")
@@ -73,6 +75,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
             self._start_screen = self._ale.getScreenGrayscale()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
+        """Start a new game, or continue the current one after a lost life if `seed` is None."""
         if seed is not None or not self.game.goes_on:
             self._new_game(seed)
         self.game.goes_on = False
@@ -80,6 +83,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         return self._stack, {"lives": self._lives}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        """Repeat `action` for four frames, and return Gymnasium's five values. `info` has `lives`."""
         ale, game = self._ale, self.game
         reward = self._hold(self._actions[action])
         lives = ale.lives()
@@ -97,6 +101,7 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         return self._stack, float(reward), terminated, truncated, {"lives": lives}
 
     def render(self) -> Any:
+        """The current screen, as a full-size RGB array."""
         return self._ale.getScreenRGB()
 
     def _new_game(self, seed: int | None) -> None:

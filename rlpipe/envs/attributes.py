@@ -1,4 +1,4 @@
-"""Reading, setting and calling an env's attributes, and the log from which those changes are made again."""
+"""Getting, setting and calling env attributes, with a log that replays the changes after a resume or restart."""
 
 import copy
 import logging
@@ -119,7 +119,7 @@ class ChangeLog:
         self.requests = kept[::-1]
 
     def shift(self, steps: int | None) -> None:
-        """Count the steps from a later one, or with None from a reset."""
+        """Renumber the changes' steps relative to `steps`. With None, mark them all as made before the reset."""
         self.requests = [replace(x, step=-1 if steps is None else x.step - steps) for x in self.requests]
 
     def _savable(self, requests: list[Request]) -> Iterator[Request]:

@@ -16,6 +16,7 @@ class FreshWorld(gymnasium.Wrapper[Any, Any, Any, Any]):
     """
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Replace the Box2D world, then reset the env."""
         walker: Any = self.env.unwrapped
         walker._destroy()
         walker.world = type(walker.world)(gravity=tuple(walker.world.gravity))

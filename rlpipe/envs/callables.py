@@ -106,7 +106,7 @@ def call_factory(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)[1:]
         where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        fix = "mend it" if frames else "its arguments come from env.kwargs"
+        fix = "fix that error" if frames else "its arguments come from env.kwargs"
         raise UsageError(
             f"The env {env_id}, called with {kwargs or 'no arguments'}, raised {error!r}{where}; {fix}"
         ) from error

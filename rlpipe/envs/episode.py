@@ -22,7 +22,7 @@ class Episode(NamedTuple):
 
 
 class EpisodeWithInfo(Episode):
-    """Still a pair, since programs unpack episodes."""
+    """An `Episode` with `info`. It stays a 2-tuple, since programs unpack episodes."""
 
     _info: Mapping[str, float]
 

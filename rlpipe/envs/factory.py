@@ -38,7 +38,7 @@ _EXTRAS = {"Box2D": "box2d", "MuJoCo": "mujoco"}  # as Gymnasium names what is m
 
 
 def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
-    """Make one env in this process. One that is meant for workers is tried in a worker first, which can be killed."""
+    """Make one env in this process. An env meant for workers is first tried in one, which can be killed if it hangs."""
     settings = EnvSettings.parse(cfg := with_callable(cfg), "env")
     if settings.manager.type == "subprocess" or settings.manager.max_restarts:
         with closing(SubprocessEnvManager([partial(_make_single, cfg)], cfg.get("manager"))) as trial:
@@ -57,14 +57,14 @@ def trial_env(cfg: Mapping[str, Any]) -> Iterator[EnvDescription]:
 
 
 def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) -> EnvManager:
-    """The manager that `env.manager.type` names. Only for `training` do Atari envs clip rewards and end at a life."""
+    """Make the manager that `env.manager.type` names. `training` turns on Atari's reward clipping and episodic life."""
     manager = _manager({**with_callable(cfg), "is_train": training}, count, training)
     manager.configure(EnvSettings.parse(cfg, "env"))
     return manager
 
 
 def with_callable(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The section with its callable found here, since a worker has neither the script nor the notebook."""
+    """Resolve the `env` section's callable in this process, since a worker has neither the script nor the notebook."""
     settings = EnvSettings.parse(cfg, "env")
     if settings.env_id is None:
         return cfg
@@ -109,7 +109,7 @@ def _make_single(cfg: Mapping[str, Any]) -> EnvAdapter:
     wrappers = _wrappers(settings)
     if has_only_vector_form(settings):
         raise UsageError(
-            f"{settings.env_id} has only a vector form, so it cannot run or be filmed as a single env; "
+            f"{settings.env_id} has only a vector form, so it cannot run or record video as a single env; "
             "set env.manager.type to vector"
         )
     if is_atari(settings):
@@ -163,7 +163,7 @@ def _for_vector(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def _making(settings: EnvSettings) -> Iterator[str]:
-    """Yield an id that Gymnasium can find, and explain its refusals."""
+    """Yield an id that Gymnasium can find, and turn Gymnasium's errors into `UsageError`s."""
     if settings.env_id is None:
         raise UsageError("env.env_id is missing; set it to a Gymnasium id such as CartPole-v1, or pass --env")
     if settings.frame_stack not in (None, 1):

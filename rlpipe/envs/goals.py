@@ -1,4 +1,4 @@
-"""What a goal env would have paid, had its goal been another."""
+"""Recomputing a goal-conditioned env's rewards and terminations, for hindsight experience replay (HER)."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,13 +14,13 @@ from rlpipe.utils.errors import UsageError
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 OF_THE_OLD_GOAL = ("is_success", "success")
-"""Keys of `info` that would be false of a new goal, so the env's methods do not get them."""
+"""Keys of `info` that are stale once a goal is relabelled, so the env's methods do not get them."""
 
 Infos = list[dict[str, float]]
 
 
 class GoalTask:
-    """Calls an env's `compute_reward` and `compute_terminated` on goals as a network gets them."""
+    """Calls an env's `compute_reward` and `compute_terminated` on encoded goals."""
 
     def __init__(self, env: Any) -> None:
         description = getattr(env, "description", env)  # which leaves out what `env.obs_keys` does
@@ -62,7 +62,7 @@ class GoalTask:
         return reward
 
     def terminations(self, achieved: Array, desired: Array, infos: Infos) -> Array:
-        """Whether the goals end the episode in each row. They never do if the env has no method that says."""
+        """Whether each row terminates under these goals. All false if the env has no `compute_terminated`."""
         with self._explaining("compute_terminated", "one row at a time"):
             try:
                 if self._terminated:

@@ -10,7 +10,7 @@ from rlpipe.utils.signals import Stopped
 
 
 class _Expired(BaseException):
-    """Not an `Exception`, which an env's loop of retries would catch."""
+    """Raised on a timeout. It is not an `Exception`, which an env's retry loop would catch."""
 
 
 def exit_error(who: str, request: SystemExit) -> BaseException:

@@ -31,11 +31,12 @@ class ScaleImages(gymnasium.ObservationWrapper[Any, Any, Any]):
         self.observation_space = _scaled_space(env.observation_space)
 
     def observation(self, observation: Any) -> Any:
+        """Scale the images in one observation to [0, 1]."""
         return _scaled(self.env.observation_space, self.observation_space, observation)
 
 
 def warn_of_unscaled_images(env: EnvDescription, normalized: bool) -> None:
-    """`normalized` says that the model normalises its vectors, which a Box of rank 2 or 4 is flattened to."""
+    """Warn of images that reach the network unscaled. With `normalized`, flattened ones (rank 2 or 4) are exempt."""
     images = [image for image in _unscaled(env.observation_space) if len(image.shape) == 3 or not normalized]
     if images:
         log.warning(

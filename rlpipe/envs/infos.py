@@ -24,7 +24,7 @@ _FOLDS: dict[str, Callable[[Array, Array], Array]] = {
 
 
 def read_infos(infos: Sequence[Mapping[str, Any]], keys: Iterable[str], any_ended: bool) -> Columns:
-    """From the infos of single envs."""
+    """Read `keys` from the infos of single envs, as one array per key."""
     columns = {key: np.array([_number(key, info.get(key)) for info in infos]) for key in keys}
     if any_ended and SUCCESS not in columns and any(info and SUCCESS in info for info in infos):
         try:
@@ -37,7 +37,7 @@ def read_infos(infos: Sequence[Mapping[str, Any]], keys: Iterable[str], any_ende
 def read_batched(
     info: Mapping[str, Any], keys: Iterable[str], over: Any, like: Callable[[Any], Any], where: Callable[..., Any]
 ) -> Columns:
-    """From a vector env's info, in NumPy or in torch. `over` flags the envs that have ended, in that library."""
+    """Read `keys` from a vector env's info, in NumPy or torch. `over` flags the envs whose episode has ended."""
     final = info["final_info"] if isinstance(info.get("final_info"), Mapping) else None
 
     def column(source: Mapping[str, Any], key: str) -> Any:
@@ -61,7 +61,7 @@ def read_batched(
 
 
 def join_columns(parts: Sequence[Columns], sizes: Sequence[int]) -> Columns:
-    """Those of all envs, from those of consecutive groups of them."""
+    """Concatenate the info columns of consecutive groups of envs."""
     keys = dict.fromkeys(key for part in parts for key in part)
     blanks = [np.full(size, np.nan) for size in sizes] if keys else []
     return {key: np.concatenate([x.get(key, blank) for x, blank in zip(parts, blanks, strict=True)]) for key in keys}
@@ -90,7 +90,7 @@ class Tally:
             self.totals[key][indices], self.counts[key][indices] = np.nan, 0
 
     def info_of(self, index: int) -> dict[str, float]:
-        """Of that env's episode so far. With no value at all, only a sum has a result."""
+        """The reduced info of env `index`'s episode so far. A key with no values is omitted, except that a sum is 0."""
         info = {}
         for key, how in self.reductions.items():
             if count := self.counts[key][index]:

@@ -37,15 +37,15 @@ EnvId = Annotated[str | None, WrapValidator(_keep_factory), PlainSerializer(lamb
 
 class ManagerSettings(Settings):
     type: Literal["auto", "base", "subprocess", "vector"] = "auto"
-    """Where envs run: this process (`base`), workers, or a native vector env. `auto` goes by env and cores."""
+    """Where envs run: this process (`base`), workers (`subprocess`) or a native `vector` env. `auto` picks one."""
     workers: PositiveCount | None = None
-    """Subprocess: the processes that share the envs. Left out, one for each core."""
+    """The number of worker processes of the `subprocess` manager. Left out, one per core."""
     step_timeout: Positive | None = 60.0
-    """Subprocess: seconds after which an env's step counts as hung."""
+    """Timeout in seconds for an env's step, under the `subprocess` manager."""
     reset_timeout: Positive | None = _RESET_TIMEOUT
-    """Seconds after which making an env, or its first reset, counts as hung. The default binds only workers."""
+    """Timeout in seconds for making an env and for its first reset. The default applies only in worker processes."""
     max_restarts: Count = 0
-    """Subprocess: how often a worker whose env crashed or hung is replaced, before that ends the run."""
+    """How many times the `subprocess` manager may restart a crashed or hung worker before the run fails."""
 
     @property
     def timeout_in_process(self) -> float | None:
@@ -59,37 +59,37 @@ class ManagerSettings(Settings):
 
 class EnvSettings(Settings):
     env_id: EnvId = None
-    """A Gymnasium id; `module:Id` if that registers it; `module:Name` of a class or function; `pettingzoo:MODULE`."""
+    """The env: a Gymnasium id, `module:Id` to import it first, `module:Name` of a factory, or `pettingzoo:MODULE`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make`, or for the class or function."""
     eval_env_id: EnvId = None
-    """Another env with the same spaces for evaluations, named as `env_id` is. `kwargs` do not apply to it."""
+    """A separate env for evaluation, with the same spaces and named like `env_id`. `kwargs` do not apply to it."""
     info_keys: dict[str, Reduction] = Field(default_factory=dict)
     """Numbers in `info` to log, each as its `sum`, `mean`, `max`, `min` or `last` over an episode: `{cost: sum}`."""
     obs_keys: Annotated[list[str], Field(min_length=1)] | None = None
-    """The parts of a Dict observation that the policy sees. Left out, all."""
+    """The keys of a Dict observation that the policy sees. Left out, all of them."""
     mask_method: bool = True
     """Take action masks from the env's `action_masks()`, if it has that method."""
     wrappers: list[str | dict[str, Any]] = Field(default_factory=list)
-    """Applied in order: `Name` of `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
+    """Env wrappers, in order: `Name` in `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
     channel_axis: ChannelAxis = "auto"
-    """Which axis of an image holds its channels. `auto` takes a square for the picture, and else the `shorter` end."""
+    """An image's channel axis. `shorter` picks the shorter end; `auto` first looks for equal height and width."""
     frame_stack: PositiveCount | None = None
-    """Atari: frames in one observation. Left out, 4."""
+    """Atari: the number of frames stacked in an observation. Left out, 4."""
     is_train: bool = False
-    """Atari: clip rewards, and end an episode at each lost life. `rlpipe train` sets it for the collector's envs."""
+    """Atari: reward clipping and episodic life. `rlpipe train` sets it for the collector's envs."""
     noop_max: Count = 30
-    """Atari: a game starts with a random wait of up to this many frames."""
+    """Atari: each game starts with a random number of no-op frames, up to this many."""
     auto_fire: bool = False
     """Atari: press FIRE at the start of each life, for games such as Breakout that wait for it."""
     collector_env_num: PositiveCount = 8
-    """Envs that collect experience."""
+    """The number of parallel envs that collect experience."""
     evaluator_env_num: PositiveCount = 5
-    """Envs that play evaluation episodes."""
+    """The number of parallel envs that play evaluation episodes."""
     n_evaluator_episode: PositiveCount = 10
     """Episodes in one evaluation."""
     max_evaluator_steps: PositiveCount = 100_000
-    """An evaluation episode that lasts this long is cut, with a warning."""
+    """The step limit of an evaluation episode. A longer one is truncated, with a warning."""
     stop_value: Number | None = None
     """The run ends when an evaluation's mean return reaches this."""
     compat_0_1: bool = False

@@ -17,7 +17,7 @@ _WRAPPERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 _PROBLEMS = {
     "NormalizeObservation": (
         "A NormalizeObservation wrapper of {} keeps running statistics that evaluation, load_policy and export do not "
-        "share, so they give the policy other inputs than it was trained on; "
+        "share, so the policy would get different inputs than in training; "
         "train without the wrapper, and set policy.model.normalize_obs to true"
     ),
     "NormalizeReward": (
@@ -33,7 +33,7 @@ def running_statistics(env: Any) -> tuple[str, ...]:
 
 
 def refuse_running_statistics(env: EnvDescription) -> None:
-    """Refuse those of observations. Those of rewards do not change what a policy does, so they only get a warning."""
+    """Raise for a `NormalizeObservation` wrapper. `NormalizeReward` only gets a warning, since acting is unchanged."""
     if "NormalizeObservation" in env.running_statistics:
         raise UsageError(_PROBLEMS["NormalizeObservation"].format(env.name))
 

@@ -34,7 +34,7 @@ def _wrap(name: str, make: Callable[..., Env], arguments: dict[str, Any], env: E
     try:
         return make(env, **_lists_as_tuples(make, arguments))
     except (TypeError, ValueError, AssertionError) as error:
-        raise UsageError(f"The wrapper {name} with {arguments} refused the env: {error}") from error
+        raise UsageError(f"The wrapper {name} with {arguments} could not wrap the env: {error}") from error
 
 
 def _lists_as_tuples(make: Callable[..., Env], arguments: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def clipped_surrogate_loss(
 
 
 def value_loss(value: Tensor, target: Tensor) -> Tensor:
-    """Half the mean squared error, as in A3C (Mnih et al., 2016). The inputs are `[batch]`; the result is a scalar."""
+    """The value loss: half the mean squared error (Mnih et al., 2016). The inputs are `[batch]`; it is a scalar."""
     if value.shape != target.shape:  # [batch, 1] against [batch] would broadcast, and learn the mean
         raise ValueError(f"value has shape {list(value.shape)} and target {list(target.shape)}; make them the same")
     error = value - target
@@ -31,7 +31,7 @@ def value_loss(value: Tensor, target: Tensor) -> Tensor:
 
 
 def huber_loss(error: Tensor) -> Tensor:
-    """`error^2 / 2` up to an error of 1, and `|error| - 1/2` beyond (Huber, 1964). It keeps the shape of `error`."""
+    """The elementwise Huber loss: `error^2 / 2` up to an error of 1, and `|error| - 1/2` beyond (Huber, 1964)."""
     return torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
 
 
@@ -50,7 +50,7 @@ def quantile_huber_loss(quantiles: Tensor, target: Tensor, tau: Tensor | None = 
 
 
 def expectile_loss(error: Tensor, expectile: float) -> Tensor:
-    """`|expectile - (error < 0)| * error^2`, as in IQL (Kostrikov et al., 2022). `error` is target minus value."""
+    """IQL's expectile loss (Kostrikov et al., 2022): `|expectile - (error < 0)| * error^2`, for target minus value."""
     return torch.where(error < 0, 1 - expectile, expectile) * error * error
 
 

@@ -31,7 +31,7 @@ def td_target(reward: A, discount: A | float, next_value: A) -> A:
 
 
 def n_step_return(reward: A, valid: A, gamma: float) -> tuple[A, A]:
-    """The discounted sum of each window's rewards, and the discount of the value after it (Watkins, 1989).
+    """The n-step return of each window, and the discount of its bootstrap value (Watkins, 1989).
 
         total = sum over k < m of gamma^k * reward[k]        discount = gamma^m
 
@@ -83,7 +83,7 @@ def vtrace(
         target[t] = value[t] + rho[t] * delta[t] + gamma * c[t] * (target[t + 1] - value[t + 1])
         advantage[t] = rho[t] * (reward[t] + gamma * target[t + 1] - value[t])
 
-    `ratio` is each action's probability now, over that when it was taken. `delta` and the ends of episodes are as in
+    `ratio` is the importance ratio, current policy over behaviour policy. `delta` and the ends of episodes are as in
     `gae`. All shapes are `[steps, envs]`.
     """
     rho, delta = ratio.clip(max=rho_limit), reward + gamma * _zeroed(next_value, terminated) - value
@@ -100,5 +100,5 @@ def _discounted_sum(terms: A, decay: A) -> A:
 
 
 def _zeroed(values: A, where: A) -> A:
-    """Unlike a product with 0, this also removes a NaN."""
+    """Set `values` to 0 at `where`. Unlike multiplying by a mask, this also removes NaNs."""
     return np.where(where, 0, values) if isinstance(values, np.ndarray) else values.masked_fill(where, 0)

@@ -1,4 +1,4 @@
-"""What the bundled models have in common: settings that are enough to build them again."""
+"""The base class and shared settings of the bundled models."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
@@ -23,7 +23,7 @@ def _as_size(shape: Any) -> Any:
 
 
 def as_sizes(shape: Any) -> Any:
-    """Checked by hand, since a union's error would list a complaint for each of its members."""
+    """Validate nested positive sizes. A pydantic union would report one error for each of its members."""
     if isinstance(shape, list | tuple) and shape:
         return [as_sizes(each) for each in shape]
     try:
@@ -33,7 +33,7 @@ def as_sizes(shape: Any) -> Any:
 
 
 def _obs_shape(shape: Any) -> Any:
-    """In a dict, a part's shape may be empty."""
+    """Validate an observation shape. In a dict, a part's shape may be empty."""
     if isinstance(shape, Mapping) and shape:
         return {key: [] if part in ((), []) else _obs_shape(part) for key, part in shape.items()}
     if not isinstance(shape := _as_list(shape), list | tuple):
@@ -53,18 +53,18 @@ _OMITTED_IF_EMPTY = ("encoder", "encoder_kwargs", "value_scale")
 
 
 class ModelSettings(Settings):
-    """`policy.model`, whose keys are the arguments of the model."""
+    """`policy.model`: the keyword arguments of the model."""
 
     obs_shape: Annotated[Any, AfterValidator(lambda shape: shape if shape is None else _obs_shape(shape))] = None
-    """An observation's shape, channels first; for a Dict, its parts', in order or by name. Left out, the env's."""
+    """The observation shape, channels first; for a Dict, a list or dict of shapes. Left out, it comes from the env."""
     action_shape: Annotated[Any, AfterValidator(as_sizes), BeforeValidator(_as_size)] | None = None
-    """The number of actions or dimensions; for several choices, a list. Left out, it comes from the env."""
+    """The number of actions or action dimensions; a list for MultiDiscrete or hybrid. Left out, the env's."""
     encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128, 64], min_length=1)
     """The widths of the encoder's layers. Left out for an image, it is [32, 64, 64, 512]."""
     activation: Activation = "relu"
     """The activation after every hidden layer."""
     normalize_obs: bool = False
-    """Standardise observations by their running mean and standard deviation. Images inside a Dict or Tuple are not."""
+    """Standardise observations by their running mean and standard deviation, except images in a Dict or Tuple."""
     encoder: Annotated[Any, BeforeValidator(as_name)] = None
     """Your own encoder as `module:Class`, built as `Class(obs_shape, **encoder_kwargs)`. It keeps the bundled heads."""
     encoder_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -72,7 +72,7 @@ class ModelSettings(Settings):
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        """A user's model that is built from `**cfg.policy.model` need not take these keys."""
+        """Omit empty optional keys, so that a user's model built from `**cfg.policy.model` need not accept them."""
         return {key: x for key, x in dump(self).items() if key not in _OMITTED_IF_EMPTY or not (x is None or x == {})}
 
     def implied_by(self, env: EnvDescription) -> dict[str, Any]:
@@ -95,6 +95,7 @@ class ModelSettings(Settings):
         return {key: value for key, value in implied.items() if key in cls.model_fields}
 
     def check_env(self, env: EnvDescription) -> None:
+        """Raise `UsageError` if a configured shape or action kind does not match `env`."""
         for key, needed in self._forced_by(env).items():
             found = getattr(self, key)
             if (encoded_shapes(found) if isinstance(found, dict) else found) not in (None, needed):
@@ -104,6 +105,7 @@ class ModelSettings(Settings):
                 )
 
     def refuse_unknown_keys(self) -> None:
+        """Raise `UsageError` if `policy.model` has a key that the bundled model does not take."""
         if self.model_extra:
             raise UsageError(
                 f"The bundled model has no setting {', '.join(f'policy.model.{key}' for key in self.model_extra)}; "

@@ -1,4 +1,4 @@
-"""Q-networks that give a distribution of returns: over fixed atoms, or at any quantile."""
+"""Distributional Q-networks: categorical (C51) and implicit quantile (IQN)."""
 
 import math
 from typing import Any, Self
@@ -13,6 +13,8 @@ from rlpipe.utils.settings import Number, PositiveCount
 
 
 class C51ModelSettings(QHeadSettings):
+    """`policy.model` of C51: the Q-network, and the support of its return distribution."""
+
     n_atom: PositiveCount = Field(default=51, ge=2)
     """The number of atoms: evenly spaced returns from `v_min` to `v_max`, each of which gets a probability."""
     v_min: Number = -10.0
@@ -28,7 +30,7 @@ class C51ModelSettings(QHeadSettings):
 
 
 class C51DQN(QHeads[C51ModelSettings]):
-    """From observations to logits `[batch, actions, atoms]`. The options are the keys of `policy.model`."""
+    """C51's network, from observations to logits `[batch, actions, atoms]`. The options are `policy.model`'s keys."""
 
     Settings = C51ModelSettings
 
@@ -42,14 +44,16 @@ class C51DQN(QHeads[C51ModelSettings]):
 
 
 class IQNModelSettings(QHeadSettings):
+    """`policy.model` of IQN."""
+
     num_quantiles: PositiveCount = 32
-    """The quantiles that are drawn for each row of an update, and the evenly spaced ones that acting averages."""
+    """The number of quantiles: sampled per transition in an update, and evenly spaced when acting."""
     quantile_embedding_size: PositiveCount = 64
-    """The number of cosines with which a quantile's fraction is embedded."""
+    """The size of the cosine embedding of a quantile fraction (tau)."""
 
 
 class IQN(QHeads[IQNModelSettings]):
-    """From observations and fractions `[batch, n]` to those quantiles of the return, `[batch, actions, n]`."""
+    """IQN's network, from observations and fractions `tau` `[batch, n]` to return quantiles `[batch, actions, n]`."""
 
     Settings = IQNModelSettings
     frequencies: Tensor

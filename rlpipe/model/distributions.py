@@ -44,7 +44,7 @@ def _blank(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def mask_scores(scores: Tensor, mask: Tensor) -> Tensor:
-    """Logits or Q-values with -1e30 wherever `mask` is false. Minus infinity would turn entropies into NaN."""
+    """Apply an action mask: set logits or Q-values to -1e30 where `mask` is false. -inf would make entropies NaN."""
     return torch.where(mask, scores, -1e30)
 
 
@@ -53,25 +53,29 @@ class Distribution(Protocol):
 
     @property
     def params(self) -> Tensor:
-        """Everything that defines the distributions, as `[batch, n]`."""
+        """The distribution parameters, as `[batch, n]`."""
 
-    def sample(self, generator: torch.Generator) -> Tensor: ...
+    def sample(self, generator: torch.Generator) -> Tensor:
+        """Sample one action per row, with noise from `generator`."""
 
-    def mode(self) -> Tensor: ...
+    def mode(self) -> Tensor:
+        """The most probable action of each row."""
 
-    def log_prob(self, action: Tensor) -> Tensor: ...
+    def log_prob(self, action: Tensor) -> Tensor:
+        """The log-probability, or log-density, of each row's `action`, as `[batch]`."""
 
-    def entropy(self) -> Tensor: ...
+    def entropy(self) -> Tensor:
+        """The entropy of each row, as `[batch]`."""
 
     def kl_from(self, old_params: Tensor) -> Tensor:
-        """KL(old, self), where `old_params` are the `params` of an earlier distribution."""
+        """The KL divergence KL(old, self), where `old_params` are the `params` of an earlier distribution."""
 
     def masked(self, mask: Tensor) -> "Distribution":
         """The distribution over only those actions that `mask` allows."""
 
 
 class Categorical:
-    """One of several actions, from logits `[batch, actions]`."""
+    """A categorical distribution over discrete actions, from logits `[batch, actions]`."""
 
     def __init__(self, logits: Tensor) -> None:
         self.params = logits.log_softmax(-1)
@@ -81,55 +85,67 @@ class Categorical:
         return (self.params.exp() / -uniform_like(self.params, generator).log()).argmax(-1)
 
     def mode(self) -> Tensor:
+        """The action with the highest probability."""
         return self.params.argmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
+        """The log-probability of each row's `action`, as `[batch]`."""
         return self.params.gather(-1, action.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
+        """The entropy of each row, as `[batch]`."""
         return -(self.params.exp() * self.params).sum(-1)
 
     def kl_from(self, old_params: Tensor) -> Tensor:
+        """The KL divergence KL(old, self), from the old log-probabilities."""
         return (old_params.exp() * (old_params - self.params)).sum(-1)
 
     def masked(self, mask: Tensor) -> "Categorical":
+        """The distribution renormalised over the actions that `mask` allows."""
         return Categorical(mask_scores(self.params, mask))
 
 
 class Gaussian:
-    """Independent normals, from a mean `[batch, dimensions]` and a log standard deviation that broadcasts to it."""
+    """A diagonal Gaussian, from a mean `[batch, dimensions]` and a log standard deviation that broadcasts to it."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean, self.log_std = mean, log_std.expand_as(mean)
 
     @property
     def params(self) -> Tensor:
+        """The mean and the log standard deviation, concatenated as `[batch, 2 * dimensions]`."""
         return torch.cat([self.mean, self.log_std], -1)
 
     def sample(self, generator: torch.Generator) -> Tensor:
+        """Sample with the reparameterisation trick, so that gradients flow to the parameters."""
         return self.mean + self.log_std.exp() * normal_like(self.mean, generator)
 
     def mode(self) -> Tensor:
+        """The mean."""
         return self.mean
 
     def log_prob(self, action: Tensor) -> Tensor:
+        """The log-density of `action`, summed over dimensions, as `[batch]`."""
         z = (action - self.mean) / self.log_std.exp()
         return gaussian_log_density(z, self.log_std).sum(-1)
 
     def entropy(self) -> Tensor:
+        """The differential entropy, summed over dimensions, as `[batch]`."""
         return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
 
     def kl_from(self, old_params: Tensor) -> Tensor:
+        """The KL divergence KL(old, self), from the old distribution's `params`."""
         old_mean, old_log_std = old_params.chunk(2, -1)
         log_ratio, z = old_log_std - self.log_std, (old_mean - self.mean) / self.log_std.exp()
         return (0.5 * ((2 * log_ratio).exp() + z.square() - 1) - log_ratio).sum(-1)
 
     def masked(self, mask: Tensor) -> "Gaussian":
+        """Return it unchanged: action masks do not apply to continuous actions."""
         return self
 
 
 class Joint:
-    """Independent choices, perhaps with continuous dimensions. An action has a column for each, in that order."""
+    """Independent distributions for a MultiDiscrete or hybrid action, whose columns are choices, then dimensions."""
 
     def __init__(self, choices: Sequence[Categorical], dimensions: Gaussian | None = None) -> None:
         self._choices, self._dimensions = choices, dimensions
@@ -137,26 +153,33 @@ class Joint:
 
     @property
     def params(self) -> Tensor:
+        """The parameters of all parts, concatenated."""
         return torch.cat([part.params for part in self._parts], -1)
 
     def sample(self, generator: torch.Generator) -> Tensor:
+        """Sample each part independently."""
         return self._joined([part.sample(generator) for part in self._parts])
 
     def mode(self) -> Tensor:
+        """The most probable action of each part."""
         return self._joined([part.mode() for part in self._parts])
 
     def log_prob(self, action: Tensor) -> Tensor:
+        """The sum of the parts' log-probabilities, as `[batch]`."""
         columns = [*action[:, : len(self._choices)].long().unbind(1), action[:, len(self._choices) :]]
         return _total([part.log_prob(column) for part, column in zip(self._parts, columns, strict=False)])
 
     def entropy(self) -> Tensor:
+        """The sum of the parts' entropies, as `[batch]`."""
         return _total([part.entropy() for part in self._parts])
 
     def kl_from(self, old_params: Tensor) -> Tensor:
+        """The KL divergence KL(old, self), summed over the parts."""
         olds = old_params.split([part.params.shape[-1] for part in self._parts], -1)
         return _total([part.kl_from(old) for part, old in zip(self._parts, olds, strict=True)])
 
     def masked(self, mask: Tensor) -> "Joint":
+        """Mask the discrete parts. `mask` holds their masks, concatenated."""
         masks = mask.split([choice.params.shape[-1] for choice in self._choices], -1)
         return Joint(list(map(Categorical.masked, self._choices, masks)), self._dimensions)
 
@@ -170,7 +193,7 @@ def _total(terms: list[Tensor]) -> Tensor:
 
 
 def parameters_of(distribution: Distribution) -> dict[str, Tensor]:
-    """The `probabilities` of its discrete options, end to end, and the `mean` and `std` of its continuous ones."""
+    """A distribution's parameters by name: `probabilities` for discrete actions, `mean` and `std` for continuous."""
     if isinstance(distribution, Joint):
         parts = [parameters_of(part) for part in distribution._parts]
         chances = [part.pop("probabilities") for part in parts if "probabilities" in part]

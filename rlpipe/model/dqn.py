@@ -14,7 +14,7 @@ ActionValues = Tensor | list[Tensor]
 
 
 class QNetwork(Protocol):
-    """What `DQNPolicy` needs of an `nn.Module`."""
+    """The protocol of a Q-network: what `DQNPolicy` needs of an `nn.Module`."""
 
     def __call__(self, obs: Any, /) -> ActionValues:
         """From float32 observations `[batch, ...]` to action values."""
@@ -30,6 +30,8 @@ class QHeadSettings(ModelSettings):
 
 
 class DQNModelSettings(QHeadSettings):
+    """`policy.model` of DQN and discrete CQL."""
+
     dueling: bool = True
     num_quantiles: PositiveCount | None = None
     """QR-DQN: learn this many quantiles of each action's return, rather than its mean (Dabney et al., 2018)."""
@@ -60,7 +62,7 @@ class QHeads(BundledModel[S]):
 
 
 class DQN(QHeads[DQNModelSettings]):
-    """An encoder and a plain or dueling head. The options are the keys of `policy.model`."""
+    """DQN's Q-network: an encoder and a plain or dueling head. The options are the keys of `policy.model`."""
 
     Settings = DQNModelSettings
 
@@ -74,6 +76,8 @@ class DQN(QHeads[DQNModelSettings]):
 
 
 class PQNModelSettings(QHeadSettings):
+    """`policy.model` of PQN."""
+
     encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128], min_length=1)
     head_layer_num: Count = 0
 

@@ -18,7 +18,7 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "relu": partial(nn.ReLU, inplace=True),  # which halves the memory that an update passes over
+    "relu": partial(nn.ReLU, inplace=True),  # in place halves an update's memory traffic
     "tanh": nn.Tanh,
     "elu": nn.ELU,
     "gelu": nn.GELU,
@@ -26,12 +26,12 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 _NATURE = ((8, 4), (4, 2), (3, 1))  # kernels and strides (Mnih et al., 2015)
-_NATURE_MIN_SIDE = 36  # they leave nothing of a smaller image
+_NATURE_MIN_SIDE = 36  # a smaller image is too small for those convolutions
 _PART_SIZES = [32, 64, 64, 256]  # for an image that `encoder_hidden_size_list` does not describe
 
 
 def make_encoder(obs_shape: Any, **options: Any) -> tuple[nn.Sequential, int]:
-    """The encoder that these keys of `policy.model` describe, and its number of features.
+    """Build an observation encoder from keys of `policy.model`. Return it and its number of output features.
 
     It reads `encoder_hidden_size_list`, `activation`, `normalize_obs`, `encoder` and `encoder_kwargs`, and leaves any
     other key to the caller's own model.
@@ -40,7 +40,7 @@ def make_encoder(obs_shape: Any, **options: Any) -> tuple[nn.Sequential, int]:
 
 
 def encoder(settings: ModelSettings, orthogonal: bool = False, second: bool = False) -> tuple[nn.Sequential, int]:
-    """A network from an observation to features, and their number. A `second` one shares nothing with the first."""
+    """Build an encoder, and return it with its output width. A `second` encoder shares no weights with the first."""
     layers, widths = flattener(settings, second)
     if settings.encoder is not None:  # its weights may be pretrained
         return nn.Sequential(*layers), widths[0]
@@ -49,7 +49,7 @@ def encoder(settings: ModelSettings, orthogonal: bool = False, second: bool = Fa
 
 
 def flattener(settings: ModelSettings, second: bool = False) -> tuple[list[nn.Module], list[int]]:
-    """The layers that make a vector of an observation; and its width, with those of the layers that are to follow."""
+    """Return the layers that flatten an observation, and the widths of that vector and of the layers to follow."""
     shape: Any = encoded_shapes(settings.obs_shape) if isinstance(settings.obs_shape, dict) else settings.obs_shape
     sizes = settings.encoder_hidden_size_list
     if settings.encoder is not None:

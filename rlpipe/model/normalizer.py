@@ -26,11 +26,14 @@ def standardize(values: Tensor) -> Tensor:
 
 
 class RunningMoments(nn.Module):
-    """The mean and variance of everything seen so far (Chan et al., 1979)."""
+    """A running mean and variance, merged batch by batch (Chan et al., 1979)."""
 
     count: Tensor
+    """The number of samples seen."""
     mean: Tensor
+    """The running mean."""
     var: Tensor
+    """The running variance."""
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
@@ -38,6 +41,7 @@ class RunningMoments(nn.Module):
             self.register_buffer(name, torch.full(shape, start, dtype=torch.float64))
 
     def update(self, values: Tensor) -> None:
+        """Add a batch of `values` to the statistics, over all ranks."""
         count, mean, var = moments(values.reshape(-1, *self.mean.shape))
         share, shift = count / (self.count + count), mean - self.mean
         self.var.lerp_(var, share).add_(share * (1 - share) * shift.square())
@@ -53,7 +57,7 @@ class ObservationNormalizer(RunningMoments):
     """
 
     sample_size: int | None = None
-    """About how many of each iteration's observations are counted, if not all."""
+    """The approximate number of observations sampled per iteration for the statistics. None uses all."""
     _field: str | None = None  # of what `observe` is given, before `select`
 
     def __init__(self, size: int | Sequence[int], select: Callable[[Any], Tensor] | None = None) -> None:
@@ -61,10 +65,12 @@ class ObservationNormalizer(RunningMoments):
         self._select = select
 
     def observe(self, obs: Any) -> None:
+        """Update the running statistics with a batch of observations."""
         obs = obs[self._field] if self._field else obs
         self.update(self._select(obs) if self._select else obs)
 
     def forward(self, obs: Tensor) -> Tensor:
+        """Standardise `obs` and clip it to [-10, 10], without updating the statistics."""
         return ((obs - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10).float()
 
 

@@ -1,4 +1,4 @@
-"""An actor and its Q-functions."""
+"""Actor-critic networks with Q-function critics, for SAC, TD3, DDPG, TQC and offline RL."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -25,13 +25,15 @@ class QActorCritic(Protocol):
 
 
 class QVActorCritic(QActorCritic, Protocol):
-    """What `IQLPolicy` needs of an `nn.Module`: a third submodule."""
+    """What `IQLPolicy` needs of an `nn.Module`: `QActorCritic` plus a state-value network."""
 
     value: Callable[[Any], Tensor]
     """From observations to their state values, `[batch]`."""
 
 
 class QACSettings(ModelSettings):
+    """`policy.model` of an actor with Q-function critics, as in SAC and TD3."""
+
     encoder_hidden_size_list: list[PositiveCount] = Field(default=[256, 256], min_length=1)
     """The widths of the layers of the actor, and of each Q-function."""
     actor_head_hidden_size: PositiveCount | None = None
@@ -67,10 +69,12 @@ class QVAC(QAC):
 
 
 class EnsembleSettings(QACSettings):
+    """`policy.model` of an actor with an ensemble of critics, as in DDPG and TQC."""
+
     num_critics: PositiveCount = 1
     """The number of Q-functions."""
     num_quantiles: PositiveCount | None = None
-    """The quantiles of the return that each Q-function gives. Left out, it gives the mean."""
+    """The number of return quantiles that each critic predicts. Left out, it predicts the mean."""
 
 
 class EnsembleQAC(BundledModel[EnsembleSettings]):

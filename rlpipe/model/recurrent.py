@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Recurrent(nn.Module):
-    """A GRU or an LSTM from `size` features to as many, whose state is one row of `state_size` numbers."""
+    """A GRU or LSTM layer with `size` inputs and outputs. Its hidden state is `[batch, state_size]`."""
 
     def __init__(self, kind: Literal["gru", "lstm"], size: int) -> None:
         super().__init__()
@@ -17,7 +17,7 @@ class Recurrent(nn.Module):
             nn.init.orthogonal_(parameter) if name.startswith("weight") else nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor, state: Tensor, linked: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The output and the next state of each row. `state` is what each row was acted with.
+        """Return each row's output and next hidden state. `state` is the hidden state recorded when acting.
 
         Given `linked`, which is `[sequences, length]`, the rows are those sequences end to end. A linked row then
         takes the state that the row before it has just produced, and so passes gradients back to it.

@@ -28,23 +28,31 @@ class AgentNetwork(Protocol):
     MAPPO's critic also gets `obs.state`.
     """
 
-    def actor(self, obs: Batch, /) -> Distribution: ...
+    def actor(self, obs: Batch, /) -> Distribution:
+        """The action distribution for each row of `obs`."""
 
-    def critic(self, obs: Batch, /) -> Tensor: ...
+    def critic(self, obs: Batch, /) -> Tensor:
+        """The state value of each row of `obs`, as `[batch]`."""
 
 
 class AgentShare(NamedTuple):
-    """The agents that one network serves: those from `start` to before `stop`, of a team of `team_size`."""
+    """The agents that share one network: indices `start` to `stop - 1` in a team of `team_size`."""
 
     group: int
+    """The index of the agents' group. Agents with equal spaces form a group."""
     start: int
+    """The index of the first agent."""
     stop: int
+    """One past the index of the last agent."""
     team_size: int
+    """The number of agents in the env."""
     choices: tuple[int, ...]
+    """The number of options in each discrete part of an action."""
     dimensions: int
+    """The number of continuous action dimensions."""
 
     def of_teams(self, rows: Batch) -> Batch:
-        """Their part of rows that are whole teams in order, as when acting."""
+        """Select these agents' rows from a batch of whole teams in agent order, as when acting."""
         if self.stop - self.start < self.team_size:
             return (
                 self.view(rows).map(lambda x: x.unflatten(0, (-1, self.team_size))[:, self.start : self.stop]).flatten()
@@ -52,7 +60,7 @@ class AgentShare(NamedTuple):
         return self.view(rows)
 
     def among(self, rows: Batch) -> Tensor | slice:
-        """An index of their rows, among rows in any order."""
+        """Return an index that selects these agents' rows from a batch in any order."""
         if self.stop - self.start == self.team_size:
             return slice(None)
         found: Tensor = rows.obs.agent[:, self.start : self.stop].any(1).nonzero()[:, 0]
@@ -72,7 +80,7 @@ class AgentShare(NamedTuple):
 
 
 def join_agents(shares: Sequence[AgentShare], outputs: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """Each share's outputs for `of_teams`, back in whole teams. Actions are padded to the widest."""
+    """Merge each network's outputs for `of_teams` back into whole teams. Actions are padded to the widest."""
     if len(shares) == 1:
         return outputs[0]
     if any(each["action"].ndim > 1 for each in outputs):
@@ -89,7 +97,7 @@ def join_agents(shares: Sequence[AgentShare], outputs: Sequence[dict[str, Tensor
 
 
 class TeamModelSettings(ModelSettings):
-    """Agents with equal spaces form a group. The shapes are lists, with an entry for each group."""
+    """`policy.model` of IPPO and MAPPO. Each shape is a list, with an entry per group of agents with equal spaces."""
 
     action_shape: list[Any] | None = None
     action_space: list[ActionKind] | None = None
@@ -99,7 +107,7 @@ class TeamModelSettings(ModelSettings):
     encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128], min_length=1)
     activation: Activation = "tanh"
     share_networks: bool = True
-    """Parameter sharing: agents with equal spaces have one network, and are told their index. If not, one each."""
+    """Parameter sharing: agents with equal spaces share a network and get a one-hot index. If false, none do."""
     log_std_init: Number = 0.0
     """The initial log standard deviation of continuous actions, which range from -1 to 1."""
 
@@ -118,6 +126,7 @@ class TeamModelSettings(ModelSettings):
         return shares
 
     def implied_by(self, env: EnvDescription) -> dict[str, Any]:
+        """The shapes, action kinds and group sizes that `env` requires."""
         return self._forced_by(env)
 
     @classmethod
@@ -134,12 +143,14 @@ class TeamModelSettings(ModelSettings):
 
 
 class CentralModelSettings(TeamModelSettings):
+    """`policy.model` of MAPPO, whose centralised critic also sees the global state."""
+
     state_shape: list[Any] | None = None
     """The shape of the global state that the critic sees. It comes from the env."""
 
 
 class TeamVAC(BundledModel[CentralModelSettings]):
-    """An actor and a critic for each share of agents. With `state_shape`, the critics are centralised."""
+    """Actor and critic networks for a multi-agent env. With `state_shape`, the critics are centralised."""
 
     Settings = CentralModelSettings
 

@@ -15,7 +15,7 @@ from rlpipe.utils.settings import Count, Number, Positive, PositiveCount
 
 
 class ActorCritic(Protocol):
-    """What `PPOPolicy` needs of an `nn.Module`."""
+    """The protocol of an actor-critic network: what `PPOPolicy` needs of an `nn.Module`."""
 
     def __call__(self, obs: Any, /) -> tuple[Distribution, Tensor]:
         """From float32 observations `[batch, ...]` to a distribution over actions, and values `[batch]`."""
@@ -25,14 +25,17 @@ class RecurrentActorCritic(Protocol):
     """A recurrent `nn.Module`, for `PPOPolicy`. It hands `state` and `linked` to a `Recurrent` layer."""
 
     state_size: int
+    """The width of the hidden state."""
 
     def __call__(self, obs: Any, state: Tensor, linked: Tensor | None, /) -> tuple[Distribution, Tensor, Tensor]:
-        """As `ActorCritic`, and the next state."""
+        """Return the action distribution, the values `[batch]` and the next hidden state."""
 
 
 class ActorCriticSettings(ModelSettings):
+    """`policy.model` of an actor with a state-value critic."""
+
     action_space: ActionKind | None = None
-    """The kind of action. Left out, it comes from the env, or else is discrete."""
+    """The kind of action space. Left out, it comes from the env, or else is discrete."""
     actor_head_hidden_size: PositiveCount | None = None
     """The width of the actor head's hidden layers. Left out, it is the encoder's last width."""
     actor_head_layer_num: Count = 1
@@ -46,12 +49,14 @@ class ActorCriticSettings(ModelSettings):
 
 
 class VACSettings(ActorCriticSettings):
+    """`policy.model` of `VAC`, the network of PPO, IMPALA and behaviour cloning."""
+
     share_encoder: bool = True
     """One encoder for actor and critic, rather than one each."""
     rnn: Literal["gru", "lstm"] | None = None
-    """Give each encoder a recurrent last layer, for tasks that need memory."""
+    """Recurrent policy: add a GRU or LSTM after each encoder, for partially observable tasks."""
     value_scale: Positive | None = None
-    """The reward that one unit of the critic's output stands for. PPO's `learn.value_norm` adapts it. Left out, 1."""
+    """The factor from the critic's output to reward units. PPO's `learn.value_norm` adapts it. Left out, 1."""
 
 
 def critic_head(settings: ActorCriticSettings, features: int) -> nn.Sequential:
@@ -60,7 +65,7 @@ def critic_head(settings: ActorCriticSettings, features: int) -> nn.Sequential:
 
 
 class VAC(BundledModel[VACSettings]):
-    """A policy and a state value. The options are the keys of `policy.model`."""
+    """An actor-critic network with a state-value critic. The options are the keys of `policy.model`."""
 
     Settings = VACSettings
 
@@ -98,7 +103,7 @@ class VAC(BundledModel[VACSettings]):
 
 
 def distribution_of(output: Tensor, sizes: list[int], log_std: Tensor | None) -> Distribution:
-    """From the logits of each choice, followed by the means of any continuous dimensions."""
+    """Build the action distribution from the logits of each discrete part, followed by any continuous means."""
     if len(sizes) == 1:
         return Categorical(output) if log_std is None else Gaussian(output, log_std)
     *firsts, last = output.split(sizes, 1)
@@ -108,6 +113,6 @@ def distribution_of(output: Tensor, sizes: list[int], log_std: Tensor | None) ->
 
 
 def _accept_value_scale(model: VAC, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """PPO adds this buffer to its model, and a new `VAC` must load those weights."""
+    """Register the `value_scale` buffer before loading weights that have one, as PPO's do."""
     if f"{prefix}value_scale" in state and not hasattr(model, "value_scale"):
         model.register_buffer("value_scale", next(model.parameters()).new_ones(()))

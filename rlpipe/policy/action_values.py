@@ -1,4 +1,4 @@
-"""Acting on Q-values.
+"""Action selection from Q-values: greedy and epsilon-greedy.
 
 A Q-network gives means or quantiles, with a branch for each choice of a MultiDiscrete action. An action's value is the
 mean of its branches' (Tavakoli et al., 2018), so the best action is the best option of each.

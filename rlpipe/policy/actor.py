@@ -1,4 +1,4 @@
-"""The acting half of a policy."""
+"""The actor: a policy's `collect_mode` and `eval_mode`."""
 
 from typing import Any, Protocol
 

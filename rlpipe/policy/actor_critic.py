@@ -38,7 +38,7 @@ def actor_critic_outputs(network: Any, inputs: Batch) -> tuple[Distribution, Ten
 
 
 def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = False) -> Batch:
-    """A `[steps, envs]` rollout with GAE's `advantage` and `value_target` added, for a policy that `HasValues`.
+    """Add GAE's `advantage` and `value_target` to a `[steps, envs]` rollout. The policy must follow `HasValues`.
 
     The values are the rollout's own, or the present critic's if it has none or with `revalue`.
     """

@@ -32,32 +32,32 @@ from rlpipe.utils.imports import import_name
 S = TypeVar("S", bound=PolicySettings)
 
 ALGORITHMS: dict[str, type["Policy[Any]"]] = {}
-"""The classes that have `names`, by each of those."""
+"""The registry of policy classes, keyed by each of their `names`."""
 
 BUNDLED = "rlpipe.policy.algorithms"
 
 
 class Policy(ABC, Generic[S]):
-    """An algorithm: how it acts, and how it learns.
+    """The base class of an RL algorithm. Subclasses define `build`, `explore`, `greedy` and `learn`.
 
     `cfg` is the config's `policy` section. `model` is any `nn.Module` that follows the algorithm's protocol;
     left out, it is `Model(**cfg.model)`.
     """
 
     names: ClassVar[tuple[str, ...]] = ()
-    """Short values of `policy.type` for it, beside `module:Class`."""
+    """Short names that select this class in `policy.type`, as an alternative to `module:Class`."""
     Settings: ClassVar[type[PolicySettings]] = PolicySettings
     """The schema of the `policy` section."""
     Model: ClassVar[type[nn.Module]]
     """The default network."""
     on_policy: ClassVar[bool] = False
-    """Whether it learns from each fresh rollout, rather than from replay."""
+    """Whether the algorithm is on-policy: it learns from each fresh rollout, not from a replay buffer."""
     action_kinds: ClassVar[tuple[str, ...]] = get_args(ActionKind)
-    """Of `discrete`, `multi_discrete`, `continuous` and `hybrid`; or `team`, for a multi-agent env."""
+    """The supported action spaces: `discrete`, `multi_discrete`, `continuous`, `hybrid`, or `team` (multi-agent)."""
     sees_state: ClassVar[bool] = False
     """Whether the rollouts of a multi-agent env should have its global state, as `obs.state`."""
     discrete_form: ClassVar[str | None] = None
-    """The `policy.type` that takes its place in a config whose actions are discrete."""
+    """The `policy.type` to use instead when the config's actions are discrete."""
     explores_with: ClassVar[tuple[str, ...]] = ()
     """The entries of `ctx.collect_kwargs` that `explore` needs."""
     views: ClassVar[tuple[str, ...]] = ()
@@ -65,11 +65,11 @@ class Policy(ABC, Generic[S]):
     skips_invalid_rows: ClassVar[bool] = False
     """Whether `learn` leaves out a rollout's rows that are not `valid`. If not, it gets the others as `[rows, 1]`."""
     fixed_settings: tuple[str, ...] = ()
-    """Keys that only `build` reads, such as `learn.alpha`. A change to one during a run is refused."""
+    """Settings that only `build` reads, such as `learn.alpha`. Changing one during a run is an error."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "learn" in vars(cls) and "skips_invalid_rows" not in vars(cls):  # its parent's promise is not its own
+        if "learn" in vars(cls) and "skips_invalid_rows" not in vars(cls):  # a new `learn` must opt in again
             cls.skips_invalid_rows = False
         for name in vars(cls).get("names", ()):
             if name.lower() not in ALGORITHMS or not cls.__module__.startswith(BUNDLED):  # a user's class wins
@@ -79,21 +79,25 @@ class Policy(ABC, Generic[S]):
         own = set(vars(self))  # what a subclass has set before calling this
         settings: Any = self.Settings.parse(cfg, "policy")
         self.settings: S = settings
+        """The validated `policy` section of the config."""
         self.__check_type(settings.type)
         if model is None:
             model = self.__default_model()
         if not isinstance(model, nn.Module):
             raise UsageError(f"model must be an instance of torch.nn.Module, not {model!r}")
         self.model = model
+        """The network. Only its weights go to collectors and weights files."""
         options = ComputeOptions(*(getattr(settings, name) for name in ComputeOptions._fields))
         self.compute_backend = Compute(model, options, settings.learn.batch_size)
         self.device = self.compute_backend.device
+        """The torch device of the model."""
         self.live_settings = LiveSettings(settings, cfg)
         self.reward_scale = RewardScale(settings, self.device)
+        """Call it on rewards to normalise them. Without `reward_norm` it returns them unchanged."""
         self.remaining = 1.0
         """The fraction of the step budget that is left, for schedules."""
         self.state_size = 0
-        """The size of a recurrent policy's state."""
+        """The size of a recurrent policy's hidden state, or 0."""
         self.__state = PolicyState(self, not_state={*vars(self), "_Policy__state", "fixed_settings"} - own)
         self.compute_backend.activating(self.build)
         self.__state.move_to(self.device)
@@ -103,15 +107,15 @@ class Policy(ABC, Generic[S]):
 
     @abstractmethod
     def build(self) -> None:
-        """Make the update steps, target networks and other state, as attributes. Snapshots find and save them."""
+        """Create the update steps, target networks and other state as attributes, which snapshots then save."""
 
     @abstractmethod
     def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        """The `action` to try for `inputs.obs`, and whatever else to record. `inputs` has `explores_with` too."""
+        """Return an exploratory `action` for `inputs.obs`, and any fields to record. `inputs` has `explores_with`."""
 
     @abstractmethod
     def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        """The best known `action` for `inputs.obs`, among those that `inputs.action_mask` allows if there is one."""
+        """Return the greedy (evaluation) `action` for `inputs.obs`, respecting any `inputs.action_mask`."""
 
     @abstractmethod
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
@@ -122,12 +126,12 @@ class Policy(ABC, Generic[S]):
         return action_problem(self.greedy(inputs), len(inputs), env)
 
     def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        """What lies behind an action, for a loaded policy's `inspect`. By default the state's `value`, if any."""
+        """Return diagnostics such as Q-values, for a loaded policy's `inspect`. By default, any state `value`."""
         state_value = getattr(self, "state_value", None)
         return {"value": state_value(inputs)} if state_value else {}
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
-        """Begin a run with another's weights, for `init_from`. Target networks start as copies of them."""
+        """Load pretrained weights, for `init_from`, and copy them to the target networks."""
         self.model.load_state_dict(weights)
         for target in self.compute_backend.targets:
             target.copy_source()
@@ -145,7 +149,7 @@ class Policy(ABC, Generic[S]):
         return td_target(self.reward_scale(batch.reward), discount, next_value)
 
     def separate_networks(self, *names: str, protocol: str | None = None) -> list[nn.Module]:
-        """These submodules of the model, checked to share no parameter, so that each can have its own update step."""
+        """Return the named submodules, after checking that they share no parameter, so each can have an optimiser."""
         children, algorithm, both = dict(self.model.named_children()), label(type(self)).upper(), " and ".join(names)
         if not children.keys() >= set(names):
             advice = f"; see rlpipe.model.{protocol}" if protocol else ""
@@ -163,14 +167,17 @@ class Policy(ABC, Generic[S]):
 
     @property
     def collect_mode(self) -> Actor:
+        """The actor that collectors call. It runs `explore`."""
         return Actor(self, self.__explore, explores=True)
 
     @property
     def eval_mode(self) -> Actor:
+        """The actor that evaluators call. It runs `greedy`."""
         return Actor(self, self.__greedy, explores=False)
 
     @property
     def learn_mode(self) -> Self:
+        """The policy itself, under the name that DI-engine's scripts pass to trainers."""
         return self
 
     def train_on(self, data: Batch, rng: np.random.Generator, remaining: float = 1.0) -> list[Metrics]:
@@ -202,7 +209,7 @@ class Policy(ABC, Generic[S]):
                 rows = trajectories.select("obs").flatten()
                 if layer.sample_size:
                     envs, strides = len(rows) // len(trajectories), count(len(rows) // layer.sample_size or 1)
-                    rows = rows[:: next(x for x in strides if gcd(x, envs) == 1)]  # which meets every env
+                    rows = rows[:: next(x for x in strides if gcd(x, envs) == 1)]  # a coprime stride samples every env
                 layer.observe(network_input(to_tensors(rows.obs, self.device)))
 
     def weights(self) -> dict[str, Tensor]:
@@ -211,18 +218,20 @@ class Policy(ABC, Generic[S]):
         return {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in state.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the full training state: networks, optimisers, target networks and other attributes."""
         return self.__state.gather()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the training state that `state_dict` returned."""
         self.__state.restore(state, self.device)
 
     def follow_state(self, source: Self, seen: dict[str, bytes]) -> None:
-        """Keep a copy up with its original. `seen` remembers which data the original had the last time."""
+        """Sync this copy with `source`. `seen` holds the source's data at the last sync."""
         self.remaining = source.remaining
         self.__state.follow(source.__state, seen, self.device)
 
     def check_savable(self) -> None:
-        """Refuse now what a snapshot could not hold."""
+        """Raise now if a snapshot could not save this policy's state."""
         self.__state.check(self.compute_backend.steps)
 
     def __explore(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
@@ -248,11 +257,13 @@ class Policy(ABC, Generic[S]):
         if name is None or name.lower() in map(str.lower, self.names):
             return
         if ":" not in name or not isinstance(self, import_name(name, "policy.type")):
-            raise UsageError(f"The config is for {name}, but this is {type(self).__name__}; change either")
+            raise UsageError(
+                f"The config is for {name}, but this is {type(self).__name__}; change policy.type or the class"
+            )
 
 
 def label(kind: type[Policy[Any]]) -> str:
-    """What messages call an algorithm."""
+    """The algorithm's name in messages."""
     return str(next(iter(vars(kind).get("names", ())), kind.__name__))
 
 

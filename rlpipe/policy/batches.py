@@ -15,7 +15,7 @@ from rlpipe.utils.distributed import largest, on_any_rank
 
 
 def minibatches(rows: Batch, size: int, rng: np.random.Generator, length: int = 1) -> Iterator[Batch]:
-    """One shuffled epoch over flat `rows`, in sequences of `length` consecutive ones. The last minibatch may be short.
+    """Yield shuffled minibatches for one epoch, in sequences of `length` consecutive rows. The last may be short.
 
     Every rank gets as many as the rank with the most rows, or they could not average their gradients.
     """
@@ -26,7 +26,7 @@ def minibatches(rows: Batch, size: int, rng: np.random.Generator, length: int = 
         order = torch.randperm(runs, generator=device_generator(rng, device), device=device)
     if (count := largest(own_count)) > own_count:
         order = order[torch.arange(count * size // length, device=device) % runs]
-    if length > 1:  # the last run is filled from the first
+    if length > 1:  # pad the last sequence with the first rows
         order = (order[:, None] * length + torch.arange(length, device=device)).ravel() % len(rows)
     for indices in order.split(size):
         batch = rows.map(lambda field: field.index_select(0, indices))  # noqa: B023
@@ -46,7 +46,7 @@ def as_sequences(rollout: Batch, *names: str) -> Batch:
 
 
 def valid_rows(rows: Batch) -> Batch:
-    """Flat `rows` without those that only reset an env, which their field `valid` marks if they have one."""
+    """Drop the flat `rows` whose `valid` field is false: steps that only reset an env."""
     if "valid" not in rows:
         return rows
     kept = rows.valid.nonzero()[:, 0]
@@ -59,10 +59,10 @@ def end_to_end(rollout: Batch) -> Batch:
 
 
 def replay_loss(batch: Batch, losses: Tensor, td_error: Tensor) -> tuple[Tensor, Metrics]:
-    """The mean of `losses`, which is `[batch]`, and metrics to return with it.
+    """Reduce per-sample `losses`, `[batch]`, to their mean, and return it with metrics for the replay buffer.
 
     Under prioritised replay the mean has importance-sampling weights, and the metrics give the buffer each row's new
-    priority: the size of `td_error`, which is `[batch]`, or of its mean if it is `[batch, n]`.
+    priority: the magnitude of `td_error`, which is `[batch]`, or of its mean if it is `[batch, n]`.
     """
     if losses.shape != batch.reward.shape:
         raise ValueError(f"losses should have shape {list(batch.reward.shape)}, but has {list(losses.shape)}")

@@ -1,4 +1,4 @@
-"""Refusing, before a run starts, an env that an algorithm or its model cannot act in."""
+"""Checks, before a run starts, that the algorithm and its model suit the env."""
 
 import logging
 from contextlib import ExitStack
@@ -57,7 +57,7 @@ def check_env(policy: Policy[Any], env: EnvDescription) -> None:
 
 
 def _warn_of_networks_outside(policy: Policy[Any], inputs: Batch) -> None:
-    """Only `policy.model` goes to weights files and to collectors, so acting must use no other trained network."""
+    """Warn if acting uses a trained network outside `policy.model`, which weights files and collectors would lack."""
     inside = set(policy.model.modules())
     trained = {layer for step in policy.compute_backend.steps for layer in step.module.modules()} - inside
     used: list[torch.nn.Module] = []

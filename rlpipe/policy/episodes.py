@@ -1,4 +1,4 @@
-"""Playing whole episodes, to score a policy."""
+"""Evaluation: playing whole episodes to score a policy."""
 
 import logging
 
@@ -19,7 +19,7 @@ def play(actor: Actor, envs: EnvManager, count: int, seeds: np.random.SeedSequen
     episodes, envs.may_mark_rows, envs.may_give_tensors = [], True, False
     playing = np.zeros(envs.num_envs, bool)
     while owed.any():
-        if not playing.any():  # at the start, and when only envs whose episode was cut still owe any
+        if not playing.any():  # at the start, or when every env with episodes left was cut at `max_steps`
             obs, seeds = envs.reset(envs.seeds(seeds)), seeds.spawn(1)[0]
             scores, lengths, playing = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int), owed > 0
             memory = actor.first_memory(envs.num_streams)

@@ -13,10 +13,10 @@ P = TypeVar("P")
 
 @dataclass
 class Sideline:
-    """What the collector's thread knows."""
+    """The state of the collector's thread under `async_mode`."""
 
     copies: dict[int, Any]
-    """By the `id` of their originals."""
+    """The acting copies of policies, keyed by the `id` of their originals."""
     is_cancelled: bool = False
 
 
@@ -36,7 +36,7 @@ def acting_copy(policy: P) -> P:
 
 
 class LaggingCopy:
-    """It follows the networks and the settings, and whichever of the policy's own data learning changes.
+    """A copy of a policy for acting, synced with its networks, its settings and any data that learning changes.
 
     What acting changes stays in the copy, and is saved with it.
     """
@@ -47,7 +47,7 @@ class LaggingCopy:
         self._seen: dict[str, Any] = {}
 
     def refreshed(self) -> Any:
-        """The copy, as the source is now."""
+        """Sync the copy with its source, and return it."""
         self._follow()
         return self._copy
 

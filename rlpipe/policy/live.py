@@ -1,4 +1,4 @@
-"""Settings that change during a run: each takes effect, or is refused by name."""
+"""Changing settings during a run. A change takes effect, or raises an error that names the key."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -59,7 +59,7 @@ class LiveSettings:
         return {key: change for key, change in changes.items() if is_plain(change)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A key that the resumed run's config sets anew keeps that value."""
+        """Reapply the saved changes, except to keys that the resumed run's config has changed."""
         for key, (initial, value, from_source) in state.items():
             if not _differs(self._initial, key, initial):
                 *path, name = key.split(".")

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def action_problem(outputs: object, count: int, env: EnvDescription) -> str | None:
-    """For what `greedy` or `explore` returned for `count` observations."""
+    """Check the action that `greedy` or `explore` returned for `count` observations. Return the problem, or None."""
     if not (isinstance(outputs, dict) and isinstance(action := outputs.get("action"), Tensor)):
         return f'it should return {{"action": tensor}}, but returned a {type(outputs).__name__}'
     example = env.actions.sample(count, np.random.default_rng(0))
@@ -26,7 +26,7 @@ def action_problem(outputs: object, count: int, env: EnvDescription) -> str | No
 
 
 def actor_critic_problem(distribution: Distribution, value: Tensor, inputs: Batch, env: EnvDescription) -> str | None:
-    """For the distribution over actions and the state values that a model gave for `inputs`."""
+    """Check an actor-critic's action distribution and state values against `env`. Return the problem, or None."""
     if isinstance(distribution, Tensor):
         return "it returned a tensor for the policy; wrap that in rlpipe.model.Categorical or Gaussian"
     if value.shape != (len(inputs),):
@@ -42,12 +42,12 @@ def actor_critic_problem(distribution: Distribution, value: Tensor, inputs: Batc
 
 
 def twin_critic_problem(model: Any, inputs: Batch, env: EnvDescription) -> str | None:
-    """For a model that should follow `rlpipe.model.QActorCritic`."""
+    """Check that a model follows `rlpipe.model.QActorCritic` for `env`. Return the problem, or None."""
     return _actor_problem(model, inputs, env, is_ensemble=False)
 
 
 def ensemble_problem(model: Any, inputs: Batch, env: EnvDescription) -> str | None:
-    """For a model like `rlpipe.model.EnsembleQAC`."""
+    """Check that a model's outputs are shaped like `rlpipe.model.EnsembleQAC`'s. Return the problem, or None."""
     return _actor_problem(model, inputs, env, is_ensemble=True)
 
 

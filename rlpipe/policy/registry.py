@@ -1,4 +1,4 @@
-"""From `policy.type` to a class, and from a policy back to what finds its class again."""
+"""The algorithm registry: from `policy.type` to a class, and back."""
 
 import importlib
 import inspect
@@ -12,7 +12,7 @@ from rlpipe.utils.settings import folded
 
 
 def algorithms() -> dict[str, type[Policy[Any]]]:
-    """The classes that have short names, by each of those."""
+    """All registered policy classes, keyed by short name."""
     importlib.import_module(BUNDLED)
     return ALGORITHMS
 
@@ -34,7 +34,7 @@ def algorithm(name: object) -> type[Policy[Any]]:
 
 
 def type_name(policy: Policy[Any]) -> str:
-    """The `policy.type` under which this policy's weights act as they do now."""
+    """The `policy.type` to save with this policy's weights, so that they load into a class that acts the same."""
     kind, given = type(policy), policy.settings.type or ""
     if ":" in given and algorithm(given) is kind:
         return given

@@ -17,7 +17,7 @@ _LIMIT = 10.0
 
 
 class RewardScale:
-    """Divides rewards by the running standard deviation of each episode's discounted sum so far, and clips them.
+    """Normalises rewards by the running standard deviation of the discounted return, and clips them.
 
     Stored rewards stay as they are and are scaled when learned from, so all of a batch have the same scale.
     """

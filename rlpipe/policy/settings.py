@@ -15,7 +15,7 @@ from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, Positi
 
 
 class LearnSettings(UpdateSettings):
-    """`policy.learn`."""
+    """`policy.learn`: the training settings that every algorithm has."""
 
     ignore_done: bool = False
     """Treat termination as truncation, so that targets always bootstrap."""
@@ -45,7 +45,7 @@ class ClippedLearnSettings(LearnSettings):
     adam_eps: Positive = 1e-5
     grad_clip_value: Positive = 0.5
     clip_ratio: Positive = 0.2
-    """The probability ratio is clipped to 1 plus or minus this."""
+    """PPO's clip range (epsilon): the probability ratio is clipped to 1 plus or minus this."""
     value_weight: NonNegative = 0.5
     """The weight of the value loss, which is half the squared error."""
     entropy_weight: NonNegative = 0.0
@@ -63,7 +63,7 @@ class TwinCriticLearnSettings(ReplayLearnSettings):
     learning_rate_policy: Positive | None = None
     """The actor's learning rate. Left out, it is `learning_rate`."""
     target_theta: Fraction = 0.005
-    """The Polyak averaging rate (tau): the fraction by which a target network moves towards its source."""
+    """The Polyak averaging rate (tau) of soft target updates: the fraction moved towards the online network."""
 
 
 class DelayedLearnSettings(TwinCriticLearnSettings):
@@ -77,12 +77,12 @@ class DelayedLearnSettings(TwinCriticLearnSettings):
     """The target policy's smoothing noise is clipped to plus or minus this."""
 
     def smoothed(self, action: Tensor, noise: Tensor) -> Tensor:
-        """The target policy's action, from the actor's and from standard normal noise."""
+        """Target policy smoothing: add scaled, clipped standard normal `noise` to `action`, and clamp to [-1, 1]."""
         return (action + (self.noise_sigma * noise).clamp(-self.noise_clip, self.noise_clip)).clamp(-1, 1)
 
 
 class OfflineLearnSettings(ReplayLearnSettings):
-    """`policy.learn` of an algorithm that learns from a dataset alone."""
+    """`policy.learn` of an offline RL algorithm."""
 
     batch_size: PositiveCount = 256
     update_per_collect: PositiveCount = 100
@@ -91,14 +91,14 @@ class OfflineLearnSettings(ReplayLearnSettings):
 
 
 class CollectSettings(Settings):
-    """`policy.collect`."""
+    """`policy.collect`: how much experience each iteration collects."""
 
     n_sample: PositiveCount = 8
     """Transitions in one collection, over all envs of a rank. It rounds up to a multiple of the env count."""
     n_episode: PositiveCount = 8
     """Episodes in one collection of `EpisodeCollector`."""
     whole_episodes: bool = False
-    """Have `rlpipe train` collect `n_episode` whole episodes at a time, rather than `n_sample` transitions."""
+    """Make `rlpipe train` collect `n_episode` whole episodes at a time, rather than `n_sample` transitions."""
 
 
 class NoisyCollectSettings(CollectSettings):
@@ -113,7 +113,7 @@ class RolloutSettings(CollectSettings):
 
     n_sample: PositiveCount = 2048
     discount_factor: Fraction = 0.99
-    """The discount of future rewards (gamma)."""
+    """The discount factor (gamma)."""
     gae_lambda: Fraction = 0.95
     """The lambda of generalised advantage estimation (GAE)."""
 
@@ -122,11 +122,11 @@ class EvaluatorSettings(Settings):
     eval_freq: Count = 1000
     """Gradient updates between evaluations. 0 turns evaluation off."""
     eval_every_steps: PositiveCount | None = None
-    """Env steps between evaluations, in place of `eval_freq`, to compare algorithms on one axis. Offline, updates."""
+    """Env steps between evaluations, or gradient updates in an offline run. It overrides `eval_freq`."""
 
     @property
     def pace(self) -> tuple[str, int]:
-        """The counter that evaluations go by, and their period in it."""
+        """The name of the counter that schedules evaluations, and their period."""
         return ("env_step", self.eval_every_steps) if self.eval_every_steps else ("train_iter", self.eval_freq)
 
 
@@ -138,7 +138,7 @@ class EpsilonSettings(Settings):
     """`policy.other.eps`: the schedule of epsilon-greedy exploration."""
 
     type: Literal["linear", "exp"] = "linear"
-    """`linear` reaches `end` after `decay` env steps; `exp` is `end + (start - end) * exp(-step / decay)`."""
+    """Epsilon's decay: `linear` to `end` in `decay` env steps, or `exp`, `end + (start - end) * exp(-step / decay)`."""
     start: Fraction = 1.0
     """Epsilon, the probability of a random action, at the start of the run."""
     end: Fraction = 0.05
@@ -147,42 +147,43 @@ class EpsilonSettings(Settings):
     """The length of epsilon's schedule, in env steps."""
 
     def at(self, env_step: int) -> float:
+        """Epsilon after `env_step` env steps."""
         elapsed = env_step / self.decay
         left = math.exp(-elapsed) if self.type == "exp" else max(0.0, 1 - elapsed)
         return self.end + (self.start - self.end) * left
 
 
 class ReplaySettings(Settings):
-    """A replay buffer, or one view of it."""
+    """The settings of a replay buffer, or of one view of it."""
 
     replay_buffer_size: PositiveCount = 100_000
-    """Transitions that the replay buffer holds."""
+    """The capacity of the replay buffer, in transitions."""
     max_use: PositiveCount | None = None
-    """How often a transition may be sampled. Left out, there is no limit."""
+    """The most times that a transition may be sampled. Left out, there is no limit."""
 
 
 class PriorityReplaySettings(ReplaySettings):
     alpha: NonNegative = Field(default=0.6, le=2)
     """With `priority`: a transition's probability is proportional to its priority to this power."""
     beta: Fraction = 0.4
-    """With `priority`: the first exponent of the importance-sampling weights, where 1 corrects fully."""
+    """With `priority`: the initial exponent of the importance-sampling weights, where 1 corrects the bias fully."""
     anneal_step: Count = 100_000
     """With `priority`: the updates over which `beta` rises to 1. 0 keeps it constant."""
 
 
 HINDSIGHT_ALONE = (
-    "works with neither nstep above 1 nor priority, since a window's later actions and a row's priority are "
-    "those of another goal; set nstep to 1 and priority to false"
+    "works with neither nstep above 1 nor priority, since a transition's later actions and priority belong to "
+    "its original goal; set nstep to 1 and priority to false"
 )
 
 
 class HindsightSettings(Settings):
-    """`policy.other.hindsight`."""
+    """`policy.other.hindsight`: the settings of hindsight experience replay (HER)."""
 
     strategy: Literal["future", "final"] = "future"
-    """With `her`: a new goal is what a random later step of the episode reached, or what its last step did."""
+    """With `her`: relabel with the goal achieved at a random later step (`future`) or the last step (`final`)."""
     ratio: Fraction = 0.8
-    """With `her`: the share of each batch that gets a new goal."""
+    """With `her`: the fraction of each batch that is relabelled with a new goal."""
 
 
 class OtherSettings(Settings):
@@ -193,7 +194,7 @@ class OtherSettings(Settings):
 
 
 class EpsilonGreedySettings(OtherSettings):
-    """`policy.other` of an off-policy algorithm that explores with epsilon."""
+    """`policy.other` of an off-policy algorithm with epsilon-greedy exploration."""
 
     eps: EpsilonSettings = Field(default_factory=EpsilonSettings)
 
@@ -202,15 +203,15 @@ class IntrinsicRewardSettings(Settings):
     """`policy.intrinsic_reward`: an exploration bonus by random network distillation (RND)."""
 
     weight: NonNegative = 0.0
-    """The mean size of RND's bonus, in the env's units of reward. 0 turns it off."""
+    """The mean size of the RND exploration bonus, in the env's units of reward. 0 turns it off."""
     learning_rate: Positive = 1e-3
     """The learning rate of RND's predictor."""
     batch_size: PositiveCount = 256
-    """The most observations in one update of the predictor."""
+    """The largest batch size for an update of RND's predictor."""
     update_per_collect: PositiveCount = 1
-    """The predictor's gradient updates on each collection."""
+    """Gradient updates of RND's predictor after each collection."""
     hidden_size_list: list[PositiveCount] = Field(default=[64, 64], min_length=1)
-    """The widths of the layers of the predictor, and of the random network that it predicts."""
+    """The layer widths of RND's predictor and of its random target network."""
 
 
 def _as_path(source: Any) -> Any:
@@ -234,23 +235,23 @@ class PolicySettings(Settings):
     type: str | None = None
     """The algorithm: a bundled one by name, or your own as `module:Class`."""
     init_from: Annotated[str | None, BeforeValidator(_as_path)] = None
-    """A run, or a weights file, whose weights a new run starts from. A resume goes on from its own."""
+    """A run or a weights file to initialise a new run's weights from. A resumed run uses its own weights."""
     cuda: bool = False
     """Learn on a GPU if there is one. `device` overrides it."""
     device: Device = None
-    """`cpu`, `cuda`, a GPU such as `cuda:1`, or `auto` for a GPU if there is one. Left out, `cuda` decides."""
+    """Where to train: `cpu`, `cuda`, `cuda:1`, or `auto` for a GPU if there is one. Left out, `policy.cuda` decides."""
     precision: Precision = "fp32"
-    """Of the hidden layers. `auto` is `bf16` where the hardware has it and the model is large enough to gain."""
+    """Numeric precision of the hidden layers. `auto` is `bf16` for a large model on hardware that supports it."""
     storage: Literal["auto", "host", "device"] = "auto"
-    """Experience as NumPy arrays (`host`) or as tensors on the `device`. `auto` is `device` for GPUs and tensors."""
+    """Where experience is kept: `host` (NumPy) or `device` (tensors). `auto` is `device` for GPUs and tensor envs."""
     num_threads: PositiveCount | None = None
     """Torch's CPU threads. Left out, a small model gets one, and a large one torch's default."""
     tape: bool = True
-    """Replay recorded kernels, from a tape on a CPU or a CUDA graph on a GPU. Turn it off to use a debugger."""
+    """Speed up by replaying recorded kernels (a tape on a CPU, a CUDA graph on a GPU). Turn it off to debug."""
     compile: Compiles = "auto"
     """Compile tapes to native code on a CPU. `auto` does so once a run is long enough, if there is a C++ compiler."""
     reward_norm: bool = False
-    """Learn from rewards divided by the running standard deviation of their discounted sum."""
+    """Normalise rewards by the running standard deviation of the discounted return."""
     intrinsic_reward: IntrinsicRewardSettings = Field(default_factory=IntrinsicRewardSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     learn: LearnSettings = Field(default_factory=LearnSettings)
@@ -259,21 +260,21 @@ class PolicySettings(Settings):
 
     @property
     def gamma(self) -> float:
-        """The discount, wherever the algorithm's schema keeps it."""
+        """The discount factor, from `collect.discount_factor` or `discount_factor`."""
         return float(getattr(self.collect if isinstance(self.collect, RolloutSettings) else self, "discount_factor", 1))
 
 
 class OnPolicySettings(PolicySettings):
-    """The `policy` section of an algorithm that learns from advantage estimates."""
+    """The `policy` section of an on-policy algorithm."""
 
     collect: RolloutSettings = Field(default_factory=RolloutSettings)
 
 
 class OffPolicySettings(PolicySettings):
-    """The `policy` section of an algorithm that learns values from replay."""
+    """The `policy` section of an off-policy algorithm, which learns from a replay buffer."""
 
     discount_factor: Fraction = 0.99
-    """The discount of future rewards (gamma)."""
+    """The discount factor (gamma)."""
     nstep: PositiveCount = 1
     """The n of n-step returns: the rewards that are summed before the target bootstraps."""
     random_collect_size: Count = 0
@@ -281,7 +282,7 @@ class OffPolicySettings(PolicySettings):
     priority: bool = False
     """Prioritised experience replay: sample transitions with a large TD error more often (Schaul et al., 2016)."""
     her: bool = False
-    """Hindsight experience replay, for a goal env: also learn as if what was reached had been the goal."""
+    """Hindsight experience replay (HER), for a goal-conditioned env: relabel transitions with achieved goals."""
     dataset: DatasetName = None
     """Recorded experience for the replay buffer: a Minari id, or an .npz or HDF5 file with D4RL's columns."""
     learn: ReplayLearnSettings = Field(default_factory=ReplayLearnSettings)
@@ -295,7 +296,7 @@ class OffPolicySettings(PolicySettings):
 
 
 class OfflineSettings(OffPolicySettings):
-    """The `policy` section of an algorithm that learns from `dataset` alone. Its runs count updates, not env steps."""
+    """The `policy` section of an offline RL algorithm, which learns from `dataset`. Runs count gradient updates."""
 
     max_updates: PositiveCount | None = None
     """The run's budget of gradient updates."""

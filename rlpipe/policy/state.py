@@ -1,4 +1,4 @@
-"""Finding a policy's state among its attributes, so that no algorithm has to list it."""
+"""Saving and restoring a policy's state, found among its attributes so that no algorithm has to list it."""
 
 import copy
 import inspect
@@ -63,7 +63,7 @@ class PolicyState:
         self._parts: set[str] = set()
 
     def begin(self) -> None:
-        """Note the first values, unless that has been done."""
+        """Record the initial values, once."""
         if self._initial is None:
             self._initial = {x.path: copy.deepcopy(x.value) for x in self._walk() if is_plain(x.value)}
             self._parts = {each.path for each in self._walk() if _is_part(each.value)}
@@ -111,7 +111,7 @@ class PolicyState:
                 _put(place, saved["value"], device)
 
     def follow(self, source: "PolicyState", seen: dict[str, bytes], device: torch.device) -> None:
-        """Take on what another policy acts with, and such of its data as differs from `seen`, which is then updated."""
+        """Copy the networks from `source`, and any of its data that differs from `seen`, which is then updated."""
         places = {each.path: each for each in self._walk()}
         for found in source._walk():
             path, value = found.path, found.value
@@ -171,7 +171,7 @@ class PolicyState:
 
 
 def _walk(found: _Found) -> Iterator[_Found]:
-    """A container of nothing but data counts as one value, since its length may change."""
+    """Yield the values inside `found`. A container of only data is one value, since its length may change."""
     value = found.value
     if not isinstance(value, list | tuple | dict) or _is_part(value) or _is_data(value):
         yield found
@@ -214,7 +214,7 @@ def is_plain(value: object) -> bool:
 
 
 def _held_by(part: object) -> Iterator[object]:
-    """A part that holds an update step is trusted to save it."""
+    """The values in a part's attributes. A part that holds an update step is trusted to save it."""
     attributes = getattr(part, "__dict__", {})
     return (each.value for name in attributes for each in _walk(_Found(name, attributes, name)))
 
@@ -230,7 +230,7 @@ def _put(place: _Found, saved: Any, device: torch.device) -> None:
 
 
 def _restored(present: Any, saved: Any, device: torch.device) -> Any:
-    """`saved`, in the objects of `present` where they fit: a module or an optimiser may hold those too."""
+    """Restore `saved` into `present` in place where possible, since a module or an optimiser may share it."""
     if isinstance(saved, Tensor):
         if isinstance(present, Tensor) and (present.shape, present.dtype) == (saved.shape, saved.dtype):
             if not torch.equal(present.cpu(), saved.cpu()):  # an expanded constant could not be written

@@ -12,7 +12,7 @@ from rlpipe.utils.errors import UsageError
 
 
 class TargetNetwork:
-    """A delayed copy of `source`, buffers included, to bootstrap from. It runs in eval mode, without gradients."""
+    """A target network: a delayed copy of `source`, buffers included, that runs in eval mode without gradients."""
 
     def __init__(self, source: nn.Module) -> None:
         self._source = Compute.active().place(source)
@@ -22,10 +22,11 @@ class TargetNetwork:
         Compute.active().targets.append(self)
 
     def __call__(self, *inputs: Any) -> Any:
+        """Run the target network's forward pass."""
         return self._network(*inputs)
 
     def follow(self, period: int = 1, rate: float = 1.0) -> None:
-        """Call this after each update. Every `period` calls, it moves the fraction `rate` towards the source."""
+        """Call after each update. Every `period` calls, do a hard update, or a soft (Polyak) one if `rate` < 1."""
         self._ticks += 1
         if self._ticks % period:
             return
@@ -38,12 +39,15 @@ class TargetNetwork:
                 mine.copy_(theirs)
 
     def copy_source(self) -> None:
+        """Copy the source's weights now (a hard update)."""
         self._network.load_state_dict(self._source.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the weights and the count of `follow` calls."""
         return {"ticks": self._ticks, "network": self._network.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self._ticks = state["ticks"]
         self._network.load_state_dict(state["network"])
 

@@ -17,17 +17,17 @@ class SoftLearnSettings(TwinCriticLearnSettings):
 
     learning_rate: Positive = 3e-4
     alpha: Positive = 1.0
-    """The temperature, which weighs entropy against reward; with `auto_alpha`, its first value."""
+    """The entropy temperature, which weighs entropy against reward. With `auto_alpha`, its initial value."""
     auto_alpha: bool = True
     """Learn the temperature, so that the policy's entropy tends to `target_entropy`."""
     target_entropy: Number | None = None
-    """`auto_alpha`'s aim. Left out, minus the number of action dimensions, or half a uniform choice's entropy."""
+    """The entropy `auto_alpha` aims for. Left out, minus the action dimensions, or half a uniform policy's entropy."""
     learning_rate_alpha: Positive | None = None
     """The temperature's learning rate. Left out, it is `learning_rate`."""
 
 
 class Temperature(nn.Module):
-    """The weight of the entropy bonus, learned as in Haarnoja et al. (2018). It needs an `UpdateStep` of its own."""
+    """SAC's entropy temperature (alpha), learned as in Haarnoja et al. (2018). It needs its own `UpdateStep`."""
 
     def __init__(self, alpha: float) -> None:
         super().__init__()
@@ -35,10 +35,11 @@ class Temperature(nn.Module):
 
     @property
     def alpha(self) -> Tensor:
+        """The current temperature, without gradients."""
         return self.log.detach().exp()
 
     def follow_setting(self, learn: SoftLearnSettings) -> None:
-        """Call this before an update, so that a fixed `alpha` can be changed during a run."""
+        """Set the temperature to `learn.alpha` unless `auto_alpha` is on. Call this before each update."""
         if not learn.auto_alpha:
             self.log.detach().fill_(math.log(learn.alpha))
 

@@ -1,4 +1,4 @@
-"""Calling a function through its tapes or CUDA graphs for as long as they give what the function would."""
+"""Running a function from its tapes or CUDA graphs, with a fallback to plain torch."""
 
 import logging
 import random
@@ -45,7 +45,7 @@ class History:
     calls: int = 0
     changes: int = 0
     digest: int | None = None
-    """Of the numbers that the function read when it was last recorded."""
+    """A checksum of the Python numbers that the function read when it was last recorded."""
     given_up: str | None = None
     """Why it stays in plain torch."""
     shape: str = ""
@@ -143,7 +143,7 @@ class Captured:
         return key in self._tapes
 
     def _choose_kernels(self, tape: Any) -> None:
-        """`auto` goes by counts and not by the clock or the cache, so that a seed always gives the same weights."""
+        """Switch a tape to compiled code when due. `auto` counts calls, not time, so that runs are reproducible."""
         history = self.history
         spent = history.streak * tape.nominal_seconds / (1 + history.changes) * (history.streak >= _STEADY)
         native = self.compiles is True or spent >= _NATIVE_AFTER
@@ -188,7 +188,7 @@ class Captured:
         if not agrees:
             self._give_up(
                 "it reads something that rlpipe cannot watch, such as a clock, a file or shared memory. "
-                "It has been using an old value of that; set policy.tape and policy.compile to false"
+                "It has been using a stale value; set policy.tape and policy.compile to false"
             )
 
     def _record(

@@ -72,7 +72,7 @@ def _announce(folder: Path) -> None:
 
 
 def _is_whole(path: Path) -> bool:
-    """Loading a damaged library would crash the process, so each ends in its checksum."""
+    """Whether a cached library matches its trailing checksum. Loading a damaged one would crash the process."""
     data = path.read_bytes() if path.is_file() else b""
     return hashlib.sha256(data[:-32]).digest() == data[-32:]
 
@@ -84,7 +84,7 @@ def _target(compiler: tuple[str, ...]) -> str:
 
 
 def _start(command: list[str], **variables: str) -> "subprocess.Popen[str]":
-    """In a session of its own, since Ctrl-C should stop the run after this iteration and not spoil the build."""
+    """Start the compiler in its own session, so that Ctrl-C stops the run without killing the build."""
     try:
         return subprocess.Popen(
             command,

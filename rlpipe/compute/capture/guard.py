@@ -1,4 +1,4 @@
-"""Noticing when the Python state that a function reads has changed.
+"""Guards: detecting changes to the Python state that a captured function reads.
 
 A tape replays kernels and runs no Python, so it is right only while that state stays as it was. A guard starts from
 some objects, and follows those of their attributes whose names occur in the code that ran.
@@ -236,7 +236,7 @@ class Guard:
             self._measure(f"the hooks of {label}", internals.has_hooks, holder)
 
     def _new_hook(self) -> str | None:
-        """Looking at every layer would take longer than all other checks, so wait until a hook is added somewhere."""
+        """Find a newly added hook. Scanning the layers is slow, so it does so only after a hook is added anywhere."""
         if (count := internals.hooks_ever_added()) == self._hooks_ever_added:
             return None
         self._hooks_ever_added = count

@@ -135,7 +135,7 @@ class Recording:
         return {place_of(tensor) for call in self._calls for tensor in call.written}
 
     def _note(self, obstacle: str) -> None:
-        """The function still runs to its end, so that its effects in Python happen once and in full."""
+        """Record an obstacle without raising, so that the function's Python side effects happen once and in full."""
         self.obstacle = self.obstacle or obstacle
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

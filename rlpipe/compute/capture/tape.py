@@ -22,7 +22,7 @@ _SECONDS_PER_CALL, _SECONDS_PER_PRODUCT = 3e-6, 2.5e-11  # the second for each m
 
 
 class Tape:
-    """Its kernels read the tensors of `batch`, and leave their results in `outputs`."""
+    """A function's recorded kernels, which read the tensors of `batch` and write to `outputs`."""
 
     def __init__(
         self,

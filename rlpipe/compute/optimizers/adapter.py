@@ -14,7 +14,7 @@ from rlpipe.utils.imports import import_name
 
 
 class TorchOptimizer:
-    """It is given the parameters in their own shapes, which Adafactor and Muon need. Its step is never taped."""
+    """Adapts a torch optimiser. Parameters keep their shapes, for Adafactor and Muon. Its step is never taped."""
 
     def __init__(self, name: str, options: dict[str, Any], learning_rate: float) -> None:
         self._name, self._options, self._learning_rate = name, options, learning_rate
@@ -82,11 +82,11 @@ class TorchOptimizer:
         return {"state": self._saved["state"] | by_name, "groups": groups}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call `arrange` next."""
+        """Restore the state, which takes effect at the next `arrange`."""
         self._saved, self._optimizer = {"state": state["state"], "groups": state["groups"]}, None
 
     def _learned(self, group: dict[str, Any]) -> dict[str, Any]:
-        """What an optimiser keeps in a group beside its arguments, as some do their step count."""
+        """The state that an optimiser stores in a parameter group beside its arguments, such as a step count."""
         unchanged = {name for name, value in self._defaults.items() if repr(group.get(name)) == repr(value)}
         return {name: value for name, value in group.items() if name not in {"params", "lr", *unchanged}}
 

@@ -13,7 +13,7 @@ from rlpipe.compute.settings import UpdateSettings
 
 
 class FlatOptimizer:
-    """Keeps a rule's state by parameter name, also for a parameter that is frozen for a while."""
+    """An optimiser over flat parameters. Its state is kept by parameter name, so that it survives freezing."""
 
     def __init__(self, rule: Rule, settings: UpdateSettings) -> None:
         self.rule, self._settings = rule, settings
@@ -55,7 +55,7 @@ class FlatOptimizer:
         return {"counts": self._steps(), **{slot: dict(by_name) for slot, by_name in self._state.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call `arrange` next."""
+        """Restore the state, which takes effect at the next `arrange`."""
         self._state = {slot: dict(state.get(slot, {})) for slot in self._state}
         self._counts = dict(state["counts"]) if "counts" in state else dict.fromkeys(state["mean"], state["steps"])
         self._spans, self._members = [], []

@@ -22,7 +22,7 @@ class Span:
     def __init__(self, weights: Tensor, grad: Tensor, state: dict[str, Tensor], steps: int) -> None:
         self.weights, self.grad, self.steps, self.weight_decay = weights, grad, steps, 0.0
         self.state = state
-        """A running average, or the like, for each of the rule's `slots`."""
+        """The optimiser's state, such as moment estimates, for each of the rule's `slots`."""
         self._numbers = weights.new_zeros(3)
         self.step_size, self.epsilon, self.scale = self._numbers.unbind()
         self._array = self._numbers.numpy() if weights.is_cpu else None
@@ -52,7 +52,7 @@ class Rule(Settings, ABC):
 
 
 class Adam(Rule):
-    """Kingma and Ba, 2015."""
+    """Adam (Kingma and Ba, 2015)."""
 
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     eps: NonNegative | None = None
@@ -85,7 +85,7 @@ class AdamW(Adam):
 
 
 class RMSprop(Rule):
-    """Tieleman and Hinton, 2012."""
+    """RMSprop (Tieleman and Hinton, 2012)."""
 
     alpha: Fraction = 0.99
     eps: NonNegative = 1e-8

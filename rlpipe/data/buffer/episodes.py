@@ -26,7 +26,7 @@ class EpisodeIndex:
         self._steps_left = np.zeros(storage.capacity, np.int64)
 
     def add(self, rows: Rows) -> None:
-        """These rows have just arrived."""
+        """Index newly pushed rows."""
         self._steps_left[rows % self._capacity] = 0
         streams, ended = self._storage.streams_and_ends(rows)
         for row, stream, is_last in zip(rows.tolist(), streams.tolist(), ended.tolist(), strict=True):

@@ -128,7 +128,7 @@ class FramePool:
         return places
 
     def _grow(self, size: int) -> None:
-        """Episode starts need frames beyond one a row. Resizing in place avoids a second copy of a large pool."""
+        """Enlarge the pool, since episode starts need extra frames. Resizing in place avoids a second copy."""
         if holds_tensors(self._frames):
             size = max(size, len(self._frames) * 9 // 8)  # a tensor has to be copied, so do that less often
             before, self._frames = self._frames, zeros(size, self._frames[0])

@@ -21,14 +21,14 @@ __getattr__ = lazy_exports(__name__, {"rlpipe.ding.middleware": ["PriorityExperi
 
 
 def use_time_check(buffer: ReplayBuffer, max_use: float | None = None) -> BufferMiddleware:
-    """Hide a row from this view once the view has given it out `max_use` times. None means no limit."""
+    """Buffer middleware that stops sampling a row from this view after `max_use` uses. None means no limit."""
     if max_use is not None and max_use < 1:
         raise UsageError(f"max_use must be at least 1, or None for no limit, not {max_use}")
     return _UseLimit(buffer.size, math.inf if max_use is None else max_use)
 
 
 def sample_range_view(buffer: ReplayBuffer, start: int | None = None, end: int | None = None) -> BufferMiddleware:
-    """Offer the slice `[start:end]` of the rows held now, oldest first: `start=-100` is the newest 100."""
+    """Buffer middleware that samples only the slice `[start:end]`, oldest first: `start=-100` is the newest 100."""
     if not range(buffer.size)[start:end]:
         raise UsageError(f"start={start}, end={end} selects no row of a buffer of size {buffer.size}; widen the range")
     return _Range(slice(start, end))
@@ -38,7 +38,7 @@ class _UseLimit(BufferMiddleware):
     def __init__(self, size: int, max_use: float) -> None:
         self._max_use = max_use
         self._uses = np.zeros(size, np.int32)
-        self._first_unspent = 0  # lets sampling skip a long spent past without looking at it
+        self._first_unspent = 0  # lets sampling skip the old rows that have reached `max_use`
 
     def pushed(self, rows: Rows) -> None:
         self._uses[rows % len(self._uses)] = 0

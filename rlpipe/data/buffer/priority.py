@@ -14,14 +14,14 @@ from rlpipe.utils.errors import UsageError
 Floats = NDArray[np.float64]
 
 _FAN = 32  # children of a node. With NumPy a level costs much the same whatever its width, so the tree is shallow.
-_LEAST = 1e-6  # a row whose error is zero today may have one tomorrow
+_LEAST = 1e-6  # the lowest priority, so that a row with zero TD error can still be sampled
 
 
 class PriorityReplay(BufferMiddleware):
-    """Draws rows, with replacement, in proportion to `priority ** alpha`. A new row gets the highest priority so far.
+    """Prioritised experience replay (PER): sample rows with replacement, in proportion to `priority ** alpha`.
 
-    Each batch gets a `weight` of `(least probability / probability) ** beta`. `beta` rises to 1 over `anneal_step`
-    batches.
+    A new row gets the highest priority so far. Each batch gets an importance-sampling `weight` of
+    `(least probability / probability) ** beta`. `beta` rises to 1 over `anneal_step` batches.
     """
 
     def __init__(self, buffer: ReplayBuffer, alpha: float = 0.6, beta: float = 0.4, anneal_step: int = 0) -> None:
@@ -33,9 +33,11 @@ class PriorityReplay(BufferMiddleware):
         self._highest, self._batches = 1.0, 0
 
     def pushed(self, rows: Rows) -> None:
+        """Give new rows the highest priority so far."""
         self._tree.set(rows % self._size, np.full(len(rows), self._highest))
 
     def choose(self, rows: Rows, offered: Callable[[Rows], NDArray[np.bool_]], rng: np.random.Generator) -> Rows:
+        """Replace the uniform draw with as many `offered` rows, sampled by priority."""
         count, start, stop = len(rows), self._storage.start, self._storage.stop
         tries = count
         while tries <= 4 * (stop - start):
@@ -48,33 +50,38 @@ class PriorityReplay(BufferMiddleware):
         return rng.choice(rows, count, p=probabilities / probabilities.sum())
 
     def sampled(self, batch: Batch) -> None:
+        """Add the importance-sampling `weight` to the batch, and anneal `beta`."""
         annealed = min(1, self._batches / self._anneal_step) if self._anneal_step else 0
         beta = self._beta + (1 - self._beta) * annealed
         batch.weight = ((self._tree.least / self._tree.values[batch.row % self._size]) ** beta).astype(np.float32)
         self._batches += 1
 
     def learned(self, batch: Batch) -> None:
+        """Update priorities from the batch's `td_error`, if it has one."""
         if "td_error" in batch:
             self.set_priorities(batch.row, batch.td_error)
 
     def set_priorities(self, rows: Rows, priorities: NDArray[np.floating]) -> None:
+        """Set the priorities of `rows`. Evicted rows and non-finite priorities are skipped."""
         held = (rows >= self._storage.start) & np.isfinite(priorities)  # the trainer reports an error that is NaN
         values = np.maximum(priorities[held].astype(np.float64), _LEAST) ** self._alpha
         self._tree.set(rows[held] % self._size, values)
         self._highest = float(values.max(initial=self._highest))
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the priorities and the progress of annealing."""
         held = self._tree.values[: min(self._storage.stop, self._size)]
         return {"values": held, "highest": self._highest, "batches": self._batches, "alpha": self._alpha}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the priorities, adjusted if `alpha` has changed."""
         power = self._alpha / (state.get("alpha") or self._alpha or 1)  # 1, unless alpha has been changed
         self._tree.set(np.arange(len(state["values"])), state["values"] ** power)
         self._highest, self._batches = state["highest"] ** power, state["batches"]
 
 
 class _Tree:
-    """Sums and minima of positive values. A node is always computed from its children, so no error builds up."""
+    """A sum tree and a min tree. Each node is recomputed from its children, so rounding errors do not build up."""
 
     def __init__(self, size: int) -> None:
         nodes = [-(-size // _FAN)]
@@ -96,7 +103,7 @@ class _Tree:
             sums, minima = level_sums[places].sum(1), level_minima[places].min(1)
 
     def find(self, fractions: Floats) -> Rows:
-        """The places at these fractions of the total."""
+        """The leaf indices at these fractions of the cumulative sum."""
         places, each = np.zeros(len(fractions), np.int64), np.arange(len(fractions))
         targets = fractions * self._sums[-1].sum()
         for level in reversed(self._sums):

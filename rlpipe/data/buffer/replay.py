@@ -14,50 +14,53 @@ from rlpipe.utils.errors import UsageError
 
 
 class BufferMiddleware(Protocol):
-    """Changes what one view of a buffer offers. Subclass it and override the hooks that you need.
+    """Hooks that change how one view of a replay buffer is sampled. Subclass it and override those you need.
 
     Rows are numbered from 0 in the order of their arrival. Keep per-row state in an array indexed by
     `rows % buffer.size`, and return it from `state_dict` so that it survives a resume.
     """
 
     def pushed(self, rows: Rows) -> None:
-        """These rows have just arrived, through any view."""
+        """Called with the numbers of newly pushed rows, whichever view they were pushed through."""
         return None
 
     def window(self, start: int, stop: int) -> tuple[int, int]:
-        """Of the rows held, `start <= row < stop`, the range that may be drawn."""
+        """Return the range of rows that may be sampled, given that the buffer holds `start <= row < stop`."""
         return start, stop
 
     def allows(self, rows: Rows) -> NDArray[np.bool_]:
-        """Which of these candidates may be drawn."""
+        """Return a boolean mask of the `rows` that may be sampled."""
         return np.ones(len(rows), bool)
 
     def choose(self, rows: Rows, offered: Callable[[Rows], NDArray[np.bool_]], rng: np.random.Generator) -> Rows:
-        """These rows were drawn uniformly. Return them, or as many others that are `offered`."""
+        """Return the rows to sample: the uniformly drawn `rows`, or as many others that are `offered`."""
         return rows
 
     def sampled(self, batch: Batch) -> None:
-        """This batch is about to be returned, and may be changed. `batch.row` has its row numbers."""
+        """Called on each sampled batch, which it may change in place. `batch.row` has the row numbers."""
         return None
 
     def learned(self, batch: Batch) -> None:
-        """The trainer is done with this batch. If it had a `weight`, DQN, SAC and TD3 have added each `td_error`."""
+        """Called after training on a batch. If it had a `weight`, off-policy algorithms have added its `td_error`."""
         return None
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state to save in a snapshot."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         return None
 
 
 class ReplayBuffer:
-    """The newest `size` transitions. Pushing and sampling cost the same however many are held."""
+    """A ring replay buffer of the newest `size` transitions. Pushing and sampling cost the same at any fill level."""
 
     def __init__(self, size: int, seed: int = 0) -> None:
         if not (isinstance(size, int | float | np.integer) and size >= 1 and size % 1 == 0):
             raise UsageError(f"A replay buffer's size must be a whole number of at least 1, not {size!r}")
         self.size = int(size)
+        """The capacity, in transitions."""
         self.storage = Storage(self.size)
         self._middleware: list[BufferMiddleware] = []
         self._rng = np.random.default_rng(seed)
@@ -67,7 +70,7 @@ class ReplayBuffer:
         return self.storage.stop - self.storage.start
 
     def count(self) -> int:
-        """The number of rows that this view offers now."""
+        """The number of rows that can be sampled from this view now."""
         return len(self._allowed(np.arange(*self._window(self.storage.start, self.storage.stop))))
 
     @property
@@ -76,7 +79,7 @@ class ReplayBuffer:
         return len(range(*self._window(self.storage.stop, self.storage.stop + self.size)))
 
     def view(self) -> Self:
-        """A buffer over the same rows, with no middleware yet."""
+        """Return a view: a buffer that shares this one's rows, and starts with no middleware."""
         view = copy.copy(self)
         view._middleware = []
         return view
@@ -99,7 +102,7 @@ class ReplayBuffer:
     def sample(
         self, size: int, *, nstep: int = 1, gamma: float = 1.0, rng: np.random.Generator | None = None
     ) -> Batch | None:
-        """Draw `size` rows, all different unless a middleware chooses them, or return None if too few are offered.
+        """Sample `size` rows, without replacement unless middleware chooses them. Return None if there are too few.
 
         With `nstep > 1`, `reward` is the discounted sum over up to `nstep` steps of the episode, `next_obs` and
         the flags are those of the last of these steps, and `discount` is `gamma ** steps`.
@@ -140,7 +143,7 @@ class ReplayBuffer:
         return tuple(self._middleware)
 
     def learned(self, batch: Batch) -> None:
-        """Tell the middleware what came of a batch that this view gave."""
+        """Pass a batch that has been trained on to the middleware, for example to update priorities."""
         for middleware in self._middleware:
             middleware.learned(batch)
 
@@ -158,6 +161,7 @@ class ReplayBuffer:
         return {"rng": self._rng.bit_generator.state, "middleware": states, "kinds": kinds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore this view's random generator and the state of its middleware."""
         self._rng.bit_generator.state = state["rng"]
         saved = list(state["middleware"])
         kinds = list(state.get("kinds") or _kinds_in_version_0_1(saved, self._middleware))
@@ -169,7 +173,7 @@ class ReplayBuffer:
                 middleware.pushed(np.arange(self.storage.start, self.storage.stop))
 
     def _window(self, start: int, stop: int) -> tuple[int, int]:
-        """Each middleware sees all the rows held, so their order does not matter."""
+        """The intersection of the middleware's windows. Each sees all rows, so their order does not matter."""
         low, high = start, stop
         for middleware in self._middleware:
             first, last = middleware.window(start, stop)
@@ -190,7 +194,7 @@ class ReplayBuffer:
 
 
 def _kinds_in_version_0_1(saved: list[dict[str, Any]], present: list[BufferMiddleware]) -> list[str]:
-    """Its snapshots do not say which middleware a state is of."""
+    """Infer the middleware class of each saved state, which version 0.1 did not record."""
     if len(saved) == len(present):
         return [type(each).__name__ for each in present]
     return ["PriorityReplay" if "highest" in each else "_UseLimit" if "uses" in each else "_Range" for each in saved]

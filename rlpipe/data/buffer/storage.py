@@ -1,4 +1,4 @@
-"""The ring of rows behind a replay buffer and all its views."""
+"""The ring storage behind a replay buffer and all its views."""
 
 from collections.abc import Callable, Mapping
 from functools import partial, reduce

@@ -1,4 +1,4 @@
-"""What every kind of dataset offers."""
+"""The base class of offline datasets."""
 
 import zipfile
 import zlib
@@ -20,12 +20,12 @@ CHUNK_BYTES = 2**20
 
 
 class Dataset(ABC):
-    """It is read a chunk at a time, so that only the replay buffer ever holds all of it."""
+    """An offline dataset, read in chunks so that only the replay buffer ever holds all of it."""
 
     name: str
     rows: int
     spaces: tuple[Space[Any], Space[Any]] | None = None
-    """Of its observations and its actions, if it declares them."""
+    """The observation space and the action space, if the dataset declares them."""
     env: Mapping[str, Any] | None = None
     """The `env` section of a config for the env that it was recorded in, if it names one. It is not trusted."""
     unused: Sequence[str] = ()

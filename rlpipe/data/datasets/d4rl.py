@@ -32,7 +32,7 @@ class ColumnDataset(Dataset):
             if missing := [column for column in _REQUIRED if column not in present]:
                 raise UsageError(
                     f"The dataset {name} lacks the column {missing[0]}; it has {', '.join(stored) or 'none'}, and "
-                    f"needs {', '.join(_REQUIRED)}, and if it can {' and '.join(_OPTIONAL)}"
+                    f"needs {', '.join(_REQUIRED)}, and optionally {' and '.join(_OPTIONAL)}"
                 )
             self._check({path: stored[path] for path in used.values()})
 

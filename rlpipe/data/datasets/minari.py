@@ -116,7 +116,7 @@ def write_dataset(
     spec: EnvSpec | None,
     description: str,
 ) -> Path:
-    """Each episode has the fields of Minari's `EpisodeBuffer`. The dataset gets its name only once it is whole."""
+    """Write `episodes`, with the fields of Minari's `EpisodeBuffer`, as a dataset. It appears only once complete."""
     folder, minari = check_vacant(dataset_id), require("minari", "data")
     require("h5py", "data")
     namespaces, namespace = require("minari.namespace", "data"), dataset_id.rpartition("/")[0]

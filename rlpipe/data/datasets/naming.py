@@ -23,7 +23,7 @@ class _Arrays(str):
 
 
 def dataset_name(source: Any) -> str | None:
-    """A file's name becomes absolute, so that it still holds in another folder."""
+    """Normalise a value of `policy.dataset`. A file path becomes absolute, so that it works from any folder."""
     if source is None or isinstance(source, _Arrays):
         return source
     if isinstance(source, Mapping):

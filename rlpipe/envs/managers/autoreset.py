@@ -125,7 +125,7 @@ class Driver:
                 words = (method, request.name) if method else (request.name,)
                 return list(env.call(*words, *request.args, **request.kwargs))
         if request.indices is not None:
-            raise UsageError(f"{type(env).__name__} is reached as a whole; leave indices out")
+            raise UsageError(f"{type(env).__name__} gives no access to its individual envs; leave indices out")
         return [request.copy().apply(self.env)]
 
     def with_mask(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -136,7 +136,7 @@ class Driver:
         return {masks.KEY: answers if len(answers) > 1 else np.reshape(to_arrays(answers[0]), (self.env.num_envs, -1))}
 
     def start(self, seeds: Sequence[int]) -> tuple[Any, dict[str, Any]]:
-        """Reset every env, and return what the env did."""
+        """Reset every env, and return the raw observations and info."""
         _ = self.description  # its first use may reset the envs, so it must precede the seeded reset
         one_each = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         if isinstance(workers := self.env.unwrapped, AsyncVectorEnv):  # a worker can call only an attribute of its env
@@ -190,7 +190,7 @@ class Driver:
         return final
 
     def warn_of_unknown_mode(self) -> None:
-        """Call this once an episode has ended."""
+        """Warn once, at an episode's end, if the env's autoreset mode had to be assumed."""
         if not self._mode_is_known and self.mode is AutoresetMode.NEXT_STEP:
             self._mode_is_known = True
             log.warning(

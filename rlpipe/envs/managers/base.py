@@ -32,10 +32,10 @@ _CHANGES_PER_SWEEP = 1000
 
 
 class Step(NamedTuple):
-    """One step of every env. Each is a real transition, unless the manager marks it. The arrays are the caller's."""
+    """One step of every env. Each row is a real transition unless `valid` says not. The caller owns the arrays."""
 
     next_obs: Any
-    """What the action led to: at an episode's end, its true final observation."""
+    """The observation after the action. At an episode's end, its true final observation."""
     reward: Array
     terminated: Array
     truncated: Array
@@ -62,7 +62,7 @@ def join_steps(parts: Sequence[Step]) -> Step:
 class EnvsRestarted(RunError):
     """Raised by `step` when envs failed and were replaced, as `env.manager.max_restarts` allows.
 
-    Their actions led nowhere, and a made-up transition would corrupt a target. So cut the streams of the envs
+    Their actions gave no transition, and a made-up one would corrupt a target. So cut the streams of the envs
     `indices`, choose their actions anew from those rows of `obs`, and call `step` again. The other envs have
     taken their actions already: the second call ignores theirs, and returns their outcomes with the rest.
     """
@@ -79,7 +79,7 @@ class _Loan(NamedTuple):
 
 
 class EnvManager(ABC):
-    """Steps several envs together, resetting each as soon as its episode ends.
+    """A vectorised env: steps several envs together, and resets each as soon as its episode ends (autoreset).
 
     Observations come out, and actions go in, in the network's form; the space codec is applied here.
     An action mask travels with its observation, and `description.inputs` takes the two apart.
@@ -87,12 +87,13 @@ class EnvManager(ABC):
     """
 
     num_envs: int
+    """The number of envs."""
     spare_cores: int | None = None
     """The cores that its worker processes leave free, if it has any workers."""
     seed_bits = 31
     """The size of the seeds that `seeds` draws. Many simulators take a signed 32-bit integer."""
     may_mark_rows = False
-    """Set this before `reset` to accept steps that only reset an env, which some vector envs need for full speed."""
+    """Set this before `reset` to allow reset-only steps, flagged in `valid`. Some vector envs need it for speed."""
     valid: Any = None
     """With `may_mark_rows`, which envs' last step was a real transition. None if every step is."""
     may_give_tensors = False
@@ -118,7 +119,7 @@ class EnvManager(ABC):
 
     @property
     def num_streams(self) -> int:
-        """The rows of its observations and actions."""
+        """The number of rows in observations and actions: one per agent in each env."""
         return self.num_envs * self.description.streams
 
     def streams_of(self, indices: Iterable[int]) -> list[int]:
@@ -140,6 +141,7 @@ class EnvManager(ABC):
         return self._encode(self._reset(seeds))
 
     def step(self, actions: Array) -> Step:
+        """Step every env with its row of `actions`. Envs whose episode ends are reset in the same call."""
         actions = actions if type(actions) is np.ndarray else to_arrays(actions)
         next_obs, reward, terminated, truncated, obs, episodes = self._step(self.description.actions.decode(actions))
         self._steps += 1
@@ -170,7 +172,7 @@ class EnvManager(ABC):
         return self._tally.info_of(index)
 
     def get_attr(self, name: str, indices: Indices = None) -> list[Any]:
-        """The attribute of each env, or of those with these indices. It is looked for through all wrappers."""
+        """Return an attribute of each env, or of those in `indices`, looking through all wrappers."""
         return self.submit(Request("get", name, indices=self._indices(indices)))
 
     def set_attr(self, name: str, value: Any, indices: Indices = None) -> None:
@@ -231,11 +233,11 @@ class EnvManager(ABC):
         return []
 
     def state_dict(self) -> list[Any] | None:
-        """How each env got to where it is. Simulators do not survive pickling, so `replay` plays them there again."""
+        """Each env's action history. Simulators cannot be pickled, so `replay` restores them by replaying it."""
         return self.ask_players("history")
 
     def own_state(self, histories: list[Any] | None = None) -> dict[str, Any]:
-        """What the manager knows beside `state_dict`, whose result shows how far back the changes' steps matter."""
+        """The manager's own state: attribute changes and info totals. `histories` is the result of `state_dict`."""
         size = self.description.action_type.itemsize
         longest = max((len(each["actions"]) // size for each in histories or () if each), default=0)
         self.changes.forget_overwritten(self._steps - longest if histories else self._steps + 1)
@@ -243,7 +245,7 @@ class EnvManager(ABC):
         return {**changes, "tally": vars(self._tally)}
 
     def replay(self, state: list[Any] | None, obs: Any, own: Mapping[str, Any] | None = None) -> str | None:
-        """Bring the envs to where they showed `obs`, or else return why not. In that case, call `reset` next.
+        """Replay the envs to the saved `obs`. Return None, or the reason for failure, after which call `reset`.
 
         Either way they get the changes in `own`, which is from `own_state`.
         """
@@ -305,14 +307,14 @@ class EnvManager(ABC):
         self.changes.shift(None)
 
     def _serve(self, request: Request) -> list[Any]:
-        """The answers of the envs that it is for."""
+        """Send a request to the envs that it names, and return their answers."""
         answers = self.ask_players("serve", [(index, request) for index in range(self.num_envs)])
         if answers is None:
             raise UsageError(f"{type(self).__name__} gives no access to its envs' attributes")
         return [answers[index] for index in request.indices or range(self.num_envs)]
 
     def _make_changes(self) -> None:
-        """Have each env make those that it has missed."""
+        """Apply to each env the attribute changes that it has missed."""
         self.ask_players("catch_up", [(index, self.changes.requests) for index in range(self.num_envs)])
 
     def _indices(self, indices: Indices) -> list[int] | None:

@@ -47,7 +47,7 @@ class Channel:
         _HEADER.pack_into(self._block, 0, index)
 
     def send(self, message: Any, is_step: bool = False) -> None:
-        """Any message but a step's may hold a user's object, whose class only cloudpickle can bring along."""
+        """Send a message. All but step messages use cloudpickle, since they may hold a user's objects."""
         buffers: list[pickle.PickleBuffer] = []
         rest = (pickle if is_step else cloudpickle).dumps(message, 5, buffer_callback=buffers.append)
         arrays = [buffer.raw() for buffer in buffers]

@@ -53,7 +53,7 @@ class Player:
         self._has_reset = False
         self._changes = 0  # the number of the last that it has made
         self.info: Mapping[str, Any] = {}
-        """What the last `step` or `reset` returned."""
+        """The `info` of the last `step` or `reset`."""
 
     def probe(self, reads_mask_method: bool, reads_state: bool = False) -> EnvDescription:
         """Return the env's full description. This may reset the env, to see whether its info has an action mask."""
@@ -77,14 +77,14 @@ class Player:
         self._mask_owner = owner_of(self.env, masks.METHOD) if description.mask_from_method else None
 
     def serve(self, index: int, request: Request) -> Any:
-        """Do what is asked of the env of that index."""
+        """Apply a get, set or call request to this env, whose index is `index`."""
         if request.after_reset and not self._has_reset:
             self.reset(0)
         self._changes = max(self._changes, request.number)
         return request.copy().apply(self.env) if request.is_for(index) else None
 
     def catch_up(self, index: int, changes: Sequence[Request]) -> None:
-        """Make those changes that this env has missed."""
+        """Apply the attribute changes that this env has missed."""
         for change in changes:
             if change.number > self._changes:
                 self.serve(index, change)

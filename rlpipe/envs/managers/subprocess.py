@@ -118,7 +118,7 @@ class SubprocessEnvManager(EnvManager):
                 if self._restarts + len(failures) > self.settings.max_restarts:
                     if self.settings.max_restarts:
                         raise RunError(
-                            f"{error}\nAll {self.settings.max_restarts} of env.manager.max_restarts are used."
+                            f"{error}\nAll {self.settings.max_restarts} of env.manager.max_restarts are used up."
                         ) from None
                     raise
         return results, failures

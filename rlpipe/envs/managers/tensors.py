@@ -23,7 +23,7 @@ from rlpipe.utils.errors import RunError, UsageError
 
 
 class TensorDriver:
-    """Takes over from `driver`, whose `start` has given `obs` and `info`. It reads and writes the network's form."""
+    """Steps a vector env on its device, with encoded observations and actions. `obs` and `info` are from `start`."""
 
     def __init__(self, driver: Driver, obs: Any, info: Mapping[str, Any], clip_rewards: bool, tally: Tally) -> None:
         self._tally = tally

@@ -89,7 +89,7 @@ def _infer(dataset: Dataset, first: Columns, path: str) -> Space:
 
 
 def _extent(dataset: Dataset, path: str) -> tuple[Array, Array, bool]:
-    """The least and the greatest row, element by element, and whether all values are whole. NaN is reported later."""
+    """A column's elementwise minimum and maximum, and whether all values are integers. NaN is reported later."""
     parts: list[Mapping[str, Any]] = []
     for chunk in dataset.chunks(path):
         values = np.nan_to_num(chunk[path].astype(np.float64), posinf=0, neginf=0)

@@ -17,7 +17,7 @@ from rlpipe.utils.errors import UsageError
 log = logging.getLogger(__name__)
 
 _REWARDS, _FLAGS = spaces.Box(-np.inf, np.inf, (), np.float32), spaces.Discrete(2)
-_ROUNDING = 1e-5  # of a bound, by which a recorded action may pass it
+_ROUNDING = 1e-5  # the relative tolerance for a recorded action outside its bounds
 
 
 def transitions(dataset: Dataset, env: EnvDescription, needs_final_obs: str | None = None) -> Iterator[Batch]:
@@ -83,7 +83,7 @@ def _with_next_obs(chunks: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def _shifted(rows: Batch) -> Batch:
-    """All but the last row. Where a time limit hides what came next, the episode ends a step earlier."""
+    """Fill in next observations and masks from the following row. A truncated episode may lose its last step."""
     now: Batch = rows[:-1]
     ended = (rows.terminated | rows.truncated)[:-1]
     if "action_mask" in rows:
@@ -141,10 +141,10 @@ class _Chunk:
         chosen = action.reshape(len(action), -1)[:, : len(env.actions.choices)].astype(int)
         allowed = np.take_along_axis(mask, chosen + [start for start, _ in env.actions.spans], 1).all(1)
         if not allowed.all():
-            self._fail("actions", int(allowed.argmin()), "an action that its action mask forbids; correct either")
+            self._fail("actions", int(allowed.argmin()), "an action that its action mask forbids; correct one of them")
 
     def _shaped(self, path: str, space: Space) -> Array:
-        """Axes of length 1 make no difference."""
+        """Reshape a column to `space`, ignoring axes of length 1."""
         name, shape = self._dataset.name, space.shape or ()
         if path not in self._columns:
             raise UsageError(

@@ -26,8 +26,9 @@ class ActionCodec:
     def __init__(self, space: Space) -> None:
         self._space = space
         self.choices: list[int] = []
-        """The number of options in each choice."""
+        """The number of options in each discrete part of an action."""
         self.dimensions = 0
+        """The number of continuous action dimensions."""
         self.bounded = True
         """Whether every continuous dimension has a finite lower and upper bound."""
         self._encoders: tuple[list[_Encoder], list[_Encoder]] = [], []  # of the choices, and of the dimensions

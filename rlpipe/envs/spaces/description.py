@@ -1,4 +1,4 @@
-"""What must be known of an env to act in it, in a form that a weights file can hold."""
+"""`EnvDescription`: an env's id, spaces and codecs, in a form that a weights file can hold."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -27,7 +27,9 @@ class EnvDescription:
 
     env_id: str | None
     observation_space: Space
+    """The Gymnasium space of the observations that the policy sees."""
     action_space: Space
+    """The env's Gymnasium action space."""
     mask_in_info: bool = False
     """Whether the env offers `info["action_mask"]`."""
     channel_axis: ChannelAxis = "auto"
@@ -48,6 +50,7 @@ class EnvDescription:
 
     @property
     def name(self) -> str:
+        """The env's id, or "the env" if it has none, for messages."""
         return self.env_id or "the env"
 
     @cached_property
@@ -59,7 +62,7 @@ class EnvDescription:
         vars(self).pop("observations", None)
 
     def settle_channel_axis(self, axis: ChannelAxis, check: Callable[["EnvDescription"], None]) -> ChannelAxis:
-        """Set the axis, run `check`, and return the axis. `auto` gives way to a model that was made for `shorter`."""
+        """Set the channel axis, run `check` and return the axis. If `auto` fails the check, try `shorter`."""
         self.set_channel_axis(axis)
         try:
             check(self)
@@ -81,11 +84,12 @@ class EnvDescription:
 
     @cached_property
     def actions(self) -> ActionCodec:
+        """The action codec, with the discrete `choices` and the continuous `dimensions` of an action."""
         return ActionCodec(self.action_space)
 
     @cached_property
     def masked(self) -> bool:
-        """Whether the env offers an action mask, in either way."""
+        """Whether the env offers an action mask, in its observations, its `info` or `action_masks()`."""
         return self._mask_field is not None
 
     @cached_property
@@ -167,7 +171,7 @@ class EnvDescription:
         return found
 
     def adapt(self, other: "EnvDescription", ours: str) -> None:
-        """Have another env read images and actions as a policy for this one needs, or refuse it."""
+        """Give `other` this env's image layout and action codec, or raise if the spaces do not match."""
         other.set_channel_axis(self.channel_axis)
         if self.is_inferred and self._layout == other._layout and _holds(other.action_space, self.action_space):
             vars(other)["actions"] = self.actions

@@ -1,4 +1,4 @@
-"""Half of the space codec: from rows of raw observations to arrays for a network.
+"""The observation codec: converts rows of raw observations to arrays for a network.
 
 Training, `load_policy` and export all go through it. Export runs `encode` on tensors, so that keeps to the
 operations that arrays and tensors share.
@@ -22,7 +22,7 @@ ChannelAxis = Literal["auto", "first", "last", "shorter"]
 
 class ObservationCodec(ABC):
     shape: Shape | tuple[Shape, ...]
-    """Of one encoded observation. For a Dict or Tuple, the shape of each array, in the order of their paths."""
+    """The shape of one encoded observation. For a Dict or Tuple, that of each array, sorted by path."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
@@ -32,7 +32,7 @@ class ObservationCodec(ABC):
         """An array, or a `Batch` for a Dict or Tuple. `like` turns a constant into the type of `rows`."""
 
     def decode(self, encoded: Any) -> Any:
-        """The rows that `encode` got, for a space that is no Dict or Tuple."""
+        """The inverse of `encode`, for a space that is not a Dict or Tuple."""
         return encoded.reshape(-1, *self._space.shape or ()).astype(self._space.dtype, copy=False)
 
     def zeros(self, count: int) -> Any:

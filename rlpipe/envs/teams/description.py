@@ -32,7 +32,7 @@ class AgentGroup(NamedTuple):
 
 
 class TeamDescription(EnvDescription):
-    """A manager moves a record for each env. It has a field for each group's observations, and the `OUTCOMES`.
+    """Describes a multi-agent env. Each env's record holds every group's observations and the `OUTCOMES`.
 
     Encoded, it is a row for each agent. Its `obs` has `agent`, which is one-hot; the agent's own observation in the
     field of its group, `group0`, `group1` and so on, with zeros in the others; and with `reads_state`, `state`.
@@ -85,7 +85,7 @@ class TeamDescription(EnvDescription):
 
     @property
     def state_shape(self) -> Any:
-        """Of the encoded `state`, as an `ObservationCodec` gives it."""
+        """The shape of the encoded global `state`."""
         if self._state:
             return self._state.observations.shape
         state = _all_observations([env.observations.zeros(len(agents)) for agents, env in self.groups], 1)
@@ -205,7 +205,7 @@ class TeamDescription(EnvDescription):
 
 
 class _Streams(ObservationCodec):
-    """Its `shape` is that of each group's observations, and its `zeros` are whole teams."""
+    """A team's observation codec. `shape` has an entry per group, and `zeros` returns whole teams."""
 
     def __init__(self, team: TeamDescription) -> None:
         super().__init__(team.observation_space)

@@ -20,7 +20,7 @@ from rlpipe.utils.lazy import require
 
 PREFIX = "pettingzoo:"
 RETURN = "return/"
-"""Begins the keys of an episode's `info` that hold its agents' own returns."""
+"""The prefix of the keys in an episode's `info` that hold per-agent returns."""
 
 
 def parallel_env(module: str, /, render_mode: str | None = None, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ _TURN_BASED = (
 
 
 class TeamEnv(gymnasium.Env[Any, Any]):
-    """Takes and gives the records of a `TeamDescription`. Its rewards add up to the mean of the agents' returns.
+    """A PettingZoo env as one Gymnasium env of `TeamDescription` records. Its return is the agents' mean return.
 
     It seeds every episode from its own `np_random`, so that a resume can replay one wherever the env keeps its state.
     """
@@ -79,7 +79,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     @property
     def returns(self) -> dict[str, float]:
-        """So far, of each agent that has taken part in this episode."""
+        """The return so far of each agent that has taken part in this episode."""
         return {f"{RETURN}{agent}": self._returns[agent] for agent in self.team.agents if agent in self._returns}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
@@ -126,7 +126,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             self.env.close()
 
     def _observe(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any], ended: list[Agent]) -> Array:
-        """Many envs give no observation to an agent that has ended, which then keeps its last one."""
+        """Pack the observations into a record. An agent that has ended without one keeps its last."""
         team, listed = self.team, set(self.env.agents)
         if strangers := listed - self._indices.keys():
             raise UsageError(

@@ -27,7 +27,7 @@ class BCSettings(OfflineSettings):
 
 
 class BCPolicy(Policy[BCSettings]):
-    """It has PPO's model, so that PPO can go on from its weights. The critic's head stays untrained."""
+    """Behaviour cloning (BC). It uses PPO's model, so PPO can fine-tune its weights. The value head stays untrained."""
 
     names = ("bc",)
     Settings = BCSettings

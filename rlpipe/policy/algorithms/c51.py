@@ -41,7 +41,7 @@ class C51Settings(OffPolicySettings):
 
 
 class C51Policy(Policy[C51Settings]):
-    """C51. Its model gives logits `[batch, actions, atoms]`."""
+    """C51, or categorical DQN (Bellemare et al., 2017). Its model returns logits `[batch, actions, atoms]`."""
 
     names = ("c51",)
     Settings = C51Settings

@@ -34,7 +34,7 @@ class CQLLearnSettings(OfflineLearnSettings, SoftLearnSettings):
     min_q_weight: NonNegative = 1.0
     """The weight of the conservative penalty, which lowers the Q-values of actions that the data lacks."""
     num_actions: PositiveCount = 2
-    """For the penalty: how many actions are drawn for each row, from the policy and again uniformly."""
+    """Actions sampled per transition for the conservative penalty: this many from the policy, and as many uniformly."""
 
 
 class CQLSettings(OfflineSettings):
@@ -43,6 +43,8 @@ class CQLSettings(OfflineSettings):
 
 
 class CQLPolicy(Policy[CQLSettings]):
+    """Conservative Q-learning (CQL; Kumar et al., 2020): offline SAC that penalises out-of-distribution actions."""
+
     names = ("cql",)
     Settings = CQLSettings
     Model = QAC
@@ -71,7 +73,7 @@ class CQLPolicy(Policy[CQLSettings]):
 
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
-        """It has no entropy term, as in the paper's experiments."""
+        """The TD target. It has no entropy term, as in the paper's experiments."""
         next_obs = network_input(batch.next_obs)
         policy = self.networks.actor(next_obs)
         action = squashed_gaussian(policy.mean, policy.log_std, batch.noise)[0]

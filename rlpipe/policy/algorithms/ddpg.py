@@ -38,7 +38,7 @@ class DDPGSettings(OffPolicySettings):
 
 
 class DDPGPolicy(Policy[DDPGSettings]):
-    """DDPG. With more than one critic, the target takes the lowest."""
+    """Deep deterministic policy gradient (DDPG). With several critics, the TD target uses their minimum."""
 
     names = ("ddpg",)
     Settings = DDPGSettings

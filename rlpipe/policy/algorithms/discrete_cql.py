@@ -43,6 +43,8 @@ class DiscreteCQLSettings(OfflineSettings):
 
 
 class DiscreteCQLPolicy(Policy[DiscreteCQLSettings]):
+    """Conservative Q-learning (CQL; Kumar et al., 2020) for discrete actions: offline double DQN with a penalty."""
+
     names = ("discrete_cql",)
     Settings = DiscreteCQLSettings
     Model = DQN

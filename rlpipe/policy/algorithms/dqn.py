@@ -42,6 +42,8 @@ class DQNSettings(OffPolicySettings):
 
 
 class DQNPolicy(Policy[DQNSettings]):
+    """Deep Q-network (DQN; Mnih et al., 2015), with double, dueling and quantile (QR-DQN) options."""
+
     names = ("dqn",)
     Settings = DQNSettings
     Model = DQN

@@ -36,7 +36,7 @@ class IMPALALearnSettings(LearnSettings):
     rho_clip_ratio: Positive = 1.0
     """V-trace's limit on the importance ratio of a step's TD error (rho bar)."""
     c_clip_ratio: Positive = 1.0
-    """V-trace's limit on the importance ratios that carry later errors back (c bar)."""
+    """V-trace's limit on the trace coefficients (c bar), the importance ratios that propagate later TD errors."""
 
 
 class IMPALACollectSettings(RolloutSettings):
@@ -54,6 +54,8 @@ class IMPALASettings(OnPolicySettings):
 
 
 class IMPALAPolicy(Policy[IMPALASettings]):
+    """IMPALA (Espeholt et al., 2018): an actor-critic with V-trace off-policy correction for policy lag."""
+
     names = ("impala",)
     Settings = IMPALASettings
     Model = VAC
@@ -76,7 +78,7 @@ class IMPALAPolicy(Policy[IMPALASettings]):
     def targets(self, rollout: Batch) -> Batch:
         """The rows of a `[steps, envs]` rollout, with V-trace's `value_target` and `advantage`."""
         settings, shape, rows = self.settings, rollout.reward.shape, rollout.flatten()
-        self.model.eval()  # as when acting, or dropout alone would move the ratios
+        self.model.eval()  # as when acting, or dropout alone would change the importance ratios
         distribution, value, _ = actor_critic_outputs(self.model, rows)
         next_value = actor_critic_outputs(self.model, Batch(obs=rows.next_obs))[1]
         self.model.train()
@@ -105,7 +107,7 @@ class IMPALAPolicy(Policy[IMPALASettings]):
         return loss, {"loss": loss, "policy_loss": policy_loss, "value_loss": critic_loss, "entropy": entropy}
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
-        """Each row is learned from once."""
+        """Train for one epoch over the rollout."""
         for batch in minibatches(self.targets(data), self.settings.learn.batch_size, rng):
             yield self.update(self.loss, batch)
 

@@ -1,4 +1,4 @@
-"""Implicit Q-learning (Kostrikov et al., 2022), which never values an action that the data lacks."""
+"""Implicit Q-learning (Kostrikov et al., 2022), which never evaluates out-of-distribution actions."""
 
 import math
 from collections.abc import Iterator
@@ -44,6 +44,8 @@ class IQLSettings(OfflineSettings):
 
 
 class IQLPolicy(Policy[IQLSettings]):
+    """Implicit Q-learning (IQL; Kostrikov et al., 2022): offline expectile regression and advantage-weighted BC."""
+
     names = ("iql",)
     Settings = IQLSettings
     Model = QVAC

@@ -43,7 +43,7 @@ class IQNSettings(OffPolicySettings):
 
 
 class IQNPolicy(Policy[IQNSettings]):
-    """Its model takes observations and fractions `[batch or 1, n]`, and gives quantiles `[batch, actions, n]`."""
+    """Implicit quantile networks (IQN). The model maps `obs` and `tau` `[batch or 1, n]` to `[batch, actions, n]`."""
 
     names = ("iqn",)
     Settings = IQNSettings
@@ -58,7 +58,7 @@ class IQNPolicy(Policy[IQNSettings]):
         self.update = UpdateStep(self.model, self.settings.learn)
 
     def even_quantiles(self, network: Any, obs: Any) -> Any:
-        """Their mean is the Q-value, with none of the noise that drawn fractions would add."""
+        """Quantiles at evenly spaced fractions. Their mean estimates the Q-value without sampling noise."""
         return network(network_input(obs), self.midpoints[None])
 
     def greedy(self, inputs: Batch) -> dict[str, Tensor]:

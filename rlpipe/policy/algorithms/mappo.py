@@ -65,7 +65,7 @@ class MAPPOSettings(IPPOSettings):
 
 
 class MAPPOPolicy(Policy[IPPOSettings]):
-    """Each network is a PPO learner of its own, on the streams of the agents that share it."""
+    """Multi-agent PPO with a centralised critic (MAPPO). Each network trains on the agents that share it."""
 
     names = ("mappo",)
     Settings: ClassVar[type[IPPOSettings]] = MAPPOSettings
@@ -95,7 +95,7 @@ class MAPPOPolicy(Policy[IPPOSettings]):
         return join_agents(self.shares, [{"action": mode} for mode in modes])
 
     def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        """It needs no values, so collectors run only the actors."""
+        """Sample actions and their log-probabilities. Collectors run only the actors, not the critics."""
         outputs = []
         for share, network in self.networks:
             distribution = self.distribution(network, share.of_teams(inputs))
@@ -136,10 +136,10 @@ class MAPPOPolicy(Policy[IPPOSettings]):
                     layer.observe(network_input(own.obs))
 
     def observe(self, trajectories: Batch) -> None:
-        """`learn` shows each normaliser the rows of its own agents."""
+        """Do nothing: `learn` updates each observation normaliser from its own agents' rows."""
 
     def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        """Each name follows its agent's number, as in `0/probabilities`, since the agents' shapes may differ."""
+        """Each agent's distribution parameters, under keys such as `0/probabilities`, since shapes may differ."""
         found = [parameters_of(self.distribution(network, share.of_teams(inputs))) for share, network in self.networks]
         return {
             f"{agent}/{name}": rows[agent - share.start :: share.stop - share.start]
@@ -150,7 +150,7 @@ class MAPPOPolicy(Policy[IPPOSettings]):
 
 
 class IPPOPolicy(MAPPOPolicy):
-    """Each critic sees only its agent's own observation."""
+    """Independent PPO (IPPO; de Witt et al., 2020): each critic sees only its agent's own observation."""
 
     names = ("ippo",)
     Settings = IPPOSettings

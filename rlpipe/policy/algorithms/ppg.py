@@ -37,17 +37,17 @@ class PPGLearnSettings(ClippedLearnSettings, ReplayLearnSettings):
     aux_train_epoch: PositiveCount = 6
     """Epochs of an auxiliary phase, over the value batches since the last one."""
     aux_bc_weight: NonNegative = 1.0
-    """The weight of the behaviour-cloning loss, a KL divergence that holds the policy still in an auxiliary phase."""
+    """The weight of the behaviour-cloning loss, a KL divergence that preserves the policy in an auxiliary phase."""
 
 
 class PolicyViewSettings(ReplaySettings):
     replay_buffer_size: PositiveCount = 2048
-    """The newest transitions, from which the policy learns."""
+    """How many of the newest transitions the policy network samples from."""
 
 
 class ValueViewSettings(ReplaySettings):
     replay_buffer_size: PositiveCount = 8192
-    """The newest transitions, from which the values learn."""
+    """How many of the newest transitions the value network samples from."""
 
 
 class PPGReplaySettings(Settings):
@@ -66,6 +66,8 @@ class PPGSettings(OnPolicySettings):
 
 
 class PPGOffPolicy(Policy[PPGSettings]):
+    """Phasic policy gradient (PPG; Cobbe et al., 2021), off-policy: it trains on two views of a replay buffer."""
+
     names = ("ppg", "ppg_offpolicy")
     Settings = PPGSettings
     Model = PPG
@@ -105,7 +107,7 @@ class PPGOffPolicy(Policy[PPGSettings]):
         return self.settings.learn.value_weight * loss, {"value_loss": loss}
 
     def auxiliary_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        """Distil the values into the policy's network, while KL(old policy, new policy) holds its actions still."""
+        """Distil the values into the policy network, with a KL(old, new) penalty that preserves the policy."""
         distribution, value, _ = actor_critic_outputs(self.networks.actor, batch)
         aux_loss, cloning_loss = value_loss(value, batch.value_target), distribution.kl_from(batch.old_policy).mean()
         loss = aux_loss + self.settings.learn.aux_bc_weight * cloning_loss

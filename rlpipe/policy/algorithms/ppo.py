@@ -40,23 +40,25 @@ class PPOLearnSettings(ClippedLearnSettings):
     value_norm: bool = True
     """Train the critic on returns divided by their running standard deviation."""
     clip_schedule: Literal["constant", "linear"] = "constant"
-    """`linear` takes `clip_ratio` to 0 at `max_env_step`."""
+    """The schedule of `clip_ratio`: `linear` anneals it to 0 at `max_env_step`."""
     target_kl: Positive | None = None
-    """Early stopping: skip the remaining epochs once one has a mean KL divergence above this."""
+    """Early stopping: skip the remaining epochs once an epoch's mean KL divergence exceeds this."""
     kl_guard: Positive | None = 0.1
-    """A minibatch's KL divergence above this is penalised, which keeps a policy from collapsing. Null turns it off."""
+    """Penalise a minibatch's KL divergence above this threshold, to prevent policy collapse. Null turns it off."""
     sequence_length: PositiveCount = 16
     """For a recurrent model: the steps of backpropagation through time. It must divide `batch_size`."""
 
 
 class PPOSettings(OnPolicySettings):
     recompute_adv: bool = True
-    """Estimate values and advantages anew before each epoch (Andrychowicz et al., 2021)."""
+    """Recompute values and advantages before each epoch (Andrychowicz et al., 2021)."""
     model: VACSettings = Field(default_factory=VACSettings)
     learn: PPOLearnSettings = Field(default_factory=PPOLearnSettings)
 
 
 class PPOPolicy(Policy[PPOSettings]):
+    """Proximal policy optimisation (PPO; Schulman et al., 2017), with the clipped surrogate loss and GAE."""
+
     names = ("ppo",)
     Settings = PPOSettings
     Model = VAC
@@ -66,7 +68,7 @@ class PPOPolicy(Policy[PPOSettings]):
     def build(self) -> None:
         self.state_size = getattr(self.model, "state_size", 0)
         self._sequence_length()
-        # The critic's unit is a buffer of the model, so that it goes wherever the weights go.
+        # The value scale is a buffer of the model, so that it is saved and sent with the weights.
         if not hasattr(self.model, "value_scale"):
             self.model.register_buffer("value_scale", torch.ones(()))
         self.update = UpdateStep(self.model, self.settings.learn)
@@ -104,7 +106,7 @@ class PPOPolicy(Policy[PPOSettings]):
         return loss, {"loss": loss, "value_loss": critic_loss, "entropy": entropy, **metrics}
 
     def guarded_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        """Clipping only stops pushing a ratio away. Where momentum carries it much further, this pulls it back."""
+        """The loss plus a penalty on KL divergence above `kl_guard`, since momentum can carry ratios past the clip."""
         (loss, metrics), limit = self.loss(batch), self.settings.learn.kl_guard
         return loss if limit is None else loss + _GUARD_WEIGHT * (metrics["approx_kl"] - limit).relu(), metrics
 
@@ -132,7 +134,7 @@ class PPOPolicy(Policy[PPOSettings]):
         return {**parameters_of(distribution), "value": value * self.value_scale}
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
-        """A trained policy's returns vary little, and a unit that shrank to them would undo what its critic knows."""
+        """Load weights, and keep their value scale as a lower bound: shrinking it would undo the trained critic."""
         super().start_from({"value_scale": self.value_scale, **weights})  # BC's weights have none
         if "value_scale" in weights:
             self.least_value_scale = float(self.value_scale)
@@ -142,9 +144,9 @@ class PPOPolicy(Policy[PPOSettings]):
         return actor_critic_problem(distribution, value, inputs, env)
 
     def _adapt_value_scale(self, rows: Batch) -> None:
-        """Follow the spread of the targets, but never grow past what the rewards can explain.
+        """Set the value scale to the targets' running standard deviation, capped by a bound from the rewards.
 
-        Targets bootstrap from the critic, so a critic that drifts would raise its own unit, and so drift faster.
+        Targets bootstrap from the critic, so a critic that drifts would raise its own scale, and so drift faster.
         """
         self.returns.update(rows.value_target)
         scale = self.returns.var.sqrt()
@@ -155,7 +157,7 @@ class PPOPolicy(Policy[PPOSettings]):
         self.value_scale.copy_(scale.clamp(min=self.least_value_scale))
 
     def _rows(self, rollout: Batch) -> Batch:
-        """What the loss needs of a rollout, a row for each transition."""
+        """Flatten a rollout to the fields that the loss needs, with value targets and advantages normalised."""
         names = "obs", "action_mask", "state", "action", "log_prob", "advantage", "value_target", "valid"
         rows = valid_rows(as_sequences(rollout, *names) if self.state_size else rollout.select(*names).flatten())
         rows.value_target = rows.value_target / self.value_scale

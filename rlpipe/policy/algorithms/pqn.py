@@ -61,7 +61,7 @@ class PQNSettings(OnPolicySettings):
 
 
 class PQNPolicy(Policy[PQNSettings]):
-    """PQN. Its model is a `QNetwork`, whose layer normalisation takes the place of a target network."""
+    """Parallelised Q-network (PQN). Its model is a `QNetwork`, with layer normalisation and no target network."""
 
     names = ("pqn",)
     Settings = PQNSettings

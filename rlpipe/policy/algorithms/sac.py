@@ -34,6 +34,8 @@ class SACSettings(OffPolicySettings):
 
 
 class SACPolicy(Policy[SACSettings]):
+    """Soft actor-critic (SAC; Haarnoja et al., 2018) for continuous actions, with automatic entropy tuning."""
+
     names = ("sac",)
     Settings = SACSettings
     Model = QAC

@@ -34,6 +34,8 @@ class TD3Settings(OffPolicySettings):
 
 
 class TD3Policy(Policy[TD3Settings]):
+    """Twin delayed DDPG (TD3; Fujimoto et al., 2018): twin critics, delayed actor updates and target smoothing."""
+
     names = ("td3",)
     Settings = TD3Settings
     Model = QAC

@@ -28,7 +28,7 @@ from rlpipe.utils.settings import NonNegative
 
 class TD3BCLearnSettings(OfflineLearnSettings, DelayedLearnSettings):
     alpha: NonNegative = 2.5
-    """The weight of the Q-value, divided by its mean size, against the squared distance to the recorded action."""
+    """The weight of the Q term against the behaviour-cloning loss. Q-values are divided by their mean magnitude."""
 
 
 class TD3BCModelSettings(QACSettings):
@@ -41,6 +41,8 @@ class TD3BCSettings(OfflineSettings):
 
 
 class TD3BCPolicy(Policy[TD3BCSettings]):
+    """TD3+BC (Fujimoto and Gu, 2021): offline TD3 with a behaviour-cloning term in the actor loss."""
+
     names = ("td3bc", "td3_bc")
     Settings = TD3BCSettings
     Model = QAC

@@ -1,4 +1,4 @@
-"""Truncated quantile critics (Kuznetsov et al., 2020): SAC whose critics learn quantiles, less the highest."""
+"""Truncated quantile critics (Kuznetsov et al., 2020): SAC with quantile critics, whose top quantiles are dropped."""
 
 from collections.abc import Iterator
 from typing import Any, Self
@@ -43,7 +43,7 @@ class TQCModelSettings(EnsembleSettings):
 
 class TQCLearnSettings(SoftLearnSettings):
     top_quantiles_to_drop: Count = 2
-    """Against overestimation, the target leaves out this many of the highest quantiles for each critic."""
+    """How many of the highest quantiles the target drops per critic, to reduce overestimation."""
 
 
 class TQCSettings(OffPolicySettings):
@@ -59,7 +59,7 @@ class TQCSettings(OffPolicySettings):
 
 
 class TQCPolicy(Policy[TQCSettings]):
-    """TQC. Its model's `critic` gives quantiles `[batch, critics, n]`."""
+    """Truncated quantile critics (TQC). Its model's `critic` returns quantiles `[batch, critics, n]`."""
 
     names = ("tqc",)
     Settings = TQCSettings
