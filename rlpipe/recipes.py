@@ -76,7 +76,7 @@ def train(
     updates: int | None = None,
     **launch_options: Any,
 ) -> Run:
-    """Train a preset, a config file or a mapping, and return the run.
+    """Train an agent from a preset, a config file or a mapping, and return its `Run`.
 
     `steps` is the budget of env steps. `out` is the run folder, by default a new one under `runs/`.
     With `resume`, a run that has begun in `out` goes on. `overrides` maps dotted keys to values.
@@ -148,9 +148,10 @@ def resume(
     dataset: Dataset | None = None,
     updates: int | None = None,
 ) -> Run:
-    """Continue a run of `train` from its newest snapshot. `steps` or `updates` is its total budget, from 0.
+    """Resume a run of `train` from its newest snapshot, and return it.
 
-    Pass again whatever `train` was given that no file can hold. `init_from` counts only if the run has to start over.
+    `steps` or `updates` is the total budget, including what is already done. Pass again any arguments of `train`
+    that cannot be saved, such as `model` or `middleware`. `init_from` applies only if the run has to start over.
     """
     run = Run.open(run.path if isinstance(run, Run) else run)
     origin = Origin.read(run)
@@ -184,7 +185,7 @@ def _check_kind_of_run(config: Any, updates: int | None, collectors: int) -> Non
 
 
 def _check_passed_again(run: Run, origin: Origin, absent: list[str]) -> None:
-    """A class that the script or the notebook still defines is found by its name."""
+    """Raise if arguments that could not be saved are missing. An env class that is still defined is found by name."""
     for name, key in _ENV_KEYS.items():
         with suppress(UsageError):
             if name in absent and with_factory(lookup(origin.config, f"env.{key}")):
@@ -192,7 +193,7 @@ def _check_passed_again(run: Run, origin: Origin, absent: list[str]) -> None:
     if absent:
         arguments, command = ", ".join(f"{name}=..." for name in absent), origin.resume_command(run.path)
         raise UsageError(
-            f"{run.path} was started with {arguments}, which no file can hold; in Python, call "
+            f"{run.path} was started with {arguments}, which cannot be saved; in Python, call "
             f"rlpipe.resume(run, {arguments})" + ("" if command.startswith("rlpipe.") else f", or run\n  {command}")
         )
 
@@ -220,7 +221,7 @@ def _run_node(
     resumes: bool,
     roles: Mapping[int, Role],
 ) -> Path:
-    """Be the whole run, or the node that `roles` has a role for."""
+    """Run the pipeline in this process: all of it, or the part for this node's entry in `roles`."""
     with log_to_stderr(), Task().start() as task:
         task.session.recipe, task.session.resume = recipe, AUTO if resumes else None
         if roles:
@@ -333,7 +334,7 @@ def _view(buffer: ReplayBuffer, settings: Any) -> ReplayBuffer:
 def _folder_name(cfg: Any, out: str | os.PathLike[str] | None, resumes: bool) -> str:
     if out is None:
         if resumes:
-            raise UsageError("--resume needs --out DIR, the folder in which to start or go on")
+            raise UsageError("--resume needs --out DIR, the folder of the run to start or resume")
         return str(Path("runs", Path(cfg.exp_name).name))
     resumes = resumes or bool(os.environ.get(RESUME_VARIABLE))
     if not resumes and launched_rank() == 0 and not is_vacant(Path(out).expanduser()):

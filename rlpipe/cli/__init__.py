@@ -39,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
+    """Run the `rlpipe` command with `argv` (by default `sys.argv[1:]`), and return its exit status."""
     fill_closed_streams()
     logging.lastResort = StderrHandler(logging.WARNING)
     args = build_parser().parse_args(argv)
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         write_stderr(f"error: {error}\n")
         return 2
-    except BrokenPipeError:  # a reader such as `head` has seen enough
+    except BrokenPipeError:  # a reader such as `head` has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
@@ -67,5 +67,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def ditask() -> int:
-    """`rlpipe launch`, under DI-engine's name for it."""
+    """Run `rlpipe launch`. `ditask` is DI-engine's name for that command."""
     return main(["launch", *sys.argv[1:]])

@@ -1,4 +1,4 @@
-"""Play an env at random, and report what would harm training."""
+"""Check an env with random actions, and report problems that would harm training."""
 
 import argparse
 
@@ -9,7 +9,7 @@ from rlpipe.utils.terminal import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, module:Id or module:Class")
-    parser.add_argument("--seconds", type=float, default=3.0, metavar="N", help="how long to play (default: 3)")
+    parser.add_argument("--seconds", type=float, default=3.0, metavar="N", help="seconds to step the env (default: 3)")
     add_set_argument(parser)
 
 

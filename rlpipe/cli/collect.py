@@ -12,9 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dataset", required=True, metavar="ID", help="the new dataset's Minari id, such as me/lander-v0")
     add("--episodes", type=whole_number(1), default=100, metavar="N", help="episodes to record (default: 100)")
     add("--epsilon", type=float, default=0.0, metavar="P", help="the probability of a random action (default: 0)")
-    add("--sample", action="store_true", help="draw actions as in training, rather than take the best")
+    add("--sample", action="store_true", help="sample actions as in training (default: greedy actions)")
     add("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
-    add("--env", metavar="ID", help="record in this id or module:Class, which must have the run's spaces")
+    add("--env", metavar="ID", help="a Gymnasium id or module:Class with the run's spaces (default: the run's env)")
     add("--seed", type=whole_number(0), default=0, metavar="N", help="random seed of the episodes (default: 0)")
     add_set_argument(parser)
 

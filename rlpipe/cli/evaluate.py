@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--episodes", type=whole_number(1), default=10, metavar="N", help="number of episodes to evaluate (default: 10)"
     )
     parser.add_argument(
-        "--env", metavar="ID", help="evaluate on this id or module:Class, which must have the run's spaces"
+        "--env", metavar="ID", help="a Gymnasium id or module:Class with the run's spaces (default: the run's env)"
     )
     parser.add_argument(
         "--seed",

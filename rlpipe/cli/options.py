@@ -8,7 +8,7 @@ from typing import Any
 
 
 def whole_number(least: int) -> Callable[[str], int]:
-    """An argument type that reads 1000000, 1_000_000 and 1e6 alike."""
+    """Return an argparse type for integers of at least `least`, written as 1000000, 1_000_000 or 1e6."""
 
     def parse(text: str) -> int:
         if re.fullmatch(r"[0-9]{1,3}([.,]000)+", text):
@@ -50,7 +50,11 @@ def add_updates_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_set_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; may be repeated"
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a config key, as in env.frame_stack=4; may be repeated",
     )
 
 

@@ -1,4 +1,4 @@
-"""Compare runs: learning curves, scores with their intervals, timings and settings."""
+"""Compare runs: learning curves, scores with confidence intervals, timings and settings."""
 
 import argparse
 
@@ -16,12 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.html",
         help="an .html, .md, .tex, .svg or .csv file; may be repeated (default: report.html, in a single RUN or here)",
     )
-    add("--csv", metavar="FILE", help="a .csv file, with a row for each group")
+    add("--csv", metavar="FILE", help="also write the scores to this .csv file, one row for each group of seeds")
     add(
         "--metric",
         default="eval_return",
         metavar="NAME",
-        help="the metric that is a run's score (default: eval_return)",
+        help="the metric whose last value is a run's score (default: eval_return)",
     )
 
 

@@ -1,4 +1,4 @@
-"""Train over seeds and a grid of settings, or search for the best. The same command again continues."""
+"""Train over seeds and a grid, or run a hyperparameter search. Repeat the command to resume it."""
 
 import argparse
 import re
@@ -14,33 +14,44 @@ _MOST_SEEDS = 10_000
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, several=True)
     add = parser.add_argument
-    add("--out", required=True, metavar="DIR", help="the sweep's folder")
-    add("--seeds", type=_seeds, metavar="A-B[,C...]", help="the seeds of each point; in a search, of the winner")
-    add("--grid", action="append", default=[], metavar="KEY=A,B", help="values of a setting; may be repeated")
+    add("--out", required=True, metavar="DIR", help="the folder for all of the sweep's runs")
+    add(
+        "--seeds",
+        type=_seeds,
+        metavar="A-B[,C...]",
+        help="seeds to train each grid point with, or a search's best trial, such as 0-4",
+    )
+    add(
+        "--grid",
+        action="append",
+        default=[],
+        metavar="KEY=A,B",
+        help="a config key and its values in the grid; may be repeated",
+    )
     add(
         "--search",
         action="append",
         default=[],
         metavar="KEY=RANGE",
-        help="log:LOW:HIGH, uniform:LOW:HIGH, int:LOW:HIGH or A,B; may be repeated",
+        help="a config key and its search range: log:LOW:HIGH, uniform:LOW:HIGH, int:LOW:HIGH or A,B; may be repeated",
     )
     add("--trials", type=whole_number(1), metavar="N", help="the number of runs in a search (default: 30)")
     add(
         "--metric",
         default="eval_return",
         metavar="NAME",
-        help="the metric that is a run's score (default: eval_return)",
+        help="the metric whose last value is a run's score (default: eval_return)",
     )
-    add("--steps", type=whole_number(1), metavar="N", help="each run's budget of env steps")
+    add("--steps", type=whole_number(1), metavar="N", help="env steps to train each run for")
     add_updates_argument(parser)
     add(
         "--jobs",
         type=whole_number(1),
         default=1,
         metavar="N",
-        help="runs at a time, which share the cores (default: 1)",
+        help="number of parallel runs, which share the CPU cores (default: 1)",
     )
-    add("--shard", type=_shard, metavar="I/N", help="do every N-th run, as task I of a Slurm array of N")
+    add("--shard", type=_shard, metavar="I/N", help="train only every N-th run, as task I of a Slurm array of N tasks")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Train a preset or a config file."""
+"""Train an agent from a preset, a config file, or --algo with --env or --dataset."""
 
 import argparse
 from typing import Any
@@ -11,17 +11,28 @@ from rlpipe.utils.terminal import print_path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--seed", type=whole_number(0), metavar="N", help="the root of every random stream")
     parser.add_argument(
-        "--steps", type=whole_number(1), metavar="N", help="the budget of env steps (without a CONFIG: 1e6)"
+        "--seed", type=whole_number(0), metavar="N", help="random seed of the run (default: the config's, else 0)"
+    )
+    parser.add_argument(
+        "--steps",
+        type=whole_number(1),
+        metavar="N",
+        help="env steps to train for (default: the config's; without a CONFIG, 1e6)",
     )
     add_updates_argument(parser)
     parser.add_argument("--out", metavar="DIR", help="the run folder, absent or empty (default: a new one in runs/)")
     parser.add_argument(
-        "--collectors", type=whole_number(0), default=0, metavar="N", help="collect in N processes beside the learner"
+        "--collectors",
+        type=whole_number(0),
+        default=0,
+        metavar="N",
+        help="number of collector processes (default: 0, so the learner's process collects)",
     )
-    parser.add_argument("--resume", action="store_true", help="go on with the run in --out, if one has begun there")
-    parser.add_argument("--init-from", metavar="RUN", help="start from the weights of this run, or in this file")
+    parser.add_argument("--resume", action="store_true", help="resume the run in --out, or start it if there is none")
+    parser.add_argument(
+        "--init-from", metavar="RUN", help="initialise the model from a run folder or a weights file, to fine-tune it"
+    )
     add_network_arguments(parser)
 
 

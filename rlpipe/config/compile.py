@@ -1,4 +1,4 @@
-"""From a config as the user wrote it to one that is checked and complete."""
+"""Validate a user's config, and fill in its defaults."""
 
 import logging
 import re
@@ -105,7 +105,7 @@ def _algorithm(config: dict[str, Any]) -> type[Policy[Any]]:
     if not isinstance(config.get("policy") or {}, dict):
         raise UsageError(f"policy is {config['policy']!r}, but it should be a section of keys and values")
     name = lookup(config, "policy.type")
-    if name is None:  # the cause may be a slip in that key, or in its indentation
+    if name is None:  # the cause may be a typo in that key, or in its indentation
         slips = review_keys(config, schema_for(PolicySettings)).errors
         if causes := [slip for slip in slips if re.search(r"mean policy\?|\bpolicy\.type\b", slip)]:
             raise UsageError("\n".join(causes))

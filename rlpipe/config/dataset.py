@@ -1,4 +1,4 @@
-"""What a config leaves to its dataset: the env, the spaces, and the form of the algorithm."""
+"""Infer the env, or the observation and action spaces, from a config's dataset."""
 
 import logging
 from collections.abc import Mapping

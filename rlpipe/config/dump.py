@@ -1,4 +1,4 @@
-"""Writing a config out."""
+"""Serialise a config to plain data, dotted keys or YAML."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from rlpipe.envs.settings import TUPLE, with_tuples
 
 
 def as_data(value: Any, prefix: str = "") -> Any:
-    """`value` in the types that YAML and JSON have. A user's own object becomes its text.
+    """Convert `value` to types that YAML and JSON support. Any other object becomes its `str`.
 
     `prefix` is its path in a config. A tuple that goes to an env or a wrapper is marked, to be read back as one.
     """
@@ -30,7 +30,7 @@ def as_data(value: Any, prefix: str = "") -> Any:
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Every setting by its dotted key."""
+    """Flatten a nested config into a dict by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in with_tuples(dict(config)).items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: as_data(value)}

@@ -1,4 +1,4 @@
-"""An end for a run that was given only an algorithm, and an env or a dataset."""
+"""Default stopping conditions for a run that was given only an algorithm, and an env or a dataset."""
 
 import logging
 from typing import Any

@@ -42,7 +42,9 @@ def parse_yaml(text: str, causes: dict[str, str] = _YAML_CAUSES) -> Any:
         problem = f"{error.problem}{context}"
         if problem.startswith("mapping values"):
             problem = "no key can start here; check the indentation, and that the key above has its colon"
-        raise _syntax_error(text, [*lines, lines[0] - 1], problem, causes) from None  # some slips show a line late
+        raise _syntax_error(
+            text, [*lines, lines[0] - 1], problem, causes
+        ) from None  # some errors are reported a line late
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"line {line}: it has the control character U+{error.character:04X}; delete that") from None
@@ -75,7 +77,7 @@ def parse_toml(text: str) -> Any:
 
 
 def run_python(text: str, path: Path) -> dict[str, Any]:
-    """The names that the file defines. It may import its neighbours, and is not `__main__`."""
+    """Execute a Python config file and return its globals. It may import from its folder, and is not `__main__`."""
     try:
         tree = ast.parse(text, path)
         _refuse_repeats(tree)
@@ -118,7 +120,7 @@ def _refuse_repeats(tree: ast.AST) -> None:
 
 
 def _syntax_error(text: str, suspects: list[int], problem: str, causes: dict[str, str]) -> UsageError:
-    """Blame the first of the lines `suspects` that shows a common slip, or else repeat the parser's `problem`."""
+    """Build an error for the first line in `suspects` with a common mistake, or else with the parser's `problem`."""
     lines = dict(enumerate(text.split("\n"), 1))
     slips = (
         (number, cause)

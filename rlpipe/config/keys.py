@@ -1,4 +1,4 @@
-"""Telling a mistyped key from one that the user means."""
+"""Check a config's unknown keys, to tell typos and misplaced keys from the user's own."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -40,7 +40,7 @@ class Findings:
 
 
 def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
-    """Judge each key of `config` that `schema` lacks. Those that would reach a model's constructor are removed."""
+    """Check each key of `config` that `schema` lacks, and remove DI-engine's unused keys from `policy.model`."""
     findings = Findings()
     known = list(schema_keys(schema))
     for path, section, siblings in list(_unknown_keys(config, schema)):
@@ -108,6 +108,7 @@ def _is_slip(key: str, value: Any, near: str, schema: type[Settings]) -> bool:
 
 
 def nearest(key: str, siblings: list[str]) -> str | None:
+    """The closest of `siblings` within two edits of `key`, or None."""
     key = key[:100]  # no setting is near a longer one, and comparing it takes time
     best = min(siblings, key=lambda sibling: _edits(folded(key), sibling.lower()))
     return best if _edits(folded(key), best.lower()) <= 2 else None

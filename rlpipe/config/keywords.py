@@ -1,4 +1,4 @@
-"""Refuse a mistyped keyword argument, with the help that a mistyped config key gets."""
+"""Reject unknown keyword arguments, with a "did you mean" hint."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterable
@@ -10,7 +10,10 @@ from rlpipe.utils.errors import UsageError
 def check_keywords(
     function: Callable[..., object], given: Iterable[str], options: Iterable[str], settings: Collection[str] = ()
 ) -> None:
-    """`given` is what the `**` of `function` caught, and `options` what it may. `settings` are dotted config keys."""
+    """Raise `UsageError` if a name in `given` is neither a parameter of `function` nor in `options`.
+
+    `settings` are dotted config keys, for suggesting that the name belongs in `overrides`.
+    """
     parameters = inspect.signature(function).parameters.values()
     known = [*(each.name for each in parameters if each.kind is not each.VAR_KEYWORD), *options]
     for name in given:

@@ -17,7 +17,7 @@ TOO_LONG = f"there are more than {MAX_BYTES:,} characters, with aliases expanded
 
 
 def check_limits(config: Mapping[str, Any]) -> None:
-    """Count a shared part each time that it occurs, as a copy or a dump would. A cycle counts as too deep."""
+    """Reject a config that is too large or too deep. A shared part counts each time, and a cycle is too deep."""
     values = characters = 0
     pending: list[tuple[Any, Any, int]] = [(key, value, 1) for key, value in config.items()]
     while pending:

@@ -72,7 +72,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def plain_copy(config: Any) -> dict[str, Any]:
-    """A copy as nested plain dictionaries, in which a key such as `policy.nstep` has become sections."""
+    """Copy a config into nested plain dicts, expanding dotted keys such as `policy.nstep` into sections."""
     if not isinstance(config, Mapping):
         raise UsageError(
             f"A config is a mapping of keys to values, not {config!r:.80}; load_config reads presets and files"

@@ -1,4 +1,4 @@
-"""Reaching into nested dictionaries by a dotted key."""
+"""Get and set values in nested dicts by dotted key."""
 
 from collections.abc import Mapping
 from typing import Any

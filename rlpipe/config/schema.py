@@ -14,36 +14,36 @@ from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount, S
 
 class CheckpointSettings(Settings):
     train_freq: Count = 1000
-    """Gradient updates between saved weights. 0 saves only `best` and `last`."""
+    """Gradient updates between periodic checkpoints. 0 saves only `best` and `last`."""
     keep: PositiveCount = 3
-    """How many of these periodic files stay."""
+    """Number of periodic checkpoints to keep; older ones are deleted."""
 
 
 class MetricsSettings(Settings):
     every_steps: PositiveCount = 1000
-    """Env steps between rows of training metrics. Offline, updates."""
+    """Env steps between rows of training metrics, or gradient updates in an offline run."""
 
 
 class SnapshotSettings(Settings):
     enabled: bool = True
-    """Save all that resuming needs, the replay buffer included."""
+    """Save snapshots of the full training state, including the replay buffer, so that the run can resume."""
     every_seconds: NonNegative | None = None
-    """The time between snapshots. Left out, it is 60 s, or more if they would take over 2% of the time."""
+    """Seconds between snapshots. By default 60, or more if snapshots would take over 2% of the run's time."""
 
 
 class RunSettings(Settings):
     exp_name: str = Field(default="run", min_length=1, coerce_numbers_to_str=True)
-    """The run folder of a script; the start of its name under `runs/` for `rlpipe train`."""
+    """Experiment name: a script's run folder, or for `rlpipe train` the start of the folder's name in `runs/`."""
     seed: Count = 0
-    """The root of every random stream."""
+    """Random seed of the run, from which the seeds of the model, the envs and sampling are derived."""
     max_env_step: PositiveCount | None = None
-    """The run's budget of env steps."""
+    """Total env steps to train for."""
     async_mode: bool = False
     """Collect the next rollout on a second thread while the learner trains, with weights that are one iteration old."""
     rank_timeout: Positive = 600.0
     """Seconds without progress on any DDP rank after which the job ends; also the wait for a job's last evaluation."""
     trackers: list[Annotated[str | dict[str, Any], BeforeValidator(as_name)]] = Field(default_factory=list)
-    """Where else metrics go: `wandb`, `mlflow` or `module:Class`, alone or mapped to keyword arguments."""
+    """Experiment trackers: `wandb`, `mlflow` or `module:Class`, each alone or mapped to keyword arguments."""
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     metrics: MetricsSettings = Field(default_factory=MetricsSettings)
     snapshot: SnapshotSettings = Field(default_factory=SnapshotSettings)
@@ -60,6 +60,6 @@ def schema_for(policy: type[PolicySettings]) -> type[RunSettings]:
 
 
 def budget_of(config: Mapping[str, Any]) -> int | None:
-    """A run's budget on its clock: in updates if it is offline, and else in env steps."""
+    """A run's training budget: gradient updates if it is offline, else env steps."""
     budget: int | None = (config.get("policy") or {}).get("max_updates") or config.get("max_env_step")
     return budget

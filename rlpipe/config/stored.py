@@ -9,12 +9,13 @@ from rlpipe.config.paths import assign, has, lookup
 
 RESUME_VARIABLE = "RLPIPE_RESUME"
 AUTO = "auto"
-"""In place of a folder to resume: the one that `exp_name` names, if a run has begun there."""
+"""A value of RLPIPE_RESUME: resume the folder that `exp_name` names, if it holds a run."""
 
 _ADDED = ("env.channel_axis", "env.compat_0_1", "policy.learn.kl_guard", "policy.compile", "policy.storage")
 """The keys whose default is not what runs of version 0.1 did."""
 
 _UNUSED_IN_0_1: dict[str, Any] = {"policy.learn.optimizer": "adam", "policy.device": None, "policy.precision": "fp32"}
+"""Keys that version 0.1 ignored, each with the value that reproduces its behaviour."""
 _UNUSED_IN_0_1 |= {"policy.storage": "host", "async_mode": False, "trackers": []}
 """Keys that its configs could hold to no effect, with the value that does what it did."""
 
@@ -30,7 +31,7 @@ def stored_config(path: Path) -> dict[str, Any]:
 
 
 def keep_stored_defaults(config: dict[str, Any], folder: str | os.PathLike[str] | None = None) -> None:
-    """Fill in those that `config` leaves out, from the run in `folder` or else the one that RLPIPE_RESUME names."""
+    """Fill in changed defaults from the stored run in `folder`, or else the run that RLPIPE_RESUME names."""
     folder = folder or os.environ.get(RESUME_VARIABLE)
     if not folder:
         return

@@ -1,4 +1,4 @@
-"""YAML, read as people mean it.
+"""A YAML reader for configs that avoids PyYAML's pitfalls.
 
 `yaml.safe_load` keeps the last of two equal keys, takes `1e-4` for text, `010` for 8 and `1:30` for 90, and expands
 aliases without end. So PyYAML only parses here, and the values are built from its events.

@@ -1,1 +1,1 @@
-"""The names that exist only so that DI-engine's scripts run. Each is exported, lazily, from where DI-engine has it."""
+"""DI-engine compatibility names. Each is exported lazily from the module where DI-engine has it."""

@@ -17,7 +17,7 @@ from rlpipe.utils.files import write_atomically
 
 
 class nstep_reward_enhancer(Bundled):
-    """Checks that the pipeline gives `policy.nstep` returns. They are summed as replay is sampled, not beforehand."""
+    """Checks that the pipeline can give n-step returns, which rlpipe computes when it samples the replay buffer."""
 
     def on_start(self, task: Task) -> None:
         samplers = [x for x in task.active() if isinstance(x.middleware, OffPolicyLearner | offpolicy_data_fetcher)]
@@ -32,7 +32,10 @@ class nstep_reward_enhancer(Bundled):
 
 
 class final_ctx_saver(Bundled):
-    """Writes the last counters and evaluation to `result.json` in the folder `name`. `exp_name` is the run folder."""
+    """Writes the final counters and evaluation return to `name/result.json`.
+
+    If `name` is the config's `exp_name`, the file goes in the run folder.
+    """
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         super().__init__(None)
@@ -43,7 +46,7 @@ class final_ctx_saver(Bundled):
         self.save_if_best(ctx.eval_output)
 
     def save_if_best(self, result: Evaluation | None) -> None:
-        """The session shows its closing evaluation to this hook."""
+        """Record the newest evaluation. The session also calls this hook with the final one."""
         if result and result.train_iter >= (self._scored["last_eval_iter"] or 0):
             self._scored = {"last_eval_iter": result.train_iter, "eval_value": result.mean_return}
             if current_task().finish:
@@ -73,6 +76,10 @@ def PriorityExperienceReplay(
     IS_weight_power_factor: float = 0.4,
     IS_weight_anneal_train_iter: int = 100_000,
 ) -> PriorityReplay:
-    """`PriorityReplay` by DI-engine's arguments. Without `IS_weight`, every importance-sampling weight is 1."""
+    """Make a `PriorityReplay` (prioritised experience replay) from DI-engine's argument names.
+
+    `priority_power_factor` is alpha, and `IS_weight_power_factor` is beta. Without `IS_weight`, every
+    importance-sampling weight is 1.
+    """
     weighting = (IS_weight_power_factor, IS_weight_anneal_train_iter) if IS_weight else (0, 0)
     return PriorityReplay(buffer, priority_power_factor, *weighting)

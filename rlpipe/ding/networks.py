@@ -1,4 +1,4 @@
-"""DI-engine's names for networks and policies that are settings of ours."""
+"""DI-engine's names for models and policies that are options of other classes in rlpipe."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,19 +13,19 @@ _QUANTILES = {"num_quantiles": 32, "dueling": False}
 
 
 def ContinuousQAC(obs_shape: Any = None, action_shape: Any = None, **options: Any) -> QAC | EnsembleQAC:
-    """`QAC`, or for DDPG's settings `EnsembleQAC`. The policy decides what the actor's output means."""
+    """Build a continuous-action actor-critic: `QAC` with twin critics, or otherwise `EnsembleQAC`, as for DDPG."""
     options.pop("action_space", None)
     is_twin = options.pop("twin_critic", "num_critics" not in options)
     return (QAC if is_twin else EnsembleQAC)(obs_shape, action_shape, **options)
 
 
 def QRDQN(obs_shape: Any = None, action_shape: Any = None, **options: Any) -> DQN:
-    """`DQN` with `num_quantiles`."""
+    """Build a quantile regression DQN (QR-DQN) model: a `DQN` with `num_quantiles`, 32 by default."""
     return DQN(obs_shape, action_shape, **_with_quantiles(options))
 
 
 class QRDQNPolicy(DQNPolicy):
-    """`DQNPolicy` whose default model has quantiles."""
+    """Quantile regression DQN (QR-DQN): a `DQNPolicy` whose default model is `QRDQN`."""
 
     def __init__(self, cfg: Mapping[str, Any] | None = None, model: nn.Module | None = None) -> None:
         super().__init__(cfg, QRDQN(**(cfg or {}).get("model", {})) if model is None else model)

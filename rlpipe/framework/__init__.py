@@ -38,7 +38,7 @@ __getattr__ = lazy_exports(
 
 
 def init_run(cfg: Mapping[str, Any]) -> None:
-    """Does nothing: a task opens its run folder by itself, at `task.run()`. DI-engine's scripts call this."""
+    """Do nothing, for DI-engine's scripts that call `ding_init`. `task.run()` creates the run folder itself."""
 
 
 ding_init = init_run

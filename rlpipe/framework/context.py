@@ -1,4 +1,4 @@
-"""What middleware pass to each other."""
+"""The context, through which middleware pass data to each other."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
@@ -11,18 +11,22 @@ __all__ = ["Context", "OnlineRLContext"]  # DI-engine's scripts import them from
 
 
 def _input(writer: str, **default: Any) -> Any:
-    """A field that is empty until a middleware writes it. `writer` is the scheduler's advice when none does."""
+    """Declare a field that a middleware must write. `writer` names that middleware in the error when none does."""
     return field(metadata={"writer": writer}, **(default or {"default": None}))
 
 
 @dataclass
 class Context:
-    """Renewed for each iteration. Middleware may add fields, and `keep` makes those survive."""
+    """The data that middleware share in one iteration.
+
+    Each iteration gets a new context. Middleware may add fields; only the counters and those named in `keep` persist.
+    """
 
     counters: ClassVar[tuple[str, ...]] = ("total_step",)
+    """Names of the fields that always carry over to the next iteration."""
 
     total_step: int = 0
-    """Iterations finished."""
+    """Number of pipeline iterations finished."""
     _kept: tuple[str, ...] = field(default=(), repr=False)
 
     def keep(self, *names: str) -> None:
@@ -30,19 +34,22 @@ class Context:
         self._kept = tuple(dict.fromkeys((*self._kept, *names)))
 
     def renew(self) -> Self:
+        """Return the next iteration's context, with only the counters and the kept fields."""
         fresh = type(self)()
         vars(fresh).update(self.state_dict())
         return fresh
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the counters and the kept fields, for a snapshot."""
         values = vars(self)
         return {name: values[name] for name in (*self.counters, "_kept", *self._kept) if name in values}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the fields that `state_dict` returned."""
         vars(self).update(state)
 
     def missing(self, name: str) -> str | None:
-        """None if `name` can be read before any middleware has run; else what kind of middleware writes it."""
+        """Return which middleware must write the field `name` before it is read, or None if none has to."""
         for each in fields(self):
             if each.name == name and name not in self._kept:
                 return each.metadata.get("writer")
@@ -51,7 +58,7 @@ class Context:
 
 @dataclass
 class Evaluation:
-    """The result of one evaluation, with a copy of the weights that earned it."""
+    """The result of one evaluation, with a copy of the evaluated weights."""
 
     returns: list[float]
     lengths: list[int]
@@ -71,28 +78,31 @@ register(Evaluation, "Evaluation", vars, lambda values: Evaluation(**values))
 
 @dataclass
 class OnlineRLContext(Context):
+    """The context of an RL pipeline: step counters, and this iteration's rollout, training batch and results."""
+
     counters = (*Context.counters, "env_step", "env_episode", "train_iter")
+    """Names of the fields that always carry over to the next iteration."""
 
     env_step: int = 0
-    """Transitions collected, by the whole job."""
+    """Total env steps collected, over all processes."""
     env_episode: int = 0
-    """Episodes finished, by the whole job."""
+    """Total training episodes finished, over all processes."""
     train_iter: int = 0
-    """Gradient updates."""
+    """Total gradient updates."""
 
     collect_kwargs: dict[str, Any] = _input("eps_greedy_handler", default_factory=dict)
     """Arguments for the policy's exploration, such as `eps`."""
     trajectories: Batch | None = _input("StepCollector or EpisodeCollector")
-    """This iteration's experience, `[steps, envs, ...]`."""
+    """The transitions collected in this iteration, as `[steps, envs, ...]`."""
     finished_episodes: list[Episode] = field(default_factory=list)
     """The `score`, `length` and `info` of each episode that ended in `trajectories`."""
     policy_lag: int | None = None
-    """The updates made since the weights that collected `trajectories`, where another process or thread did."""
+    """Gradient updates since the weights that collected `trajectories`. None unless collection is asynchronous."""
     train_data: Batch | None = _input("gae_estimator or offpolicy_data_fetcher")
-    """What the trainer is to learn from."""
+    """The batch for the trainer: a rollout, or a sample from the replay buffer."""
     train_output: dict[str, float] | None = None
-    """Metrics of this iteration's updates, as means, if there were any. They go to the run's metrics."""
+    """Mean losses and other metrics of this iteration's updates, or None without any. They are logged."""
     eval_value: float | None = None
-    """The mean return, in an iteration that evaluated."""
+    """Mean return of this iteration's evaluation, or None without one."""
     eval_output: Evaluation | None = None
-    """All of that evaluation."""
+    """This iteration's full evaluation: episode returns, lengths, info and weights. None without one."""

@@ -1,4 +1,4 @@
-"""What a task is made of: its middleware, its context and its roles. `runtime.Task` adds the loop."""
+"""The base class of `Task`: its middleware, context and roles. `runtime.Task` adds the loop."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -16,13 +16,15 @@ T = TypeVar("T")
 
 class TaskCore:
     role = Role
+    """The `Role` enum, as in `task.role.LEARNER`."""
 
     def _clear(self, ctx: Context | None) -> None:
         self.ctx: Any = OnlineRLContext() if ctx is None else ctx
+        """The context of the current iteration."""
         self.finish = False
         """Set this to end the run after the present iteration."""
         self.run_path: Path | None = None
-        """The job's run folder, once `run` has begun, as the process that writes it names it."""
+        """The run folder's path on the learner's machine, or None before `run` begins."""
         self.roles: set[Role] = set()
         self.logged: list[tuple[str, float]] = []
         """What `log` has been given in this iteration."""
@@ -36,7 +38,7 @@ class TaskCore:
         return self
 
     def use_wrapper(self, wrapper: Wrapper) -> Self:
-        """Run `wrapper(middleware)` in place of every middleware, whenever added. Later wrappers are outside."""
+        """Wrap every middleware, including those added later, as `wrapper(middleware)`. The last is outermost."""
         self._wrappers.append(wrapper)
         for stage in self._stages:
             stage.call = wrapper(stage.call)
@@ -47,12 +49,12 @@ class TaskCore:
         return Pipeline(self, [stage for each in middleware for stage in self._adopt(each)])
 
     def wrap(self, middleware: Middleware) -> "Pipeline":
-        """A middleware that is wrapped, timed and closed with the rest, for another middleware to call."""
+        """Register a middleware for another middleware to call, so that it is wrapped, timed and closed too."""
         return self.serial(middleware)
 
     @property
     def envs(self) -> EnvManager:
-        """The manager of the envs that collect experience, with `get_attr`, `set_attr` and `call`."""
+        """The collector's env manager (vector env), with `get_attr`, `set_attr` and `call`."""
         if (envs := self.collector_envs) is None:
             raise UsageError("This task has no envs; use task.envs inside a middleware, in a pipeline with a collector")
         envs.is_idle = not self.has_role(Role.COLLECTOR)
@@ -85,7 +87,7 @@ class TaskCore:
         return [cast(T, stage.middleware) for stage in self._stages if isinstance(stage.middleware, cast(type, kind))]
 
     def close(self) -> None:
-        """Close every middleware, last first, even if some fail to."""
+        """Close every middleware in reverse order, even if some raise."""
         stages, self._stages, self._pipeline = self._stages, [], []
         with ExitStack() as stack:
             for each in {id(stage.middleware): stage.middleware for stage in stages}.values():

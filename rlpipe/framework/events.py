@@ -10,7 +10,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Events:
-    """Handlers run in the order of their registration, on the thread that emits; their exceptions reach it."""
+    """An event emitter. Handlers run in registration order on the emitting thread, and their exceptions propagate."""
 
     def __init__(self) -> None:
         self._handlers: dict[str, list[tuple[Handler, bool]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Running one function as several linked processes."""
+"""Launch a function in several connected processes."""
 
 import os
 import sys

@@ -36,7 +36,7 @@ EVENTS = "events"
 
 
 class Task(TaskCore):
-    """Runs its middleware over a context, again and again, until one of them sets `finish`."""
+    """Runs a pipeline of middleware over a context in a loop, until one of them sets `finish`."""
 
     def __init__(self) -> None:
         self._open = False
@@ -58,7 +58,7 @@ class Task(TaskCore):
 
     @contextmanager
     def start(self, async_mode: bool = False, ctx: Context | None = None, labels: Iterable[str] = ()) -> Iterator[Self]:
-        """Begin with an empty pipeline. Leaving the `with` block, for any reason, closes all its middleware.
+        """Start an empty pipeline, as a context manager that closes all its middleware on exit.
 
         With `async_mode`, the next rollout is collected while the learner trains, as with the config's key.
         """
@@ -119,12 +119,13 @@ class Task(TaskCore):
     # Roles and labels
 
     def add_role(self, role: Role | str) -> None:
+        """Give this process a role. Once it has any, it skips the middleware of other roles."""
         self.roles.add(as_role(role))
         self.router.report(roles=sorted(self.roles))
 
     @property
     def labels(self) -> set[str]:
-        """Those given to `start` and to the launcher, and `node.N` on a launched node."""
+        """This node's labels: those given to `start` and to the launcher, and `node.N` on a launched node."""
         router = self.router
         self._labels.update([*router.place.labels, f"node.{router.node_id}"] if router.is_active else [])
         return self._labels
@@ -138,9 +139,11 @@ class Task(TaskCore):
     # Events
 
     def on(self, event: str, handler: Handler) -> None:
+        """Call `handler` with the event's arguments each time that `event` is emitted."""
         self._events.on(event, handler)
 
     def once(self, event: str, handler: Handler) -> None:
+        """Call `handler` with the event's arguments the next time that `event` is emitted."""
         self._events.on(event, handler, once=True)
 
     def off(self, event: str, handler: Handler | None = None) -> None:
@@ -157,7 +160,10 @@ class Task(TaskCore):
             self._events.emit(event, args, kwargs)
 
     def wait_for(self, event: str, timeout: float = math.inf) -> Arguments:
-        """Return the `(args, kwargs)` of `event`, which may already have come; or raise `TimeoutError`."""
+        """Wait for `event` and return its `(args, kwargs)`, or raise `TimeoutError` after `timeout` seconds.
+
+        An earlier emission counts, unless another call has already returned it.
+        """
         reminder = Reminder()
         while (arguments := self._events.claim(event, 0)) is None:
             if self._dispatch_one():
@@ -184,9 +190,9 @@ class Task(TaskCore):
         return message is not None
 
     def seeds(self, purpose: str, seed: int | None = None) -> np.random.SeedSequence:
-        """A random stream that no other caller, rank or node gets. `seed` defaults to the config's.
+        """Return a `SeedSequence` that is unique to this call, rank and node. `seed` defaults to the config's.
 
-        Ask once, and save your generator's state: a resumed run hands out the same streams again.
+        Call it once and save your generator's state, because a resumed run returns the same sequences again.
         """
         self._streams[purpose] += 1
         place = get_rank(), self.router.node_id, self.router.incarnation, self._streams[purpose]
@@ -217,5 +223,5 @@ _current: ContextVar[Task] = ContextVar("task", default=task)
 
 
 def current_task() -> Task:
-    """The task that is running the calling middleware."""
+    """Return the task that is running the calling middleware, or else the default task."""
     return _current.get()

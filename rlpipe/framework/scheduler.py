@@ -1,4 +1,4 @@
-"""Running middleware: forwards in order, then what follows each `yield` in reverse."""
+"""The middleware scheduler: run each in order, then the code after each `yield` in reverse order."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from enum import StrEnum
@@ -15,9 +15,14 @@ M = TypeVar("M", bound=Middleware)
 
 
 class Role(StrEnum):
+    """What a process does in a distributed actor-learner job. It decides which middleware run there."""
+
     LEARNER = "learner"
+    """Updates the model, and writes the run folder."""
     COLLECTOR = "collector"
+    """Steps the envs to collect experience; also called an actor or a rollout worker."""
     EVALUATOR = "evaluator"
+    """Runs evaluation episodes."""
 
 
 class SkipRest(Exception):
@@ -35,9 +40,10 @@ def middleware(
     name: str | None = None,
     takes_tensors: bool | None = None,
 ) -> Callable[[M], M]:
-    """Declare on a function what a class would declare as attributes and methods.
+    """Decorate a function to declare its role, the context fields that it reads and writes, and its state.
 
-    Without `writes`, the function may read and write anything. With `takes_tensors`, experience need not be NumPy.
+    Without `writes`, it may read and write anything. `state_dict` and `load_state_dict` put its state in snapshots,
+    and `close` runs when the task closes. With `takes_tensors`, it accepts experience as tensors as well as arrays.
     """
     if (state_dict is None) != (load_state_dict is None):
         raise UsageError("A middleware with state needs both state_dict and load_state_dict")
@@ -66,7 +72,7 @@ class Stage:
 
 
 def run_stages(stages: Iterable[Stage], ctx: Context) -> None:
-    """One iteration. An exception is thrown into the suspended generators, innermost first; any may handle it."""
+    """Run one iteration. An exception is thrown into the suspended generators, innermost first; any may handle it."""
     suspended: list[tuple[Stage, Generator[Any, None, Any]]] = []
     error: BaseException | None = None
     try:

@@ -9,4 +9,6 @@ class ChildType(StrEnum):
     """Where `EnvSupervisor` runs its envs: in worker processes, or in this one."""
 
     PROCESS = "process"
+    """Run the envs in worker processes."""
     THREAD = "thread"
+    """Run the envs one after another in this process."""

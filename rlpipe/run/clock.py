@@ -7,6 +7,6 @@ UNITS = {"env_step": "env steps", "train_iter": "updates"}
 
 
 def clock_of(rows: Iterable[Mapping[str, Any]]) -> str:
-    """Of the run that wrote these metric rows, or this summary."""
+    """The clock of the run that wrote these metric rows or this summary: `env_step`, or offline `train_iter`."""
     moved = {name for row in rows for name in UNITS if row.get(name)}
     return "train_iter" if moved == {"train_iter"} else "env_step"

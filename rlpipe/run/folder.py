@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder."""
+    """A training run's folder, with its config, metrics, summary and checkpoints."""
 
     path: Path
+    """The path of the run folder."""
 
     @classmethod
     def create(cls, name: str | os.PathLike[str], config_yaml: str) -> "Run":
@@ -49,6 +50,7 @@ class Run:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Run":
+        """Open an existing run folder, or raise `UsageError` if `path` is not one."""
         run = cls(Path(path).expanduser().resolve())
         if not run.config_path.is_file() and not run.checkpoint_dir.is_dir():
             raise UsageError(f"{path} is not a run folder; give the folder that holds config.yaml and ckpt/")
@@ -56,6 +58,7 @@ class Run:
 
     @property
     def config_path(self) -> Path:
+        """The path of `config.yaml`, the run's full config."""
         return self.path / "config.yaml"
 
     @property
@@ -82,7 +85,7 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """The rows of `metrics.jsonl`, less damaged lines and a last one that is still being written."""
+        """The rows of `metrics.jsonl`, without damaged lines or a last one that is still being written."""
         rows = []
         lines = self.metrics_path.read_bytes().split(b"\n")[:-1] if self.metrics_path.exists() else []
         for number, line in enumerate(lines, 1):
@@ -98,7 +101,7 @@ class Run:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Be the only writer. The system frees the lock when its holder dies."""
+        """Lock the folder against other writers. The system frees the lock when its holder dies."""
         path = self.path / ".lock"
         try:
             held: AbstractContextManager[object] = filelock.FileLock(path).acquire(timeout=0)

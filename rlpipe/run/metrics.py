@@ -36,7 +36,7 @@ class Means:
 
 
 class MetricsWriter:
-    """`keep` drops all but that many bytes of the rows that are there, from TensorBoard too.
+    """Writes metrics.jsonl and TensorBoard events. `keep` first truncates both to the rows in that many bytes.
 
     It does without `SummaryWriter`, whose thread dies on a full disk and leaves the next call waiting for ever.
     """

@@ -53,7 +53,7 @@ class Origin:
         write_atomically(run.path / "origin.json", text.encode(), b"\n")
 
     def resume_command(self, run_path: Path) -> str:
-        """As a shell takes it, whatever the paths hold; or for a run in a notebook, as a cell does."""
+        """The command that resumes the run: a quoted shell command, or a Python call for a run in a notebook."""
         if self.recipe and any("ipykernel" in word for word in self.command):
             needs = [*self.recipe.get("needs", ()), *["model"] * self.recipe["custom_model"]]
             return f"rlpipe.resume({', '.join([repr(str(run_path)), *(f'{name}=...' for name in needs)])})"

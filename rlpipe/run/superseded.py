@@ -1,4 +1,4 @@
-"""Setting aside weights and metrics that a run is about to replace, so that no command destroys any."""
+"""Back up weights and metrics that a run is about to overwrite."""
 
 import itertools
 import logging

@@ -1,4 +1,4 @@
-"""Weights files, whose header is enough to act."""
+"""Weights files, whose header has all that is needed to rebuild the policy."""
 
 from collections.abc import Mapping
 from pathlib import Path

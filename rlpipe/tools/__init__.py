@@ -1,1 +1,1 @@
-"""What is done with finished runs: loading a policy, evaluation, video, export and reports."""
+"""Tools around training: env checks, sweeps, evaluation, video, dataset recording, export and reports."""

@@ -1,4 +1,4 @@
-"""A few seconds of random play, to find what in an env would harm training."""
+"""The env checker: a few seconds of random actions, to find problems that would harm training."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -33,14 +33,16 @@ _PATIENCE = 60.0  # seconds beyond the time asked for, after which the env count
 
 @dataclass
 class EnvCheck:
-    """What `rlpipe.check_env` found. Print it."""
+    """The result of `rlpipe.check_env`. Print it for a report."""
 
     errors: list[str] = field(default_factory=list)
-    """What would stop a run."""
+    """Problems that would stop a run."""
     warnings: list[str] = field(default_factory=list)
-    """What would let it run, and learn worse or not repeat."""
+    """Problems that would hurt learning or reproducibility."""
     facts: list[str] = field(default_factory=list)
+    """Lines that describe the env: its spaces, its speed and the random policy's return."""
     steps_per_second: float | None = None
+    """The speed of one env, or None if an error came before it was measured."""
 
     def __repr__(self) -> str:
         findings = [f"error: {each}" for each in self.errors] + [f"warning: {each}" for each in self.warnings]
@@ -62,7 +64,7 @@ class _Play:
 def check_env(
     env: str | Callable[..., Any], *, seconds: float = 3.0, overrides: Mapping[str, Any] | None = None
 ) -> EnvCheck:
-    """Play an env at random for about `seconds`, and report what would harm training on it.
+    """Check an env with random actions for about `seconds`, and report problems that would harm training.
 
     `env` is an id, or a callable that makes an env. `overrides` maps dotted keys under `env` to values.
     """
@@ -135,7 +137,7 @@ def _bounds(env: EnvDescription, play: _Play) -> Iterator[str]:
             step, *place = np.argwhere(outside)[0].tolist()
             yield (
                 f"{path}{place} was {values[step][*place]:g}, outside its bounds of {low[0][*place]:g} to "
-                f"{high[0][*place]:g}. The network gets such values as they are; mend the env or its observation_space"
+                f"{high[0][*place]:g}. The network gets such values as they are; fix the env or its observation_space"
             )
 
 
@@ -154,12 +156,12 @@ def _scale(play: _Play) -> Iterator[str]:
             )
             yield f"{path} reaches {peak:.3g}, and networks learn best from numbers near 1; scale it, or {fix}"
     if all((values == values[0]).all() for _, values in leaves(play.obs)):
-        yield "The observation never changed, so a policy has nothing to go by"
+        yield "The observation never changed, so a policy cannot tell states apart; check what step() returns"
     peak = np.abs(play.rewards).max()
     if peak > _LARGE_REWARD or 0 < peak < _SMALL:
         yield f"Rewards reach {peak:.3g} in size, which is far from 1; scale them, or set policy.reward_norm"
     if peak == 0:
-        yield "Every reward was 0, so nothing is learned until exploration finds one; shape it, or start easier"
+        yield "Every reward was 0, so nothing is learned until exploration finds one; shape it, or use an easier task"
 
 
 def _endings(play: _Play) -> Iterator[str]:
@@ -183,7 +185,7 @@ def _repetition(new_env: Callable[[], closing[EnvManager]], steps: int) -> Itera
         pairs = zip(leaves(one.obs), leaves(other.obs), strict=True)
         if not (all(np.array_equal(a, b) for (_, a), (_, b) in pairs) and np.array_equal(one.rewards, other.rewards)):
             yield (
-                "The env ignores its seed: the same seed and actions gave other results, so runs neither repeat nor "
+                "The env ignores its seed: the same seed and actions gave other results, so runs neither reproduce nor "
                 "resume exactly. Call super().reset(seed=seed), and draw only from self.np_random"
             )
         elif problem := resumed.replay(first.state_dict(), one.last_obs):

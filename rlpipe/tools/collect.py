@@ -46,7 +46,7 @@ def collect(
     overrides: Mapping[str, Any] | None = None,
     model: nn.Module | None = None,
 ) -> Path:
-    """Record episodes of a run's policy, or without a run of random play, as the new Minari dataset `dataset`.
+    """Record episodes as the new Minari dataset `dataset`, with a run's policy or, without a run, random actions.
 
     Actions are greedy, or with `sample` drawn as in training. Each is replaced by a random one with probability
     `epsilon`. The other arguments are those of `evaluate`. Returns the dataset's folder.

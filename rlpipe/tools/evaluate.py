@@ -1,4 +1,4 @@
-"""Scoring a run's weights on fresh episodes."""
+"""Evaluate a run's policy on new episodes."""
 
 import logging
 import os
@@ -36,24 +36,28 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class EvaluationResult:
-    """What `rlpipe.evaluate` found."""
+    """The result of `rlpipe.evaluate`."""
 
     returns: list[float]
+    """The undiscounted return of each episode."""
     lengths: list[int]
+    """The length of each episode, in env steps."""
     infos: dict[str, list[float]]
     """For each of `env.info_keys`, and for `is_success`, its value in every episode that had it."""
 
     @property
     def mean_return(self) -> float:
+        """The mean of the episode returns."""
         return float(np.mean(self.returns))
 
     @property
     def std_return(self) -> float:
+        """The standard deviation of the episode returns."""
         return float(np.std(self.returns))
 
     @property
     def info(self) -> dict[str, float]:
-        """The means of `infos`."""
+        """The mean over episodes of each key of `infos`, such as the success rate."""
         return {key: float(np.mean(values)) for key, values in self.infos.items()}
 
     def __repr__(self) -> str:
@@ -73,7 +77,7 @@ def evaluate(
     model: nn.Module | None = None,
     video: str | os.PathLike[str] | None = None,
 ) -> EvaluationResult:
-    """Play greedy episodes with a run's `best` weights, or those of `checkpoint`.
+    """Evaluate a run's greedy policy, from `checkpoint` or by default from `best`, else `last`.
 
     `env` is an id, or a callable that makes an env; left out, it is the one on which the run was evaluated.
     `overrides` maps dotted keys under `env` to values. `video` is an .mp4 or .gif file for the first episode.

@@ -1,4 +1,4 @@
-"""Changes to the `env` section, for the tools that take no other."""
+"""Config overrides for the tools that accept only keys under `env`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ def with_env_overrides(section: Mapping[str, Any], overrides: Mapping[str, Any])
             raise UsageError(f"{key} has no effect here; only the env can be changed, as with env.kwargs.size=9")
     findings = review_keys(dict(load_config({}, overrides)), RunSettings)
     if problems := findings.errors + [
-        f"{key} is not a setting; an env's own go under env.kwargs" for key in findings.unused
+        f"{key} is not a setting; env arguments go under env.kwargs" for key in findings.unused
     ]:
         raise UsageError("\n".join(problems))
     return dict(load_config({"env": section}, overrides)["env"])

@@ -43,7 +43,7 @@ _acting = threading.Lock()  # a tape has one set of buffers, and a server calls 
 
 
 class TrainedPolicy:
-    """Acts on an env's own observations. Several threads may use it at once."""
+    """A trained policy for inference, which maps raw observations to env actions. It is thread-safe."""
 
     def __init__(self, policy: Policy[Any], env: EnvDescription, seed: int | None = None) -> None:
         self.policy, self.env = policy, env
@@ -52,17 +52,17 @@ class TrainedPolicy:
         self.reset()
 
     def reset(self) -> None:
-        """Call this when an episode starts, to clear a recurrent policy's own state."""
+        """Clear a recurrent policy's hidden state. Call this at the start of each episode."""
         self._state = self.new_state()
 
     def new_state(self) -> Array:
-        """A recurrent state for one client's episode. `act` and `act_batch` update it in place."""
+        """Return an initial recurrent state for one episode. `act` and `act_batch` update it in place."""
         return np.zeros(self.policy.state_size, np.float32)
 
     def act(self, observation: Any, info: Info = None, *, sample: bool = False, state: Array | None = None) -> Any:
-        """The best known legal action for one raw observation, or with `sample` one drawn as in training.
+        """Return the greedy action for one raw observation, or with `sample` an action sampled as in training.
 
-        `info` is needed if it holds the action mask. `state` takes the place of the policy's own.
+        Pass `info` if it holds the action mask. `state` is a recurrent state to use in place of the policy's own.
         """
         states = [self._state if state is None else state]
         with _acting:
@@ -77,7 +77,7 @@ class TrainedPolicy:
         sample: bool = False,
         states: Sequence[Array] | None = None,
     ) -> list[Any]:
-        """`act` for a list of observations, in one pass of the network. A recurrent policy needs a state for each."""
+        """Return an action for each observation, in one forward pass. A recurrent policy needs a state for each."""
         if isinstance(observations, Mapping) or not hasattr(observations, "__len__"):
             raise UsageError(f"act_batch() takes a list of observations, not a {type(observations).__name__}")
         if states is None and self.policy.state_size:
@@ -86,7 +86,9 @@ class TrainedPolicy:
         states = [self._state] * len(observations) if states is None else states
         for name, given in (("infos", infos), ("states", states)):
             if isinstance(given, Mapping) or len(given) != len(observations):
-                raise UsageError(f"act_batch() got {len(observations)} observations, so {name} must be a list as long")
+                raise UsageError(
+                    f"act_batch() got {len(observations)} observations, so {name} must be a list as long as that"
+                )
         if not len(observations):
             return []
         # Not through a tape, which would be recorded anew for each size of batch.
@@ -97,7 +99,10 @@ class TrainedPolicy:
             return self._actions(chosen, states, observations)
 
     def inspect(self, observation: Any, info: Info = None, *, state: Array | None = None) -> dict[str, Any]:
-        """What the algorithm has of `probabilities`, `value`, `q_values`, `mean` and `std`. No state is changed."""
+        """Return the network's outputs for one observation, without changing the recurrent state.
+
+        The keys are those that the algorithm has of `probabilities`, `value`, `q_values`, `mean` and `std`.
+        """
         with _acting:
             inputs = self._inputs("inspect", [observation], [info], [self._state if state is None else state])
             outputs = self._run(self.policy.inspect, inputs)
@@ -172,7 +177,7 @@ class TrainedPolicy:
 
 
 class _TrainedTeam(TrainedPolicy):
-    """Its observations, infos and actions are dicts by agent, of those agents that are to act."""
+    """A multi-agent policy. Observations, infos and actions are dicts by agent, for the agents that are to act."""
 
     env: TeamDescription
 
@@ -217,10 +222,10 @@ def load_policy(
     model: nn.Module | None = None,
     seed: int | None = None,
 ) -> TrainedPolicy:
-    """Load a run's `best` weights, or else its `last`, onto the CPU. `run` may also be a weights file.
+    """Load a run's policy onto the CPU, from `checkpoint` or else `best` or `last`. `run` may be a weights file.
 
     A run that trained your own `nn.Module` needs a new instance of it as `model`.
-    `seed` makes sampled actions repeat.
+    `seed` makes sampled actions reproducible.
     """
     path = run.path if isinstance(run, Run) else Path(run)
     if not path.is_file():

@@ -1,4 +1,4 @@
-"""Nested values as JSON plus raw arrays: the form in which they cross the wire and rest in snapshots.
+"""Serialise nested values as JSON plus raw arrays, for network messages and snapshots.
 
 Unlike a pickle, it can build nothing but the types listed here.
 """

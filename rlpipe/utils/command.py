@@ -21,7 +21,7 @@ def launched_processes() -> int:
 
 
 def launched_rank() -> int:
-    """This one's index among them, whether or not they form a DDP group."""
+    """This process's torchrun rank, whether or not the processes form a DDP group."""
     return int(os.environ["RANK"]) if launched_processes() > 1 else 0
 
 

@@ -1,4 +1,4 @@
-"""What data-parallel ranks share. A lone process is a world of one, where each call returns its input."""
+"""Collective operations for data-parallel (DDP) training. In a single process, each returns its input."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,10 +20,10 @@ _AVAILABLE = dist.is_available()
 
 @dataclass
 class Pulse:
-    """This rank's signs of life, which `DistContext` watches."""
+    """This rank's heartbeat, which the watchdog of `DistContext` monitors."""
 
     beats: int = 0
-    """Anything that may keep the other ranks waiting for long counts this up as it goes."""
+    """A progress counter. Slow work increments it, so that waiting ranks do not time out."""
     in_collective: bool = False
     enqueued: Any = None
     """A CUDA event after the newest collective on a GPU, since NCCL's calls return before they finish."""
@@ -45,16 +45,16 @@ class Pulse:
 pulse = Pulse()
 
 apart_from_ranks: ContextVar[bool] = ContextVar("apart_from_ranks", default=False)
-"""Set on a second thread, whose sums then cover this rank alone: ranks must exchange in one order."""
+"""Set on a second thread to skip all-reduce there, since all ranks must run collectives in the same order."""
 
 
 def get_rank() -> int:
-    """This process's index among the data-parallel ranks."""
+    """Return this process's data-parallel (DDP) rank, or 0 outside a process group."""
     return dist.get_rank() if in_group() else 0
 
 
 def get_world_size() -> int:
-    """The number of data-parallel ranks."""
+    """Return the number of data-parallel (DDP) ranks, or 1 outside a process group."""
     return dist.get_world_size() if in_group() else 1
 
 
@@ -95,7 +95,7 @@ def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
 
 
 def from_rank_zero(value: T) -> T:
-    """Rank 0's `value`, on every rank. It travels as arrays and JSON."""
+    """Broadcast rank 0's `value` to every rank, encoded as arrays and JSON."""
     if get_world_size() == 1:
         return value
     message = bytearray(b"".join(arrays.encode(value)) if get_rank() == 0 else b"")

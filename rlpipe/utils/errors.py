@@ -2,8 +2,8 @@
 
 
 class UsageError(ValueError):
-    """Bad input. The message gives the cause and the fix; the command line exits with status 2."""
+    """Invalid input, such as a bad config. The message gives the cause and the fix; the command exits with status 2."""
 
 
 class RunError(RuntimeError):
-    """A run that began cannot go on. The command line exits with status 1."""
+    """A failure during a run, such as a NaN loss. The command exits with status 1."""

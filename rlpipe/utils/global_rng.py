@@ -8,7 +8,7 @@ import torch
 
 
 def set_pkg_seed(seed: int, use_cuda: bool = True) -> None:
-    """Seed the process-wide generators. Call it before building a model.
+    """Seed the global random generators of Python, NumPy and torch. Call it before building a model.
 
     Envs, exploration and sampling have streams of their own, derived from the config's `seed`.
     With `use_cuda`, cuDNN keeps to deterministic kernels.

@@ -15,7 +15,7 @@ from rlpipe.utils.errors import UsageError
 log = logging.getLogger(__name__)
 
 named: dict[str, Any] = {}
-"""What `name_of` has been given. A class from a script, a notebook or a function cannot be imported."""
+"""The definitions that `name_of` has named, since those of a script, a notebook or a function cannot be imported."""
 
 
 def name_of(definition: Any) -> str:
@@ -26,7 +26,7 @@ def name_of(definition: Any) -> str:
 
 
 def as_name(value: Any) -> Any:
-    """For a setting that takes a class or its name."""
+    """Convert a class or a function to its `module:Name`, and return any other value unchanged."""
     return name_of(value) if callable(value) and hasattr(value, "__qualname__") else value
 
 
@@ -47,7 +47,7 @@ def import_name(name: str, key: str) -> Any:
         found = importlib.import_module(module)
     except ImportError as error:
         absent = f"{module}.".startswith(f"{error.name}.")
-        fix = "run this from the folder that holds it, or add that folder to PYTHONPATH" if absent else "mend it"
+        fix = "run this from the folder that holds it, or add that folder to PYTHONPATH" if absent else "fix that error"
         raise UsageError(f"{key} is {name}, but {module} cannot be imported ({error}); {fix}") from None
     try:
         return reduce(getattr, attribute.split("."), found)

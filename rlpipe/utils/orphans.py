@@ -8,7 +8,7 @@ import time
 from rlpipe.utils import signals
 
 ORPHAN_SECONDS = 5.0
-"""How long it then has for a snapshot."""
+"""Seconds that an orphaned process has to save a snapshot before it exits."""
 
 
 def follow_parent() -> None:

@@ -15,7 +15,7 @@ NUMBER_ADVICE = "write decimals as 0.99, thousands as 100_000 and lists as [64, 
 
 
 def folded(text: str) -> str:
-    """A keyword or a number as it is meant, whatever its case and the keyboard that typed it."""
+    """Normalise text for comparison: Unicode NFKC, an ASCII minus, lower case and no surrounding spaces."""
     return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").strip().lower()
 
 
@@ -31,15 +31,21 @@ def _number(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
+"""An integer setting of at least 0."""
 PositiveCount = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
+"""An integer setting of at least 1."""
 Number = Annotated[float, BeforeValidator(_number)]
+"""A float setting. Text such as "1e-3" is accepted, and booleans are not."""
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+"""A float setting above 0."""
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_number)]
+"""A float setting of at least 0."""
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+"""A float setting from 0 to 1, inclusive."""
 
 
 class Settings(BaseModel):
-    """A section of the config. The docstring under a field is its line of help.
+    """Base class for the schema of a config section. The docstring under a field is its line of help.
 
     Unknown keys are kept here; `rlpipe.config.keys` decides which of them are mistakes.
     """

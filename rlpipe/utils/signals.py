@@ -1,4 +1,4 @@
-"""Stopping at a good moment when asked to, and at once when asked again."""
+"""Graceful shutdown on Ctrl-C or SIGTERM. A second signal stops at once."""
 
 import os
 import signal
@@ -33,7 +33,7 @@ class Stopped(SystemExit):
 
 
 class StopRequest:
-    """Notes Ctrl-C or SIGTERM, for a loop to look at."""
+    """Records Ctrl-C or SIGTERM, for a loop to poll."""
 
     def __init__(self) -> None:
         self.signal = 0
@@ -41,13 +41,13 @@ class StopRequest:
         self._came_at = 0.0
 
     def abandon_wait(self) -> None:
-        """Call this in a wait that may never end."""
+        """Raise `Stopped` if a signal has come. Call this in a wait that may never end."""
         if self.signal:
             raise Stopped(self.signal)
 
     @contextmanager
     def listening(self, notice: str) -> Iterator[None]:
-        """Python gives signals to the main thread alone, so on any other this does nothing."""
+        """Handle signals inside the block, and print `notice` at the first. Off the main thread this does nothing."""
 
         def handle(number: int, _: object) -> None:
             if self.signal:

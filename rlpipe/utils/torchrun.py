@@ -1,4 +1,4 @@
-"""Being one of the processes that torchrun has started."""
+"""Data-parallel (DDP) training under torchrun: the process group, and a watchdog for hung ranks."""
 
 import itertools
 import os
@@ -76,10 +76,10 @@ def watching_ranks(timeout: float) -> Iterator[None]:
 
 
 class DistContext:
-    """Joins the ranks that torchrun has started, over NCCL where there is CUDA and over gloo elsewhere.
+    """A context manager that sets up the DDP process group under torchrun, with NCCL on CUDA and gloo elsewhere.
 
-    Without torchrun it is a world of one. Ranks wait for one that is collecting or evaluating however long
-    that takes. When no rank has made progress for `timeout` seconds, the job ends and says which is stuck where.
+    Without torchrun, the world size is 1. Ranks wait for one that is collecting or evaluating however long that
+    takes. When no rank has made progress for `timeout` seconds, the job ends and reports which is stuck, and where.
     """
 
     def __init__(self, timeout: float = 600.0) -> None:

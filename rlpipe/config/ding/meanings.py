@@ -1,6 +1,6 @@
-"""What DI-engine does with a config beyond what its keys say.
+"""Reproduce DI-engine's implicit behaviour: defaults and conventions that its config keys do not state.
 
-Version 0.1 did none of this, so it applies once a stored run's settings are known, and not to that version's runs.
+This runs after a stored run's settings are merged in, so that it can skip runs of version 0.1, which did none of it.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from rlpipe.config.paths import assign, fill, has, lookup, take
 from rlpipe.utils.settings import NonNegative, Settings
 
 DIALECT = "ding_types"
-"""A key that loading leaves for compiling, with the types that `create_config` gave."""
+"""A temporary config key that passes the types in `create_config` from loading to compiling."""
 
 _PPG = {"learn.learning_rate": 1e-3, "learn.entropy_weight": 0.01, "learn.aux_freq": 8, "learn.grad_clip_value": 10}
 _ENV_DEFAULTS: dict[str, dict[str, Any]] = {

@@ -12,9 +12,9 @@ from rlpipe.utils.errors import UsageError
 
 
 class gae_estimator(Bundled):
-    """Adds `advantage` and `value_target` to the trajectories.
+    """Computes generalised advantage estimates (GAE), adding `advantage` and `value_target` to the trajectories.
 
-    They then become `ctx.train_data`, or are pushed to `buffer_` if one is given.
+    The trajectories then become `ctx.train_data`, or are pushed to `buffer_` if one is given.
     """
 
     reads = ("trajectories",)

@@ -1,4 +1,4 @@
-"""What the bundled middleware have in common."""
+"""Base classes of the bundled middleware."""
 
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,7 @@ Config = Any
 
 
 class Bundled:
-    """A middleware that declares everything. The task finds the config, policy and envs through its attributes."""
+    """Base class of the bundled middleware. The task finds the config, policy and envs through its attributes."""
 
     role: Role | None = Role.LEARNER
     reads: tuple[object, ...] = ()
@@ -31,7 +31,7 @@ class Bundled:
 
     @property
     def shared(self) -> dict[str, Any]:
-        """What it holds that other middleware may hold too, for a snapshot to save once."""
+        """Objects that other middleware may hold too, so that a snapshot saves each only once."""
         return {name: vars(self)[name] for name in ("policy", "buffers", "reward_model") if name in vars(self)}
 
     def setting(self, key: str, policy: Policy[Any] | None, default: Any = None) -> Any:
@@ -56,7 +56,7 @@ class Bundled:
 
 
 class Random(Bundled):
-    """A middleware with a random stream of its own."""
+    """A middleware with its own random generator, which snapshots save."""
 
     purpose: str
 

@@ -1,4 +1,4 @@
-"""Saving weights."""
+"""Saving checkpoints of the model's weights."""
 
 import logging
 import math
@@ -27,9 +27,10 @@ SaveDir = str | os.PathLike[str] | None
 
 
 class CkptSaver(Bundled):
-    """Writes weights to `save_dir/ckpt`: `best` after an evaluation that equals or beats all earlier ones,
-    `iteration_N` every `train_freq` updates, and `last` with each of those and at the end.
+    """Saves checkpoints of the policy's weights in `save_dir/ckpt`.
 
+    It writes `best` after an evaluation that equals or beats all earlier ones, `iteration_N` every `train_freq`
+    updates, and `last` with each of those and at the end.
     A `save_dir` that is left out, or equals the config's `exp_name`, means the run folder.
     """
 
@@ -56,7 +57,7 @@ class CkptSaver(Bundled):
         self._keep = settings.keep
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
-        yield  # so that it sees this iteration's evaluation, wherever the evaluator stands
+        yield  # so that it sees this iteration's evaluation, wherever the evaluator is in the pipeline
         self.save_if_best(ctx.eval_output)
         if self._due(ctx.train_iter):
             self._save(f"iteration_{ctx.train_iter}", self.policy.weights(), ctx)
@@ -67,7 +68,7 @@ class CkptSaver(Bundled):
         self._save("last", self.policy.weights(), ctx)
 
     def open_checkpoints(self, resumed: bool) -> None:
-        """Set aside the weights on disk that this run would replace, and go on from the `best` that still counts."""
+        """Back up the checkpoints that this run would overwrite. On resume, keep `best` if it is still valid."""
         task = current_task()
         self._due.last = getattr(task.ctx, "train_iter", 0) if resumed else 0
         if (folder := self._folder()) is None:
@@ -86,7 +87,7 @@ class CkptSaver(Bundled):
             task.session.note_saved_best(self._best_return if best.exists() else None)
 
     def _carry_best_over(self, path: Path, now: dict[str, Any], before: dict[str, Any]) -> None:
-        """`best` counts even if it is from after the snapshot. Where its task may have differed, it is scored again."""
+        """Keep `best`, even if it is newer than the snapshot. Evaluate it again if the env may have changed."""
         (weights, header), evaluator, result = load_weights(path), current_task().session.evaluator, None
         if (header.get("task") != now or UNNAMED in now) and evaluator:
             result = evaluator.evaluate_again(weights, header["env_step"], header["train_iter"])

@@ -1,4 +1,4 @@
-"""Acting in envs and recording what happens."""
+"""Collectors, which step the envs with the policy to gather experience."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -46,7 +46,7 @@ def as_manager(envs: object) -> EnvManager:
 
 
 def check_fit(cfg: Config, policy: Policy[Any], envs: EnvManager) -> None:
-    """Have the envs draw seeds and read images as the config says, and refuse a policy that cannot act in them."""
+    """Apply the config's env settings to `envs`, and check that the policy fits their spaces."""
     settings = EnvSettings.parse(cfg.env, "env")
     envs.configure(settings)
     if not settings.compat_0_1:
@@ -131,7 +131,7 @@ class _Collector(Random, ABC):
         if state["obs"] is None:
             return
         if problem := self.envs.replay(state["envs"], state["obs"], state.get("manager")):
-            log.warning("The episodes under way start anew, so this differs from an unbroken run: %s", problem)
+            log.warning("Episodes in progress start anew, so this differs from an uninterrupted run: %s", problem)
         else:
             self._obs, self._streams = self._place(state["obs"]), self._place(state["streams"])
             self._memory = {name: self._place(value) for name, value in state["memory"].items()}
@@ -157,11 +157,11 @@ class _Collector(Random, ABC):
         return torch.Generator(self.policy.device).manual_seed(integer_seeds(self.seeds("noise"), 1)[0])
 
     def _place(self, values: Any) -> Any:
-        """An array or a `Batch`, where experience is kept."""
+        """Move an array or a `Batch` to the policy's device, if experience is stored there."""
         return to_tensors(values, self.policy.device) if self._on_device else values
 
     def _step(self, ctx: OnlineRLContext) -> tuple[dict[str, Any], dict[int, Episode]]:
-        """One transition of every env."""
+        """Step every env once. Return the transitions, and the episodes that ended."""
         pulse.beats += 1
         acting_copy(self.policy)  # which raises on a second thread whose run has failed
         envs, chosen = self.envs, self._choose(ctx, self._obs)
@@ -186,7 +186,7 @@ class _Collector(Random, ABC):
         return chosen, step.episodes
 
     def _upload(self, step: Step) -> Step:
-        """Each observation goes up once: `next_obs` differs from `obs` only where an episode has ended."""
+        """Move a step to the device, copying each observation once: `next_obs` differs only at episode ends."""
         obs = next_obs = self._place(step.obs)
         if holds_tensors(step.obs):
             next_obs = self._place(step.next_obs)
@@ -211,7 +211,7 @@ class _Collector(Random, ABC):
         return inputs | outputs
 
     def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
-        """Give these envs new streams. Returns bootstrap where a stream ends, as they do at a time limit."""
+        """Start new trajectories (stream ids) for these envs. Returns bootstrap at the cut, as at truncation."""
         ids = self.seeds(f"streams from {ctx.env_step}").generate_state(len(envs), np.uint64)
         first = self._actor.first_memory(self.envs.num_streams)
         self._memory = {name: _with_rows(self._place(x), first[name], envs) for name, x in self._memory.items()}
@@ -221,7 +221,10 @@ class _Collector(Random, ABC):
 
 
 class StepCollector(_Collector):
-    """Collects `policy.collect.n_sample` transitions into `ctx.trajectories`, as `[steps, envs, ...]`."""
+    """Collects a rollout of `policy.collect.n_sample` transitions into `ctx.trajectories`, as `[steps, envs, ...]`.
+
+    Actions are random until the run has taken `random_collect_size` env steps.
+    """
 
     @property
     def _steps(self) -> int:

@@ -1,4 +1,4 @@
-"""Recorded experience, as the first rows of a replay buffer."""
+"""Load an offline dataset into a replay buffer."""
 
 import logging
 import zlib
@@ -84,7 +84,7 @@ class dataset_loader(Bundled):
             log.info("Its columns %s are not used", ", ".join(self._dataset.unused))
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        """The buffer is already full."""
+        """Do nothing: `on_start` has filled the buffer."""
 
     def _describe(self, task: Task) -> EnvDescription:
         settings = EnvSettings.parse(self.cfg.env, "env")

@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 
 
 class interaction_evaluator(Bundled):
-    """Plays greedy episodes at the start, periodically and at the end. `env.stop_value` ends the run."""
+    """Evaluates the greedy policy at the start, periodically and at the end of a run.
+
+    It sets `ctx.eval_value` and `ctx.eval_output`, and ends the run once the mean return reaches `env.stop_value`.
+    """
 
     role = Role.EVALUATOR
     writes = ("eval_value", "eval_output")
@@ -53,7 +56,7 @@ class interaction_evaluator(Bundled):
             self.evaluate(ctx)
 
     def closing_evaluation(self, ctx: OnlineRLContext) -> Evaluation | None:
-        """Score the weights that the run has ended with, unless those have been scored."""
+        """Evaluate the final weights, unless they have been evaluated already."""
         if not self._due.period or ctx.train_iter in (self._scored_at, self._closed_at):
             return None
         self._closed_at = ctx.train_iter

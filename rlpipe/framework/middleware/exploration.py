@@ -7,7 +7,7 @@ from rlpipe.policy.settings import EpsilonSettings
 
 
 class eps_greedy_handler(Bundled):
-    """Sets `ctx.collect_kwargs["eps"]` from `policy.other.eps` and the job's step count."""
+    """Epsilon-greedy exploration: sets `ctx.collect_kwargs["eps"]` from the `policy.other.eps` schedule."""
 
     role = Role.COLLECTOR
     writes = ("collect_kwargs",)

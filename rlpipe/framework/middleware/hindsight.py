@@ -23,8 +23,9 @@ _PATIENCE = 5000  # batches in a row without a finished episode, before a warnin
 
 
 class HindsightReplay(BufferMiddleware):
-    """Gives a share of each batch a goal that was reached later in its episode, and the reward for that goal.
+    """Hindsight experience replay (HER): relabels a fraction `ratio` of each batch with achieved goals.
 
+    The new goal is one achieved later in the same episode, and the reward is recomputed for it.
     `env` has the goal spaces and `compute_reward`; it is never reset or stepped. The stored rows do not change,
     and those of an episode that is under way keep their own goal.
     """
@@ -38,13 +39,16 @@ class HindsightReplay(BufferMiddleware):
         self._agrees = True
 
     def pushed(self, rows: Rows) -> None:
+        """Index the new rows by episode."""
         self._episodes.add(rows)
 
     def choose(self, rows: Rows, offered: Callable[[Rows], NDArray[np.bool_]], rng: np.random.Generator) -> Rows:
-        self._rng = rng  # goals are drawn from the stream that rows are, which has its seed and is in snapshots
+        """Return `rows` unchanged, and keep `rng` for sampling goals."""
+        self._rng = rng  # share the sampler's generator, which is seeded and saved in snapshots
         return rows
 
     def sampled(self, batch: Batch) -> None:
+        """Relabel the batch's goals in place, and recompute its rewards and terminations."""
         if "discount" in batch or self._buffer.uses(PriorityReplay):
             raise UsageError(f"Hindsight replay {HINDSIGHT_ALONE}")
         if self._agrees and self._batches % _CHECK_EVERY == 0:
@@ -67,13 +71,14 @@ class HindsightReplay(BufferMiddleware):
         put(batch.terminated, chosen, terminated | self._task.terminations(*arguments))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Rebuild the episode index from the restored buffer."""
         storage = self._buffer.storage
         self._episodes = EpisodeIndex(storage)
         if storage.stop:
             self.pushed(np.arange(storage.start, storage.stop))
 
     def _compare_with_env(self, batch: Batch) -> None:
-        """For the goals that were really pursued, `compute_reward` must give what the env's steps did."""
+        """Warn if `compute_reward` does not reproduce the recorded rewards for the original goals."""
         computed = self._task.rewards(*_arguments(batch, np.arange(len(batch.row))))
         recorded = to_arrays(batch.reward)
         if (wrong := ~np.isclose(computed, recorded, atol=1e-4)).any():

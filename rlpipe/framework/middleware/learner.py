@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 
 
 class trainer(Random):
-    """Has the policy learn from `ctx.train_data`, unless that is None. `log_freq` logs every so many updates.
+    """Trains the policy on `ctx.train_data`, unless that is None, and logs every `log_freq` updates.
 
-    Given a reward model in place of a policy, it has that learn from `ctx.trajectories`.
+    Given a reward model in place of a policy, it trains that on `ctx.trajectories`.
     """
 
     reads: tuple[object, ...] = ("train_data",)
@@ -143,7 +143,7 @@ class trainer(Random):
 
 
 class multistep_trainer(trainer):
-    """Has an on-policy algorithm make its epochs of minibatch updates over the rollout in `ctx.train_data`.
+    """Trains an on-policy algorithm, such as PPO, for its epochs of minibatches on the rollout in `ctx.train_data`.
 
     It takes `(policy.learn_mode, log_freq=...)`, or the config first as `trainer` does.
     """
@@ -159,9 +159,10 @@ class multistep_trainer(trainer):
 
 
 class OffPolicyLearner(trainer):
-    """Samples and learns, `policy.learn.update_per_collect` times. `buffer_` is a buffer or a dict of views.
+    """Trains an off-policy algorithm on `policy.learn.update_per_collect` replay batches in each iteration.
 
-    A `reward_model`'s present bonus is added to each batch, so that replay holds no stale ones.
+    `buffer_` is a replay buffer or a dict of views. A `reward_model`'s intrinsic reward is added to each sampled
+    batch, so that the buffer holds no stale ones.
     """
 
     def __init__(
@@ -215,7 +216,7 @@ class OffPolicyLearner(trainer):
                     add_bonus(self.reward_model, batch, batch)
                 updates += self._learn(ctx)
         if not updates and current_task().session.clock == "train_iter":
-            raise RunError(f"The run cannot go on after update {ctx.train_iter}: {self._why_idle(ctx)}")
+            raise RunError(f"The run cannot continue after update {ctx.train_iter}: {self._why_idle(ctx)}")
         self._conclude(ctx, updates)
 
     def _count(self, ctx: OnlineRLContext) -> int:
@@ -232,7 +233,7 @@ def format_metrics(metrics: dict[str, float]) -> str:
 
 
 def _follow_the_budget(learn: LearnSettings) -> list[str]:
-    """The keys whose schedules go by the fraction of the budget that has passed."""
+    """The keys whose schedules depend on training progress, and so need a budget."""
     keys = [key for key, value in learn if key.endswith("_schedule") and value not in ("constant", "kl")]
     return keys + ["lr_warmup"] * (0 < learn.lr_warmup < 1)
 

@@ -1,4 +1,4 @@
-"""More detail on stderr."""
+"""Logging of losses and evaluations to stderr."""
 
 import logging
 import time

@@ -37,12 +37,12 @@ def _needs_arrays(middleware: Any) -> bool:
     if _takes_tensors(middleware):
         return False
     if reads is None or writes is None or isinstance(middleware, Bundled):
-        return True  # it says nothing, or may only inherit what it says
+        return True  # it declares nothing, or may have only inherited its declarations
     used = [name for each in (reads, writes) for name in ([each] if isinstance(each, str) else each)]
     return any(name in ("trajectories", "train_data") or isinstance(name, Storage) for name in used)
 
 
 def _takes_tensors(middleware: Any) -> bool:
-    """All of rlpipe's own do. A user's subclass of one has to say so itself."""
+    """Whether a middleware accepts tensors. rlpipe's own do; a user's subclass must set `takes_tensors`."""
     owner = getattr(middleware, "__module__", None) or ""
     return bool(getattr(middleware, "takes_tensors", owner.startswith("rlpipe.")))

@@ -1,4 +1,4 @@
-"""Into a replay buffer, and out of it."""
+"""Middleware that push to a replay buffer and sample from it."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -47,7 +47,7 @@ def _hindsight(cfg: Config, buffer: ReplayBuffer) -> HindsightReplay:
 
 
 class data_pusher(Bundled):
-    """Pushes `ctx.trajectories` to a buffer."""
+    """Pushes `ctx.trajectories` to a replay buffer."""
 
     reads = ("trajectories",)
 
@@ -61,7 +61,7 @@ class data_pusher(Bundled):
 
 
 class offpolicy_data_fetcher(Random):
-    """Samples `policy.learn.batch_size` rows into `ctx.train_data`, which stays None while there are too few.
+    """Samples `policy.learn.batch_size` transitions from replay into `ctx.train_data`, or None if there are too few.
 
     Given a dict of buffers, it samples each, and `ctx.train_data` has a field of each name.
     With `policy.priority`, it adds `PriorityReplay` to a buffer that has none. `policy.her` adds `HindsightReplay`.
@@ -110,7 +110,7 @@ class offpolicy_data_fetcher(Random):
             yield
 
     def fetch(self, ctx: OnlineRLContext, count: int = 1) -> Iterator[Batch]:
-        """Put up to `count` batches in `ctx.train_data`, one after another, and report on each when it is done with."""
+        """Yield up to `count` batches, each as `ctx.train_data`. After each, call `buffer.learned` for priorities."""
         ctx.train_data = None
         if ctx.env_step < self._first_step:
             return
@@ -139,7 +139,7 @@ class offpolicy_data_fetcher(Random):
 
     @property
     def _batches_at_once(self) -> int:
-        """Reading several small batches takes little longer than reading one, and gives the same ones."""
+        """How many batches to read in one call, which is faster for small ones and gives the same samples."""
         buffer = self.buffers[0]
         if self.views or not buffer.is_uniform or not len(buffer) or (in_group() and self._enough_for != self._size):
             return 1

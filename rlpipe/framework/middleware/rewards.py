@@ -19,19 +19,22 @@ from rlpipe.utils.errors import UsageError
 
 @runtime_checkable
 class RewardModel(Protocol):
-    """What `trainer`, `reward_estimator` and `OffPolicyLearner` need of a source of intrinsic rewards."""
+    """The interface of an intrinsic reward model, such as RND, for `trainer`, `reward_estimator` and the learner."""
 
     device: torch.device
+    """The device to which batches are moved for `learn` and `bonus`."""
 
     def learn(self, rows: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         """Learn from fresh transitions, as flat tensors, and yield the metrics of each update."""
 
     def bonus(self, batch: Batch) -> torch.Tensor:
-        """What to add to each row's reward, as `[batch]`."""
+        """Return the intrinsic reward to add to each transition's reward, as `[batch]`."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """Return the model's state, for a snapshot."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
 
 
 def as_reward_model(model: object) -> RewardModel:
@@ -48,13 +51,13 @@ def train_reward_model(model: RewardModel, trajectories: Batch, rng: np.random.G
 
 
 def add_bonus(model: RewardModel, batch: Batch, rows: Batch) -> None:
-    """`rows` is the batch, flat."""
+    """Add the intrinsic reward to `batch.reward`. `rows` is the same batch, flattened."""
     bonus = model.bonus(to_tensors(rows, model.device))
     batch.reward = batch.reward + like(batch.reward, bonus).reshape(batch.reward.shape)
 
 
 class reward_estimator(Bundled):
-    """Adds a reward model's bonus to `ctx.trajectories`, as an on-policy algorithm needs. Reported returns lack it."""
+    """Adds intrinsic rewards to `ctx.trajectories`, for on-policy algorithms. Logged returns exclude them."""
 
     reads = ("trajectories",)
 

@@ -7,7 +7,7 @@ from rlpipe.utils.errors import UsageError
 
 
 class termination_checker(Bundled):
-    """Ends the run once either counter has reached its limit. Schedules take `max_env_step` as the run's length."""
+    """Ends the run at `max_env_step` env steps or `max_train_iter` updates. Schedules anneal over `max_env_step`."""
 
     def __init__(self, max_env_step: float | None = None, max_train_iter: float | None = None) -> None:
         super().__init__(None)
@@ -26,7 +26,7 @@ class termination_checker(Bundled):
 
 
 class ddp_termination_checker(termination_checker):
-    """The same. The counters are the job's and every task has its ranks agree, so `rank` has no effect."""
+    """`termination_checker` under DI-engine's name for DDP. All ranks stop together anyway, so `rank` has no effect."""
 
     def __init__(self, max_env_step: float | None = None, max_train_iter: float | None = None, rank: int = 0) -> None:
         super().__init__(max_env_step, max_train_iter)

@@ -1,4 +1,4 @@
-"""The side of a link that dials. It needs no port of its own: it asks for its messages."""
+"""The client side of a link. It polls for its messages, so it needs no port of its own."""
 
 import logging
 import secrets
@@ -26,7 +26,7 @@ class _Broken(Exception):
 
 
 class Dialer:
-    """Keeps a link to whichever node listens at `address`, through a new process there too.
+    """Maintains a link to the node at `address`, and reconnects if that node restarts.
 
     One connection sends and another receives, so that a large message one way delays nothing the other way.
     """

@@ -139,7 +139,7 @@ class _Job:
         self._wind_up(signal.SIGTERM, 2)
 
     def _until_over(self) -> None:
-        """Those that know the job to be over may take their time, as for a snapshot. The others only linger."""
+        """Supervise the workers until the job ends. One that is finishing, as with a snapshot, has no time limit."""
         over_at = math.inf
         while any(worker.pending for worker in self._workers) and not self._stop.signal:
             for worker in self._workers:
@@ -185,7 +185,7 @@ class _Job:
             raise RunError(f"{problem}. It has no restarts left")
 
     def _hear_learner_out(self) -> None:
-        """A failing learner tells the others before it exits, and it is the learner that has the cause."""
+        """Wait for the learner to exit, so that its error is reported rather than the errors that it caused."""
         for worker in self._workers:
             if worker.process and "learner" in worker.roles:
                 with suppress(subprocess.TimeoutExpired):
@@ -201,6 +201,6 @@ class _Job:
             # Only a learner has work that is worth an unlimited wait: its snapshot.
             unlimited = seconds is None and any("learner" in worker.roles for worker in running)
             if not unlimited and time.monotonic() - began > (seconds or _LINGER_SECONDS):
-                log.warning("Killing what has not exited: %s", ", ".join(map(str, running)))
+                log.warning("Killing the workers that have not exited: %s", ", ".join(map(str, running)))
                 return
             time.sleep(0.05)

@@ -24,7 +24,7 @@ class Envelope(NamedTuple):
 
 
 class Link:
-    """Numbers what it sends, keeps that until it is acknowledged, and drops what it receives twice.
+    """A reliable channel: it numbers messages, keeps them until they are acknowledged, and drops duplicates.
 
     The two ends are alike. A dialer and a listener carry `outgoing` of one to `accept` of the other.
     """
@@ -73,7 +73,7 @@ class Link:
             self._changed.notify_all()
 
     def acknowledge(self, received: int) -> None:
-        """The peer has this many messages."""
+        """Drop the messages that the peer has confirmed. `received` is its total count."""
         with self._changed:
             while self._acknowledged < received and self._outbox:
                 self._outbox_bytes -= len(self._outbox.popleft().data)
@@ -81,7 +81,7 @@ class Link:
                 self._changed.notify_all()
 
     def outgoing(self) -> dict[str, Any]:
-        """The oldest unacknowledged messages. After a heartbeat's wait for some, none."""
+        """Return the oldest unacknowledged messages, waiting up to one heartbeat for any."""
         with self._changed:
             self._changed.wait_for(lambda: self._outbox or self.ended, HEARTBEAT_SECONDS)
             messages: list[Any] = []
@@ -105,7 +105,7 @@ class Link:
                     self._deliver(self, Envelope(channel, data.data))
 
     def release(self, envelope: Envelope) -> None:
-        """A delivered message has been read."""
+        """Mark a delivered message as read, which makes room for more."""
         with self._changed:
             was_full = not self._has_room()
             self._unread -= 1

@@ -1,4 +1,4 @@
-"""The side of a link that is dialled: one Rep0 socket, with a context for each request."""
+"""The server side of a link: one Rep0 socket, with a context for each request."""
 
 import logging
 import math

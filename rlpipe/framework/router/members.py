@@ -1,4 +1,4 @@
-"""Who is linked to this node, and what they have sent. The network's threads and the main one meet here."""
+"""A node's links and received messages, shared between the network threads and the main thread."""
 
 import logging
 import secrets
@@ -72,7 +72,7 @@ class Members:
             return link
 
     def check_heartbeats(self, own_pause: float) -> None:
-        """`own_pause` is how long this process was itself stopped, which is no peer's fault."""
+        """End the links that have timed out. `own_pause`, the time that this process was suspended, is not counted."""
         with self.changed:
             for link in [link for link in self.links.values() if link.node_id is not None]:
                 link.heard = min(link.heard + own_pause, time.monotonic())
@@ -81,7 +81,7 @@ class Members:
                     self.end(link, "silent")
                 elif link.reported_quiet != (link.silence > QUIET_SECONDS):
                     link.reported_quiet = not link.reported_quiet
-                    news = f"is silent; it has {self.timeout:.0f} s in all" if link.reported_quiet else "is back"
+                    news = f"is silent; it times out at {self.timeout:.0f} s" if link.reported_quiet else "is back"
                     log.warning("Node %d %s", link.node_id, news)
 
     def _objection(self, name: str, node_id: int, instance: str) -> dict[str, Any] | None:
@@ -91,7 +91,7 @@ class Members:
             return taken
         if holder is None:
             return None
-        # The holder may be this node's dead or cut-off past self. Only a heartbeat can tell.
+        # The id may be held by an earlier process of the same node, now dead or cut off. Only a heartbeat can tell.
         if holder.silence >= _DEAD_HOLDER_SECONDS:
             self.end(holder, "replaced")
             return None

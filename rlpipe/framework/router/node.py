@@ -1,4 +1,4 @@
-"""One process's place in a job: what the main thread uses to talk to the others."""
+"""The router, through which a node's main thread sends to and receives from other nodes."""
 
 import logging
 import time
@@ -25,7 +25,7 @@ _COMPANY_SECONDS = 20.0
 
 @dataclass
 class Place:
-    """Where a node listens, and whom it dials."""
+    """A node's network settings: where it listens, and which nodes it connects to."""
 
     node_id: int = 0
     listen: str = ""
@@ -56,7 +56,9 @@ class Router:
     def __init__(self, place: Place | None = None, report: Callable[..., None] = lambda **_: None) -> None:
         self.place = place or Place()
         self.node_id = self.place.node_id
+        """This node's id, which is unique in the job."""
         self.is_active = False
+        """Whether this process is a launched node whose router is open."""
         self.incarnation = 0
         """How often this node id has joined the job before. It keeps a restarted node's random streams new."""
         self.report = report
@@ -65,7 +67,7 @@ class Router:
 
     @property
     def links(self) -> list[Link]:
-        """Those that are up."""
+        """The links that are connected."""
         with self._members.changed:
             return [link for link in self._members.links.values() if link.node_id is not None]
 

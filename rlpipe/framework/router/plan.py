@@ -1,4 +1,4 @@
-"""From the launcher's options to each node's place."""
+"""Launch options, and the addresses and connections that they give each node."""
 
 import re
 import socket
@@ -29,16 +29,16 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class LaunchOptions(Settings):
-    """A list may be one value, or text with commas."""
+    """The options of `launch`. A list option also takes one value, or comma-separated text."""
 
     model_config = ConfigDict(extra="forbid")
 
     parallel_workers: PositiveCount = 1
-    """Processes to start."""
+    """Number of worker processes to start."""
     topology: Literal["mesh", "star", "alone"] = "mesh"
-    """Link them all, link each to the first, or link none. Every one also links to `attach_to`."""
+    """Connect all workers (`mesh`), each to the first (`star`), or none (`alone`). All connect to `attach_to`."""
     node_ids: Annotated[list[Count], BeforeValidator(_as_list)] = Field(default_factory=list)
-    """One for each worker, or the first of a range. By default they count from 0."""
+    """A node id for each worker, or the first of a range. By default they count from 0."""
     ports: Annotated[list[Port], BeforeValidator(_as_list)] = Field(default_factory=list)
     """TCP ports: one for each worker, or the first of a range. Without `address` they open on all interfaces."""
     address: str | None = None
@@ -46,13 +46,13 @@ class LaunchOptions(Settings):
     attach_to: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
     """The addresses of other launchers' nodes, as they log them."""
     protocol: Literal["tcp", "ipc"] | None = None
-    """By default `tcp` with `ports` or `address`, else `ipc`."""
+    """Transport between workers. By default `tcp` with `ports` or `address`, else `ipc`."""
     labels: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
-    """For `task.labels`."""
+    """Labels of the workers, for `task.labels` and `task.match_labels`."""
     peer_timeout: Annotated[Positive, Field(ge=2)] = 30.0
-    """Seconds for which a linked node may be silent before it counts as gone."""
+    """Seconds without a message after which a node is considered dead."""
     max_restarts: Count = 3
-    """How often in a row a crashed collector or evaluator is started again."""
+    """How many times in a row to restart a crashed collector or evaluator."""
     encrypt: bool = False
     """Use TLS over TCP, keyed from the job secret. Every launcher of a job needs it."""
 

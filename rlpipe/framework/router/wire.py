@@ -1,4 +1,4 @@
-"""Frames: authenticated before they are decoded, and good for one place in one connection.
+"""The wire format: frames that are authenticated before decoding, and protected against replay.
 
     frame = HMAC-SHA256(key, the rest) | version (7 bytes) | direction (1) | counter (8) | body
 

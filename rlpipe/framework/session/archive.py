@@ -1,4 +1,4 @@
-"""The run folder, as the one process that writes it sees it."""
+"""Create, resume and write the run folder, on the one process that owns it."""
 
 import logging
 import os
@@ -38,7 +38,7 @@ _MADE_AT_THE_START = {
 
 
 def folder_to_resume(config: dict[str, Any], resume: str | None) -> str | None:
-    """The one that `resume` or else the environment names, or None for a new run."""
+    """The folder that `resume` or else RLPIPE_RESUME names, or None for a new run."""
     resume = resume or os.environ.get(RESUME_VARIABLE)
     if resume == AUTO:
         return None if is_vacant(Path(config["exp_name"]).expanduser()) else config["exp_name"]
@@ -97,7 +97,7 @@ class Archive:
         self.recorder.rewind(recorder_state)
 
     def start_over(self) -> None:
-        """Restart a run that died before its first snapshot. One that got to its end is refused."""
+        """Restart a run that died before its first snapshot. Raise `UsageError` if it had finished."""
         run = self.run
         summary = run.summary if run.summary_path.exists() else {}
         key = "max_env_step" if self.recorder.clock == "env_step" else "policy.max_updates"
@@ -134,7 +134,7 @@ class Archive:
             write_stderr(f"Stopped. To go on:\n  {self._origin.resume_command(self.run.path)}\n")
 
     def discard(self) -> None:
-        """Take back a new folder whose run was refused in its first iteration, so that it can be used again."""
+        """Delete a new run folder after a usage error in the first iteration, so that its name can be reused."""
         path = self.run.path
         if not self.resumes and {each.name for each in path.iterdir()} <= _MADE_AT_THE_START:
             for each in path.iterdir():

@@ -14,7 +14,7 @@ class Bar(Protocol):
 
 
 def open_bar(total: int | None) -> Bar | None:
-    """None where the output is a file or a pipe."""
+    """Open a progress bar, or return None if stderr is a file or a pipe."""
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
         return _NotebookBar(total)

@@ -15,7 +15,7 @@ from rlpipe.utils.errors import UsageError
 Changes = dict[str, tuple[Any, Any]]
 
 UNNAMED = "unnamed_env"
-"""In a task whose env was passed as a callable, which may have changed unseen."""
+"""Marks an env that was passed as a callable, so that changes to it cannot be detected."""
 
 _OPTIMIZER = "policy.learn.optimizer"
 _FIXED = (

@@ -49,7 +49,7 @@ def overlapped(stages: Sequence[Stage], overlap: Stage) -> list[Stage]:
 
 
 class Overlap:
-    """Stands where the collector stood. It hands over the rollout in hand, and has the next collected meanwhile."""
+    """Replaces the collector in the pipeline: it delivers the finished rollout, and starts collecting the next."""
 
     name = "waiting for the collector"
     writes = ()

@@ -13,7 +13,7 @@ from rlpipe.config.dump import flattened
 
 
 class WeightsAndBiases:
-    """Its arguments are those of `wandb.init`."""
+    """The Weights & Biases tracker. It takes the arguments of `wandb.init`."""
 
     def __init__(self, **options: Any) -> None:
         self._options = options
@@ -67,10 +67,10 @@ class MLflow:
 
 
 def _name(path: Path) -> str:
-    """With the folder above it, which in a sweep names the point."""
+    """The run's display name. It includes the parent folder, which in a sweep names the grid point."""
     return f"{path.parent.name}/{path.name}"
 
 
 def _key(name: str) -> str:
-    """MLflow refuses other characters."""
+    """Replace the characters that MLflow rejects in a name."""
     return re.sub(r"[^\w./ -]", "_", name)

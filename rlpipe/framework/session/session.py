@@ -1,4 +1,4 @@
-"""The session: what every run gets without a middleware asking for it."""
+"""The session, which gives every run its folder, metrics, snapshots and signal handling."""
 
 import logging
 import signal
@@ -58,7 +58,7 @@ class Evaluates(Protocol):
 
 
 class Session:
-    """Keeps the run folder, the step budget and the snapshots, and has the ranks agree.
+    """Manages the run folder, the step budget and snapshots, and keeps DDP ranks in sync.
 
     It finds the config through the task's middleware. A task whose middleware have none writes nothing.
     """
@@ -114,7 +114,7 @@ class Session:
 
     @property
     def now(self) -> int:
-        """The clock's reading."""
+        """The current value of the `clock` counter: env steps, or updates in an offline run."""
         return getattr(self._task.ctx, self.clock, 0)
 
     @property
@@ -143,7 +143,7 @@ class Session:
 
     @contextmanager
     def supervise(self, check_pipeline: Callable[[], None]) -> Iterator[None]:
-        """Surround one `task.run()`. Whatever can be refused is refused before the folder is made."""
+        """Set up and tear down one `task.run()`. Validation comes before the run folder is created."""
         task = self._task
         with ExitStack() as stack:
             if self.cfg is not None:
@@ -200,7 +200,7 @@ class Session:
                 raise Stopped(self.stop.signal or signal.SIGTERM)
 
     def after_iteration(self, ctx: Context) -> None:
-        """Have the ranks agree on how to go on, in one exchange, and record the iteration."""
+        """Sync the stop flags and episode statistics across ranks in one all-reduce, and record the iteration."""
         task, ended = self._task, getattr(ctx, "finished_episodes", ())
         for policy in self._policies:
             policy.live_settings.poll(policy.fixed_settings)
@@ -237,7 +237,7 @@ class Session:
             self._archive.recorder.best_eval_return = mean_return
 
     def _evaluate_last_weights(self) -> None:
-        """After the last snapshot, so that a run that is taken further has the metrics of an unbroken one."""
+        """Evaluate the final weights. This follows the last snapshot, so that it leaves no trace in a resumed run."""
         if self.evaluator and (result := self.evaluator.closing_evaluation(self._task.ctx)):
             self.note_evaluation(result)
             self._call_hooks("save_if_best", result)

@@ -41,7 +41,7 @@ class TaskState:
         self._parts()  # to refuse a part now, rather than at the first snapshot
 
     def check_policies(self) -> None:
-        """A snapshot without the policy would be useless, so that is an error where other parts get a warning."""
+        """Raise if a policy cannot be saved. Other parts get only a warning, but a snapshot needs the policy."""
         for part in self._parts().values():
             if isinstance(part, Policy):
                 part.check_savable()
@@ -94,7 +94,7 @@ class TaskState:
 
 
 def savable(values: dict[str, Any], prefix: str, reported: set[str]) -> dict[str, Any]:
-    """The values that can be saved. One that cannot must not cost a long run its whole snapshot."""
+    """Return the values that can be serialised. The others get one warning each, so the snapshot still succeeds."""
     kept = {}
     for name, value in values.items():
         try:

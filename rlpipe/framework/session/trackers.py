@@ -26,20 +26,20 @@ _PATIENCE_SECONDS = 30.0
 
 
 class Tracker(Protocol):
-    """A place for metrics. `trackers` in the config names its class, with any keyword arguments for it."""
+    """The interface of an experiment tracker, such as W&B or MLflow. Name its class in the config's `trackers`."""
 
     def start(self, run_id: str, path: Path, config: dict[str, Any]) -> None:
         """Called when a run starts or resumes. `run_id` stays the same across resumes."""
 
     def log(self, env_step: int, metrics: dict[str, float]) -> None:
-        """Called with each row. Offline, `env_step` counts updates. A resume repeats the rows since its snapshot."""
+        """Log a row of metrics. Offline, `env_step` counts updates. A resume repeats the rows after its snapshot."""
 
     def finish(self, summary: dict[str, Any]) -> None:
         """Called with the content of `summary.json`, unless the process is killed."""
 
 
 def tracker_classes(entries: Sequence[str | Mapping[str, Any]]) -> list[tuple[str, Callable[[], Tracker]]]:
-    """Each entry's name, and what makes its tracker."""
+    """Validate the config's `trackers`, and return each one's name and factory."""
     found: list[tuple[str, Callable[[], Tracker]]] = []
     for entry in entries:
         given = {entry: None} if isinstance(entry, str) else entry
@@ -58,7 +58,7 @@ def tracker_classes(entries: Sequence[str | Mapping[str, Any]]) -> list[tuple[st
 
 
 class Trackers:
-    """All those of one call of `task.run`."""
+    """The trackers of one call of `task.run`, each on its own thread."""
 
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
         classes = tracker_classes(config.get("trackers", ()))

@@ -31,7 +31,7 @@ def report(
     out: PathLike | Sequence[PathLike] | None = None,
     metric: str = "eval_return",
 ) -> list[Path]:
-    """Compare runs, or all those in folders such as a sweep's, and return the files written.
+    """Write a report that compares runs, or all runs under a folder such as a sweep's. Return the files written.
 
     `out` names .html, .csv, .md, .tex or .svg files. By default it is `report.html`, in the folder if one is given.
     `metric` is the one whose last value is a run's score.

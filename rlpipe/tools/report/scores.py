@@ -1,4 +1,4 @@
-"""Each group's final scores, with their statistics and with whatever makes them doubtful."""
+"""Each group's final scores, with their statistics and flags for unreliable comparisons."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class Row:
 
     @property
     def figures(self) -> list[float | None]:
-        """The mean, the interquartile mean, and the ends of its interval."""
+        """The mean, the interquartile mean (IQM), and the bounds of the IQM's 95% confidence interval."""
         if not self.runs:
             return [None] * 4
         has_spread = min(map(len, self.tasks)) > 1
@@ -102,12 +102,12 @@ def _row(label: str, group: Sequence[Record], metric: str) -> Row:
 
 
 def _is_stale(run: Record) -> bool:
-    """As in version 0.1, which had no evaluation at the end."""
+    """Whether the final weights were never evaluated, as in runs of version 0.1."""
     return bool(run.summary["status"] == "finished" and run.evaluated_at < run.summary.get("train_iter", 0))
 
 
 def _overall(groups: Groups, rows: list[Row], tasks: list[list[int]]) -> list[Row]:
-    """Tasks differ in scale, so each one's scores are put between its worst and its best run in this report."""
+    """Aggregate each method over tasks, with each task's scores min-max normalised over this report's runs."""
     methods: dict[str, dict[int, int]] = defaultdict(dict)
     for task, indices in enumerate(tasks):
         for index in indices:

@@ -39,7 +39,7 @@ def probability_of_improvement(ours: Scores, theirs: Scores) -> NDArray[np.float
 
 
 def interval(statistic: Callable[..., NDArray[np.float64]], *samples: Scores) -> tuple[float, float]:
-    """The 95% percentile interval of a stratified bootstrap, which draws each task's runs anew from that task's."""
+    """The 95% confidence interval of `statistic`, from a percentile bootstrap stratified by task."""
     rng = np.random.default_rng(0)
     drawn = ([rng.choice(np.sort(runs), (_RESAMPLES, len(runs))) for runs in tasks] for tasks in samples)
     low, high = np.percentile(statistic(*drawn), [2.5, 97.5])

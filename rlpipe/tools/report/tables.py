@@ -1,4 +1,4 @@
-"""A comparison's tables as text, CSV, Markdown and LaTeX. A user's text stays text in each."""
+"""A comparison's tables as text, CSV, Markdown and LaTeX, with the user's text escaped for each."""
 
 import csv
 import io
@@ -56,7 +56,7 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def as_latex(comparison: Comparison) -> str:
-    """It needs no package."""
+    """The tables as LaTeX that needs no extra package."""
 
     def text(cell: str) -> str:
         return " ".join(cell.split()).translate(str.maketrans(_LATEX))

@@ -1,4 +1,4 @@
-"""`rlpipe.sweep`."""
+"""`rlpipe.sweep`: training over seeds and grids, and hyperparameter search."""
 
 import logging
 import os
@@ -34,15 +34,16 @@ _FRESH_SEEDS = 5
 
 @dataclass
 class SweepResult:
-    """What `rlpipe.sweep` did. Print it for a table of scores."""
+    """The result of `rlpipe.sweep`. Print it for a table of scores."""
 
     path: Path
+    """The sweep's folder."""
     runs: list[Run]
-    """Those that have finished. Of a search, the winner's and then the unchanged config's, on the fresh seeds."""
+    """The finished runs. After a search, those of the best trial and the unchanged config, on the new seeds."""
     failures: dict[str, str]
-    """The cause of each failed run, by its folder under `path`."""
+    """The error of each failed run, by its folder under `path`."""
     best: dict[str, Any] | None = None
-    """Of a search: the winner's settings, which are also in `best.yaml`."""
+    """The best trial's hyperparameters, which are also in `best.yaml`. None without a search."""
     _table: str = field(default="", repr=False)
 
     def __str__(self) -> str:

@@ -64,7 +64,7 @@ def job(root: Path, name: str, config: Any, changes: Mapping[str, Any]) -> Job:
 def grid_jobs(
     root: Path, configs: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], seeds: Sequence[int] | None
 ) -> list[Job]:
-    """Seed by seed, so that a sweep that is cut short has every point equally often."""
+    """List a grid's runs in order of seed, so that an interrupted sweep covers all points evenly."""
     for key, values in grid.items():
         if isinstance(values, str | Mapping) or not isinstance(values, Sequence) or not values:
             raise UsageError(f"The grid needs a list of one or more values for {key}, not {values!r}")
@@ -165,7 +165,7 @@ def config_name(source: object) -> str:
 
 
 def _comparable(config: Mapping[str, Any]) -> dict[str, str]:
-    """A user's object has another address in each process."""
+    """Flatten a config to text values, without object addresses, which differ between processes."""
     return {key: re.sub(r" at 0x\w+", "", repr(value)) for key, value in flattened(config).items()}
 
 
@@ -175,7 +175,7 @@ def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]
 
 
 def _folder_name(config: str, point: Mapping[str, Any]) -> str:
-    """It shows the point, and ends in a checksum of it, so that no two points share a folder on any file system."""
+    """Name a grid point's folder by its values, plus a checksum that keeps it unique on any file system."""
     values = sorted(_comparable(point).items())
     words = ",".join([config, *(f"{key.rpartition('.')[2]}={value.strip(chr(39))}" for key, value in values)])
     safe = re.sub(r"[^\w=,.+-]+", "_", words, flags=re.ASCII).lstrip(".-")[:100]

@@ -144,7 +144,7 @@ class Pool:
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """With whatever its envs have started."""
+    """Kill a run's process group, which includes its env workers."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.communicate()

@@ -44,7 +44,7 @@ class Space:
         return {key: self._choices[key][value] if key in self._choices else value for key, value in params.items()}
 
     def check(self, config: Any) -> None:
-        """Each choice and each end of a range, beside the first of the other keys'."""
+        """Validate the config with each choice and each end of a range, with the other keys at their first values."""
         edges = {key: getattr(x, "choices", None) or (x.low, x.high) for key, x in self.distributions.items()}
         first = {key: values[0] for key, values in edges.items()}
         for key, values in edges.items():

@@ -1,6 +1,6 @@
 """The middleware that join a learner, collectors and evaluators into one job.
 
-They speak in dicts, each with a `kind`:
+Their messages are dicts, each with a `kind`:
 
     hello     both ways         this node's roles, what it was built for, and its settings
     refusal   learner to other  why the two cannot work together
@@ -25,7 +25,7 @@ from rlpipe.utils.errors import UsageError
 
 
 class ContextExchanger(Bundled):
-    """Carries experience and evaluations to the learner, and its counters back. Put it first in the pipeline.
+    """Sends experience and evaluations to the learner, and its counters back. Put it first in the pipeline.
 
     The learner takes one batch in each iteration. A node gets the weights and counters before it first acts,
     so `skip_n_iter` has no effect. In a lone process this does nothing.
@@ -78,7 +78,10 @@ class ContextExchanger(Bundled):
 
 
 class ModelExchanger(Bundled):
-    """Has the learner's weights of `model` go with its counters. Other nodes load the newest between iterations."""
+    """Syncs the weights of `model` from the learner to the other nodes, which load the newest between iterations.
+
+    It needs a `ContextExchanger`, whose messages carry the weights.
+    """
 
     role = None
 

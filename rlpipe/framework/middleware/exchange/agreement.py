@@ -41,7 +41,7 @@ def shared_settings(session: Session) -> dict[str, str]:
 
 
 def describe_differences(learners: dict[str, str], others: dict[str, str], node_id: int | None) -> str | None:
-    """A warning, not a refusal: a script may mean to give each collector its own port or variant of the task."""
+    """Describe differing settings. They only get a warning, since collectors may be meant to run env variants."""
     if not (learners and others):  # a node whose middleware have no config
         return None
     lines = []

@@ -22,12 +22,12 @@ log = logging.getLogger(__name__)
 
 
 def _size(trajectories: object) -> int:
-    """For a user's collector that does not count its steps."""
+    """Count the transitions, for a user's collector that does not update `ctx.env_step`."""
     return count_transitions(trajectories) if isinstance(trajectories, Batch) else 0
 
 
 class Follower(Side):
-    """Runs one iteration for each credit from the learner, which gives one back for each report that it takes."""
+    """Credit-based flow control: each iteration spends a credit, and the learner returns one for each report."""
 
     def __init__(self, task: Task, models: list[nn.Module]) -> None:
         super().__init__(task, models)

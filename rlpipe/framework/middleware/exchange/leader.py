@@ -164,8 +164,8 @@ class Leader(Side):
             others.append(self.router.node_id)
         if others:
             log.warning(
-                "Node %d is another evaluator, beside node %d. Their results share one curve, and the highest is best; "
-                "unless you mean that, give it another role",
+                "Node %d is another evaluator, beside node %d. Their results share one curve, and the highest is saved "
+                "as best; unless you mean that, give it another role",
                 *(link.node_id, others[0]),
             )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Ledger:
-    """Counts by node id. What the learner has `received` it has acknowledged, and then `consumed` or left queued."""
+    """Counts the transitions that each node has sent, and that the learner has received and consumed."""
 
     def __init__(self) -> None:
         self.nodes: defaultdict[int | None, Counter[str]] = defaultdict(Counter)

@@ -25,7 +25,7 @@ class Side(ABC):
 
     @abstractmethod
     def handle(self, link: Link, kind: str, message: dict[str, Any]) -> None:
-        """React to a message, or to news of a link."""
+        """Handle a message, or a link's start or end."""
 
     @property
     def ending(self) -> bool:
