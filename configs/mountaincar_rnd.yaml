@@ -4,7 +4,7 @@ env: {env_id: MountainCar-v0, collector_env_num: 8}
 policy:
   type: ppo
   recompute_adv: false
-  intrinsic_reward: {weight: 0.1, update_per_collect: 2}
+  rnd_exploration: {weight: 0.1, update_per_collect: 2}
   model:
     encoder_hidden_size_list: [64, 64]
     activation: tanh

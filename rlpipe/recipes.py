@@ -285,11 +285,11 @@ def pipeline(
 
 
 def _reward_model(cfg: Any, policy: Policy[Any]) -> RndRewardModel | None:
-    if not policy.settings.intrinsic_reward.weight:
+    if not policy.settings.rnd_exploration.weight:
         return None
     if policy.is_offline or TEAM in policy.action_kinds:
-        raise UsageError(f"policy.intrinsic_reward is for one agent that explores; remove it for {label(type(policy))}")
-    return RndRewardModel({**cfg.policy.intrinsic_reward, "obs_shape": cfg.policy.model.obs_shape}, policy.device)
+        raise UsageError(f"policy.rnd_exploration is for one agent that explores; remove it for {label(type(policy))}")
+    return RndRewardModel({**cfg.policy.rnd_exploration, "obs_shape": cfg.policy.model.obs_shape}, policy.device)
 
 
 def _on_policy(cfg: Any, policy: Policy[Any]) -> Iterator[Middleware]:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from rlpipe import UsageError
 from rlpipe.data import Batch
 from rlpipe.functional import distillation_error
-from rlpipe.model import ObservationNormalizer, make_encoder
-from rlpipe.policy import IntrinsicRewardSettings, LearnSettings, Metrics, UpdateStep, minibatches, network_input
+from rlpipe.model import ModelSettings, ObservationNormalizer, make_encoder
+from rlpipe.policy import LearnSettings, Metrics, RNDSettings, UpdateStep, minibatches, network_input
 
 __all__ = ["RndRewardModel"]
 
@@ -27,18 +27,19 @@ _LARGEST_BONUS = 10.0  # times the mean
 class RndRewardModel:
     """Random network distillation (RND): an intrinsic reward from the error in predicting a fixed random network.
 
-    `config` has the keys of `policy.intrinsic_reward`, and `obs_shape`. DI-engine's `reward_model` section works too.
+    `config` has the keys of `policy.rnd_exploration`, and `obs_shape`. DI-engine's `reward_model` section works too.
     `trainer(cfg, reward_model)` trains it, and `reward_estimator` or `OffPolicyLearner` adds its bonus to the rewards.
     """
 
     def __init__(self, config: Mapping[str, Any], device: str | torch.device = "cpu") -> None:
         given = dict(config)
-        shape, weight = given.pop("obs_shape", None), given.pop("intrinsic_reward_weight", 0.01)
+        shape, weight = given.pop("obs_shape", None), given.pop("intrinsic_reward_weight", None)
         if shape is None or given.pop("intrinsic_reward_type", "add") != "add":
             raise UsageError("RndRewardModel's config needs obs_shape, and its intrinsic_reward_type can only be add")
-        self.settings = s = IntrinsicRewardSettings.parse({"weight": weight, **given}, "reward_model")
+        self.settings = s = RNDSettings.parse({"weight": 0.01 if weight is None else weight, **given}, "reward_model")
         if unused := sorted((s.model_extra or {}).keys() - {"type", "cfg_type"}):
             log.warning("RndRewardModel does not use these settings: %s", ", ".join(unused))
+        self._shape = ModelSettings.parse({"obs_shape": shape}, "reward_model").obs_shape
         self.device, self.networks = torch.device(device), nn.ModuleDict()
         for name in ("target", "predictor"):
             encoder, width = make_encoder(shape, encoder_hidden_size_list=s.hidden_size_list, normalize_obs=True)
@@ -54,6 +55,10 @@ class RndRewardModel:
     @torch.no_grad()
     def bonus(self, batch: Batch) -> Tensor:
         """Each row's intrinsic reward: `weight` times the ratio of `next_obs`'s error to the mean, capped at 10."""
+        if not self._update.steps:
+            raise UsageError(
+                "Nothing has trained this RndRewardModel; add trainer(cfg, reward_model) after the collector"
+            )
         relative = self.error(batch.next_obs) / self.networks.get_buffer("mean_error").clamp(min=1e-12)
         return self.settings.weight * relative.clamp(max=_LARGEST_BONUS)
 
@@ -64,6 +69,8 @@ class RndRewardModel:
 
     def learn(self, rows: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         """Train the predictor on fresh transitions, and yield the metrics of each update."""
+        if isinstance(obs := rows.next_obs, Tensor) and list(obs.shape[1:]) != self._shape:
+            raise UsageError(f"RndRewardModel's obs_shape is {self._shape}; set it to the env's, {list(obs.shape[1:])}")
         for layer in self.networks.modules():
             if isinstance(layer, ObservationNormalizer):
                 layer.observe(network_input(rows.next_obs))

@@ -61,7 +61,7 @@ def test_replay_keeps_the_envs_rewards_and_each_batch_gets_the_present_bonus():
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_the_setting_changes_what_is_learned_and_not_the_reported_returns(algo):
-    plain, curious = (rlpipe.train(settings(algo, {"policy.intrinsic_reward.weight": x}), steps=48) for x in (0, 9))
+    plain, curious = (rlpipe.train(settings(algo, {"policy.rnd_exploration.weight": x}), steps=48) for x in (0, 9))
     rows = [next(row for row in each.metrics if "loss" in row) for each in (plain, curious)]
     assert [(row["episode_return"], "rnd_loss" in row) for row in rows] == [(3, False), (3, True)]
     assert rows[0]["loss"] != rows[1]["loss"]
@@ -71,4 +71,20 @@ def test_what_it_cannot_do_is_refused():
     with pytest.raises(UsageError, match="can only be add"):
         RndRewardModel({"obs_shape": 2, "intrinsic_reward_type": "assign"})
     with pytest.raises(UsageError, match="for one agent that explores"):
-        rlpipe.train({"policy": {"type": "ippo", "intrinsic_reward": {"weight": 1}}}, env="pettingzoo:tests.teams")
+        rlpipe.train({"policy": {"type": "ippo", "rnd_exploration": {"weight": 1}}}, env="pettingzoo:tests.teams")
+
+
+def test_reward_normalisation_counts_the_bonus():
+    (cfg, policy), model, buffer = build("dqn", {"policy.reward_norm": True}), Counting(), ReplayBuffer(99)
+    collector = mw.StepCollector(cfg, policy.collect_mode, counters(3, 3))
+    stages = mw.eps_greedy_handler(cfg), collector, lambda ctx: ctx.trajectories.reward.fill(0), mw.trainer(cfg, model)
+    run(*stages, mw.data_pusher(cfg, buffer), mw.OffPolicyLearner(cfg, policy, buffer, reward_model=model))
+    assert policy.reward_scale(torch.tensor(8.0)).item() == pytest.approx(1 / np.std([1, 1.99, 2.9701, 1]))
+
+
+def test_a_model_that_nothing_trains_or_that_has_another_shape_is_refused():
+    model, rows = RndRewardModel({"obs_shape": 2}), Batch(next_obs=torch.zeros(4, 3))
+    with pytest.raises(UsageError, match=r"add trainer\(cfg, reward_model\)"):
+        model.bonus(rows)
+    with pytest.raises(UsageError, match=r"set it to the env's, \[3\]"):
+        list(model.learn(rows, np.random.default_rng(0)))

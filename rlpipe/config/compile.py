@@ -11,7 +11,7 @@ from torch import nn
 
 from rlpipe.config.dataset import follow_dataset
 from rlpipe.config.ding.files import translate_load_path, translate_policy
-from rlpipe.config.ding.meanings import follow_meanings
+from rlpipe.config.ding.meanings import RND_KEYS, follow_meanings
 from rlpipe.config.keys import review_keys
 from rlpipe.config.loading import name_the_file, plain_copy
 from rlpipe.config.paths import lookup
@@ -19,7 +19,7 @@ from rlpipe.config.retired import successor
 from rlpipe.config.schema import TOP_LEVEL_KEYS, schema_for
 from rlpipe.config.stored import keep_stored_defaults
 from rlpipe.envs.factory import trial_env
-from rlpipe.envs.settings import evaluation_env
+from rlpipe.envs.settings import EnvSettings, evaluation_env
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.checks import check_action_space
@@ -65,7 +65,7 @@ def is_compiled(cfg: object) -> bool:
 
 def _validated(config: dict[str, Any]) -> Any:
     recorded = follow_dataset(config, policy := _algorithm(config))
-    if policy.discrete_form and _has_discrete_actions(config, recorded):
+    if policy.discrete_form and _action_kind(config, recorded) in algorithm(policy.discrete_form).action_kinds:
         config["policy"]["type"] = policy.discrete_form
         policy = _algorithm(config)
     name = as_name(config["policy"]["type"])
@@ -84,21 +84,22 @@ def _validated(config: dict[str, Any]) -> Any:
         findings.errors.append(str(error))
     if findings.errors:
         raise UsageError("\n".join(findings.errors))
-    if unused := [
-        key for key in findings.unused if key != "reward_model" or not settings.policy.intrinsic_reward.weight
-    ]:
-        log.warning("rlpipe does not use these settings: %s", ", ".join(unused))
+    if "reward_model" in findings.unused and settings.policy.rnd_exploration.weight:
+        findings.unused.remove("reward_model")
+        findings.unused += [f"reward_model.{key}" for key in config["reward_model"] if key not in RND_KEYS]
+    if findings.unused:
+        log.warning("rlpipe does not use these settings: %s", ", ".join(findings.unused))
 
     _replace_retired_env(settings)
     _complete_model(settings, policy, recorded)
     return settings
 
 
-def _has_discrete_actions(config: dict[str, Any], recorded: EnvDescription | None) -> bool:
-    if recorded is None and lookup(config, "env.env_id") is None:
-        return False
-    with nullcontext(recorded) if recorded else trial_env(config["env"]) as env:
-        return env.actions.kind in ("discrete", "multi_discrete")
+def _action_kind(config: dict[str, Any], recorded: EnvDescription | None) -> str | None:
+    if recorded or (env_id := EnvSettings.parse(config.get("env"), "env").env_id) is None:
+        return recorded.actions.kind if recorded else None
+    with trial_env({**config["env"], "env_id": successor(env_id) or env_id}) as env:
+        return env.actions.kind
 
 
 def _algorithm(config: dict[str, Any]) -> type[Policy[Any]]:

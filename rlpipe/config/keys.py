@@ -24,7 +24,9 @@ _ADDED_LATER |= {
     "obs_keys",
     "dataset",
     "max_updates",
-    "intrinsic_reward",
+    "her",
+    "hindsight",
+    "rnd_exploration",
     "whole_episodes",
     "weight",
     "hidden_size_list",
@@ -54,7 +56,10 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
             if prefix == "policy.model":
                 del section[key]
         elif (near := nearest(key, siblings)) and (prefix or _is_slip(key, section[key], near, schema)):
-            findings.errors.append(f"{path} is not a setting; did you mean {path.removesuffix(key)}{near}?")
+            if near in _ADDED_LATER and prefix.partition(".")[0] in ("env", "policy") and prefix != "policy.model":
+                findings.unused.append(f"{path} (did you mean {prefix}.{near}?)")
+            else:
+                findings.errors.append(f"{path} is not a setting; did you mean {path.removesuffix(key)}{near}?")
         elif homes := homes_of(key, known):
             if key not in _ADDED_LATER:
                 findings.errors.append(f"{path} is in the wrong section; move it to {' or '.join(homes)}")
@@ -70,7 +75,7 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
 def homes_of(key: str, known: Iterable[str]) -> list[str]:
     """The dotted keys that end in `key`. RND's, which repeat the policy's names, are seldom the ones meant."""
     homes = [each for each in known if each.rpartition(".")[2] == key]
-    return [each for each in homes if ".intrinsic_reward." not in each] or homes
+    return [each for each in homes if ".rnd_exploration." not in each] or homes
 
 
 def schema_keys(schema: type[Settings], prefix: str = "") -> Iterator[str]:

@@ -17,6 +17,8 @@ _ADDED = ("env.channel_axis", "env.compat_0_1", "policy.learn.kl_guard", "policy
 _UNUSED_IN_0_1: dict[str, Any] = {"policy.learn.optimizer": "adam", "policy.device": None, "policy.precision": "fp32"}
 """Keys that version 0.1 ignored, each with the value that reproduces its behaviour."""
 _UNUSED_IN_0_1 |= {"policy.storage": "host", "async_mode": False, "trackers": []}
+_UNUSED_IN_0_1 |= {"policy.dataset": None, "policy.her": False, "policy.collect.whole_episodes": False}
+_UNUSED_IN_0_1 |= {"policy.rnd_exploration.weight": 0}
 """Keys that its configs could hold to no effect, with the value that does what it did."""
 
 

@@ -12,9 +12,10 @@ from rlpipe.policy.algorithms.dqn import DQNPolicy
 _QUANTILES = {"num_quantiles": 32, "dueling": False}
 
 
-def ContinuousQAC(obs_shape: Any = None, action_shape: Any = None, **options: Any) -> QAC | EnsembleQAC:
+def ContinuousQAC(
+    obs_shape: Any = None, action_shape: Any = None, action_space: str | None = None, **options: Any
+) -> QAC | EnsembleQAC:
     """Build a continuous-action actor-critic: `QAC` with twin critics, or otherwise `EnsembleQAC`, as for DDPG."""
-    options.pop("action_space", None)
     is_twin = options.pop("twin_critic", "num_critics" not in options)
     return (QAC if is_twin else EnsembleQAC)(obs_shape, action_shape, **options)
 

@@ -25,6 +25,8 @@ def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
         peers = [each for each in algorithms().values() if issubclass(each.Settings, OfflineSettings) == is_offline]
         able = sorted({label(each) for each in peers if env.actions.kind in each.action_kinds})
         problem = f"needs {' or '.join(kind.action_kinds)} actions, but {env.name} takes {env.action_space}"
+        if kind.action_kinds == ("discrete",) and env.actions.choices:
+            problem = f"needs a single discrete choice, but {env.name} takes {env.action_space}"
         if env.actions.kind == TEAM:
             problem, able = f"is for a single agent, but {env.name} is a multi-agent env", able or ["ippo", "mappo"]
         elif kind.action_kinds == (TEAM,):

@@ -13,7 +13,7 @@ from rlpipe.utils.settings import Settings
 
 _READ_AT_THE_START = (
     *("type", "init_from", "model", "eval", "other", "priority", "her", "dataset", "max_updates"),
-    *("intrinsic_reward", "collect.whole_episodes", "random_collect_size", "storage", *ComputeOptions._fields),
+    *("rnd_exploration", "collect.whole_episodes", "random_collect_size", "storage", *ComputeOptions._fields),
     *("learn.optimizer", "learn.optimizer_kwargs", "learn.param_groups"),
 )
 

@@ -43,15 +43,15 @@ def actor_critic_problem(distribution: Distribution, value: Tensor, inputs: Batc
 
 def twin_critic_problem(model: Any, inputs: Batch, env: EnvDescription) -> str | None:
     """Check that a model follows `rlpipe.model.QActorCritic` for `env`. Return the problem, or None."""
-    return _actor_problem(model, inputs, env, is_ensemble=False)
+    return _actor_problem(model, inputs, env, None)
 
 
-def ensemble_problem(model: Any, inputs: Batch, env: EnvDescription) -> str | None:
+def ensemble_problem(model: Any, inputs: Batch, env: EnvDescription, least_quantiles: int = 1) -> str | None:
     """Check that a model's outputs are shaped like `rlpipe.model.EnsembleQAC`'s. Return the problem, or None."""
-    return _actor_problem(model, inputs, env, is_ensemble=True)
+    return _actor_problem(model, inputs, env, least_quantiles)
 
 
-def _actor_problem(model: Any, inputs: Batch, env: EnvDescription, is_ensemble: bool) -> str | None:
+def _actor_problem(model: Any, inputs: Batch, env: EnvDescription, least_quantiles: int | None) -> str | None:
     if not env.actions.bounded:
         log.warning(
             "Actions are squashed, so they stay within 2 units in each unbounded dimension of %s", env.action_space
@@ -61,9 +61,9 @@ def _actor_problem(model: Any, inputs: Batch, env: EnvDescription, is_ensemble: 
     if not isinstance(policy, Gaussian) or list(policy.mean.shape) != needed:
         return f"its actor should return an rlpipe.model.Gaussian whose mean has shape {needed}"
     values = model.critic(obs, policy.mean)
-    if is_ensemble:
-        fits = isinstance(values, Tensor) and values.ndim == 3 and len(values) == len(inputs)
-        return None if fits else f"its critic should return a tensor of shape [{len(inputs)}, critics, quantiles]"
+    if least_quantiles:
+        fits = isinstance(values, Tensor) and values.ndim == 3 and values.shape[2] >= least_quantiles
+        return None if fits else f"its critic should return [batch, critics, at least {least_quantiles} quantiles]"
     if isinstance(values, Tensor) or [list(value.shape) for value in values] != [needed[:1]] * 2:
         return f"its critic should return two tensors of shape {needed[:1]}"
     return None

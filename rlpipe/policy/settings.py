@@ -199,8 +199,8 @@ class EpsilonGreedySettings(OtherSettings):
     eps: EpsilonSettings = Field(default_factory=EpsilonSettings)
 
 
-class IntrinsicRewardSettings(Settings):
-    """`policy.intrinsic_reward`: an exploration bonus by random network distillation (RND)."""
+class RNDSettings(Settings):
+    """`policy.rnd_exploration`: an exploration bonus by random network distillation (RND)."""
 
     weight: NonNegative = 0.0
     """The mean size of the RND exploration bonus, in the env's units of reward. 0 turns it off."""
@@ -252,7 +252,7 @@ class PolicySettings(Settings):
     """Compile tapes to native code on a CPU. `auto` does so once a run is long enough, if there is a C++ compiler."""
     reward_norm: bool = False
     """Normalise rewards by the running standard deviation of the discounted return."""
-    intrinsic_reward: IntrinsicRewardSettings = Field(default_factory=IntrinsicRewardSettings)
+    rnd_exploration: RNDSettings = Field(default_factory=RNDSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     learn: LearnSettings = Field(default_factory=LearnSettings)
     collect: CollectSettings = Field(default_factory=CollectSettings)

@@ -230,6 +230,8 @@ def load_policy(
     path = run.path if isinstance(run, Run) else Path(run)
     if not path.is_file():
         path = Run.open(path).weights_path(checkpoint)
+    elif checkpoint not in (None, path.stem):
+        log.warning("%s is a weights file, so checkpoint=%r is ignored; pass its run to choose one", path, checkpoint)
     weights, header = load_weights(path)
     if checkpoint is None and path.stem == "best" and header["train_iter"] == 0 and _is_trained(path.with_stem("last")):
         log.warning("%s has untrained weights, the best that were evaluated; the trained ones are in last", path)

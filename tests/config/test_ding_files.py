@@ -152,3 +152,26 @@ def test_a_file_that_counts_episodes_collects_whole_ones():
     seen = []
     rlpipe.train(path, steps=1, middleware=[lambda ctx: seen.append(ctx.trajectories.terminated)])
     assert (seen[0].sum(), seen[0][-1].item()) == (3, True)
+
+
+def test_an_override_is_in_our_terms_and_a_bad_rate_is_refused_before_it_is_converted():
+    changes = {"policy.learn.target_theta": 0.01, "policy.other.replay_buffer.alpha": 0.9}
+    policy = compile_config(load_config(written("pendulum", "td3", "", "priority=True"), changes)).policy
+    assert (policy.learn.target_theta, policy.other.replay_buffer.alpha) == (0.01, 0.9)
+    with pytest.raises(UsageError, match="target_theta is 2"):
+        compiled("pendulum", "td3", "", "learn=dict(target_theta=2)")
+
+
+def test_sac_takes_a_retired_env_too():
+    assert compiled("mujoco", "sac", "env_id='Hopper-v3'").env.env_id == "Hopper-v5"
+
+
+def test_ddpg_drops_the_settings_of_noise_that_it_lacks_and_refuses_the_noise():
+    assert compiled("pendulum", "ddpg", "", "learn=dict(noise=False, noise_sigma=0.1)").policy.model.num_critics == 1
+    with pytest.raises(UsageError, match=r"set policy\.type to td3"):
+        compiled("pendulum", "ddpg", "", "learn=dict(noise=True)")
+
+
+def test_a_users_own_key_that_resembles_a_newer_one_is_only_warned_of(caplog):
+    compile_config({"policy": {"type": "sac", "datasets": "mine", "learn": {"actor_update_freq": 2}}})
+    assert "policy.datasets (did you mean policy.dataset?)" in caplog.text

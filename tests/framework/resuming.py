@@ -100,8 +100,8 @@ ALGORITHMS = {
     "discrete-sac": {"policy.type": "discrete_sac", **REPLAY},
     "ddpg": {"policy.type": "ddpg", **REPLAY, **CONTINUOUS},
     "tqc": {"policy.type": "tqc", **REPLAY, **CONTINUOUS, "policy.model.num_quantiles": 4},
-    "dqn-rnd": {**DQN, "policy.intrinsic_reward.weight": 0.5},
-    "ppo-rnd-async": {**PPO, "policy.intrinsic_reward.weight": 0.5, "async_mode": True},
+    "dqn-rnd": {**DQN, "policy.rnd_exploration.weight": 0.5},
+    "ppo-rnd-async": {**PPO, "policy.rnd_exploration.weight": 0.5, "async_mode": True},
     "own": {**DQN, "policy.type": "tests.own:Ensemble", "policy.model.encoder": "tests.own:Features"},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""

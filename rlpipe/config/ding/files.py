@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.ding.meanings import DIALECT
+from rlpipe.config.ding.meanings import mark_dialect
 from rlpipe.config.paths import assign, fill, lookup, move, take
 from rlpipe.utils.errors import UsageError
 
@@ -100,8 +100,8 @@ def translate_policy(config: dict[str, Any], create_config: Mapping[str, Any]) -
     if kind == "td3":
         _translate_td3(config)
     if kind == "ddpg":
-        fill(config, "policy.model.num_critics", 2 if take(config, "policy.model.twin_critic") else 1)
-    config[DIALECT] = {"policy": kind, **{x: lookup(create_config, f"{x}.type") for x in ("env", "reward_model")}}
+        _translate_ddpg(config)
+    mark_dialect(config, create_config)
     if not lookup(config, "policy.priority_IS_weight"):
         take(config, "policy.priority_IS_weight")
         if lookup(config, "policy.priority"):  # beta 0 makes every importance-sampling weight 1
@@ -118,6 +118,14 @@ def _translate_twin_critics(config: dict[str, Any]) -> None:
         take(config, "policy.model.action_space")  # the algorithm implies it
     # DI-engine has no encoder for vectors, but one more layer in each head.
     fill(config, "policy.model.encoder_hidden_size_list", [lookup(config, "policy.model.actor_head_hidden_size")])
+
+
+def _translate_ddpg(config: dict[str, Any]) -> None:
+    if take(config, "policy.learn.noise") or take(config, "policy.learn.actor_update_freq") not in (None, 1):
+        raise UsageError("DDPG has no target noise and no delayed actor; for those, set policy.type to td3")
+    for key in ("noise_sigma", "noise_range"):
+        take(config, f"policy.learn.{key}")
+    fill(config, "policy.model.num_critics", 2 if take(config, "policy.model.twin_critic") else 1)
 
 
 def _translate_td3(config: dict[str, Any]) -> None:

@@ -62,8 +62,6 @@ ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "policy.learn.value_norm": (False,),
     "policy.learn.reparameterization": (True,),
     "policy.learn.kl_beta": (0,),
-    "policy.learn.noise": (False,),
-    "policy.learn.actor_update_freq": (1,),
     "policy.model.norm_type": (None,),
     "policy.model.dropout": (None, 0),
     "policy.model.twin_critic": (True,),

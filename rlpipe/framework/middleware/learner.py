@@ -37,6 +37,8 @@ class trainer(Random):
 
     def __init__(self, cfg: Config | None, policy: Policy[Any] | RewardModel, log_freq: int | None = None) -> None:
         super().__init__(cfg)
+        if isinstance(log_freq, RewardModel):  # where DI-engine's OffPolicyLearner has it
+            raise UsageError("Pass the reward model by keyword, as reward_model=")
         self._learns_rewards = isinstance(policy, RewardModel) and not isinstance(policy, Policy)
         if self._learns_rewards:
             self.reward_model, self.reads, self.writes = as_reward_model(policy), ("trajectories",), ()
@@ -53,6 +55,9 @@ class trainer(Random):
         if keys and task.session.budget is None:
             budget = "policy.max_updates" if self.policy.is_offline else "max_env_step"
             raise UsageError(f"policy.learn.{keys[0]} needs a step budget; set {budget}, or remove that schedule")
+        has_rewards = any(hasattr(stage.middleware, "reward_model") for stage in task.active())
+        if isinstance(learner, Policy) and learner.settings.rnd_exploration.weight and not has_rewards:
+            log.warning("RND is configured, but this pipeline has no reward model; add an RndRewardModel")
         if get_world_size() > 1:  # ranks that start alike and average their gradients stay alike
             learner.load_state_dict(from_rank_zero(learner.state_dict()))
 
@@ -199,6 +204,14 @@ class OffPolicyLearner(trainer):
 
     def _why_idle(self, ctx: OnlineRLContext) -> str:
         return self._fetch.why_idle(ctx)
+
+    def _note_rewards(self, ctx: OnlineRLContext) -> None:
+        """The scale must include the bonus, or with sparse rewards every bonus would be clipped."""
+        if self._adds_bonus and self.policy.settings.reward_norm and isinstance(ctx.trajectories, Batch):
+            add_bonus(self.reward_model, steps := Batch(ctx.trajectories), steps.flatten())
+            self.policy.reward_scale.observe(steps)
+        else:
+            super()._note_rewards(ctx)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "fetcher": self._fetch.state_dict()}

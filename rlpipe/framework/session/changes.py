@@ -22,7 +22,7 @@ _FIXED = (
     "seed",
     "policy.type",
     "policy.model",
-    "policy.intrinsic_reward.hidden_size_list",
+    "policy.rnd_exploration.hidden_size_list",
     _OPTIMIZER,
     "env.env_id",
     "env.channel_axis",

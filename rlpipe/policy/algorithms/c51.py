@@ -50,7 +50,7 @@ class C51Policy(Policy[C51Settings]):
     explores_with = ("eps",)
 
     def build(self) -> None:
-        support = getattr(self.model, "settings", self.settings.model)
+        support = self.model.settings if isinstance(self.model, C51DQN) else self.settings.model
         self.atoms = torch.linspace(support.v_min, support.v_max, support.n_atom)
         self.target_network = TargetNetwork(self.model)
         self.update = UpdateStep(self.model, self.settings.learn)

@@ -52,7 +52,7 @@ class IQNPolicy(Policy[IQNSettings]):
     explores_with = ("eps",)
 
     def build(self) -> None:
-        count = getattr(self.model, "settings", self.settings.model).num_quantiles
+        count = (self.model.settings if isinstance(self.model, IQN) else self.settings.model).num_quantiles
         self.midpoints = (torch.arange(count) + 0.5) / count
         self.target_network = TargetNetwork(self.model)
         self.update = UpdateStep(self.model, self.settings.learn)

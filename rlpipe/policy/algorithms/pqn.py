@@ -84,14 +84,14 @@ class PQNPolicy(Policy[PQNSettings]):
         """The Q(lambda) return of each row of a `[steps, envs]` rollout."""
         settings, rows = self.settings, rollout.flatten()
         next_q = self.model(network_input(rows.next_obs))
-        best = action_value(next_q, best_action(next_q, rows.get("next_action_mask"))).view_as(rollout.reward)
+        best = action_value(next_q, best_action(next_q, rows.get("next_action_mask"))).mean(1).view_as(rollout.reward)
         terminated = rollout.terminated & (not settings.learn.ignore_done)
         continues = episode_continues(rollout.terminated, rollout.truncated, rollout.stream)
         reward = self.reward_scale(rollout.reward)
         return lambda_return(reward, best, terminated, continues, settings.gamma, settings.collect.gae_lambda)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        q = action_value(self.model(network_input(batch.obs)), batch.action).squeeze(1)
+        q = action_value(self.model(network_input(batch.obs)), batch.action).mean(1)
         loss = value_loss(q, batch.target)
         return loss, {"loss": loss, "q_value": q.detach().mean()}
 

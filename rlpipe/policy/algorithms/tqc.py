@@ -121,4 +121,4 @@ class TQCPolicy(Policy[TQCSettings]):
         return {**parameters_of(policy), "value": self.networks.critic(obs, policy.mean.tanh()).mean((1, 2))}
 
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        return ensemble_problem(self.model, inputs, env)
+        return ensemble_problem(self.model, inputs, env, self.settings.learn.top_quantiles_to_drop + 1)

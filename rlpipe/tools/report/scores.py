@@ -79,7 +79,8 @@ def compare(groups: Groups, metric: str = "eval_return") -> Comparison:
     for indices in by_task.values():
         budgets = {index: groups[index][0].budget for index in indices}
         for index in indices if len(set(budgets.values())) > 1 else ():
-            rows[index].flags.append(f"its budget of {budgets[index]} steps differs from another group's")
+            unit = "steps" if groups[index][0].clock == "env_step" else "updates"
+            rows[index].flags.append(f"its budget of {budgets[index]} {unit} differs from another group's")
     overall = _overall(groups, rows, list(by_task.values()))
     rivals = [*([rows[index] for index in indices] for indices in by_task.values()), overall]
     return Comparison(metric, groups, rows, overall, [each for some in rivals for each in _improvements(some)])

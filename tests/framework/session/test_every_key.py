@@ -23,7 +23,7 @@ BASES = {
     **{name: ALGORITHMS[name] for name in ("impala", "bc", "cql", "iql", "c51", "iqn", "tqc", "mappo")},
 }
 PRIORITY, FIXED_ALPHA = {"policy.priority": True}, {"policy.learn.auto_alpha": False}
-RND = {"policy.intrinsic_reward.weight": 0.5}
+RND = {"policy.rnd_exploration.weight": 0.5}
 GOALS = {"env.env_id": "tests.goals:FourBits", "policy.nstep": 1}
 
 # Another value for each key, perhaps with the settings without which it has no bearing.
@@ -51,7 +51,7 @@ REFUSED = {
     "policy.model.group_sizes": [5],
     "policy.model.state_shape": [9],
     **{f"policy.model.{key}": 3 for key in ("n_atom", "v_min", "v_max", "quantile_embedding_size", "num_critics")},
-    "policy.intrinsic_reward.hidden_size_list": ([4], RND),
+    "policy.rnd_exploration.hidden_size_list": ([4], RND),
     "policy.model.share_encoder": False,
     "policy.model.rnn": ("gru", {"policy.learn.sequence_length": 2}),
     "policy.model.encoder": "tests.own:Features",
@@ -83,8 +83,8 @@ EFFECTIVE = {
     "policy.nstep": 2,
     "policy.collect.whole_episodes": True,
     "policy.collect.n_episode": (1, {"policy.collect.whole_episodes": True, "policy.collect.n_episode": 2}),
-    "policy.intrinsic_reward.weight": 0.5,
-    **{f"policy.intrinsic_reward.{key}": (2, RND) for key in ("learning_rate", "batch_size", "update_per_collect")},
+    "policy.rnd_exploration.weight": 0.5,
+    **{f"policy.rnd_exploration.{key}": (2, RND) for key in ("learning_rate", "batch_size", "update_per_collect")},
     "policy.priority": True,
     "policy.her": (True, GOALS),
     "policy.other.hindsight.strategy": ("final", {**GOALS, "policy.her": True}),
