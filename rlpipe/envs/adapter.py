@@ -23,7 +23,7 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(
         self, env: Any, cfg: Mapping[str, Any] | None = None, *, obs_keys: Sequence[str] | None = None
     ) -> None:
-        wrappers = (cfg or {}).get("env_wrapper") or "default"
+        wrappers: Any = (cfg or {}).get("env_wrapper") or "default"
         if (cfg or {}).get("rew_clip"):  # its other keys change nothing here, where actions are always scaled
             raise UsageError("cfg has rew_clip, which is not applied; wrap the env in gymnasium.wrappers.ClipReward")
         if wrappers != "default" and (isinstance(wrappers, str) or not all(map(callable, wrappers))):
