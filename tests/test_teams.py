@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from mpe2 import simple_spread_v4
 
 import rlpipe
@@ -18,6 +19,7 @@ from rlpipe.data.batch import leaves
 from rlpipe.envs import SerialEnvManager
 from rlpipe.framework import current_task
 from rlpipe.framework.middleware import StepCollector, gae_estimator
+from rlpipe.model import Categorical, ObservationNormalizer
 from rlpipe.policy import MAPPOPolicy
 from tests.kit import run, same_weights
 from tests.teams import Motley, Roles, Roster, Secret
@@ -153,6 +155,78 @@ def test_an_agent_that_gets_no_final_observation_keeps_its_last():
     assert rlpipe.load_policy(done).act({3: np.zeros(1)}).keys() == {3}
 
 
+class Respawn(Roster):
+    def step(self, actions):
+        result = super().step(actions)
+        result[2]["agent_1"] = self.count == 2
+        return result
+
+
+def test_an_agent_that_respawns_at_once_plays_on():
+    assert rollout(Respawn)[0].valid[:, 1].tolist() == [1, 1, 0, 1, 1]
+
+
+class HalfMasked(Roster):
+    """Only `agent_1` has a mask. It joins late, and the infos of `reset` say so."""
+
+    def __init__(self, spans=((0, 5), (2, 5))):
+        super().__init__(spans)
+
+    def reset(self, seed=None, options=None):
+        return super().reset(seed)[0], self.each(self.possible_agents, self.info)
+
+    def info(self, agent):
+        return {"action_mask": np.array([0, 1])} if agent == "agent_1" else {}
+
+
+def test_only_some_agents_need_a_mask():
+    assert rollout(HalfMasked)[0].action_mask[3].tolist() == [[1, 1], [0, 1]]
+
+
+def test_an_attribute_named_state_is_not_the_global_state():
+    steps = rollout(type("Stateful", (Roster,), {"state": {"round": 0}}))[0]
+    assert len(list(leaves(steps.obs.state))) == 1
+
+
+def test_an_evaluation_that_is_cut_has_each_agents_return():
+    done = rollout(Roster, overrides={"env.max_evaluator_steps": 2})[1]
+    assert (done.metrics[0]["eval_return"], done.metrics[0]["eval_return/agent_1"]) == pytest.approx((2.4, 3.2))
+
+
+class Network(torch.nn.Module):
+    def __init__(self, squeezes=True):
+        super().__init__()
+        self.layers, self.squeezes = torch.nn.Sequential(ObservationNormalizer(1), torch.nn.Linear(1, 3)), squeezes
+
+    def actor(self, obs):
+        return Categorical(self.layers(obs.own)[:, 1:])
+
+    def critic(self, obs):
+        return self.layers(obs.own)[:, 0 if self.squeezes else slice(1)]
+
+
+def team_of(*networks, **others):
+    return torch.nn.ModuleDict({"networks": torch.nn.ModuleList(networks), **others})
+
+
+def test_a_users_network_has_its_normalizer_updated():
+    rlpipe.train(settings("ippo"), env=Roster, steps=10, model=team_of(network := Network()))
+    assert network.layers[0].mean.item() == pytest.approx(10 / 6)
+
+
+@pytest.mark.parametrize(
+    ("model", "shares", "message"),
+    [
+        (team_of(Network(), trunk=torch.nn.Linear(1, 1)), True, "trunk.weight would not be trained"),
+        (team_of(Network(squeezes=False)), True, "squeeze them"),
+        (team_of(*[Network()] * 2), False, "2 different"),
+    ],
+)
+def test_a_model_that_would_not_train_is_refused(model, shares, message):
+    with pytest.raises(UsageError, match=message):
+        rlpipe.train(settings("ippo", {"policy.model.share_networks": shares}), env=Roster, steps=10, model=model)
+
+
 def test_a_curriculum_reaches_the_env_inside_pettingzoos_wrappers():
     def shorten(ctx):
         current_task().envs.set_attr("max_cycles", 8)
@@ -171,24 +245,8 @@ def play(policy, env, **options):
 
 
 def test_a_loaded_policy_takes_and_returns_dicts_of_the_agents_that_are_there(capsys):
-    assert (
-        main(
-            [
-                "train",
-                "--algo",
-                "mappo",
-                "--env",
-                "pettingzoo:tests.teams",
-                "--steps",
-                "8",
-                "--out",
-                "run",
-                "--set",
-                "policy.collect.n_sample=16",
-            ]
-        )
-        == 0
-    )
+    words = "train --algo mappo --env pettingzoo:tests.teams --steps 8 --out run --set policy.collect.n_sample=16"
+    assert main(words.split()) == 0
     policy = rlpipe.load_policy("run", checkpoint="last", seed=0)
     assert len(play(policy, Motley(), sample=True)) == 6  # the env asserts that each action is legal
     observations, infos, actions = zip(*play(policy, Motley()), strict=True)
@@ -199,6 +257,7 @@ def test_a_loaded_policy_takes_and_returns_dicts_of_the_agents_that_are_there(ca
         ((np.zeros(1), {}), "by agent"),
         (({"me": 1}, {}), "not .'me'"),
         ((observations[0],), "infos"),
+        ((observations[0], [1]), "infos by agent"),
     ]:
         with pytest.raises(UsageError, match=message):
             policy.act(*given)
@@ -228,6 +287,19 @@ class Broken(Roster):
         return super().observe(agent) * (np.nan if (agent, self.count) == ("agent_1", 2) else 1)
 
 
+def changed(**attributes):
+    return type("Changed", (Roster,), attributes)
+
+
+def with_step(index, value):
+    return changed(step=lambda env, x: [value if i == index else y for i, y in enumerate(Roster.step(env, x))])
+
+
+class Forgetful(HalfMasked):
+    def info(self, agent):
+        return super().info(agent) if self.count < 3 else {}
+
+
 @pytest.mark.parametrize(
     ("algo", "env", "overrides", "message"),
     [
@@ -238,6 +310,16 @@ class Broken(Roster):
         ("ippo", "CartPole-v1", {}, "CartPole-v1 has one agent; use one of .*ppo"),
         ("mappo", SPREAD, {"env.manager.type": "vector"}, "set env.manager.type to base or subprocess"),
         ("mappo", Gatecrasher, {}, "'stranger', which is not among its possible_agents"),
+        ("ippo", with_step(1, {"team": 1}), {}, "rewards of roster have the key 'team'"),
+        ("ippo", with_step(2, {"__all__": False}), {}, "terminations of roster have the key '__all__'"),
+        ("ippo", with_step(1, 1.0), {}, "rewards as a dict by agent"),
+        ("ippo", changed(step=lambda env, x: Roster.step(env, x)[:4]), {}, "five dicts"),
+        ("ippo", changed(reset=lambda env: None), {}, "needs a method reset"),
+        ("ippo", changed(observation_space=spaces.Discrete(2)), {}, r"observation_space\(agent\)"),
+        ("ippo", changed(observation_space=lambda *_: spaces.Discrete(5)), {}, "at step 5, returned for agent_0"),
+        ("ippo", Forgetful, {}, "info of agent_1 in roster lacks action_mask"),
+        ("mappo", changed(state=lambda env: [1 / len(env.agents)]), {}, r"state\(\) .* once no agent is left"),
+        ("mappo", changed(state=lambda env: {"a": 1}), {}, "state_space"),
         ("mappo", Misshapen, {}, r"at step 2, returned for agent_1 an observation that has shape \(3,\)"),
         ("mappo", Broken, {}, "at step 2, returned for agent_1 an observation that is NaN"),
     ],

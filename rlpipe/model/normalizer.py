@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlpipe.data.batch import Batch
 from rlpipe.utils.distributed import sum_over_ranks
 
 _PIXEL_NOISE = 0.02  # the least standard deviation of a pixel, since many never change
@@ -66,7 +67,8 @@ class ObservationNormalizer(RunningMoments):
 
     def observe(self, obs: Any) -> None:
         """Update the running statistics with a batch of observations."""
-        obs = obs[self._field] if self._field else obs
+        if self._field or (self._select is None and isinstance(obs, Batch) and "own" in obs):  # of a multi-agent env
+            obs = obs[self._field or "own"]
         self.update(self._select(obs) if self._select else obs)
 
     def forward(self, obs: Tensor) -> Tensor:

@@ -198,9 +198,11 @@ class _TrainedTeam(TrainedPolicy):
                 if not isinstance(by_agent, Mapping) or by_agent.keys() - set(env.agents):
                     found = list(by_agent) if isinstance(by_agent, Mapping) else f"a {type(by_agent).__name__}"
                     raise UsageError(f"{caller}() takes a dict of observations by agent, of {env.agents}, not {found}")
-                if info is None and any(group.env.mask_in_info for group in env.groups):
+                if not isinstance(info, Mapping | None):
+                    raise UsageError(f"{caller}() takes a dict of infos by agent, not a {type(info).__name__}")
+                if not info and any(group.env.mask_in_info for group in env.groups):
                     raise UsageError(f"{env.name} says in its infos which actions are legal; pass those too")
-                rows[index] = env.pack(by_agent, dict[Any, Any](info or {}), ())
+                rows[index] = env.pack(by_agent, dict[Any, Any](info or {}))
                 rows["goes_on"][index] = [agent in by_agent for agent in env.agents]
             env.check_values(rows)
         except Misfit as misfit:

@@ -168,8 +168,9 @@ class EnvManager(ABC):
         return info if (size := self.description.streams) == 1 else info.map(lambda column: column.repeat(size))
 
     def info_so_far(self, index: int) -> dict[str, float]:
-        """Each of `info_keys` reduced over that env's unfinished episode."""
-        return self._tally.info_of(index)
+        """Each of `info_keys` reduced over that env's unfinished episode, and in a multi-agent env each return."""
+        is_team = isinstance(self.description, TeamDescription)
+        return self._tally.info_of(index) | (self.get_attr("returns_by_agent", [index])[0] if is_team else {})
 
     def get_attr(self, name: str, indices: Indices = None) -> list[Any]:
         """Return an attribute of each env, or of those in `indices`, looking through all wrappers."""

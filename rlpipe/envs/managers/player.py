@@ -123,7 +123,7 @@ class Player:
     def finished(self) -> Episode | None:
         """Return the episode that has just ended, or None if only a life was lost and the game continues."""
         if self._game is None:
-            return EpisodeWithInfo.of(self._score, self._length, self._team.returns if self._team else {})
+            return EpisodeWithInfo.of(self._score, self._length, self._team.returns_by_agent if self._team else {})
         return None if self._game.goes_on else Episode(self._game.total, self._game.length)
 
     def history(self) -> dict[str, Any] | None:

@@ -43,7 +43,9 @@ def fits(space: Space, value: Any) -> bool:
 
 def pack(space: Space, value: Any) -> Any:
     """Convert one value so that it can be assigned to a row of `record_type(space)`."""
-    return tuple(pack(part, value[key]) for _, key, part in parts(space)) if is_composite(space) else value
+    if is_composite(space):
+        return tuple(pack(part, value[key]) for _, key, part in parts(space))
+    return value if np.shape(value) == space.shape else np.reshape(value, space.shape)  # axes of length 1 may differ
 
 
 def pack_batch(space: Space, values: Any, count: int) -> Array:

@@ -1,6 +1,6 @@
 """The agents and the spaces of a multi-agent env, and the codec between its records and its agents' streams."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -96,15 +96,21 @@ class TeamDescription(EnvDescription):
             each.set_channel_axis(axis)
         super().set_channel_axis(axis)
 
-    def pack(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any], ended: Container[Agent]) -> Array:
-        """A record with these agents' observations, and zeros for the others."""
+    def pack(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]) -> Array:
+        """A record with these agents' observations, and zeros for the others. Without a mask, all actions are legal."""
         record = np.zeros((), self.record_type)
         columns = [record[str(number)] for number in range(len(self.groups))]
         for agent, obs in observations.items():
             (number, place), info = self._places[agent], infos.get(agent) or ()
             if type(obs) is not np.ndarray or (obs.shape, obs.dtype) != self._plain[number] or masks.KEY in info:
+                env = self.groups[number].env
+                if masks.KEY in info and env.actions.choices and not env.masked:
+                    raise UsageError(
+                        f"The info of {agent} in {self.name} has {masks.KEY}; put one in the infos of reset() too, "
+                        "even if the agent joins later"
+                    )
                 try:
-                    obs = self.groups[number].env.record(obs, info or {}, agent in ended)
+                    obs = env.record(obs, info or {}, ended=True)  # so that the mask is optional
                 except Misfit as misfit:
                     misfit.args = (f"for {agent} {misfit}",)
                     raise
@@ -126,8 +132,9 @@ class TeamDescription(EnvDescription):
             try:
                 record[()]["state"] = self._state.record(read(), {})
             except Misfit as misfit:
-                misfit.args = (f"from state() {misfit}",)
-                raise
+                raise UsageError(
+                    f"The state() of {self.name} returned {misfit}; give it a state_space that fits"
+                ) from None
 
     def record(self, observation: Any, info: Mapping[str, Any], ended: bool = False) -> Any:
         return observation
@@ -137,9 +144,10 @@ class TeamDescription(EnvDescription):
         return [rows[name].flatten() for name in OUTCOMES]
 
     def check_values(self, rows: Array, terminal: Array | None = None) -> None:
+        unread = ~rows["goes_on"] & (rows["terminated"] | ~rows["acted"])
         for number, (agents, env) in enumerate(self.groups):
             try:
-                env.check_values(_merged(rows[str(number)]), ~rows["goes_on"][:, self._slices[number]].ravel())
+                env.check_values(_merged(rows[str(number)]), unread[:, self._slices[number]].ravel())
             except Misfit as misfit:
                 misfit.row, place = divmod(misfit.row or 0, len(agents))
                 misfit.args = (f"for {agents[place]} {misfit}",)
@@ -185,7 +193,10 @@ class TeamDescription(EnvDescription):
     def check_same_spaces(self, other: EnvDescription, ours: str, theirs: str) -> None:
         found = [group.agents for group in other.groups] if isinstance(other, TeamDescription) else "a single one"
         if not isinstance(other, TeamDescription) or found != [group.agents for group in self.groups]:
-            raise UsageError(f"{ours} is for the agents {self.agents}, but {theirs} has {found}; choose another env")
+            raise UsageError(
+                f"{ours} is for the groups of agents {[group.agents for group in self.groups]}, but {theirs} has "
+                f"{found}; choose an env with the same agents in the same order"
+            )
         for (agents, env), group in zip(self.groups, other.groups, strict=True):
             env.check_same_spaces(group.env, f"{ours}, as {agents[0]},", theirs)
 

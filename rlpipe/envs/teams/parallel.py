@@ -13,6 +13,7 @@ from rlpipe.envs.spaces import masks
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
 from rlpipe.envs.spaces.records import Array, Space
+from rlpipe.envs.teams.checks import TURN_BASED, check_step, checked_reset, possible_agents
 from rlpipe.envs.teams.description import Agent, AgentGroup, TeamDescription
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import search_current_folder
@@ -39,19 +40,13 @@ def check_module(module: str) -> None:
     except ImportError as error:
         raise UsageError(f"Cannot import the env's module {module}: {error}. Check its name, or install it") from None
     if not hasattr(found, "parallel_env"):
-        problem = f"has only env(), so it {_TURN_BASED}" if hasattr(found, "env") else "has no parallel_env; add one"
+        problem = f"has only env(), so it {TURN_BASED}" if hasattr(found, "env") else "has no parallel_env; add one"
         raise UsageError(f"The module {module} {problem}")
 
 
 def is_multi_agent(env: object) -> bool:
     is_pettingzoo = any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__)
     return is_pettingzoo or (hasattr(env, "possible_agents") and callable(getattr(env, "action_space", None)))
-
-
-_TURN_BASED = (
-    "is turn-based (AEC), and rlpipe needs agents that act at once. Use its parallel_env() if it has one, or convert "
-    "it with pettingzoo.utils.conversions.aec_to_parallel, or turn_based_aec_to_parallel"
-)
 
 
 class TeamEnv(gymnasium.Env[Any, Any]):
@@ -63,28 +58,26 @@ class TeamEnv(gymnasium.Env[Any, Any]):
     def __init__(self, env: Any, obs_keys: Sequence[str] | None) -> None:
         self.env, self.metadata = env, getattr(env, "metadata", {})
         title = str(self.metadata.get("name") or type(getattr(env, "unwrapped", env)).__name__)
-        if hasattr(type(env), "agent_iter"):
-            raise UsageError(f"The env {title} {_TURN_BASED}")
-        agents = list(getattr(env, "possible_agents", ()))
-        if not agents or not all(isinstance(x, str | int | np.integer) for x in agents):
-            raise UsageError(f"{title} needs possible_agents, a list of every name or number that an agent may have")
-        infos = _reset(env, title, 0)[1]
-        groups = _groups(env, [x if isinstance(x, str) else int(x) for x in agents], infos, obs_keys)
+        agents = possible_agents(env, title)
+        infos = checked_reset(env, title, 0)[1]
+        groups = _groups(env, agents, infos, obs_keys)
         self.team = TeamDescription(title, groups, _state_space(env))
         self.observation_space, self.action_space = self.team.observation_space, self.team.action_space
         self._indices = {agent: index for index, agent in enumerate(self.team.agents)}
         self._returns: dict[Agent, float] = {}
         self._gone: set[Agent] = set()
+        self._masked: set[Agent] = set()
         self._score = 0.0
 
     @property
-    def returns(self) -> dict[str, float]:
+    def returns_by_agent(self) -> dict[str, float]:
         """The return so far of each agent that has taken part in this episode."""
         return {f"{RETURN}{agent}": self._returns[agent] for agent in self.team.agents if agent in self._returns}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         super().reset(seed=seed)
-        observations, infos = _reset(self.env, self.team.name, int(self.np_random.integers(2**31)))
+        observations, infos = checked_reset(self.env, self.team.name, int(self.np_random.integers(2**31)))
+        self._check_agents()
         self._returns, self._gone, self._score = {}, set(), 0.0
         record = self._observe(observations, infos, [])
         if not self._alive:
@@ -95,8 +88,14 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         actions = self.team.unpack_actions(action)
         if len(self._listed) < len(actions):
             actions = {agent: actions[agent] for agent in self._listed}
-        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        result = self.env.step(actions)
+        self._check_agents()
+        check_step(result, self.team.name, self._indices.keys())
+        observations, rewards, terminations, truncations, infos = result
         acted, listed, ended = self._alive, set(self.env.agents), []
+        for agent in self._gone & observations.keys():
+            if agent in terminations and not (terminations[agent] or truncations.get(agent)):  # it has respawned
+                self._gone.remove(agent)
         for agent in acted:
             if terminations.get(agent) or truncations.get(agent) or agent not in listed:
                 ended.append(agent)
@@ -125,14 +124,33 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         if hasattr(self.env, "close"):
             self.env.close()
 
+    def _check_agents(self) -> None:
+        if strangers := set(self.env.agents).difference(self._indices):
+            raise UsageError(
+                f"{self.team.name} has the agent {min(strangers, key=str)!r}, which is not among its possible_agents, "
+                f"{self.team.agents}; list there every agent that may ever join"
+            )
+
+    def _state(self) -> Any:
+        try:
+            return self.env.state()
+        except Exception as error:
+            raise UsageError(
+                f"The state() of {self.team.name} raised {error!r}. It must work after every reset and step, also "
+                "once no agent is left, since a truncation bootstraps from it; correct it, or use ippo"
+            ) from error
+
+    def _check_masks(self, infos: Mapping[Agent, Any]) -> None:
+        """An agent may have no mask, but one that has had a mask must keep it."""
+        for agent in self._alive:
+            if masks.KEY in (infos.get(agent) or ()):
+                self._masked.add(agent)
+            elif agent in self._masked:
+                raise UsageError(f"The info of {agent} in {self.team.name} lacks {masks.KEY}; pass it at every step")
+
     def _observe(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any], ended: list[Agent]) -> Array:
         """Pack the observations into a record. An agent that has ended without one keeps its last."""
         team, listed = self.team, set(self.env.agents)
-        if strangers := listed - self._indices.keys():
-            raise UsageError(
-                f"{team.name} has the agent {min(strangers, key=str)!r}, which is not among its possible_agents, "
-                f"{team.agents}; list there every agent that may ever join"
-            )
         self._listed = [agent for agent in team.agents if agent in listed]
         self._alive = [agent for agent in self._listed if agent not in self._gone] if self._gone else self._listed
         try:
@@ -141,8 +159,10 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             raise UsageError(f"{team.name} gave no observation to {error}, which is in its agents; add it") from None
         seen |= {agent: observations[agent] if agent in observations else self._seen[agent] for agent in ended}
         self._seen: dict[Agent, Any] = seen
-        record = team.pack(seen, infos, ended)
-        team.add_state(record, lambda: self.env.state())
+        record = team.pack(seen, infos)
+        if team.masked:
+            self._check_masks(infos)
+        team.add_state(record, self._state)
         goes_on = record["goes_on"]
         for agent in self._alive:
             goes_on[self._indices[agent]] = True
@@ -176,13 +196,6 @@ def _number(value: Any) -> float:
     return value if type(value) is float else float(value if np.isscalar(value) else np.asarray(value).item() + 0)  # type: ignore[arg-type]
 
 
-def _reset(env: Any, title: str, seed: int) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
-    result = env.reset(seed=seed)
-    if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(each, Mapping) for each in result)):
-        raise UsageError(f"The reset of {title} must return observations and infos, by agent, not {result!r:.80}")
-    return result
-
-
 def _groups(env: Any, agents: list[Agent], infos: Mapping[Agent, Any], keys: Sequence[str] | None) -> list[AgentGroup]:
     groups: list[AgentGroup] = []
     for agent in agents:
@@ -191,17 +204,21 @@ def _groups(env: Any, agents: list[Agent], infos: Mapping[Agent, Any], keys: Seq
             groups.append(AgentGroup([], found))
         next(group for group in groups if group.env == found).agents.append(agent)
     for members, description in groups:
-        witnesses = [agent for agent in env.agents if agent in members] or env.agents  # a group may join late
+        witnesses = [x for x in members if x in env.agents or infos.get(x)] or env.agents  # a group may join late
         has_mask = any(masks.KEY in (infos.get(agent) or ()) for agent in witnesses)
         description.mask_in_info = has_mask and description.may_have_mask_in_info
     return groups
 
 
 def _state_space(env: Any) -> Space | None:
+    if not callable(getattr(getattr(env, "unwrapped", env), "state", len)) or not hasattr(env, "state"):
+        return None  # some envs keep data under that name
     try:
-        state = env.state() if hasattr(env, "state") else None
+        state = env.state()
     except NotImplementedError:
         return None
+    except Exception:  # reported once a critic reads the state
+        state = 0.0
     if state is None:
         return None
     declared: Space | None = getattr(env, "state_space", None)

@@ -77,8 +77,12 @@ class MAPPOPolicy(Policy[IPPOSettings]):
 
     def build(self) -> None:
         count = len(self.settings.model.shares)
-        if len(networks := getattr(self.model, "networks", ())) != count:
-            raise UsageError(f"The model needs an nn.ModuleList networks, with {count} of rlpipe.model.AgentNetwork")
+        if len(set(networks := getattr(self.model, "networks", ()))) != count or len(networks) != count:
+            raise UsageError(f"The model needs an nn.ModuleList networks, with {count} different AgentNetwork modules")
+        held = {parameter for network in networks for parameter in network.parameters()}
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and parameter not in held:
+                raise UsageError(f"The model's {name} would not be trained; move it into one of its networks")
         self.shares = self.settings.model.shares
         self.updates = [UpdateStep(network, self.settings.learn) for network in networks]
 
@@ -89,6 +93,12 @@ class MAPPOPolicy(Policy[IPPOSettings]):
     def distribution(self, network: AgentNetwork, rows: Batch) -> Distribution:
         distribution = network.actor(network_input(rows.obs.select("own", "index")))
         return distribution.masked(rows.action_mask) if "action_mask" in rows else distribution
+
+    def value(self, network: AgentNetwork, obs: Batch) -> Tensor:
+        values = network.critic(network_input(obs))
+        if values.ndim != 1:
+            raise UsageError(f"The critic gave values of shape {list(values.shape)}; squeeze them to [batch]")
+        return values
 
     def greedy(self, inputs: Batch) -> dict[str, Tensor]:
         modes = [self.distribution(network, share.of_teams(inputs)).mode() for share, network in self.networks]
@@ -107,14 +117,14 @@ class MAPPOPolicy(Policy[IPPOSettings]):
         values = torch.zeros_like(inputs.obs.agent[:, 0], dtype=torch.float32)
         for share, network in self.networks:
             own = share.among(inputs)
-            values[own] = network.critic(network_input(share.view(inputs).obs[own]))
+            values[own] = self.value(network, share.view(inputs).obs[own])
         return values
 
     def loss(self, network: AgentNetwork, batch: Batch) -> tuple[Tensor, Metrics]:
         learn, distribution = self.settings.learn, self.distribution(network, batch)
         log_prob = distribution.log_prob(batch.action)
         policy_loss, metrics = clipped_surrogate_loss(log_prob, batch.log_prob, batch.advantage, learn.clip_ratio)
-        critic_loss = value_loss(network.critic(network_input(batch.obs)), batch.value_target)
+        critic_loss = value_loss(self.value(network, batch.obs), batch.value_target)
         entropy = distribution.entropy().mean()
         loss = policy_loss + learn.value_weight * critic_loss - learn.entropy_weight * entropy
         return loss, {"loss": loss, "value_loss": critic_loss, "entropy": entropy, **metrics}

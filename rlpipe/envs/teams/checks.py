@@ -1,0 +1,55 @@
+"""Check that an env keeps to PettingZoo's parallel API."""
+
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from rlpipe.envs.teams.description import Agent
+from rlpipe.utils.errors import UsageError
+
+TURN_BASED = (
+    "is turn-based (AEC), and rlpipe needs agents that act at once. Use its parallel_env() if it has one, or convert "
+    "it with pettingzoo.utils.conversions.aec_to_parallel if all agents act in every round"
+)
+_STEP = "observations", "rewards", "terminations", "truncations", "infos"
+
+
+def possible_agents(env: Any, title: str) -> list[Agent]:
+    if hasattr(type(env), "agent_iter"):
+        raise UsageError(f"The env {title} {TURN_BASED}")
+    agents = list(getattr(env, "possible_agents", ()))
+    if not agents or not all(isinstance(x, str | int | np.integer) for x in agents) or len(set(agents)) < len(agents):
+        raise UsageError(f"{title} needs possible_agents, a list with each agent's name or number once")
+    for name in ("observation_space", "action_space"):
+        if not callable(getattr(env, name, None)):
+            raise UsageError(f"{title} needs a method {name}(agent), which returns that agent's space")
+    return [x if isinstance(x, str) else int(x) for x in agents]
+
+
+def checked_reset(env: Any, title: str, seed: int) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
+    try:
+        result = env.reset(seed=seed)
+    except TypeError as error:
+        if "keyword argument" not in str(error):
+            raise
+        raise UsageError(f"{title} needs a method reset(self, seed=None, options=None): {error}") from error
+    if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(each, Mapping) for each in result)):
+        raise UsageError(f"The reset of {title} must return observations and infos, by agent, not {result!r:.80}")
+    if not hasattr(env, "agents"):
+        raise UsageError(f"{title} has no attribute agents; set it in reset() and step() to those that are to act")
+    return result
+
+
+def check_step(result: Any, title: str, agents: Set[Agent]) -> None:
+    if not isinstance(result, tuple | list) or len(result) != len(_STEP):
+        raise UsageError(f"The step of {title} must return five dicts by agent: {', '.join(_STEP)}")
+    for name, part in zip(_STEP, result, strict=True):
+        if type(part) is not dict and not isinstance(part, Mapping):
+            raise UsageError(f"The step of {title} must return {name} as a dict by agent, not {part!r:.60}")
+    for name, part in zip(_STEP[1:4], result[1:4], strict=True):
+        if not part.keys() <= agents:
+            raise UsageError(
+                f"The {name} of {title} have the key {min(part.keys() - agents, key=str)!r}, which is not among its "
+                f"possible_agents, {list(agents)}; give each agent its own entry, and no other"
+            )
