@@ -10,6 +10,7 @@ import torch
 import rlpipe
 from rlpipe import UsageError
 from rlpipe.cli import main
+from rlpipe.config import load_config
 from rlpipe.run import Run
 from tests.data.test_datasets import Dial
 from tests.framework.resuming import ALGORITHMS, config, outcome
@@ -54,6 +55,29 @@ def test_without_an_env_nothing_is_evaluated_until_one_is_named(caplog):
     with pytest.raises(UsageError, match="name one with --env"):
         rlpipe.evaluate(run)
     assert rlpipe.evaluate(run, env="Pendulum-v1", episodes=1).lengths == [200]
+
+
+def test_a_policy_from_data_that_lacks_the_last_state_and_action_is_evaluated():
+    data = two_episodes(observations=np.array([0, 1, 14, 0, 4]), next_observations=None)
+    run = rlpipe.train(small("bc"), dataset=data, updates=5)
+    assert len(rlpipe.evaluate(run, env="FrozenLake-v1", episodes=2).returns) == 2
+
+
+def test_a_run_without_an_env_is_fine_tuned_on_new_data_but_not_resumed_in_other_spaces(caplog):
+    first = rlpipe.train(small("td3bc"), dataset=(data := random_play("Pendulum-v1", 40)), updates=5)
+    second = rlpipe.train(small("td3bc"), dataset=random_play("Pendulum-v1", 400), updates=5, init_from=first)
+    assert second.summary["train_iter"] == 5 and "now scaled to" in caplog.text
+    with pytest.raises(UsageError, match="or the env whose spaces"):
+        rlpipe.resume(first, dataset=data, env="Pendulum-v1", updates=9)
+
+
+def test_a_datasets_env_keeps_its_settings_when_it_is_named_and_a_slip_in_others_is_an_error():
+    recorded = {"g": 2.0, "max_episode_steps": 5}
+    rlpipe.collect(env="Pendulum-v1", dataset="me/moon-v0", episodes=2, overrides={"env.kwargs": recorded})
+    run = rlpipe.train(small("bc"), dataset="me/moon-v0", env="Pendulum-v1", updates=1)
+    assert load_config(run.config_path)["env"]["kwargs"] == recorded
+    with pytest.raises(UsageError, match="gg"):
+        rlpipe.train(small("bc"), dataset="me/moon-v0", updates=1, overrides={"env.kwargs.gg": 3})
 
 
 def test_a_snapshot_does_not_copy_the_dataset_and_refuses_another():

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from rlpipe.config.paths import assign, has, lookup
+from rlpipe.data.datasets.base import Dataset
 from rlpipe.data.datasets.naming import dataset_name, open_dataset
 from rlpipe.envs.factory import trial_env
 from rlpipe.envs.recorded.origin import describe_dataset, recorded_env
@@ -27,17 +29,17 @@ def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]]) -> EnvDescri
     settings = EnvSettings.parse(config.get("env"), "env")
     if settings.env_id is None and settings.eval_env_id is not None and issubclass(kind.Settings, OfflineSettings):
         config["env"]["env_id"] = settings.env_id = settings.eval_env_id  # it is the only env that the run makes
+    given = config.get("env") or {}
     if settings.env_id is not None:
+        with suppress(UsageError):  # only a learner needs the dataset, and its loader says what is wrong
+            dataset = open_dataset(config["policy"]["dataset"])
+            if dataset.env and str(dataset.env.get("env_id")).split(":")[-1] == settings.env_id.split(":")[-1]:
+                config["env"] = _merged(recorded_env(dataset), given)
         return None
     dataset = open_dataset(config["policy"]["dataset"])
-    if dataset.env and not has(config, "env.env_id"):
-        try:
-            section = _merged(recorded_env(dataset), config.get("env") or {})
-            with trial_env(section):
-                assign(config, "env", section)
-                return None
-        except UsageError as error:
-            log.warning("The dataset's env, %s, cannot be used: %s", dataset.env.get("env_id"), error)
+    if dataset.env and not has(config, "env.env_id") and _has_usable_env(dataset, given):
+        assign(config, "env", _merged(recorded_env(dataset), given))
+        return None
     found = describe_dataset(dataset, settings)
     if issubclass(kind.Settings, OfflineSettings):
         log.info(
@@ -46,6 +48,18 @@ def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]]) -> EnvDescri
             *(found.observation_space, found.action_space),
         )
     return found
+
+
+def _has_usable_env(dataset: Dataset, given: Mapping[str, Any]) -> bool:
+    """Whether the recorded env works, with the user's settings or without. A fault in those is reported later."""
+    for changes in (given, {}):
+        try:
+            with trial_env(_merged(recorded_env(dataset), changes)):
+                return True
+        except UsageError as error:
+            cause = str(error)
+    log.warning("The dataset's env, %s, cannot be used: %s", (dataset.env or {}).get("env_id"), cause)
+    return False
 
 
 def _merged(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

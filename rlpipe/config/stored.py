@@ -44,5 +44,6 @@ def keep_stored_defaults(config: dict[str, Any], folder: str | os.PathLike[str] 
             if has(stored, key) and not has(config, key):
                 assign(config, key, lookup(stored, key))
         for key in _UNUSED_IN_0_1:
-            if has(config, key) and has(stored, key) and lookup(config, key) == lookup(written, key):
+            is_ignored = has(stored, key) and lookup(stored, key) != lookup(written, key)
+            if is_ignored and has(config, key) and lookup(config, key) == lookup(written, key):
                 assign(config, key, lookup(stored, key))

@@ -29,6 +29,7 @@ from rlpipe.tools.overrides import with_env_overrides
 from rlpipe.tools.trained import TrainedPolicy, load_policy
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators, seed_sequence
+from rlpipe.utils.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,8 @@ def collect(
     if run is None and (env is None or sample or checkpoint or model or epsilon not in (0, 1)):
         raise UsageError("Give a RUN whose policy to record, or only --env to record random play")
     check_vacant(dataset)
-    with log_to_stderr():
+    stop = StopRequest()
+    with log_to_stderr(), stop.listening("Stopping; no dataset is written."):
         if run is None:
             trained, section = None, with_env_overrides({"env_id": env}, overrides or {})
         else:
@@ -67,7 +69,7 @@ def collect(
         settings = EnvSettings.parse(section, "env")
         seed_global_generators(seed)
         with closing(Player(partial(make_env, {**section, "is_train": False, "manager": {}}))) as player:
-            recorder = _Recorder(player, settings, trained, epsilon, sample, seed)
+            recorder = _Recorder(player, settings, trained, epsilon, sample, seed, stop)
             spaces = recorder.env.observation_space, recorder.env.action_space
             task = as_data({"env": settings.model_dump(include=set(OF_THE_TASK))})["env"]
             spec = None if is_atari(settings) or settings.obs_keys else player.env.spec  # it would not make this env
@@ -86,9 +88,10 @@ class _Recorder:
         epsilon: float,
         sample: bool,
         seed: int,
+        stop: StopRequest,
     ) -> None:
         self._player, self._settings, self._trained, self._sample = player, settings, trained, sample
-        self._epsilon = 1.0 if trained is None else epsilon
+        self._epsilon, self._stop = 1.0 if trained is None else epsilon, stop
         self._seeds, actions = seed_sequence(seed, "collect a dataset").spawn(2)
         self._rng = np.random.default_rng(actions)
         self.env = player.probe(settings.mask_method and not settings.compat_0_1)
@@ -117,6 +120,7 @@ class _Recorder:
         try:
             rows.append(self._as_row(player.reset(seed), False))
             while not (terminated or truncated):
+                self._stop.abandon_wait()
                 action, memory = self._choose(Batch(env.inputs(env.encode(rows[-1])) | memory))
                 actions.append(env.actions.decode(action))
                 obs, reward, terminated, truncated, _ = player.step(actions[-1][0].copy())

@@ -11,6 +11,7 @@ import h5py
 import minari
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from minari.data_collector import EpisodeBuffer
@@ -76,6 +77,7 @@ VARIANTS = {
     "float64": lambda: {name: column.astype(np.float64) for name, column in CLEAN.items()},
     "columns": lambda: {name: column.reshape(200, -1) for name, column in CLEAN.items()},
     "lists": lambda: {name: column.tolist() for name, column in CLEAN.items()},
+    "tuples": lambda: {name: tuple(column) for name, column in CLEAN.items()},
     "gymnasium's names": lambda: {
         {"terminals": "terminated", "timeouts": "truncated"}.get(name, name): x for name, x in CLEAN.items()
     },
@@ -140,6 +142,34 @@ def test_masks_are_read_and_a_forbidden_action_is_refused():
         loaded(two_episodes(infos={"action_mask": np.array([[1, 0]] * 5)}), env=None)
 
 
+def test_a_next_mask_comes_from_its_column_or_from_a_row_that_follows_on():
+    masks = np.array([[1, 0], [0, 1], [0, 1], [1, 0], [0, 1]])
+    gapped = two_episodes(infos={"action_mask": masks}, next_observations=np.array([[7.0], [2], [3], [1], [2]]))
+    assert rows_of(loaded(gapped, env=None)).next_action_mask.tolist() == [[1, 1], [0, 1], [1, 1], [0, 1], [1, 1]]
+    given = rows_of(loaded({**gapped, "next_infos": {"action_mask": 1 - masks}}, env=None))
+    assert given.next_action_mask.tolist() == (1 - masks).tolist()
+
+
+def test_a_mask_in_the_observation_counts_actions_that_were_never_taken():
+    observations = {"x": np.zeros((5, 1)), "action_mask": np.ones((5, 3), bool)}
+    data = two_episodes(observations=observations, next_observations=None)
+    assert loaded(data, env=None).description.action_space == spaces.Discrete(3)
+
+
+def test_timestamps_are_not_taken_for_categories():
+    data = two_episodes(observations={"x": np.zeros((5, 1)), "time": 10**12 + np.arange(5)}, next_observations=None)
+    with pytest.raises(UsageError, match=r"observations/time .* env\.obs_keys"):
+        loaded(data, env=None)
+
+
+def test_observations_of_another_scale_and_unread_parts_are_reported(caplog):
+    caplog.set_level(logging.INFO, "rlpipe")
+    observations = {"image": np.zeros((5, 8, 8, 3)), "speed": np.c_[[1, 10, 900, 1, 1], [0] * 5], "z": np.zeros(5)}
+    loaded(two_episodes(observations=observations, next_observations=None), Camera)
+    assert "row 2 holds 900, which is far outside Box(-9.0, 9.0" in caplog.text
+    assert "observations/z are not among" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -153,6 +183,7 @@ def test_masks_are_read_and_a_forbidden_action_is_refused():
         ({"actions": np.array([0, 0.5, 1, 0, 1])}, "row 1 of the column actions holds 0.5"),
         ({"actions": np.array(list("abcde"))}, "column actions holds .*store numbers"),
         ({"terminals": np.array([0, 0, 7, 0, 1])}, "row 2 of the column terminals holds 7, but a flag is 0 or 1"),
+        ({"rewards": torch.ones(5, dtype=torch.bfloat16)}, "column rewards is not a NumPy array"),
         ({"rewards": np.ones((5, 2))}, "column rewards .* one number a row"),
     ],
 )
@@ -185,6 +216,13 @@ def test_a_damaged_file_is_named(save):
     path = Path(save(CLEAN))
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(UsageError, match=f"Cannot read the dataset .*{path.name}.*damaged"):
+        loaded(path, "CartPole-v1")
+
+
+def test_a_damaged_header_in_an_npz_file_is_named():
+    path = Path(as_npz(random_play("CartPole-v1", 2000)))
+    path.write_bytes(path.read_bytes().replace(b"), }", b"),  ", 1))
+    with pytest.raises(UsageError, match="Cannot read the dataset"):
         loaded(path, "CartPole-v1")
 
 

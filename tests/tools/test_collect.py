@@ -1,11 +1,13 @@
 """Recording datasets, which Minari itself must be able to read."""
 
 import os
+import signal
 from pathlib import Path
 
 import minari
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import rlpipe
 from rlpipe import RunError, UsageError
@@ -81,6 +83,31 @@ def test_a_failure_leaves_no_half_dataset():
     with pytest.raises(RunError, match="NaN"):
         rlpipe.collect(env=Breaks, dataset=NAME)
     assert list(Path(os.environ["MINARI_DATASETS_PATH"]).iterdir()) == []
+
+
+class Interrupted(Counter):
+    def observe(self):
+        if self.count == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return super().observe()
+
+
+def test_sigterm_leaves_no_half_dataset():
+    with pytest.raises(SystemExit, match="143"):
+        rlpipe.collect(env=Interrupted, dataset=NAME)
+    assert list(Path(os.environ["MINARI_DATASETS_PATH"]).iterdir()) == []
+
+
+class Slashed(Counter):
+    observation_space = spaces.Dict({"arm/angle": Counter.observation_space})
+
+    def observe(self):
+        return {"arm/angle": super().observe()}
+
+
+def test_a_key_that_minari_could_not_read_back_is_refused():
+    with pytest.raises(UsageError, match="arm/angle"):
+        rlpipe.collect(env=Slashed, dataset=NAME)
 
 
 @pytest.mark.parametrize(

@@ -274,7 +274,9 @@ def _check_same_dataset(before: dict[str, Any] | None, now: dict[str, Any] | Non
         columns = ", ".join(_COLUMNS.get(name, name) for name in dict.fromkeys(x.partition(".")[0] for x in changed))
         rows = f"it had {before['rows']} transitions and now has {now['rows']}"
         how = f"its {columns} differ" if before["rows"] == now["rows"] else rows
+        may_be_spaces = before["rows"] == now["rows"] and not {"reward", "terminated", "truncated"} & set(changed)
+        what = f"The dataset {now['name']}" + ", or the env whose spaces it is read in," * may_be_spaces
         raise DatasetChanged(
-            f"The dataset {now['name']} has changed since the run began: {how}. "
+            f"{what} has changed since the run began: {how}. "
             "Restore it, or start a new run from this one's weights with --init-from"
         )

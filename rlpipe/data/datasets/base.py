@@ -1,7 +1,5 @@
 """The base class of offline datasets."""
 
-import zipfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -43,10 +41,11 @@ class Dataset(ABC):
 def reading(what: str) -> Iterator[None]:
     try:
         yield
-    except UsageError:
+    except (UsageError, ImportError):
         raise
-    except (OSError, EOFError, ValueError, LookupError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(f"Cannot read {what}: {error}. If it is damaged, restore a copy or record it again") from None
+    except Exception as error:  # parsers raise many kinds at damage
+        cause = str(error) or type(error).__name__
+        raise UsageError(f"Cannot read {what}: {cause}. If it is damaged, restore a copy or record it again") from None
 
 
 def by_path(value: Any, path: str = "") -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from rlpipe.data.datasets.base import CHUNK_BYTES, MASKS, Columns, Dataset, by_path, reading
+from rlpipe.data.datasets.base import CHUNK_BYTES, MASKS, NEXT_MASKS, Columns, Dataset, by_path, reading
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.lazy import require
 
@@ -24,6 +24,8 @@ _SYNONYMS = {"terminations": "terminals", "truncations": "timeouts", "terminated
 
 class ColumnDataset(Dataset):
     def __init__(self, name: str, source: Path | Mapping[str, Any]) -> None:
+        if isinstance(source, Mapping) and isinstance(source.get("rewards"), tuple):  # rows, as `zip` gives them
+            source = {path: list(column) if isinstance(column, tuple) else column for path, column in source.items()}
         self.name, self._source = name, source
         with self._opened() as stored:
             used = self._used(stored)
@@ -51,7 +53,8 @@ class ColumnDataset(Dataset):
     def _used(self, stored: Mapping[str, Any]) -> dict[str, str]:
         """The stored path of each column that is read."""
         names = {_SYNONYMS.get(path, path): path for path in sorted(stored, key=lambda path: path not in _SYNONYMS)}
-        return {x: path for x, path in names.items() if x == MASKS or x.partition("/")[0] in _REQUIRED + _OPTIONAL}
+        known = *_REQUIRED, *_OPTIONAL, MASKS, NEXT_MASKS
+        return {name: path for name, path in names.items() if name in known or name.partition("/")[0] in known}
 
     def _check(self, columns: Mapping[str, Any]) -> None:
         for path, column in columns.items():
@@ -93,6 +96,8 @@ def _as_array(path: str, value: Any) -> Any:
     except ValueError:
         row = next((row for row, each in enumerate(value) if np.shape(each) != np.shape(value[0])), 0)
         raise UsageError(f"Row {row} of the column {path} has another shape than row 0; make all rows alike") from None
+    except (TypeError, RuntimeError) as error:  # a tensor
+        raise UsageError(f"The column {path} is not a NumPy array, and cannot become one: {error}") from None
 
 
 class _NpyColumn:

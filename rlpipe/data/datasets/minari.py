@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Dict, Tuple
 
 from rlpipe.data.datasets.base import CHUNK_BYTES, MASKS, NEXT_MASKS, Columns, Dataset, by_path, reading
 from rlpipe.utils.errors import UsageError
@@ -119,6 +120,8 @@ def write_dataset(
     """Write `episodes`, with the fields of Minari's `EpisodeBuffer`, as a dataset. It appears only once complete."""
     folder, minari = check_vacant(dataset_id), require("minari", "data")
     require("h5py", "data")
+    for space in spaces:
+        _check_keys(space)
     namespaces, namespace = require("minari.namespace", "data"), dataset_id.rpartition("/")[0]
     buffer = require("minari.data_collector", "data").EpisodeBuffer
     try:
@@ -136,3 +139,11 @@ def write_dataset(
         if namespace and namespace not in namespaces.list_local_namespaces():
             namespaces.create_namespace(namespace)
         return whole.rename(folder)
+
+
+def _check_keys(space: Space[Any]) -> None:
+    for key in space if isinstance(space, Dict) else ():
+        if not isinstance(key, str) or "/" in key:
+            raise UsageError(f"Minari cannot store the Dict key {key!r}; rename it in a wrapper, to text without a /")
+    for part in space.values() if isinstance(space, Dict) else space if isinstance(space, Tuple) else ():
+        _check_keys(part)

@@ -12,14 +12,16 @@ from gymnasium import spaces
 
 from rlpipe.data.datasets.base import MASKS, Columns, Dataset
 from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.spaces import masks
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
-from rlpipe.envs.spaces.records import Array, Space
+from rlpipe.envs.spaces.records import Array, Space, is_composite, parts
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
 
 OF_THE_TASK = ("env_id", "kwargs", "wrappers", "obs_keys", "channel_axis", "frame_stack", "noop_max", "auto_fire")
 """The keys of `env` that a dataset may hold."""
+_MOST_CATEGORIES = 2000
 
 
 def recorded_env(dataset: Dataset) -> dict[str, Any]:
@@ -52,14 +54,27 @@ def describe_dataset(dataset: Dataset, settings: EnvSettings) -> EnvDescription:
     with closing(dataset.chunks()) as chunks:  # type: ignore[type-var]
         first = next(chunks)
     observations, actions = dataset.spaces or (_infer(dataset, first, name) for name in ("observations", "actions"))
-    found = EnvDescription(None, with_keys(observations, settings.obs_keys), actions, False, settings.channel_axis)
-    found.is_inferred = dataset.spaces is None
-    if MASKS in first and found.may_have_mask_in_info:
-        if found.is_inferred and isinstance(actions, spaces.Discrete):  # the last actions may never have been taken
-            found = EnvDescription(None, found.observation_space, spaces.Discrete(first[MASKS][0].size))
-            found.channel_axis, found.is_inferred = settings.channel_axis, True
-        found.mask_in_info = True
+    if settings.obs_keys is not None:
+        observations = with_keys(observations, settings.obs_keys)
+    if dataset.spaces is None:
+        mask = first.get(f"observations/{masks.KEY}", first.get(MASKS))
+        if mask is not None and isinstance(actions, spaces.Discrete):  # the last actions may never have been taken
+            actions = spaces.Discrete(mask[0].size)
+        _check_counts(dataset, "observations", observations)
+        _check_counts(dataset, "actions", actions)
+    found = EnvDescription(None, with_keys(observations, None), actions, False, settings.channel_axis)
+    found.is_inferred, found.mask_in_info = dataset.spaces is None, MASKS in first and found.may_have_mask_in_info
     return found
+
+
+def _check_counts(dataset: Dataset, path: str, space: Space) -> None:
+    for _, key, part in parts(space) if is_composite(space) else ():
+        _check_counts(dataset, f"{path}/{key}", part)
+    if (count := np.max(getattr(space, "nvec", getattr(space, "n", 0)))) > _MOST_CATEGORIES:
+        raise UsageError(
+            f"The column {path} of the dataset {dataset.name} holds integers, which would be {count:,} categories; "
+            "store it as floats, leave it out with env.obs_keys, or give the spaces with --env"
+        )
 
 
 def _infer(dataset: Dataset, first: Columns, path: str) -> Space:

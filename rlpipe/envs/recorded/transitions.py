@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 from gymnasium import spaces
 
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, leaves
 from rlpipe.data.datasets.base import MASKS, NEXT_MASKS, Columns, Dataset
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array, Space, is_composite, parts, record_type
@@ -48,8 +48,9 @@ def transitions(dataset: Dataset, env: EnvDescription, needs_final_obs: str | No
 
 def _encoded(dataset: Dataset, env: EnvDescription) -> Iterator[Batch]:
     start = episodes = 0
+    far_out = dict[str, str]()
     for columns in dataset.chunks():
-        chunk = _Chunk(dataset, columns, start, env.name)
+        chunk = _Chunk(dataset, columns, start, env.name, far_out)
         terminated = chunk.read("terminals", _FLAGS) == 1
         truncated = chunk.read("timeouts", _FLAGS) == 1 if "timeouts" in columns else np.zeros_like(terminated)
         if (start := start + len(terminated)) == dataset.rows:
@@ -65,7 +66,11 @@ def _encoded(dataset: Dataset, env: EnvDescription) -> Iterator[Batch]:
         rows.reward, rows.terminated, rows.truncated = chunk.read("rewards", _REWARDS), terminated, truncated
         rows.stream = episodes + np.cumsum(ended) - ended
         episodes += int(np.count_nonzero(ended))
+        if start == dataset.rows and (unread := [x for x in columns if x.startswith("obs") and x not in chunk.paths]):
+            log.info("The dataset's %s are not among the policy's observations", ", ".join(unread))
         yield rows
+    for path, where in far_out.items():
+        log.warning("In the dataset %s, %s; check the scale of %s", dataset.name, where, path)
 
 
 def _with_next_obs(chunks: Iterable[Batch]) -> Iterator[Batch]:
@@ -87,7 +92,13 @@ def _shifted(rows: Batch) -> Batch:
     now: Batch = rows[:-1]
     ended = (rows.terminated | rows.truncated)[:-1]
     if "action_mask" in rows:
-        now.next_action_mask = rows.action_mask[1:] | ended[:, None]
+        unknown = ended.copy()
+        if "next_obs" in rows:  # shuffled or thinned rows do not follow each other
+            for (_, ours), (_, theirs) in zip(
+                leaves(Batch(x=now.next_obs)), leaves(Batch(x=rows.obs[1:])), strict=True
+            ):
+                unknown |= (ours != theirs).any(tuple(range(1, ours.ndim)))
+        now.next_action_mask = rows.action_mask[1:] | unknown[:, None]
     if "next_obs" not in rows:
         known = rows.terminated | ~rows.truncated
         now.next_obs = rows.obs[np.arange(len(ended)) + ~ended]  # nothing is bootstrapped after a termination
@@ -98,8 +109,11 @@ def _shifted(rows: Batch) -> Batch:
 class _Chunk:
     """Reads columns as the rows of a space's `record_type`, and refuses values that do not fit it."""
 
-    def __init__(self, dataset: Dataset, columns: Columns, start: int, env_name: str) -> None:
+    def __init__(self, dataset: Dataset, columns: Columns, start: int, env_name: str, far_out: dict[str, str]) -> None:
         self._dataset, self._columns, self._start, self._env_name = dataset, columns, start, env_name
+        self._far_out = far_out  # gets the first observation of each column that is far outside its bounds
+        self.paths = set[str]()
+        """The columns that have been read."""
 
     def inputs(self, path: str, mask_path: str, env: EnvDescription, terminal: Array | None = None) -> dict[str, Array]:
         rows = self.read(path, env.observation_space, terminal=terminal)
@@ -117,6 +131,7 @@ class _Chunk:
                 rows[field] = self.read(f"{path}/{key}", part, is_action, terminal)
             return rows
         values = self._shaped(path, space)
+        self.paths.add(path)
         self._refuse(path, ~np.isfinite(values), "which is not a finite number")
         with np.errstate(over="ignore", invalid="ignore"):
             stored = values.astype(space.dtype)
@@ -129,6 +144,8 @@ class _Chunk:
                 low, high = (bound.astype(np.float64) for bound in (space.low, space.high))
                 outside = (values < low - _ROUNDING * (1 + abs(low))) | (values > high + _ROUNDING * (1 + abs(high)))
                 self._refuse(path, outside, f"which is outside the action space {space}", "clip the actions")
+            elif path.startswith("obs") and path not in self._far_out:
+                self._note_far_out(path, values, space)
         else:
             first, count = getattr(space, "start", 0), getattr(space, "nvec", getattr(space, "n", 0))
             outside = (values < first) | (values >= first + (2 if isinstance(space, spaces.MultiBinary) else count))
@@ -142,6 +159,16 @@ class _Chunk:
         allowed = np.take_along_axis(mask, chosen + [start for start, _ in env.actions.spans], 1).all(1)
         if not allowed.all():
             self._fail("actions", int(allowed.argmin()), "an action that its action mask forbids; correct one of them")
+
+    def _note_far_out(self, path: str, values: Array, space: spaces.Box) -> None:
+        """Many envs pass their bounds a little, but not by ten times the width."""
+        low, high = (bound.astype(np.float64) for bound in (space.low, space.high))
+        with np.errstate(over="ignore", invalid="ignore"):
+            outside = (values < low - 10 * (high - low)) | (values > high + 10 * (high - low))
+        if outside.any():
+            place = int(outside.argmax())
+            where = self._dataset.where(self._start + place // math.prod(values.shape[1:]))
+            self._far_out[path] = f"{where} holds {values.flat[place]}, which is far outside {space}"
 
     def _shaped(self, path: str, space: Space) -> Array:
         """Reshape a column to `space`, ignoring axes of length 1."""

@@ -171,9 +171,13 @@ class EnvDescription:
         return found
 
     def adapt(self, other: "EnvDescription", ours: str) -> None:
-        """Give `other` this env's image layout and action codec, or raise if the spaces do not match."""
+        """Give `other` this env's image layout and any narrower codecs, or raise if the spaces do not match."""
         other.set_channel_axis(self.channel_axis)
-        if self.is_inferred and self._layout == other._layout and _holds(other.action_space, self.action_space):
+        states = self.observation_space, other.observation_space
+        if self.is_inferred and isinstance(states[0], spaces.Discrete) and _holds(states[1], states[0]):
+            vars(other)["observations"] = self.observations  # a state that the data lacked is all zeros
+        is_narrower = _holds(other.action_space, self.action_space) and not other.masked
+        if self.is_inferred and self._layout == other._layout and is_narrower:
             vars(other)["actions"] = self.actions
         else:
             self.check_same_spaces(other, ours, other.name)
@@ -208,7 +212,9 @@ class EnvDescription:
 
 
 def _holds(outer: Space, inner: Space) -> bool:
-    """Whether a Box of the same shape has all the values of another."""
+    """Whether a Discrete, or a Box of the same shape, has all the values of another."""
+    if isinstance(outer, spaces.Discrete) and isinstance(inner, spaces.Discrete):
+        return inner.start in outer and inner.start + inner.n - 1 in outer
     if not (isinstance(outer, spaces.Box) and isinstance(inner, spaces.Box) and outer.shape == inner.shape):
         return False
     return bool((outer.low <= inner.low).all() and (inner.high <= outer.high).all())

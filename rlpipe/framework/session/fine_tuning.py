@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gymnasium.spaces import Box
+
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.teams.description import description_from_json
 from rlpipe.policy.base import Policy
@@ -43,7 +45,18 @@ def architecture(header: Mapping[str, Any]) -> dict[str, Any]:
 def start_from(source: str, policy: Policy[Any], env: EnvDescription | None) -> None:
     weights, header = load_weights(path := weights_file(source))
     if env and header["env"]:
-        description_from_json(header["env"]).check_same_spaces(env, f"The policy in init_from, {source},", env.name)
+        before = description_from_json(header["env"])
+        old, new = before.action_space, env.action_space
+        if (
+            before.is_inferred
+            and isinstance(old, Box)
+            and isinstance(new, Box)
+            and old.shape == new.shape
+            and old != new
+        ):
+            log.warning("The actions of init_from span its data's range, %s, and are now scaled to %s", old, new)
+            before.action_space = new
+        before.check_same_spaces(env, f"The policy in init_from, {source},", env.name)
     ours = architecture(describe(policy, env))
     for key, value in architecture(header).items():
         if ours.get(key, value) != value:
