@@ -16,4 +16,4 @@ def set_aside(files: Iterable[Path], root: Path, why: str) -> None:
         for each in files:
             (copy := folder / each.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(each, copy)
-        log.info("%s, so %s keeps %s", why, folder, ", ".join(each.name for each in files))
+        log.info("%s; %s has a copy of %s", why, folder, ", ".join(each.name for each in files))

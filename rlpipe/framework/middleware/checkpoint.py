@@ -81,7 +81,7 @@ class CkptSaver(Bundled):
         headers = {path: header for path in files if (header := _header(path))}
         session = task.session
         newer = [path for path, header in headers.items() if path != best and header[session.clock] > session.now]
-        set_aside(newer, folder.parent, "The weights go back to the snapshot")
+        set_aside(newer, folder.parent, "Weights newer than the snapshot are replaced")
         if best in headers and (settings := task.session.task_settings):
             self._carry_best_over(best, *settings)
             task.session.note_saved_best(self._best_return if best.exists() else None)

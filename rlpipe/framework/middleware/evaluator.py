@@ -94,7 +94,7 @@ class interaction_evaluator(Bundled):
         if self.cfg.env.stop_value is not None and result.mean_return >= self.cfg.env.stop_value:
             task = current_task()
             unit, count = UNITS[task.session.clock].removesuffix("s"), getattr(result, task.session.clock)
-            log.info("Solved at %s %d: evaluation returned %.1f", unit, count, result.mean_return)
+            log.info("The weights of %s %s reach the stop value, with %.1f", unit, f"{count:,}", result.mean_return)
             task.finish = task.session.solved = True
 
     def state_dict(self) -> dict[str, Any]:

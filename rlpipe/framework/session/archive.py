@@ -88,7 +88,7 @@ class Archive:
         """Put the folder back as it was at the snapshot that has loaded, but with the present config."""
         run = self.run
         if run.metrics_path.exists() and run.metrics_path.stat().st_size > (recorder_state or {}).get("bytes", 0):
-            set_aside([run.metrics_path], run.path, "The metrics go back to the snapshot")
+            set_aside([run.metrics_path], run.path, "Metrics logged after the snapshot are taken out")
         for key, (old, new) in self._changes.items():
             log.info("%s changes from %s to %s", key, old, new)
         write_atomically(run.config_path, as_yaml(self._config).encode())
