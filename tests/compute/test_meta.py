@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from rlpipe.compute.tensors import to_tensors
 from rlpipe.data import Batch, ReplayBuffer
-from rlpipe.policy import HasValues, estimate_advantages
+from rlpipe.policy import HasValues, MAPPOPolicy, estimate_advantages
 from tests.compute.helpers import CASES, experience, make
 
 META = torch.device("meta")
@@ -43,6 +43,19 @@ def test_acting_estimating_and_learning_stay_on_the_device(case, precision):
             data = steps if policy.on_policy else Batch(policy=rows, value=rows) if policy.views else rows
             updates = policy.train_on(data, np.random.default_rng(0))
             policy.observe(steps)
+    assert updates and all(metric.is_meta for metrics in updates for metric in metrics.values())
+
+
+def test_a_team_that_shares_a_network_stays_on_the_device():
+    shapes = {"obs_shape": [[3]], "state_shape": [3], "action_shape": [[2]], "action_space": ["discrete"]}
+    policy = MAPPOPolicy({"device": "meta", "model": {**shapes, "group_sizes": [2]}, "learn": {"batch_size": 8}})
+    steps = rollout("mappo")
+    steps.obs = steps.next_obs = Batch(agent=steps.obs[..., :2] > 0, group0=steps.obs, state=steps.obs)
+    with OnlyMeta():
+        for actor in (policy.collect_mode, policy.eval_mode):
+            assert actor(steps.flatten().select("obs"))["action"].shape == (20,)
+        assert estimate_advantages(policy, steps, revalue=True).advantage.is_meta
+        updates = policy.train_on(steps, np.random.default_rng(0))
     assert updates and all(metric.is_meta for metrics in updates for metric in metrics.values())
 
 
