@@ -8,7 +8,6 @@ policy:
   model:
     encoder_hidden_size_list: [64, 64]
     activation: tanh
-    normalize_obs: true
     share_encoder: false
     actor_head_layer_num: 0
     critic_head_layer_num: 0

@@ -77,6 +77,9 @@ def _line(number: int) -> Html:
 
 def _outcomes(groups: Groups) -> Html:
     formats = {"env_step": ",", "train_iter": ",", "best_eval_return": ",.1f", "wall_seconds": ",.1f"}
+    titles = ["Env steps", "Updates", "Best evaluation", "Seconds"]
+    if all(run.summary.get("env_step") == 0 for group in groups for run in group):  # as in offline runs
+        del formats["env_step"], titles[0]
     rows = []
     for number, group in enumerate(groups):
         for run in group:
@@ -85,7 +88,7 @@ def _outcomes(groups: Groups) -> Html:
                 "" if run.summary.get(key) is None else f"{run.summary[key]:{how}}" for key, how in formats.items()
             ]
             rows.append([_tag("span", _line(number), run.name), "" if run.seed is None else run.seed, status, *figures])
-    return _table(["Run", "Seed", "Status", "Env steps", "Updates", "Best evaluation", "Seconds"], rows)
+    return _table(["Run", "Seed", "Status", *titles], rows)
 
 
 def _charts(groups: Groups, names: Iterable[str], large: bool = False, by_time: bool = False) -> Html:
