@@ -188,6 +188,12 @@ def test_an_attribute_named_state_is_not_the_global_state():
     assert len(list(leaves(steps.obs.state))) == 1
 
 
+def test_a_state_may_have_parts():
+    parts = spaces.Dict(a=spaces.Box(0, 9, (2,)), b=spaces.Discrete(9))
+    steps = rollout(changed(state_space=parts, state=lambda env: {"a": [1, env.count], "b": env.count}))[0]
+    assert steps.obs.state.a[:, 0, 1].tolist() == steps.obs.state.b[:, 0].argmax(1).tolist() == [0, 1, 2, 3, 4]
+
+
 def test_an_evaluation_that_is_cut_has_each_agents_return():
     done = rollout(Roster, overrides={"env.max_evaluator_steps": 2})[1]
     assert (done.metrics[0]["eval_return"], done.metrics[0]["eval_return/agent_1"]) == pytest.approx((2.4, 3.2))

@@ -202,8 +202,8 @@ class _TrainedTeam(TrainedPolicy):
                     raise UsageError(f"{caller}() takes a dict of infos by agent, not a {type(info).__name__}")
                 if not info and any(group.env.mask_in_info for group in env.groups):
                     raise UsageError(f"{env.name} says in its infos which actions are legal; pass those too")
-                rows[index] = env.pack(by_agent, dict[Any, Any](info or {}))
-                rows["goes_on"][index] = [agent in by_agent for agent in env.agents]
+                env.pack(by_agent, dict[Any, Any](info or {}), record := env.blank_record((), {}, by_agent))
+                rows[index] = record
             env.check_values(rows)
         except Misfit as misfit:
             raise UsageError(f"{caller}() got {misfit}; pass observations as {env.name} returns them") from None

@@ -1,11 +1,11 @@
 """Check that an env keeps to PettingZoo's parallel API."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rlpipe.envs.teams.description import Agent
+from rlpipe.envs.teams.description import Agent, ByAgent, TeamDescription
 from rlpipe.utils.errors import UsageError
 
 TURN_BASED = (
@@ -13,6 +13,7 @@ TURN_BASED = (
     "it with pettingzoo.utils.conversions.aec_to_parallel if all agents act in every round"
 )
 _STEP = "observations", "rewards", "terminations", "truncations", "infos"
+_FIVE_DICTS = (dict,) * len(_STEP)
 
 
 def possible_agents(env: Any, title: str) -> list[Agent]:
@@ -27,7 +28,7 @@ def possible_agents(env: Any, title: str) -> list[Agent]:
     return [x if isinstance(x, str) else int(x) for x in agents]
 
 
-def checked_reset(env: Any, title: str, seed: int) -> tuple[Mapping[Agent, Any], Mapping[Agent, Any]]:
+def checked_reset(env: Any, title: str, seed: int) -> tuple[ByAgent, ByAgent]:
     try:
         result = env.reset(seed=seed)
     except TypeError as error:
@@ -41,15 +42,28 @@ def checked_reset(env: Any, title: str, seed: int) -> tuple[Mapping[Agent, Any],
     return result
 
 
-def check_step(result: Any, title: str, agents: Set[Agent]) -> None:
-    if not isinstance(result, tuple | list) or len(result) != len(_STEP):
-        raise UsageError(f"The step of {title} must return five dicts by agent: {', '.join(_STEP)}")
-    for name, part in zip(_STEP, result, strict=True):
-        if type(part) is not dict and not isinstance(part, Mapping):
-            raise UsageError(f"The step of {title} must return {name} as a dict by agent, not {part!r:.60}")
-    for name, part in zip(_STEP[1:4], result[1:4], strict=True):
-        if not part.keys() <= agents:
+def checked_step(env: Any, actions: ByAgent, team: TeamDescription) -> Sequence[ByAgent]:
+    result: Sequence[ByAgent] = env.step(actions)
+    if type(result) is not tuple or tuple(map(type, result)) != _FIVE_DICTS:
+        if not isinstance(result, tuple | list) or len(result) != len(_STEP):
+            raise UsageError(f"The step of {team.name} must return five dicts by agent: {', '.join(_STEP)}")
+        for name, part in zip(_STEP, result, strict=True):
+            if not isinstance(part, Mapping):
+                raise UsageError(f"The step of {team.name} must return {name} as a dict by agent, not {part!r:.60}")
+    agents = team.indices.keys()
+    for index in (1, 2, 3):
+        if not result[index].keys() <= agents:
+            if not agents >= set(env.agents):
+                raise stranger_error(env, team)
             raise UsageError(
-                f"The {name} of {title} have the key {min(part.keys() - agents, key=str)!r}, which is not among its "
-                f"possible_agents, {list(agents)}; give each agent its own entry, and no other"
+                f"The {_STEP[index]} of {team.name} have the key {min(result[index].keys() - agents, key=str)!r}, "
+                f"which is not among its possible_agents, {team.agents}; give each agent its own entry, and no other"
             )
+    return result
+
+
+def stranger_error(env: Any, team: TeamDescription) -> UsageError:
+    return UsageError(
+        f"{team.name} has the agent {min(set(env.agents) - team.indices.keys(), key=str)!r}, which is not among its "
+        f"possible_agents, {team.agents}; list there every agent that may ever join"
+    )

@@ -1,6 +1,6 @@
 """The agents and the spaces of a multi-agent env, and the codec between its records and its agents' streams."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -19,6 +19,9 @@ from rlpipe.envs.teams.actions import TeamActions
 from rlpipe.utils.errors import UsageError
 
 Agent = str | int
+ByAgent = Mapping[Agent, Any]
+Endings = Mapping[Agent, tuple[bool, bool]]
+"""For each agent that has ended in a step, whether it terminated and whether it was truncated."""
 
 OUTCOMES = {"reward": np.float32, "terminated": bool, "truncated": bool, "acted": bool}
 """A record's fields for the step that led to it, each with an entry for every agent."""
@@ -44,11 +47,13 @@ class TeamDescription(EnvDescription):
         self.title, self.groups, self.state_space, self.reads_state = title, list(groups), state_space, reads_state
         self.agents = [agent for group in groups for agent in group.agents]
         self.sizes = [len(group.agents) for group in groups]
-        self.streams = len(self.agents)
+        self.streams, self.indices = len(self.agents), {agent: index for index, agent in enumerate(self.agents)}
         self._slices = [slice(*edges) for edges in pairwise(accumulate(self.sizes, initial=0))]
         self._state = None if state_space is None else EnvDescription(None, state_space, spaces.Discrete(1))
         self._places = {x: (number, i) for number, group in enumerate(groups) for i, x in enumerate(group.agents)}
         self._plain = [(env.raw_space.shape, env.raw_space.dtype) for _, env in groups]
+        self._plain += [] if state_space is None else [(state_space.shape, state_space.dtype)]
+        self._fields = [str(number) for number in range(len(groups))]
         observations = spaces.Dict([(str(x), env.observation_space) for agents, env in groups for x in agents])
         actions = spaces.Dict([(str(x), env.action_space) for agents, env in groups for x in agents])
         super().__init__(None, observations, actions, channel_axis=groups[0].env.channel_axis)
@@ -96,10 +101,18 @@ class TeamDescription(EnvDescription):
             each.set_channel_axis(axis)
         super().set_channel_axis(axis)
 
-    def pack(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]) -> Array:
-        """A record with these agents' observations, and zeros for the others. Without a mask, all actions are legal."""
-        record = np.zeros((), self.record_type)
-        columns = [record[str(number)] for number in range(len(self.groups))]
+    def blank_record(self, acted: Sequence[Agent], ended: Endings, goes_on: Iterable[Agent]) -> Array:
+        """A record with these agents' flags, and zeros for observations and rewards."""
+        record, actors = np.zeros((), self.record_type), [self.indices[agent] for agent in acted]
+        record["acted"][actors] = record["goes_on"][[self.indices[agent] for agent in goes_on]] = True
+        record["truncated"] = ~record["acted"]  # so that no return runs through an absent agent's rows
+        for agent, flags in ended.items():
+            record["terminated"][self.indices[agent]], record["truncated"][self.indices[agent]] = flags
+        return record
+
+    def pack(self, observations: ByAgent, infos: ByAgent, record: Array) -> None:
+        """Write these agents' observations into `record`. For one without a mask, all actions are legal."""
+        columns = [record[name] for name in self._fields]
         for agent, obs in observations.items():
             (number, place), info = self._places[agent], infos.get(agent) or ()
             if type(obs) is not np.ndarray or (obs.shape, obs.dtype) != self._plain[number] or masks.KEY in info:
@@ -115,26 +128,26 @@ class TeamDescription(EnvDescription):
                     misfit.args = (f"for {agent} {misfit}",)
                     raise
             columns[number][place] = obs
-        return record
 
     def unpack_actions(self, record: Any) -> dict[Agent, Any]:
         """What the env takes, from one of the records that `actions.decode` returns."""
         actions: dict[Agent, Any] = {}
-        for number, (agents, env) in enumerate(self.groups):
-            values: Any = np.array(record[str(number)])
-            if type(env.action_space) is not spaces.Discrete:
-                values = [records.unpack(env.action_space, row) for row in values]
-            actions.update(zip(agents, values, strict=True))
+        for name, (agents, env) in zip(self._fields, self.groups, strict=True):
+            values, is_plain = record[name], type(env.action_space) is spaces.Discrete
+            for place, agent in enumerate(agents):
+                actions[agent] = values[place] if is_plain else records.unpack(env.action_space, values[place].copy())
         return actions
 
-    def add_state(self, record: Array, read: Callable[[], Any]) -> None:
-        if self._state and self.reads_state:
+    def pack_state(self, state: Any, record: Array) -> None:
+        assert self._state
+        if type(state) is not np.ndarray or (state.shape, state.dtype) != self._plain[-1]:
             try:
-                record[()]["state"] = self._state.record(read(), {})
+                state = self._state.record(state, {})
             except Misfit as misfit:
                 raise UsageError(
                     f"The state() of {self.name} returned {misfit}; give it a state_space that fits"
                 ) from None
+        record["state"] = state
 
     def record(self, observation: Any, info: Mapping[str, Any], ended: bool = False) -> Any:
         return observation

@@ -13,8 +13,8 @@ from rlpipe.envs.spaces import masks
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
 from rlpipe.envs.spaces.records import Array, Space
-from rlpipe.envs.teams.checks import TURN_BASED, check_step, checked_reset, possible_agents
-from rlpipe.envs.teams.description import Agent, AgentGroup, TeamDescription
+from rlpipe.envs.teams.checks import TURN_BASED, checked_reset, checked_step, possible_agents, stranger_error
+from rlpipe.envs.teams.description import Agent, AgentGroup, ByAgent, Endings, TeamDescription
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import search_current_folder
 from rlpipe.utils.lazy import require
@@ -63,11 +63,11 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         groups = _groups(env, agents, infos, obs_keys)
         self.team = TeamDescription(title, groups, _state_space(env))
         self.observation_space, self.action_space = self.team.observation_space, self.team.action_space
-        self._indices = {agent: index for index, agent in enumerate(self.team.agents)}
         self._returns: dict[Agent, float] = {}
         self._gone: set[Agent] = set()
         self._masked: set[Agent] = set()
         self._score = 0.0
+        self._turnover: tuple[list[Agent], Endings, list[Agent]] | None = None
 
     @property
     def returns_by_agent(self) -> dict[str, float]:
@@ -77,44 +77,29 @@ class TeamEnv(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         super().reset(seed=seed)
         observations, infos = checked_reset(self.env, self.team.name, int(self.np_random.integers(2**31)))
-        self._check_agents()
-        self._returns, self._gone, self._score = {}, set(), 0.0
-        record = self._observe(observations, infos, [])
+        self._returns, self._gone, self._score, self._turnover = {}, set(), 0.0, None
+        self._list_agents()
         if not self._alive:
             raise UsageError(f"{self.team.name} has no agents after reset(); list those that start in its agents")
-        return record, _MeanInfo(infos)
+        return self._observe(observations, infos, [], {}), _MeanInfo(infos)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
-        actions = self.team.unpack_actions(action)
+        actions, acted = self.team.unpack_actions(action), self._alive
         if len(self._listed) < len(actions):
             actions = {agent: actions[agent] for agent in self._listed}
-        result = self.env.step(actions)
-        self._check_agents()
-        check_step(result, self.team.name, self._indices.keys())
-        observations, rewards, terminations, truncations, infos = result
-        acted, listed, ended = self._alive, set(self.env.agents), []
-        for agent in self._gone & observations.keys():
-            if agent in terminations and not (terminations[agent] or truncations.get(agent)):  # it has respawned
-                self._gone.remove(agent)
-        for agent in acted:
-            if terminations.get(agent) or truncations.get(agent) or agent not in listed:
-                ended.append(agent)
-        self._gone = (self._gone | set(ended)) & listed  # an env may go on listing an agent that has ended
-        record = self._observe(observations, infos, ended)
+        observations, rewards, terminations, truncations, infos = checked_step(self.env, actions, self.team)
+        is_flagged = any(terminations.values()) or any(truncations.values())
+        may_change = is_flagged or self._gone or list(self.env.agents) != self._as_listed
+        ended = self._follow_agents(observations, terminations, truncations) if may_change else {}
+        record = self._observe(observations, infos, acted, ended)
 
-        reward, terminated, truncated, did_act = (
-            record[name] for name in ("reward", "terminated", "truncated", "acted")
-        )
-        truncated[:] = True  # an absent agent's rows, so that no return runs through them
+        column, returns, indices = record["reward"], self._returns, self.team.indices
         for agent in acted:
-            index = self._indices[agent]
-            reward[index], truncated[index], did_act[index] = _number(rewards.get(agent, 0)), False, True
-        for agent in ended:
-            truncated[self._indices[agent]] = cut = bool(truncations.get(agent))
-            terminated[self._indices[agent]] = bool(terminations.get(agent)) or not cut
-        for agent in self._returns:
-            self._returns[agent] += _number(rewards.get(agent, 0))
-        before, self._score = self._score, sum(self._returns.values()) / len(self._returns)
+            column[indices[agent]] = reward = _number(rewards.get(agent, 0))
+            returns[agent] += reward
+        for agent in returns.keys() - acted if len(returns) > len(acted) else ():
+            returns[agent] += _number(rewards.get(agent, 0))
+        before, self._score = self._score, sum(returns.values()) / len(returns)
         return record, self._score - before, False, not self._alive, _MeanInfo(infos)
 
     def render(self) -> Any:
@@ -124,12 +109,26 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         if hasattr(self.env, "close"):
             self.env.close()
 
-    def _check_agents(self) -> None:
-        if strangers := set(self.env.agents).difference(self._indices):
-            raise UsageError(
-                f"{self.team.name} has the agent {min(strangers, key=str)!r}, which is not among its possible_agents, "
-                f"{self.team.agents}; list there every agent that may ever join"
-            )
+    def _follow_agents(self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent) -> Endings:
+        """Note who has joined, ended or respawned in this step, and return those that have ended."""
+        listed, ended = set(self.env.agents), {}
+        for agent in self._gone & observations.keys():
+            if agent in terminations and not (terminations[agent] or truncations.get(agent)):
+                self._gone.remove(agent)
+        for agent in self._alive:
+            if (cut := bool(truncations.get(agent))) or terminations.get(agent) or agent not in listed:
+                ended[agent] = bool(terminations.get(agent)) or not cut, cut
+        self._gone = (self._gone | ended.keys()) & listed  # an env may go on listing an agent that has ended
+        self._list_agents()
+        return ended
+
+    def _list_agents(self) -> None:
+        self._as_listed, listed = list(self.env.agents), set(self.env.agents)
+        self._listed = [agent for agent in self.team.agents if agent in listed]
+        self._alive = [agent for agent in self._listed if agent not in self._gone]
+        self._returns |= dict.fromkeys([agent for agent in self._alive if agent not in self._returns], 0.0)
+        if len(self._listed) < len(listed):
+            raise stranger_error(self.env, self.team)
 
     def _state(self) -> Any:
         try:
@@ -140,7 +139,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
                 "once no agent is left, since a truncation bootstraps from it; correct it, or use ippo"
             ) from error
 
-    def _check_masks(self, infos: Mapping[Agent, Any]) -> None:
+    def _check_masks(self, infos: ByAgent) -> None:
         """An agent may have no mask, but one that has had a mask must keep it."""
         for agent in self._alive:
             if masks.KEY in (infos.get(agent) or ()):
@@ -148,32 +147,30 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             elif agent in self._masked:
                 raise UsageError(f"The info of {agent} in {self.team.name} lacks {masks.KEY}; pass it at every step")
 
-    def _observe(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any], ended: list[Agent]) -> Array:
+    def _observe(self, observations: ByAgent, infos: ByAgent, acted: list[Agent], ended: Endings) -> Array:
         """Pack the observations into a record. An agent that has ended without one keeps its last."""
-        team, listed = self.team, set(self.env.agents)
-        self._listed = [agent for agent in team.agents if agent in listed]
-        self._alive = [agent for agent in self._listed if agent not in self._gone] if self._gone else self._listed
+        team = self.team
+        if (turnover := (acted, ended, self._alive)) != self._turnover:  # otherwise the last record is written over
+            self._turnover, self._record = turnover, team.blank_record(*turnover)
         try:
             seen = {agent: observations[agent] for agent in self._alive}
         except KeyError as error:
             raise UsageError(f"{team.name} gave no observation to {error}, which is in its agents; add it") from None
-        seen |= {agent: observations[agent] if agent in observations else self._seen[agent] for agent in ended}
+        for agent in ended:
+            seen[agent] = observations[agent] if agent in observations else self._seen[agent]
         self._seen: dict[Agent, Any] = seen
-        record = team.pack(seen, infos)
+        team.pack(seen, infos, self._record)
         if team.masked:
             self._check_masks(infos)
-        team.add_state(record, self._state)
-        goes_on = record["goes_on"]
-        for agent in self._alive:
-            goes_on[self._indices[agent]] = True
-            self._returns.setdefault(agent, 0.0)
-        return record
+        if team.reads_state and team.state_space is not None:
+            team.pack_state(self._state(), self._record)
+        return self._record
 
 
 class _MeanInfo(Mapping[str, Any]):
     """Each key of the agents' infos, as the mean over those that have it."""
 
-    def __init__(self, infos: Mapping[Agent, Any]) -> None:
+    def __init__(self, infos: ByAgent) -> None:
         self._infos = infos
 
     def __getitem__(self, key: str) -> Any:
@@ -196,7 +193,7 @@ def _number(value: Any) -> float:
     return value if type(value) is float else float(value if np.isscalar(value) else np.asarray(value).item() + 0)  # type: ignore[arg-type]
 
 
-def _groups(env: Any, agents: list[Agent], infos: Mapping[Agent, Any], keys: Sequence[str] | None) -> list[AgentGroup]:
+def _groups(env: Any, agents: list[Agent], infos: ByAgent, keys: Sequence[str] | None) -> list[AgentGroup]:
     groups: list[AgentGroup] = []
     for agent in agents:
         found = EnvDescription(None, with_keys(env.observation_space(agent), keys), env.action_space(agent))
