@@ -58,9 +58,10 @@ def load(name: str) -> None:
     from rlpipe.policy import BCPolicy
 
     policy = BCPolicy({"dataset": name, "model": {"obs_shape": 17, "action_shape": 6, "action_space": "continuous"}})
+    cfg = {"policy": {"type": "bc", "dataset": name, "max_updates": 1}}
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     with task.start():
-        task.use(dataset_loader(compile_config({"policy": {"type": "bc", "dataset": name}}), policy)).run(max_step=1)
+        task.use(dataset_loader(compile_config(cfg), policy)).run(max_step=1)
     added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e6
     print(f"{name}: {time.perf_counter() - began:.1f} s, and {added:.0f} MB more at the peak")
 

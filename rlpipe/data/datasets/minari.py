@@ -4,6 +4,7 @@ import json
 import tempfile
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.lazy import require
 
 _ENV_SECTION = "rlpipe_env"
+_EPISODES_AT_ONCE = 20  # an open HDF5 file caches something of each episode that it has read
 
 
 def folder_of(dataset_id: str) -> Path:
@@ -52,8 +54,10 @@ class MinariDataset(Dataset):
     def chunks(self, only: str = "") -> Iterator[Columns]:
         waiting: list[Columns] = []
         size, self._starts = 0, [0]
-        episodes = iter(self._storage.get_episodes(range(self._storage.total_episodes)))
-        for number in range(count := self._storage.total_episodes):
+        count = self._storage.total_episodes
+        spans = (range(start, min(start + _EPISODES_AT_ONCE, count)) for start in range(0, count, _EPISODES_AT_ONCE))
+        episodes = chain.from_iterable(map(self._storage.get_episodes, spans))
+        for number in range(count):
             with reading(f"episode {number} of the dataset {self.name}"):
                 waiting.append(columns := self._columns(next(episodes), number))
                 self._starts.append(self._starts[-1] + len(columns["rewards"]))

@@ -91,8 +91,11 @@ class CQLPolicy(Policy[CQLSettings]):
         obs, critic = network_input(batch.obs), self.networks.critic
         q = torch.stack(critic(obs, batch.action), 1)
         error = self.target(batch)[:, None] - q
-        scores = [torch.stack(critic(obs, action), 1) - log_prob[:, None] for action, log_prob in self.proposals(batch)]
-        penalty = conservative_penalty(torch.stack(scores, 2) - math.log(len(scores)), q).mean(1)
+        actions, log_probs = zip(*self.proposals(batch), strict=True)
+        repeated = Batch(obs=obs).map(lambda part: torch.cat([part] * len(actions))).obs
+        scores = torch.stack(critic(repeated, torch.cat(actions)), 1) - torch.cat(log_probs)[:, None]
+        scores = torch.stack(scores.unflatten(0, (len(actions), -1)).unbind(0), 2)  # [batch, critic, proposal]
+        penalty = conservative_penalty(scores - math.log(len(actions)), q).mean(1)
         losses = error.square().mean(1) + self.settings.learn.min_q_weight * penalty
         loss, priorities = replay_loss(batch, losses, error.abs())
         return loss, {"critic_loss": loss, "penalty": penalty.mean(), "q_value": q.detach().mean(), **priorities}
