@@ -46,7 +46,7 @@ class Dial(Counter):
     action_space = spaces.Box(0, 5, (1,))
 
 
-class Camera(Counter):
+class Dashcam(Counter):
     observation_space = spaces.Dict(image=spaces.Box(0, 255, (8, 8, 3), np.uint8), speed=spaces.Box(-9, 9, (2,)))
 
     def observe(self):
@@ -110,11 +110,11 @@ def test_dict_observations_and_images_are_encoded_as_a_collectors():
         return {"image": np.ones((5, 8, 8, 3), np.uint8) * counts[:, None, None, None], "speed": np.c_[counts, counts]}
 
     nested = two_episodes(observations=observations([0, 1, 2, 0, 1]), next_observations=observations([1, 2, 3, 1, 2]))
-    rows = rows_of(loaded(nested, Camera))
+    rows = rows_of(loaded(nested, Dashcam))
     assert (rows.obs.image.shape, rows.obs.image.dtype) == ((5, 3, 8, 8), np.uint8)
     assert rows.next_obs.image[:, 0, 0, 0].tolist() == rows.next_obs.speed[:, 0].tolist() == [1, 2, 3, 1, 2]
     flat = {f"{name}/{key}": x for name in ("observations", "next_observations") for key, x in nested.pop(name).items()}
-    assert_same(rows_of(loaded(as_hdf5(flat | nested), Camera)), rows)
+    assert_same(rows_of(loaded(as_hdf5(flat | nested), Dashcam)), rows)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_timestamps_are_not_taken_for_categories():
 def test_observations_of_another_scale_and_unread_parts_are_reported(caplog):
     caplog.set_level(logging.INFO, "rlpipe")
     observations = {"image": np.zeros((5, 8, 8, 3)), "speed": np.c_[[1, 10, 900, 1, 1], [0] * 5], "z": np.zeros(5)}
-    loaded(two_episodes(observations=observations, next_observations=None), Camera)
+    loaded(two_episodes(observations=observations, next_observations=None), Dashcam)
     assert "row 2 holds 900, which is far outside Box(-9.0, 9.0" in caplog.text
     assert "observations/z are not among" in caplog.text
 

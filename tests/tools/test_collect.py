@@ -12,7 +12,7 @@ from gymnasium import spaces
 import rlpipe
 from rlpipe import RunError, UsageError
 from rlpipe.cli import main
-from tests.data.test_datasets import Camera
+from tests.data.test_datasets import Dashcam
 from tests.kit import settings
 from tests.recorded import loaded, rows_of
 from tests.toys import Counter
@@ -47,9 +47,9 @@ def test_epsilon_is_the_share_of_random_actions(epsilon, low, high):
 
 
 def test_dicts_and_images_come_back_unchanged_with_their_env():
-    rlpipe.collect(env=Camera, dataset=NAME, episodes=2, overrides={"env.kwargs.length": 2})
+    rlpipe.collect(env=Dashcam, dataset=NAME, episodes=2, overrides={"env.kwargs.length": 2})
     loader = loaded(NAME, env=None)
-    assert (loader.cfg.env.env_id, loader.cfg.env.kwargs) == ("tests.data.test_datasets:Camera", {"length": 2})
+    assert (loader.cfg.env.env_id, loader.cfg.env.kwargs) == ("tests.data.test_datasets:Dashcam", {"length": 2})
     assert rows_of(loader).next_obs.image[:, 2, 7, 7].tolist() == [1, 2, 1, 2]
 
 
