@@ -22,8 +22,9 @@ _EPISODES_AT_ONCE = 20  # an open HDF5 file caches something of each episode tha
 
 
 def folder_of(dataset_id: str) -> Path:
+    parse = require("minari.dataset.minari_dataset", "data").parse_dataset_id
     try:
-        require("minari.dataset.minari_dataset", "data").parse_dataset_id(dataset_id)
+        parse(dataset_id)
     except (ValueError, TypeError):
         raise UsageError(
             f"{dataset_id!r} is neither a Minari id, such as me/lander-v0, nor the name of an .npz, .h5 or .hdf5 file"
