@@ -62,7 +62,8 @@ def describe_dataset(dataset: Dataset, settings: EnvSettings) -> EnvDescription:
             actions = spaces.Discrete(mask[0].size)
         _check_counts(dataset, "observations", observations)
         _check_counts(dataset, "actions", actions)
-    found = EnvDescription(None, with_keys(observations, None), actions, False, settings.channel_axis)
+    observations = with_keys(observations, None)  # this builds codecs, so the counts are checked first
+    found = EnvDescription(None, observations, actions, False, settings.channel_axis)
     found.is_inferred, found.mask_in_info = dataset.spaces is None, MASKS in first and found.may_have_mask_in_info
     return found
 

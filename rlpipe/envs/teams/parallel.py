@@ -208,8 +208,9 @@ def _groups(env: Any, agents: list[Agent], infos: ByAgent, keys: Sequence[str] |
 
 
 def _state_space(env: Any) -> Space | None:
-    if not callable(getattr(getattr(env, "unwrapped", env), "state", len)) or not hasattr(env, "state"):
-        return None  # some envs keep data under that name
+    inner = getattr(env, "unwrapped", env)
+    if not callable(getattr(inner if hasattr(inner, "state") else env, "state", None)):  # it may be data, or absent
+        return None
     try:
         state = env.state()
     except NotImplementedError:

@@ -45,18 +45,7 @@ def architecture(header: Mapping[str, Any]) -> dict[str, Any]:
 def start_from(source: str, policy: Policy[Any], env: EnvDescription | None) -> None:
     weights, header = load_weights(path := weights_file(source))
     if env and header["env"]:
-        before = description_from_json(header["env"])
-        old, new = before.action_space, env.action_space
-        if (
-            before.is_inferred
-            and isinstance(old, Box)
-            and isinstance(new, Box)
-            and old.shape == new.shape
-            and old != new
-        ):
-            log.warning("The actions of init_from span its data's range, %s, and are now scaled to %s", old, new)
-            before.action_space = new
-        before.check_same_spaces(env, f"The policy in init_from, {source},", env.name)
+        _check_spaces(source, description_from_json(header["env"]), env)
     ours = architecture(describe(policy, env))
     for key, value in architecture(header).items():
         if ours.get(key, value) != value:
@@ -72,3 +61,12 @@ def start_from(source: str, policy: Policy[Any], env: EnvDescription | None) -> 
     if not header["train_iter"] and not header["policy"].get("init_from"):
         log.warning("%s has untrained weights; for the run's newest, name its ckpt/last.safetensors", path)
     log.info("Starting from the weights in %s", path)
+
+
+def _check_spaces(source: str, before: EnvDescription, env: EnvDescription) -> None:
+    """The spaces must be the same, except for action bounds that were only inferred from a dataset."""
+    old, new = before.action_space, env.action_space
+    if before.is_inferred and isinstance(old, Box) and isinstance(new, Box) and old.shape == new.shape and old != new:
+        log.warning("The actions of init_from span its data's range, %s, and are now scaled to %s", old, new)
+        before.action_space = new
+    before.check_same_spaces(env, f"The policy in init_from, {source},", env.name)
