@@ -38,6 +38,8 @@ class RunSettings(Settings):
     """Random seed of the run, from which the seeds of the model, the envs and sampling are derived."""
     max_env_step: PositiveCount | None = None
     """Total env steps to train for."""
+    recipe: Annotated[str | None, BeforeValidator(as_name)] = None
+    """The training loop: `on_policy`, `off_policy`, `offline` or `module:function`. Left out, the algorithm's own."""
     async_mode: bool = False
     """Collect the next rollout on a second thread while the learner trains, with weights that are one iteration old."""
     rank_timeout: Positive = 600.0

@@ -1,7 +1,7 @@
 """The base class of every algorithm, so that an algorithm's own file holds only its settings and its maths."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from math import gcd
 from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
@@ -52,6 +52,8 @@ class Policy(ABC, Generic[S]):
     """The default network."""
     on_policy: ClassVar[bool] = False
     """Whether the algorithm is on-policy: it learns from each fresh rollout, not from a replay buffer."""
+    recipe: ClassVar[str | Callable[..., Any] | None] = None
+    """Its training loop: a recipe, or the name of one. Left out, it follows from `on_policy` and the settings."""
     action_kinds: ClassVar[tuple[str, ...]] = get_args(ActionKind)
     """The supported action spaces: `discrete`, `multi_discrete`, `continuous`, `hybrid`, or `team` (multi-agent)."""
     sees_state: ClassVar[bool] = False
@@ -98,6 +100,8 @@ class Policy(ABC, Generic[S]):
         """The fraction of the step budget that is left, for schedules."""
         self.state_size = 0
         """The size of a recurrent policy's hidden state, or 0."""
+        self.acting_copies: dict[int, Self] = {}
+        """Copies that act in this policy's place on other threads, by thread id, so that it can learn meanwhile."""
         self.__state = PolicyState(self, not_state={*vars(self), "_Policy__state", "fixed_settings"} - own)
         self.compute_backend.activating(self.build)
         self.__state.move_to(self.device)
