@@ -1,12 +1,15 @@
 """Serialise a config to plain data, dotted keys or YAML."""
 
+import io
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import yaml
+from ruamel.yaml import YAML, Node
+from ruamel.yaml.representer import SafeRepresenter
 
 from rlpipe.envs.settings import TUPLE, with_tuples
 
@@ -33,22 +36,42 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Flatten a nested config into a dict by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in with_tuples(dict(config)).items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: as_data(value)}
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = as_data(value)
     return flat
 
 
 def as_yaml(config: Mapping[str, Any]) -> str:
-    return yaml.dump(as_data(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    """Write a config as YAML that means the same in versions 1.1 and 1.2, so that PyYAML can read it too."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = sys.maxsize
+    text = io.StringIO()
+    yaml.dump(as_data(config), text)
+    return text.getvalue()
 
 
-class _Dumper(yaml.SafeDumper):
-    """Writes a list on one line, and quotes the text that our reader might take for something else."""
+class _Representer(SafeRepresenter):
+    def text(self, text: str) -> Node:
+        """Quote any text that a reader might take for something else."""
+        is_plain = re.fullmatch(r"(?!(?i:none|null|true|false|yes|no|on|off)$)[A-Za-z_/][\w/.-]*", text, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
+
+    def number(self, number: float) -> Node:
+        """Write `1.0e-08`, since YAML 1.1 takes `1e-08` for text."""
+        node = self.represent_float(number)
+        if "." not in node.value:
+            node.value = node.value.replace("e", ".0e")
+        return node
+
+    def one_line_list(self, items: list[Any]) -> Node:
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
 
 
-def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
-    is_plain = re.fullmatch(r"(?!(?i:none|null|true|false|yes|no|on|off)$)[A-Za-z_/][\w/.-]*", text, re.ASCII)
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
-
-
-_Dumper.add_representer(str, _represent_text)
-_Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True))
+_Representer.add_representer(str, _Representer.text)
+_Representer.add_representer(float, _Representer.number)
+_Representer.add_representer(list, _Representer.one_line_list)

@@ -1,132 +1,113 @@
-"""A parser for each kind of config file. Their errors start with the line, where it is known."""
+"""Read JSON, TOML and Python configs with the standard library, and word the errors of every parser."""
 
 import ast
 import json
 import re
+import runpy
 import sys
 import tomllib
 import traceback
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rlpipe.config.limits import MAX_DEPTH, TOO_DEEP
-from rlpipe.config.text import replace_unquoted
-from rlpipe.config.yaml_reader import read_yaml
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import NUMBER_ADVICE
 
-_LIKELY_CAUSES = {
+# Advice for a line that a parser refused, by what the line contains.
+_ADVICE = {
     "[\u2018\u2019\u201c\u201d]": "use straight quotes rather than curly ones",
-    "[\uff01-\uff5e]": "it has a full-width character, such as a colon or comma; type the ASCII one",
-    "^(<{7}|={7}|>{7})": "it marks a merge conflict; resolve that",
-    r'"[A-Za-z]:\\': "in double quotes a backslash is an escape; write the path with /",
+    r'"[A-Za-z]:\\': "in double quotes a backslash is an escape, so write the path with /",
     r"[:=] *-?[0-9]+,[0-9]": NUMBER_ADVICE,
 }
-_YAML_CAUSES = {
-    "\t": "YAML takes no tabs; indent with spaces",
-    r"^ *[\w.]+(:[^ ]| *=)": "write `key: value`, with a space after the colon",
-}
-_TOML_CAUSES = {r"(?i)= *(none|null)\b": 'TOML has no null; write "null"', r"= *[A-Za-z]": "text needs quotes"}
 
 
-def parse_yaml(text: str, causes: dict[str, str] = _YAML_CAUSES) -> Any:
-    text = re.sub(r"(?m)(?<![ \t])[ \t]+(?=#|$)", lambda gap: gap[0].replace("\t", " "), text)  # harmless tabs
-    text = replace_unquoted("(?<=:)\t+", " ", text)
+def parse_json(data: bytes) -> Any:
     try:
-        return read_yaml(text)
-    except yaml.MarkedYAMLError as error:
-        lines = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
-        context = f" {error.context} from line {lines[-1]}" if error.context and len(set(lines)) > 1 else ""
-        problem = f"{error.problem}{context}"
-        if problem.startswith("mapping values"):
-            problem = "no key can start here; check the indentation, and that the key above has its colon"
-        raise _syntax_error(
-            text, [*lines, lines[0] - 1], problem, causes
-        ) from None  # some errors are reported a line late
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise UsageError(f"line {line}: it has the control character U+{error.character:04X}; delete that") from None
+        return json.loads(data, object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        raise not_utf8(error.object[: error.start]) from None
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg} (JSON has no comments, trailing commas or single quotes, but a .yaml file may)"
+        raise syntax_error(error.doc.split("\n"), error.lineno, problem) from None
 
 
-def parse_json(text: str) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError):
-        # YAML's braces are JSON as people type it, with trailing commas, True and 1_000. It knows its lines too.
-        uncommented = replace_unquoted(r"//.*|/\*(?s:.*?)(?:\*/|\Z)", "", text)
-        return parse_yaml(replace_unquoted("\t", " ", uncommented), causes={})
-
-
-def parse_toml(text: str) -> Any:
-    if re.search(rf"(?m)^([^.=#,\n]*+\.){{{MAX_DEPTH}}}", text):  # tomllib takes minutes over a long dotted key
+def parse_toml(data: bytes) -> Any:
+    if re.search(rb"(?m)^([^.=#,\n]*+\.){%d}" % MAX_DEPTH, data):  # tomllib takes minutes over a long dotted key
         raise UsageError(TOO_DEEP)
-    for word in ("true", "false"):
-        text = replace_unquoted(rf"\b(?:{word.title()}|{word.upper()})\b(?! *[=.])", word, text)
     try:
+        text = data.decode("utf-8-sig")
         return tomllib.loads(text)
-    except RecursionError:
-        raise UsageError(TOO_DEEP) from None
+    except UnicodeDecodeError as error:
+        raise not_utf8(error.object[: error.start]) from None
     except ValueError as error:
-        problem, _, place = str(error).partition(" (at ")
-        line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else text.rstrip().count("\n") + 1
-        if re.search("overwrite|twice|Duplicate", problem):
-            raise _syntax_error(text, [line], "the key is repeated; keep one of them", {}) from None
-        raise _syntax_error(text, [line], problem, _TOML_CAUSES) from None
+        lines = text.rstrip().split("\n")
+        place = re.search(r"\(at line (\d+)", str(error))
+        problem = str(error).partition(" (at ")[0]
+        if problem == "Invalid value":
+            problem += ' (TOML has true and false in lower case, text in quotes, and "null" for no value)'
+        raise syntax_error(lines, int(place[1]) if place else len(lines), problem) from None
 
 
-def run_python(text: str, path: Path) -> dict[str, Any]:
+def run_python(path: Path) -> dict[str, Any]:
     """Execute a Python config file and return its globals. It may import from its folder, and is not `__main__`."""
+    source = path.read_bytes()
     try:
-        tree = ast.parse(text, path)
-        _refuse_repeats(tree)
-        code = compile(tree, path, "exec")
-    except SyntaxError as error:
-        raise _syntax_error(text, [error.lineno or 1], error.msg, {}) from None
-    except (RecursionError, MemoryError):
+        tree = ast.parse(source, path)
+        compile(tree, path, "exec")  # some syntax errors, such as a repeated keyword, are found only here
+    except (SyntaxError, ValueError) as error:
+        lines = source.decode(errors="replace").split("\n")
+        raise syntax_error(lines, getattr(error, "lineno", None) or 1, error.args[0]) from None
+    except MemoryError:  # the parser's stack overflowed
         raise UsageError(TOO_DEEP) from None
-    names: dict[str, Any] = {"__name__": "__config__", "__file__": str(path)}
+    _refuse_repeats(tree)
     if (folder := str(path.parent.absolute())) not in sys.path:
         sys.path.append(folder)
     try:
-        exec(code, names)
+        return runpy.run_path(str(path), run_name="__config__")
     except (Exception, SystemExit) as error:
-        line = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is names][-1]
+        frames = traceback.extract_tb(error.__traceback__)
+        line = next((frame.lineno for frame in reversed(frames) if frame.filename == str(path)), 1)
         if isinstance(error, ImportError) and re.match(r"(ding|dizoo)\b", error.name or ""):
             raise UsageError(
                 f"line {line}: it imports {error.name}, which is part of DI-engine. rlpipe needs only main_config "
                 "and create_config: delete the import and what uses it, or move both under `if __name__ == '__main__':`"
             ) from None
         raise UsageError(f"line {line}: it raised {error!r}") from error
-    return names
+
+
+def syntax_error(lines: list[str], number: int, problem: str) -> UsageError:
+    """Build the error for a parser's `problem` on line `number`, with that line and advice on common mistakes."""
+    line = lines[number - 1].strip()[:100] if number <= len(lines) else ""
+    if "\0" in line:
+        return UsageError(f"line {number}: it has null bytes; save the file as plain text in UTF-8")
+    advice = [text for pattern, text in _ADVICE.items() if re.search(pattern, line)]
+    return UsageError(f"line {number}: {'; '.join([problem, *advice])}\n    {line}".rstrip())
+
+
+def not_utf8(before: bytes) -> UsageError:
+    """Build the error for a byte that cannot be decoded, given the bytes before it."""
+    line = before.count(b"\n") + 1
+    return UsageError(f"line {line}: it is not in UTF-8; save the file in that encoding")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(section := dict(pairs)) < len(pairs):
-        raise ValueError("a key is repeated")
+    section: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in section:
+            raise UsageError(f"the key {key} is repeated, as {section[key]!r:.40} and {value!r:.40}; keep one of them")
+        section[key] = value
     return section
 
 
 def _refuse_repeats(tree: ast.AST) -> None:
+    """Refuse a dict literal with a repeated key, of which Python would keep the last."""
     for node in ast.walk(tree):
-        lines: dict[Any, int] = {}
-        for key in node.keys if isinstance(node, ast.Dict) else ():
+        if not isinstance(node, ast.Dict):
+            continue
+        seen = set()
+        for key in node.keys:
             if isinstance(key, ast.Constant):
-                if key.value in lines:
-                    cause = f"the key is repeated from line {lines[key.value]}; keep one of them"
-                    raise UsageError(f"line {key.lineno}, {key.value!s}: {cause}")
-                lines[key.value] = key.lineno
-
-
-def _syntax_error(text: str, suspects: list[int], problem: str, causes: dict[str, str]) -> UsageError:
-    """Build an error for the first line in `suspects` with a common mistake, or else with the parser's `problem`."""
-    lines = dict(enumerate(text.split("\n"), 1))
-    slips = (
-        (number, cause)
-        for number in suspects
-        for pattern, cause in (_LIKELY_CAUSES | causes).items()
-        if re.search(pattern, lines.get(number, "").partition("#")[0])
-    )
-    number, cause = next(slips, (suspects[0], problem))
-    return UsageError(f"line {number}: {cause}\n    {lines.get(number, '').strip()[:100]}".rstrip())
+                if key.value in seen:
+                    raise UsageError(f"line {key.lineno}: the key {key.value!s} is repeated; keep one of them")
+                seen.add(key.value)

@@ -1,42 +1,19 @@
 """Check a config's unknown keys, to tell typos and misplaced keys from the user's own."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlpipe.config.ding import keys as ding_keys
+from rlpipe.config.schema import TOP_LEVEL_KEYS
 from rlpipe.utils.settings import Settings, folded
-
-_ADDED_LATER = {"channel_axis", "encoder", "encoder_kwargs", "value_scale", "lr_target_kl", "lr_warmup"}
-_ADDED_LATER |= {"optimizer", "optimizer_kwargs", "param_groups", "kl_guard", "compat_0_1"}
-_ADDED_LATER |= {
-    "device",
-    "precision",
-    "storage",
-    "async_mode",
-    "trackers",
-    "eval_every_steps",
-    "mask_method",
-    "batches_ahead",
-    "init_from",
-    "eval_env_id",
-    "info_keys",
-    "obs_keys",
-    "dataset",
-    "max_updates",
-    "her",
-    "hindsight",
-    "rnd_exploration",
-    "whole_episodes",
-    "weight",
-    "hidden_size_list",
-}
-"""Names that configs written for version 0.1 were free to use for themselves, so that misplacing one is no error."""
+from rlpipe.utils.spelling import nearest
 
 
 @dataclass
 class Findings:
     errors: list[str] = field(default_factory=list)
+    """One message for each refused key. It starts with the dotted key."""
     unused: list[str] = field(default_factory=list)
     """Unknown keys under `env` or `policy`, and DI-engine's that are not honoured."""
 
@@ -47,35 +24,24 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
     known = list(schema_keys(schema))
     for path, section, siblings in list(_unknown_keys(config, schema)):
         prefix, _, key = path.rpartition(".")
+        value = section[key]
         allowed = ding_keys.ONLY_VALUES.get(path)
-        if allowed and section[key] not in allowed:
-            findings.errors.append(f"{path} is {section[key]!r}, but this algorithm supports only {allowed[0]!r}")
+        if allowed and value not in allowed:
+            findings.errors.append(f"{path} is {value!r}, but this algorithm supports only {allowed[0]!r}")
         elif allowed or path in ding_keys.IGNORED or path in ding_keys.NOT_HONOURED:
-            if path in ding_keys.NOT_HONOURED and section[key] not in ding_keys.NOT_HONOURED[path]:
+            if path in ding_keys.NOT_HONOURED and value not in ding_keys.NOT_HONOURED[path]:
                 findings.unused.append(path)
             if prefix == "policy.model":
                 del section[key]
-        elif (near := nearest(key, siblings)) and (prefix or _is_slip(key, section[key], near, schema)):
-            if near in _ADDED_LATER and prefix.partition(".")[0] in ("env", "policy") and prefix != "policy.model":
-                findings.unused.append(f"{path} (did you mean {prefix}.{near}?)")
-            else:
-                findings.errors.append(f"{path} is not a setting; did you mean {path.removesuffix(key)}{near}?")
-        elif homes := homes_of(key, known):
-            if key not in _ADDED_LATER:
-                findings.errors.append(f"{path} is in the wrong section; move it to {' or '.join(homes)}")
-            elif prefix != "policy.model" and (prefix or not isinstance(section[key], dict)):
-                findings.unused.append(f"{path} (did you mean {' or '.join(homes)}?)")
+        elif (near := nearest(key, siblings)) and (prefix or _is_top_level_typo(key, value, near, schema)):
+            findings.errors.append(f"{path} is not a setting; did you mean {path.removesuffix(key)}{near}?")
+        elif places := _right_places(path, value, known):
+            findings.errors.append(f"{path} is in the wrong section; move it to {' or '.join(places)}")
         elif prefix and prefix.partition(".")[0] not in ("env", "policy"):
             findings.errors.append(f"{path} is not a setting; {prefix} has {', '.join(siblings)}")
         elif prefix and prefix != "policy.model":  # the model's keys are for whichever model is built from them
             findings.unused.append(path)
     return findings
-
-
-def homes_of(key: str, known: Iterable[str]) -> list[str]:
-    """The dotted keys that end in `key`. RND's, which repeat the policy's names, are seldom the ones meant."""
-    homes = [each for each in known if each.rpartition(".")[2] == key]
-    return [each for each in homes if ".rnd_exploration." not in each] or homes
 
 
 def schema_keys(schema: type[Settings], prefix: str = "") -> Iterator[str]:
@@ -86,6 +52,13 @@ def schema_keys(schema: type[Settings], prefix: str = "") -> Iterator[str]:
             yield from schema_keys(section, f"{prefix}{name}.")
 
 
+def is_free_form(path: str) -> bool:
+    """Whether a dotted key is passed on as it is: an argument of an env, wrapper or tracker, or the user's own key."""
+    if path.partition(".")[0] not in TOP_LEVEL_KEYS:
+        return True
+    return "kwargs." in path or path.startswith(("env.info_keys.", "env.wrappers.", "trackers."))
+
+
 def _section(schema: type[Settings], name: str) -> type[Settings] | None:
     kind = schema.model_fields[name].annotation
     return kind if isinstance(kind, type) and issubclass(kind, Settings) else None
@@ -94,6 +67,7 @@ def _section(schema: type[Settings], name: str) -> type[Settings] | None:
 def _unknown_keys(
     values: dict[str, Any], schema: type[Settings], prefix: str = ""
 ) -> Iterator[tuple[str, dict[str, Any], list[str]]]:
+    """Yield the dotted path of each key that `schema` lacks, its section, and the keys that the section may have."""
     for key, value in values.items():
         if key not in schema.model_fields:
             yield prefix + key, values, list(schema.model_fields)
@@ -101,29 +75,26 @@ def _unknown_keys(
             yield from _unknown_keys(value, section, f"{prefix}{key}.")
 
 
-def _is_slip(key: str, value: Any, near: str, schema: type[Settings]) -> bool:
-    """Whether a top-level key is a misspelling of `near`, rather than the user's own, as `rnd` is beside `env`."""
+def _is_top_level_typo(key: str, value: Any, near: str, schema: type[Settings]) -> bool:
+    """Whether a top-level key is a misspelling of `near`, rather than the user's own, as `ens` is beside `env`."""
     section = _section(schema, near)
     if folded(key) == near:
         return True
-    if isinstance(value, dict):  # a section is known by its keys
+    if isinstance(value, dict):  # a section is recognised by most of its keys
         return section is not None and 2 * sum(name in section.model_fields for name in value) > len(value)
-    is_short = len(near) <= 4  # two edits turn such a word into many others
-    return section is None and (not is_short or _edits(folded(key), near) == 1 or sorted(folded(key)) == sorted(near))
+    if section is not None:
+        return False
+    # Two changes turn a short word such as `seed` into many real words, so allow only one, or a swap.
+    return len(near) > 4 or nearest(key, [near], max_changes=1) is not None or sorted(folded(key)) == sorted(near)
 
 
-def nearest(key: str, siblings: list[str]) -> str | None:
-    """The closest of `siblings` within two edits of `key`, or None."""
-    key = key[:100]  # no setting is near a longer one, and comparing it takes time
-    best = min(siblings, key=lambda sibling: _edits(folded(key), sibling.lower()))
-    return best if _edits(folded(key), best.lower()) <= 2 else None
-
-
-def _edits(a: str, b: str) -> int:
-    """Levenshtein distance."""
-    row = list(range(len(b) + 1))
-    for i, letter in enumerate(a, 1):
-        above, row = row, [i]
-        for j, other in enumerate(b):
-            row.append(min(above[j + 1] + 1, row[j] + 1, above[j] + (letter != other)))
-    return row[-1]
+def _right_places(path: str, value: Any, known: list[str]) -> list[str]:
+    """The settings that have the same name as the unknown key `path`, in other sections."""
+    prefix, _, key = path.rpartition(".")
+    # RND's keys, such as `weight` and `batch_size`, are common names and seldom the ones meant.
+    places = [each for each in known if each.rpartition(".")[2] == key and ".rnd_exploration." not in each]
+    if not prefix and isinstance(value, dict) and not key.endswith("kwargs"):
+        # The user's own section may share its name with a single setting, such as `optimizer`.
+        sections = {each.rpartition(".")[0] for each in known}
+        return [place for place in places if place in sections]
+    return places

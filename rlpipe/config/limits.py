@@ -29,10 +29,9 @@ def check_limits(config: Mapping[str, Any]) -> None:
             value = list(value.values())
         if isinstance(value, list | tuple):
             pending += [(top, item, depth + 1) for item in value[: MAX_VALUES + 1]]
-        for exceeded, problem in (
-            (depth > MAX_DEPTH, TOO_DEEP),
-            (values > MAX_VALUES, TOO_MANY),
-            (characters > MAX_BYTES, TOO_LONG),
-        ):
-            if exceeded:
-                raise UsageError(f"under {top}, {problem}")
+        if depth > MAX_DEPTH:
+            raise UsageError(f"under {top}, {TOO_DEEP}")
+        if values > MAX_VALUES:
+            raise UsageError(f"under {top}, {TOO_MANY}")
+        if characters > MAX_BYTES:
+            raise UsageError(f"under {top}, {TOO_LONG}")

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,21 @@ from easydict import EasyDict
 
 from rlpipe.config import formats
 from rlpipe.config.ding import files as ding_files
-from rlpipe.config.limits import check_limits
+from rlpipe.config.keys import is_free_form
+from rlpipe.config.limits import MAX_BYTES, TOO_DEEP, check_limits
 from rlpipe.config.paths import assign
-from rlpipe.config.schema import TOP_LEVEL_KEYS
-from rlpipe.config.text import UNDECODABLE, read_text
-from rlpipe.config.yaml_reader import unquoted_value
+from rlpipe.config.yaml_reader import parse_scalar, parse_yaml
 from rlpipe.utils.errors import UsageError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
-_PARSERS: dict[str, Any] = {
-    ".yaml": formats.parse_yaml,
-    ".yml": formats.parse_yaml,
+_PARSERS: dict[str, Callable[[bytes], Any]] = {
+    ".yaml": parse_yaml,
+    ".yml": parse_yaml,
     ".json": formats.parse_json,
     ".toml": formats.parse_toml,
 }
+_EMPTY = "it is empty; a config needs at least env.env_id and policy.type"
 
 
 def presets() -> dict[str, Path]:
@@ -40,12 +40,16 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 
     `overrides` maps dotted keys, such as `"policy.learn.batch_size"`, to new values.
     """
-    path = None if isinstance(source, Mapping) else _locate(os.fspath(source))
-    config = plain_copy(source) if path is None else _read(path)
+    file, overridden = _origin(source)
+    if isinstance(source, Mapping):
+        config = plain_copy(source)
+    else:
+        path = _locate(os.fspath(source))
+        config = _read(path)
+        file = None if source in presets() else path
     for key, value in (overrides or {}).items():
         assign(config, key, value)
     loaded = EasyDict(plain_copy(config))
-    file, overridden = _origin(source) if path is None or source in presets() else (path, ())
     if file is not None:
         vars(loaded)["_origin"] = file, (*overridden, *(overrides or ()))  # an attribute that is not also a key
     return loaded
@@ -65,9 +69,11 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         raise UsageError(f"--set takes KEY=VALUE, such as seed=1 or env.stop_value=null, not {text!r}")
     value = re.sub(r"^\((.*)\)$", r"[\1]", value)
     try:
-        return key, formats.parse_yaml(value) if value[0] in "[{'\"" else unquoted_value(value)
+        if value[0] in "[{'\"":
+            return key, parse_yaml(os.fsencode(value), key)
+        return key, parse_scalar(value, key)
     except UsageError as error:
-        cause = re.sub(r"^line \d+[:,] |\n.*", "", str(error))
+        cause = re.sub(r"^line \d+[:,] |\n.*", "", str(error))  # there is only one line, and the message shows it
         raise UsageError(f"Cannot read the value in --set {text}: {cause}") from None
 
 
@@ -90,7 +96,7 @@ def _origin(config: object) -> tuple[Path | None, tuple[str, ...]]:
 
 def _copy_into(copy: dict[str, Any], section: Mapping[Any, Any], prefix: str) -> None:
     for key, value in section.items():
-        if isinstance(key, str) and _is_ours(prefix or key.partition(".")[0].strip()):
+        if isinstance(key, str) and not is_free_form(prefix or key.partition(".")[0].strip()):
             key, *inner = (name.strip() for name in key.split("."))
             for name in reversed(inner):
                 value = {name: value}
@@ -102,15 +108,17 @@ def _copy_into(copy: dict[str, Any], section: Mapping[Any, Any], prefix: str) ->
             _copy_into(copy[key], value, f"{prefix}{key}.")
         elif key in copy:
             raise UsageError(f"{prefix}{key} is given twice; keep one of them")
+        elif type(value) is list:
+            copy[key] = [_plain_item(item) for item in value]
         else:
             copy[key] = value
 
 
-def _is_ours(section: str) -> bool:
-    """Whether the keys in `section` are ours to interpret, unlike an env's arguments and the user's own sections."""
-    return section.partition(".")[0] in TOP_LEVEL_KEYS and not section.startswith(
-        ("env.kwargs.", "env.info_keys.", "trackers.")
-    )
+def _plain_item(item: Any) -> Any:
+    """Copy a list's item, such as a parameter group, with its mappings as dicts. Their keys stay as they are."""
+    if isinstance(item, Mapping):
+        return {key: _plain_item(value) for key, value in item.items()}
+    return [_plain_item(each) for each in item] if type(item) is list else item
 
 
 def _locate(name: str) -> Path:
@@ -129,34 +137,37 @@ def _locate(name: str) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() not in (*_PARSERS, ".py"):
+    suffix = path.suffix.lower()
+    if suffix not in (*_PARSERS, ".py"):
         raise UsageError(f"{path} is not a config file; its name should end in .yaml, .json, .toml or .py")
     try:
-        text = read_text(path)
-        config = _run(text, path) if path.suffix.lower() == ".py" else _parse(text, path)
-        if UNDECODABLE in text and UNDECODABLE in repr(config):
-            lines = (number for number, line in enumerate(text.split("\n"), 1) if UNDECODABLE in line.split("#")[0])
-            raise UsageError(f"line {next(lines, 1)}: it is not in UTF-8; save the file in that encoding")
-    except (OSError, UsageError) as error:
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise UsageError(f"it has {size:,} bytes, and the limit for a config is {MAX_BYTES:,}")
+        data = path.read_bytes()
+        if not data.strip():
+            raise UsageError(_EMPTY)
+        config = _run(path) if suffix == ".py" else _parse(data, suffix)
+    except RecursionError:
+        raise UsageError(f"Cannot read {path}: {TOO_DEEP}") from None
+    except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read {path}: {error}") from error.__cause__
     config.setdefault("exp_name", path.stem)
     return config
 
 
-def _parse(text: str, path: Path) -> dict[str, Any]:
-    config = _PARSERS[path.suffix.lower()](text)
+def _parse(data: bytes, suffix: str) -> dict[str, Any]:
+    config = _PARSERS[suffix](data)
     if config in (None, {}):
-        raise UsageError("it is empty; a config needs at least env.env_id and policy.type")
+        raise UsageError(_EMPTY)
     if not isinstance(config, dict):
         raise UsageError(f"it holds {config!r:.60} rather than keys with values, such as `seed: 1`")
     return plain_copy(config)
 
 
-def _run(text: str, path: Path) -> dict[str, Any]:
-    names = formats.run_python(text, path)
+def _run(path: Path) -> dict[str, Any]:
+    names = formats.run_python(path)
     if "main_config" not in names:
-        found = "defines no main_config" if text.strip() else "is empty"
-        raise UsageError(f"it {found}; assign the settings to the name main_config")
+        raise UsageError("it defines no main_config; assign the settings to that name")
     config = plain_copy(names["main_config"])
     if names.get("create_config"):
         create_config = plain_copy(names["create_config"])

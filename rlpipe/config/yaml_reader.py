@@ -1,142 +1,129 @@
-"""A YAML reader for configs that avoids PyYAML's pitfalls.
-
-`yaml.safe_load` keeps the last of two equal keys, takes `1e-4` for text, `010` for 8 and `1:30` for 90, and expands
-aliases without end. So PyYAML only parses here, and the values are built from its events.
-"""
+"""Read YAML 1.2 with ruamel.yaml, and refuse what is valid YAML but probably not what was meant."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
 
+from rlpipe.config.formats import not_utf8, syntax_error
+from rlpipe.config.keys import is_free_form
 from rlpipe.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import NUMBER_ADVICE
 
-_WORDS = {
-    **dict.fromkeys(["", "~", "null", "none"]),
-    **dict.fromkeys(["true", "yes", "on"], True),
-    **dict.fromkeys(["false", "no", "off"], False),
-    **{word: float(word.replace(".", "")) for word in (".inf", "+.inf", "-.inf", ".nan")},
-}
-_DIGITS = "[0-9]+(_[0-9]+)*"
-_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99}(_[0-9]{1,9}){0,30}|0x[0-9a-f]{1,99})")
-_FLOAT = re.compile(rf"[-+]?(({_DIGITS}\.({_DIGITS})?|\.{_DIGITS})(e[-+]?[0-9]+)?|{_DIGITS}e[-+]?[0-9]+)")
-_AMBIGUOUS = re.compile(r"[-+]?([0-9.]+(,[0-9.]+)+(e[-+]?[0-9]+)?|[1-9][0-9]{0,2}(\.000)+)")
-_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq", "python/tuple")}
+_TAG = "tag:yaml.org,2002:"
+_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false", "none": "null"}
+_AMBIGUOUS_NUMBER = re.compile(r"[-+]?([0-9.]+(,[0-9.]+)+([eE][-+]?[0-9]+)?|[1-9][0-9]{0,2}(\.000)+)")
 
 
-def unquoted_value(text: str) -> Any:
-    """What `text` means without quotes. Digits with a leading zero stay text, which a numeric setting still takes."""
-    word = text.lower()
-    if _AMBIGUOUS.fullmatch(word):
-        raise UsageError(f"{text} is ambiguous; {NUMBER_ADVICE}, or put text in quotes")
-    if _INTEGER.fullmatch(word):
-        return int(word, 0)
-    return float(word) if _FLOAT.fullmatch(word) else _WORDS.get(word, text)
-
-
-def read_yaml(text: str) -> Any:
-    """The one document in `text`, or None. Bad syntax raises `yaml.YAMLError`."""
-    return _Reader(text).document()
-
-
-class _Reader:
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._events = yaml.parse(text, yaml.SafeLoader)
-        self._anchors: dict[str, tuple[Any, int]] = {}  # a value, and how many values it holds
-        self._count = 0
-
-    def document(self) -> Any:
-        found = None
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent) and (value := self._value(event, ())) is not None:
-                if found is not None:
-                    raise _refusal(event, (), "a second document begins; remove the --- above it, or split the file")
-                found = value
-        return found
-
-    def _value(self, event: Any, keys: tuple[str, ...]) -> Any:
-        if len(keys) > MAX_DEPTH:
-            raise _refusal(event, (), TOO_DEEP)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise _refusal(event, keys, f"*{event.anchor} needs a complete &{event.anchor} above it")
-            value, count = self._anchors[event.anchor]
-            self._add(count, event)
-            return value
-        if event.tag and event.tag not in _TAGS:
-            raise _refusal(event, keys, f"a config holds plain values, not objects; remove the tag {event.tag}")
-        before = self._count
-        self._add(1, event)
-        if isinstance(event, yaml.MappingStartEvent):
-            value = self._mapping(keys)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = []
-            while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
-                value.append(self._value(item, (*keys, str(len(value)))))
-        else:
-            value = _scalar(event, keys)
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._count - before
-        return value
-
-    def _mapping(self, keys: tuple[str, ...]) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        lines: dict[str, int] = {}
-        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
-            key = self._key(event, keys)
-            if key in lines and key != "<<":
-                raise _refusal(event, (*keys, key), f"the key is repeated from line {lines[key]}; keep one of them")
-            lines[key] = _line(event)
-            value = self._value(next(self._events), (*keys, key))
-            if key != "<<":
-                own[key] = value
-                continue
-            for section in value if isinstance(value, list) else [value]:
-                if not isinstance(section, dict):
-                    raise _refusal(event, keys, "<< takes the alias of a section, or a list of them")
-                merged = section | merged
-        return merged | own
-
-    def _key(self, event: Any, keys: tuple[str, ...]) -> str:
-        start = event.start_mark.index
-        if not isinstance(event, yaml.ScalarEvent):
-            raise _refusal(event, keys, "a key should be a name, not a list, a section or an alias")
-        key: str = event.value
-        if event.style is None and re.match("[0-9]", key):
-            # Inside braces, `a: 0,99` parses as `a: 0` and a key 99.
-            if first := re.search("[-0-9.]+,$", self._text[max(0, start - 30) : start]):
-                raise _refusal(event, keys, f"{first[0]}{key} is ambiguous; {NUMBER_ADVICE}")
-            if key.isdigit():
-                raise _refusal(event, keys, f"a key should be a name, not the number {key}")
-        if event.style is None and key.startswith(("\u2018", "\u201c")):
-            raise _refusal(event, keys, f"{key} has curly quotes; use straight quotes")
-        if event.style is None and re.search("[:=]", key):
-            raise _refusal(event, keys, f"{key} is read as one key; write `key: value`, with a space after the colon")
-        return key
-
-    def _add(self, count: int, event: Any) -> None:
-        self._count += count
-        if self._count > MAX_VALUES:
-            raise _refusal(event, (), TOO_MANY)
-
-
-def _scalar(event: Any, keys: tuple[str, ...]) -> Any:
-    is_text = event.tag.endswith(":str") if event.tag else event.style is not None
-    if is_text:  # JSON escapes an emoji as two halves
-        return event.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+def parse_yaml(data: bytes, key: str = "") -> Any:
+    """Return the one document in `data`, or None. `key` is where in a config it belongs, if it is only a part."""
+    yaml = YAML(typ="safe", pure=True)
     try:
-        return unquoted_value(event.value)
-    except UsageError as error:
-        raise _refusal(event, keys, str(error)) from None
+        root = yaml.compose(data)
+        if root is None:
+            return None
+        for count, (path, node) in enumerate(_walk(root, key)):
+            if count > MAX_VALUES:
+                raise _refusal(node, path.partition(".")[0], TOO_MANY)
+            if isinstance(node, MappingNode):
+                _check_keys(node, path)
+            elif isinstance(node, ScalarNode) and node.style is None:
+                _check_unquoted(node, path)
+        return yaml.constructor.construct_document(root)
+    except MarkedYAMLError as error:
+        raise _syntax_error(error) from None
+    except ReaderError as error:
+        if error.encoding != "unicode":
+            raise not_utf8(data[: error.position]) from None
+        line = data.decode(yaml.reader.encoding)[: error.position].count("\n") + 1
+        cause = f"it has the control character U+{error.character:04X}; save the file as plain text in UTF-8"
+        raise UsageError(f"line {line}: {cause}") from None
+    except RecursionError:
+        raise UsageError(TOO_DEEP) from None
+    except UsageError:
+        raise
+    except (ValueError, LookupError, TypeError, AssertionError) as error:  # from `!!int x` or `%YAML 1.3`, for example
+        raise UsageError(f"a tag, directive or number is not valid: {error}") from None
 
 
-def _line(event: Any) -> int:
-    return int(event.start_mark.line) + 1
+def parse_scalar(text: str, key: str) -> Any:
+    """Return what `text` means as one unquoted value at `key`. Characters such as `#` and `:` are part of it."""
+    yaml = YAML(typ="safe", pure=True)
+    node = ScalarNode(yaml.resolver.resolve(ScalarNode, text, (True, False)), text)
+    _check_unquoted(node, key)
+    try:
+        return yaml.constructor.construct_document(node)
+    except (MarkedYAMLError, ValueError, LookupError):  # such as `*` and `-_`, which only look like YAML
+        return text
 
 
-def _refusal(event: Any, keys: tuple[str, ...], cause: str) -> UsageError:
-    return UsageError(f"line {_line(event)}{', ' * bool(keys)}{'.'.join(keys)}: {cause}")
+def _walk(node: Node, path: str, depth: int = 0) -> Iterator[tuple[str, Node]]:
+    """Yield every value with its dotted key. An alias is visited at each use."""
+    if depth > MAX_DEPTH:
+        raise _refusal(node, "", TOO_DEEP)
+    yield path, node
+    prefix = f"{path}." if path else ""
+    if isinstance(node, MappingNode):
+        for key, value in node.value:
+            yield from _walk(value, path if key.value == "<<" else prefix + key.value, depth + 1)
+    elif isinstance(node, SequenceNode):
+        for index, item in enumerate(node.value):
+            yield from _walk(item, f"{prefix}{index}", depth + 1)
+
+
+def _check_keys(section: MappingNode, path: str) -> None:
+    seen = set()
+    for key, _ in section.value:
+        if not isinstance(key, ScalarNode):
+            raise _refusal(key, path, "a key should be a name, not a list or a section")
+        if key.value in seen:  # ruamel.yaml does not check a section that has a `<<`
+            raise _refusal(key, path, f"the key {key.value} is repeated; keep one of them")
+        seen.add(key.value)
+        if key.style is not None or key.value == "<<":
+            continue
+        if key.tag in (_TAG + "int", _TAG + "float"):  # `{a: 0,99}` is `a: 0` and a key 99
+            raise _refusal(key, path, f"a key should be a name, not the number {key.value}; {NUMBER_ADVICE}")
+        if re.search("[:=\u2018\u201c]", key.value) or not key.value.isprintable():
+            fix = "write `key: value`, with plain spaces and straight quotes"
+            raise _refusal(key, path, f"{key.value!r} is read as one key; {fix}")
+        key.tag = _TAG + "str"
+
+
+def _check_unquoted(node: ScalarNode, path: str) -> None:
+    """Refuse an ambiguous value, and retag the few that a config reads otherwise than ruamel.yaml does."""
+    text = node.value
+    if _AMBIGUOUS_NUMBER.fullmatch(text):
+        raise _refusal(node, path, f"{text} is ambiguous; {NUMBER_ADVICE}, or put text in quotes")
+    if not text.replace("\n", "").isprintable():
+        raise _refusal(node, path, f"{text!r} has an invisible character; delete that, or put the text in quotes")
+    if text == "None":
+        node.tag = _TAG + "null"
+    elif text.lower() in _WORDS and not text.isupper():  # in capitals it is a code, as in `country: NO`
+        meaning = _WORDS[text.lower()]
+        if is_free_form(path):  # no type says which is meant, and the text "no" would count as true
+            raise _refusal(node, path, f'{text} is ambiguous; write {meaning}, or "{text}" in quotes for the text')
+        node.tag = _TAG + ("null" if meaning == "null" else "bool")
+    elif node.tag == _TAG + "timestamp" or re.fullmatch("0[0-9]+|=", text):
+        node.tag = _TAG + "str"  # a date or `007` is a name; a numeric setting still takes the digits
+
+
+def _syntax_error(error: MarkedYAMLError) -> UsageError:
+    mark = error.problem_mark or error.context_mark
+    problem = error.problem
+    if error.context_mark and error.context_mark.line != mark.line:
+        problem = f"{error.context} from line {error.context_mark.line + 1}, {problem}"
+    if problem.startswith("mapping values"):
+        problem += "; check the indentation, and that the line above is `key: value` with a space after the colon"
+    lines = (mark.buffer or "").rstrip("\0").splitlines()
+    return syntax_error(lines, mark.line + 1, problem)
+
+
+def _refusal(node: Node, path: str, cause: str) -> UsageError:
+    if node.start_mark is None:
+        return UsageError(cause)
+    line = f"line {node.start_mark.line + 1}"
+    return UsageError(f"{line}, {path}: {cause}" if path else f"{line}: {cause}")

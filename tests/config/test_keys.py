@@ -40,8 +40,15 @@ def test_known_keys_with_no_bearing_are_ignored_in_silence(caplog):
     [
         ("policy.collect.unroll_len", 8, "policy.collect.unroll_len is 8, but this algorithm supports only 1"),
         ("policy.learn.bacth_size", 8, "did you mean policy.learn.batch_size?"),
+        ("policy.learn.optimiser", "sgd", "did you mean policy.learn.optimizer?"),
+        ("policy.init_form", "runs/expert", "did you mean policy.init_from?"),
+        ("policy.devise", "cuda", "did you mean policy.device?"),
+        ("device", "cuda", "wrong section; move it to policy.device"),
+        ("learn", {"batch_size": 8}, "wrong section; move it to policy.learn"),
+        ("kwargs", {"size": 8}, "wrong section; move it to env.kwargs"),
         ("policy.lern", {}, "did you mean policy.learn?"),
         ("policy.model.duelling", True, "did you mean policy.model.dueling?"),
+        ("policy.model.action_shpae", 2, "did you mean policy.model.action_shape?"),
         ("env.stop_val", 3, "did you mean env.stop_value?"),
         ("evn", {"env_id": "CartPole-v1"}, "did you mean env?"),
         ("metric", {"every_steps": 5}, "did you mean metrics?"),
@@ -86,6 +93,12 @@ def test_other_keys_under_env_or_policy_are_kept_with_one_warning(caplog):
     cfg = compiled({"env.difficulty": 2, "policy.learn.curiosity": 0.5})
     assert (cfg.env.difficulty, cfg.policy.learn.curiosity) == (2, 0.5)
     assert caplog.messages == ["rlpipe does not use these settings: env.difficulty, policy.learn.curiosity"]
+
+
+@pytest.mark.parametrize("key", ["policy.lr", "policy.weight", "policy.learn.learning_rate_actor"])
+def test_a_key_that_only_resembles_a_setting_is_not_taken_for_a_typo(key, caplog):
+    compiled({key: 1})
+    assert caplog.messages == [f"rlpipe does not use these settings: {key}"]
 
 
 @pytest.mark.parametrize("name", ["curiosity", "rnd", "ens", "sweep", "speed", "metric", "optimizer", "encoder"])

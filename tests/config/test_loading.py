@@ -3,6 +3,7 @@
 import codecs
 import json
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -11,8 +12,8 @@ import yaml
 from rlpipe import UsageError
 from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
-from rlpipe.config.dump import as_yaml
-from rlpipe.config.loading import parse_assignment
+from rlpipe.config.dump import as_data, as_yaml, flattened
+from rlpipe.config.loading import parse_assignment, plain_copy
 
 
 @pytest.mark.parametrize("name", ["cartpole_dqn", "cartpole_ppo", "cartpole_ppg", "pendulum_ppo"])
@@ -35,30 +36,28 @@ TYPED = {
     ".yaml": """# Größe
 ---
 exp_name: é
-max_env_step: 1e6\t# a tab before a comment
-env: {stop_value: None, kwargs: {wind: 1e-4, slippery: no}}
+max_env_step: 1e6  # a count
+env: {stop_value: None, kwargs: {wind: 1e-4, slippery: False}}
 policy:
-  type:\u00a0PPO
-\u00a0\u00a0cuda:\tTrue
+  type: PPO
+  cuda: yes
   collect:
   learn:
     <<: [{batch_size: "64"}, {batch_size: 1, learning_rate: 1}]
     learning_rate: 1E-4
 policy.learn.lr_schedule: Linear
----
 """,
-    ".json": """{\t// a "comment
-\t"exp_name": "é", "max_env_step": 1_000_000, /* and
-\tanother */ "env": {"stop_value": null, "kwargs": {"wind": 1e-4, "slippery": False}},
-\t"policy": {"type": "\uff30\uff30\uff2f", "cuda": True, learn: {"batch_size":"64", 'learning_rate': 1e-4,
-\t"lr_schedule": "LINEAR",},},
+    ".json": """{
+\t"exp_name": "é", "max_env_step": 1e6, "env": {"stop_value": null, "kwargs": {"wind": 1e-4, "slippery": false}},
+\t"policy": {"type": "\uff30\uff30\uff2f", "cuda": true, "learn": {"batch_size":"64", "learning_rate": 1e-4,
+\t"lr_schedule": "LINEAR"}}
 }""",
     ".toml": """exp_name = "é"
 max_env_step = 1e6
-env = {stop_value = "null", kwargs = {wind = 1e-4, slippery = False}}
+env = {stop_value = "null", kwargs = {wind = 1e-4, slippery = false}}
 [policy]
 type = "PPO"
-cuda = True
+cuda = true
 learn = {batch_size = "64", learning_rate = "1e-4", lr_schedule = " linear "}
 """,
     ".py": """import numpy as np
@@ -69,24 +68,54 @@ create_config = dict(policy=dict(type="PPO"))
 assert __name__ != "__main__"
 """,
 }
-SAVED = {
-    "utf-8": str.encode,
-    "byte-order mark": lambda text: text.encode("utf-8-sig"),
-    "notepad's unicode": lambda text: codecs.BOM_UTF16_LE + text.replace("\n", "\r\n").encode("utf-16-le"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
-    "old mac": lambda text: text.replace("\n", "\r").encode(),
-    "code fence": lambda text: f"```config\n{text}\n```\n".encode(),
-}
+
+
+def as_utf16(text):
+    """As Notepad's "Unicode" and PowerShell's `>` save text."""
+    return codecs.BOM_UTF16_LE + text.replace("\n", "\r\n").encode("utf-16-le")
 
 
 @pytest.mark.parametrize("suffix", TYPED)
-def test_every_format_and_encoding_gives_the_same_config(suffix):
+def test_every_format_gives_the_same_config(suffix):
     path = Path("mes données (2)", f"配置{suffix.upper()}")
     path.parent.mkdir()
-    for way, save in SAVED.items():
-        path.write_bytes(save(TYPED[suffix]))
-        assert repr(compile_config(load_config(path))) == repr(compile_config(MEANT)), way
+    text = TYPED[suffix]
+    saved = [text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig")]
+    if suffix in (".yaml", ".json"):
+        saved.append(as_utf16(text))
+    for data in saved:
+        path.write_bytes(data)
+        assert repr(compile_config(load_config(path))) == repr(compile_config(MEANT)), data[:8]
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("NO", "NO"),
+        ('"off"', "off"),
+        ("007", "007"),
+        ("2024-01-01", "2024-01-01"),
+        ("1e-4", 1e-4),
+        ("1_000", 1000),
+        ("True", True),
+        ("None", None),
+        ("[null, a]", [None, "a"]),
+    ],
+)
+def test_an_argument_of_an_env_is_read_as_typed(text, value):
+    Path("a.yaml").write_text(f"env:\n  kwargs:\n    x: {text}")
+    assert repr(load_config("a.yaml").env.kwargs.x) == repr(value)
+    assert repr(parse_assignment(f"env.kwargs.x={text}")[1]) == repr(value)
+
+
+@pytest.mark.parametrize(("word", "meaning"), [("yes", True), ("No", False), ("off", False), ("none", None)])
+def test_a_word_for_a_boolean_or_null_is_refused_only_where_it_could_be_text(word, meaning):
+    assert parse_assignment(f"policy.cuda={word}")[1] is meaning
+    free_form = ["env.kwargs.x", "policy.learn.optimizer_kwargs.x", "mine", "mine.x"]
+    assignments = [f"{key}={word}" for key in free_form] + [f"env.wrappers=[{{Mine: {{x: {word}}}}}]"]
+    for text in assignments:
+        with pytest.raises(UsageError, match=f'{word} is ambiguous; write {json.dumps(meaning)}, or "{word}"'):
+            parse_assignment(text)
 
 
 def test_assignments_give_that_config_too():
@@ -98,7 +127,14 @@ def test_assignments_give_that_config_too():
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("run #2: a=b", "run #2: a=b"), (r"C:\runs", r"C:\runs"), ("(64, 32)", [64, 32]), ("1:30", "1:30"), ("-.5", -0.5)],
+    [
+        ("run #2: a=b", "run #2: a=b"),
+        (r"C:\runs", r"C:\runs"),
+        ("(64, 32)", [64, 32]),
+        ("1:30", "1:30"),
+        ("-.5", -0.5),
+        ("*", "*"),
+    ],
 )
 def test_an_assigned_value_is_taken_whole(text, value):
     assert parse_assignment(f"key={text}") == ("key", value)
@@ -136,10 +172,22 @@ def test_dots_stay_in_keys_that_are_not_ours():
     assert load_config(given) == given
 
 
-def test_another_encoding_is_harmless_in_a_comment_or_when_declared():
-    Path("a.yaml").write_bytes("seed: 1  # Größe".encode("cp1252"))
+def test_a_python_file_may_declare_its_encoding():
     Path("a.py").write_bytes("# coding: gbk\nmain_config = {'exp_name': '配置'}".encode("gbk"))
-    assert (load_config("a.yaml").seed, load_config("a.py").exp_name) == (1, "配置")
+    assert load_config("a.py").exp_name == "配置"
+
+
+def test_a_function_in_a_python_file_keeps_its_globals():
+    Path("a.py").write_text("SIZE = 4\nmain_config = {'mine': lambda: SIZE}")
+    assert load_config("a.py").mine() == 4
+
+
+def test_any_mapping_is_copied_and_written_as_a_dict_is():
+    group = {"match": "actor", "scale": 2}
+    given = MappingProxyType({"mine": MappingProxyType({"groups": [MappingProxyType(group)]})})
+    for plain in (plain_copy(given), as_data(given)):
+        assert repr(plain) == repr({"mine": {"groups": [group]}})
+    assert repr(flattened(given)) == repr({"mine.groups": [group]})
 
 
 def test_a_python_file_imports_its_neighbours(monkeypatch):
@@ -158,38 +206,61 @@ def test_what_is_written_reads_back_the_same():
     assert load_config("a.yaml") == load_config("a.json") == yaml.safe_load(as_yaml(given)) == given
 
 
+STORED = sorted(Path(__file__).parents[1].glob("run/format1/**/config.yaml"))
+
+
+def test_stored_configs_read_as_their_writer_pyyaml_meant_them():
+    assert STORED
+    for path in STORED:
+        assert repr(plain_copy(load_config(path))) == repr(yaml.safe_load(path.read_bytes())), path
+
+
 BAD = [
-    ("a.yaml", "policy:\n  nstep: 1\n  nstep: 3", "line 3, policy.nstep: the key is repeated from line 2"),
+    ("a.yaml", "policy:\n  nstep: 1\n  nstep: 3", "line 3, policy: the key nstep is repeated"),
+    ("a.yaml", "policy:\n  <<: {a: 1}\n  nstep: 1\n  nstep: 3", "line 4, policy: the key nstep is repeated"),
     ("a.yaml", "policy: {nstep: 1}\npolicy.nstep: 3", "policy.nstep is given twice"),
     ("a.yaml", "policy:\n  discount_factor: 0,99", "line 2, policy.discount_factor: 0,99 is ambiguous"),
-    ("a.yaml", "policy: {discount_factor: 0,99}", "line 1, policy: 0,99 is ambiguous"),
+    ("a.yaml", "policy: {discount_factor: 0,99}", "line 1, policy: a key should be a name, not the number 99; write"),
     ("a.yaml", "max_env_step: 100.000", "100.000 is ambiguous"),
-    ("a.yaml", "env: {stop_value:3}", "line 1, env: stop_value:3 is read as one key"),
-    ("a.yaml", "seed:3\nenv: {}", "line 1: write `key: value`"),
-    ("a.yaml", "policy:\n  type: dqn\n   nstep: 3", "line 3: no key can start here; check the indentation"),
-    ("a.yaml", "policy:\n\ttype: dqn", "line 2: YAML takes no tabs"),
-    ("a.yaml", "seed: 1\nexp_name\uff1a a\nenv: {}", "line 2: it has a full-width character"),
+    ("a.yaml", "env:\n  kwargs: {slippery: no}", "line 2, env.kwargs.slippery: no is ambiguous; write false"),
+    ("a.yaml", "env: {stop_value:3}", "line 1, env: 'stop_value:3' is read as one key"),
+    ("a.yaml", "env:\n\u00a0\u00a0size: 3", r"line 2: '\xa0\xa0size' is read as one key"),
+    ("a.yaml", "mine: \u200b3", r"line 1, mine: '\u200b3' has an invisible character"),
+    ("a.yaml", "seed:3\nenv: {}", "the line above is `key: value` with a space after the colon"),
+    ("a.yaml", "policy:\n  type: dqn\n   nstep: 3", "line 3: mapping values are not allowed here; check the indent"),
+    ("a.yaml", "policy:\n\ttype: dqn", r"line 2: found character '\t'"),
+    ("a.yaml", "seed: 1\nexp_name\uff1a a\nenv: {}", "from line 2, could not find expected ':'"),
+    ("a.yaml", "```yaml\nseed: 1\n```", "line 1: found character '`'"),
     ("a.yaml", 'exp_name: "C:\\Users"', "a backslash is an escape"),
-    ("a.yaml", "seed: 1\n---\nseed: 2", "line 3: a second document"),
-    ("a.yaml", "seed: 1\nenv: \x1b", "line 2: it has the control character U+001B"),
+    ("a.yaml", "seed: 1\n---\nseed: 2", "line 2: expected a single document"),
+    ("a.yaml", "éé: é\nenv: \x1b", "line 2: it has the control character U+001B"),
     ("a.yaml", "env: [", "line 1: expected"),
-    ("a.yaml", "env: &a {b: *a}", "*a needs a complete &a above it"),
-    ("a.yaml", "env: !!python/object:easydict.EasyDict {}", "plain values, not objects"),
+    ("a.yaml", "env: *a", "line 1: found undefined alias 'a'"),
+    ("a.yaml", "env: !!python/object:easydict.EasyDict {}", "line 1: could not determine a constructor for the tag"),
+    ("a.yaml", "env: !!bool maybe", "a tag, directive or number is not valid"),
+    ("a.yaml", "%YAML 1.3\n---\nseed: 1", "a tag, directive or number is not valid"),
     ("a.yaml", "env: {1: 2}", "not the number 1"),
+    ("a.yaml", "env: {[a]: 2}", "not a list or a section"),
     ("a.yaml", "env: {items: 2}", "cannot be called 'env.items'"),
     ("a.yaml", "- seed", "it holds ['seed'] rather than keys"),
-    ("a.yaml", "seed: 1\nexp_name: é".encode("cp1252"), "line 2: it is not in UTF-8"),
-    ("a.yaml", b"PK\3\4\0\0", "it is not text"),
-    ("a.json", '{"env": {\n"a": 1,\n"a": 2}}', "line 3, env.a: the key is repeated from line 2"),
-    ("a.json", '{"a": 0,99}', "0,99 is ambiguous"),
-    ("a.json", '{"a": 1\n"b": 2}', "line 2: expected ',' or '}'"),
+    ("a.yaml", "# only a comment", "is empty"),
+    ("a.yaml", "seed: 1\nexp_name: é # ".encode("cp1252"), "line 2: it is not in UTF-8"),
+    ("a.yaml", "seed: 1".encode("utf-16-be"), "save the file as plain text in UTF-8"),
+    ("a.yaml", b"PK\3\4\0\0", "save the file as plain text in UTF-8"),
+    ("a.json", '{"env": {\n"a": 1,\n"a": 2}}', "the key a is repeated, as 1 and 2"),
+    ("a.json", '{"a": 0,99}', "write decimals as 0.99"),
+    ("a.json", '{"a": 1\n"b": 2}', "line 2: Expecting ',' delimiter"),
+    ("a.json", '{"a": 1 // one\n}', "JSON has no comments"),
     ("a.json", "{\u201cseed\u201d: 1}", "straight quotes"),
-    ("a.toml", "seed = 1\nseed = 2", "line 2: the key is repeated"),
-    ("a.toml", "seed = 1\na = 0,99\n", "line 2: write decimals as 0.99"),
-    ("a.toml", "type = ppo", "line 1: text needs quotes"),
-    ("a.py", "main_config = {'seed': 1,\n'seed': 2}", "line 2, seed: the key is repeated from line 1"),
+    ("a.json", '{\n"exp_name": "é"}'.encode("cp1252"), "line 2: it is not in UTF-8"),
+    ("a.toml", "seed = 1\nseed = 2", "line 2: Cannot overwrite a value"),
+    ("a.toml", "seed = 1\na = 0,99\n", "write decimals as 0.99"),
+    ("a.toml", "type = ppo", "line 1: Invalid value (TOML has true and false in lower case, text in quotes"),
+    ("a.toml", as_utf16("seed = 1"), "line 1: it is not in UTF-8"),
+    ("a.py", as_utf16("main_config = {}"), "save the file as plain text in UTF-8"),
+    ("a.py", "main_config = {'seed': 1,\n'seed': 2}", "line 2: the key seed is repeated"),
     ("a.py", "main_config = dict(seed=1,\nseed=2)", "line 2: keyword argument repeated: seed"),
-    ("a.py", "main_config = dict(a=0,99)", "line 1: write decimals as 0.99"),
+    ("a.py", "main_config = dict(a=0,99)", "write decimals as 0.99"),
     ("a.py", "\n1 / 0", "line 2: it raised ZeroDivisionError"),
     ("a.py", "raise SystemExit", "line 1: it raised SystemExit"),
     ("a.py", "cfg = {}", "defines no main_config"),
@@ -198,9 +269,12 @@ BAD = [
     ("a.txt", "", "should end in .yaml"),
 ]
 BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28))
+MERGE_BOMB = "a0: &a0 {b: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(28))
 TOO_LARGE = [
     ("a.yaml", "#" * 2**20 + "\n", "it has 1,048,577 bytes, and the limit for a config is 1,048,576"),
-    ("a.yaml", BOMB, "line 13: there are more than 20,000 values"),
+    ("a.yaml", BOMB, "a12: there are more than 20,000 values"),
+    ("a.yaml", MERGE_BOMB, "there are more than 20,000 values"),
+    ("a.yaml", "env: &a {b: *a}", "more than 32 deep"),
     ("a.yaml", f"a: &a {'x' * 2000}\nb: [{'*a, ' * 600}]", "more than 1,048,576 characters"),
     ("a.json", json.dumps({"a": [0] * 20_000}), "under a, there are more than 20,000 values"),
     ("a.yaml", "a: " + "[" * 5000, "more than 32 deep"),

@@ -1,0 +1,47 @@
+"""Suggestions for misspelt config keys and keyword arguments."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Iterable
+
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.settings import folded
+
+
+def nearest(name: str, known: Iterable[str], max_changes: int = 2) -> str | None:
+    """Return the known name that `name` is probably a typo of, or None.
+
+    At most `max_changes` letters may differ. Long names such as `learning_rate_actor` and `learning_rate` are
+    similar without one being a typo of the other.
+    """
+    typed = folded(name)
+    names = {each.lower(): each for each in known}
+    changes = {match: _changed_letters(typed, match) for match in difflib.get_close_matches(typed, names, cutoff=0.65)}
+    best = min(changes, key=lambda match: changes[match], default=None)
+    return names[best] if best is not None and changes[best] <= max_changes else None
+
+
+def _changed_letters(a: str, b: str) -> int:
+    opcodes = difflib.SequenceMatcher(None, a, b).get_opcodes()
+    return sum(max(i2 - i1, j2 - j1) for tag, i1, i2, j1, j2 in opcodes if tag != "equal")
+
+
+def check_keywords(
+    function: Callable[..., object], given: Iterable[str], options: Iterable[str], settings: Collection[str] = ()
+) -> None:
+    """Raise `UsageError` if a name in `given` is neither a parameter of `function` nor in `options`.
+
+    `settings` are dotted config keys, for suggesting that the name belongs in `overrides`.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    known = [*(each.name for each in parameters if each.kind is not each.VAR_KEYWORD), *options]
+    for name in given:
+        if name in known:
+            continue
+        if near := nearest(name, known):
+            fix = f"did you mean {near}?"
+        elif keys := [key for key in settings if key == name or key.endswith(f".{name}")]:
+            fix = f"move it to overrides, as {' or '.join(keys)}"
+        else:
+            fix = f"it takes {', '.join(known)}"
+        raise UsageError(f"{name} is not a keyword of {function.__name__}(); {fix}")
