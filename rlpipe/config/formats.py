@@ -14,8 +14,13 @@ from rlpipe.config.limits import MAX_DEPTH, TOO_DEEP
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import NUMBER_ADVICE
 
+ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u2060\u3000\ufeff]"
+"""Matches the no-break, wide and zero-width spaces that come with text copied from a web page."""
+
 # Advice for a line that a parser refused, by what the line contains.
 _ADVICE = {
+    ODD_SPACE: "it has a no-break or invisible space, so retype its spaces",
+    "^```": "delete the Markdown code fence",
     "[\u2018\u2019\u201c\u201d]": "use straight quotes rather than curly ones",
     r'"[A-Za-z]:\\': "in double quotes a backslash is an escape, so write the path with /",
     r"[:=] *-?[0-9]+,[0-9]": NUMBER_ADVICE,
@@ -78,11 +83,11 @@ def run_python(path: Path) -> dict[str, Any]:
 
 def syntax_error(lines: list[str], number: int, problem: str) -> UsageError:
     """Build the error for a parser's `problem` on line `number`, with that line and advice on common mistakes."""
-    line = lines[number - 1].strip()[:100] if number <= len(lines) else ""
+    line = lines[number - 1][:100] if number <= len(lines) else ""
     if "\0" in line:
         return UsageError(f"line {number}: it has null bytes; save the file as plain text in UTF-8")
     advice = [text for pattern, text in _ADVICE.items() if re.search(pattern, line)]
-    return UsageError(f"line {number}: {'; '.join([problem, *advice])}\n    {line}".rstrip())
+    return UsageError(f"line {number}: {'; '.join([problem, *advice])}\n    {line.strip()}".rstrip())
 
 
 def not_utf8(before: bytes) -> UsageError:

@@ -7,7 +7,7 @@ from typing import Any
 from rlpipe.config.ding import keys as ding_keys
 from rlpipe.config.schema import TOP_LEVEL_KEYS
 from rlpipe.utils.settings import Settings, folded
-from rlpipe.utils.spelling import nearest
+from rlpipe.utils.spelling import keys_named, nearest
 
 
 @dataclass
@@ -91,8 +91,7 @@ def _is_top_level_typo(key: str, value: Any, near: str, schema: type[Settings]) 
 def _right_places(path: str, value: Any, known: list[str]) -> list[str]:
     """The settings that have the same name as the unknown key `path`, in other sections."""
     prefix, _, key = path.rpartition(".")
-    # RND's keys, such as `weight` and `batch_size`, are common names and seldom the ones meant.
-    places = [each for each in known if each.rpartition(".")[2] == key and ".rnd_exploration." not in each]
+    places = keys_named(key, known)
     if not prefix and isinstance(value, dict) and not key.endswith("kwargs"):
         # The user's own section may share its name with a single setting, such as `optimizer`.
         sections = {each.rpartition(".")[0] for each in known}

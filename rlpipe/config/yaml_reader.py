@@ -8,7 +8,7 @@ from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from rlpipe.config.formats import not_utf8, syntax_error
+from rlpipe.config.formats import ODD_SPACE, not_utf8, syntax_error
 from rlpipe.config.keys import is_free_form
 from rlpipe.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
 from rlpipe.utils.errors import UsageError
@@ -87,7 +87,7 @@ def _check_keys(section: MappingNode, path: str) -> None:
             continue
         if key.tag in (_TAG + "int", _TAG + "float"):  # `{a: 0,99}` is `a: 0` and a key 99
             raise _refusal(key, path, f"a key should be a name, not the number {key.value}; {NUMBER_ADVICE}")
-        if re.search("[:=\u2018\u201c]", key.value) or not key.value.isprintable():
+        if re.search("[:=\u2018\u201c]", key.value) or re.search(ODD_SPACE, key.value):
             fix = "write `key: value`, with plain spaces and straight quotes"
             raise _refusal(key, path, f"{key.value!r} is read as one key; {fix}")
         key.tag = _TAG + "str"
@@ -98,8 +98,8 @@ def _check_unquoted(node: ScalarNode, path: str) -> None:
     text = node.value
     if _AMBIGUOUS_NUMBER.fullmatch(text):
         raise _refusal(node, path, f"{text} is ambiguous; {NUMBER_ADVICE}, or put text in quotes")
-    if not text.replace("\n", "").isprintable():
-        raise _refusal(node, path, f"{text!r} has an invisible character; delete that, or put the text in quotes")
+    if re.search(ODD_SPACE, text):
+        raise _refusal(node, path, f"{text!r} has a no-break or invisible space; retype it, or put the text in quotes")
     if text == "None":
         node.tag = _TAG + "null"
     elif text.lower() in _WORDS and not text.isupper():  # in capitals it is a code, as in `country: NO`
@@ -117,7 +117,7 @@ def _syntax_error(error: MarkedYAMLError) -> UsageError:
     if error.context_mark and error.context_mark.line != mark.line:
         problem = f"{error.context} from line {error.context_mark.line + 1}, {problem}"
     if problem.startswith("mapping values"):
-        problem += "; check the indentation, and that the line above is `key: value` with a space after the colon"
+        problem += "; check the indentation, and that the line above is `key: value` with a plain space after the colon"
     lines = (mark.buffer or "").rstrip("\0").splitlines()
     return syntax_error(lines, mark.line + 1, problem)
 

@@ -26,6 +26,11 @@ def _changed_letters(a: str, b: str) -> int:
     return sum(max(i2 - i1, j2 - j1) for tag, i1, i2, j1, j2 in opcodes if tag != "equal")
 
 
+def keys_named(name: str, keys: Iterable[str]) -> list[str]:
+    """Return the dotted keys that end in `name`. RND's are left out: `weight` or `batch_size` seldom means those."""
+    return [key for key in keys if key.rpartition(".")[2] == name and ".rnd_exploration." not in key]
+
+
 def check_keywords(
     function: Callable[..., object], given: Iterable[str], options: Iterable[str], settings: Collection[str] = ()
 ) -> None:
@@ -40,7 +45,7 @@ def check_keywords(
             continue
         if near := nearest(name, known):
             fix = f"did you mean {near}?"
-        elif keys := [key for key in settings if key == name or key.endswith(f".{name}")]:
+        elif keys := keys_named(name, settings):
             fix = f"move it to overrides, as {' or '.join(keys)}"
         else:
             fix = f"it takes {', '.join(known)}"

@@ -94,6 +94,7 @@ def test_every_format_gives_the_same_config(suffix):
         ("NO", "NO"),
         ('"off"', "off"),
         ("007", "007"),
+        ("👩\u200d🎨", "👩\u200d🎨"),
         ("2024-01-01", "2024-01-01"),
         ("1e-4", 1e-4),
         ("1_000", 1000),
@@ -103,7 +104,7 @@ def test_every_format_gives_the_same_config(suffix):
     ],
 )
 def test_an_argument_of_an_env_is_read_as_typed(text, value):
-    Path("a.yaml").write_text(f"env:\n  kwargs:\n    x: {text}")
+    Path("a.yaml").write_text(f"env:\n  kwargs:\n    x: {text}", encoding="utf-8")
     assert repr(load_config("a.yaml").env.kwargs.x) == repr(value)
     assert repr(parse_assignment(f"env.kwargs.x={text}")[1]) == repr(value)
 
@@ -225,12 +226,12 @@ BAD = [
     ("a.yaml", "env:\n  kwargs: {slippery: no}", "line 2, env.kwargs.slippery: no is ambiguous; write false"),
     ("a.yaml", "env: {stop_value:3}", "line 1, env: 'stop_value:3' is read as one key"),
     ("a.yaml", "env:\n\u00a0\u00a0size: 3", r"line 2: '\xa0\xa0size' is read as one key"),
-    ("a.yaml", "mine: \u200b3", r"line 1, mine: '\u200b3' has an invisible character"),
-    ("a.yaml", "seed:3\nenv: {}", "the line above is `key: value` with a space after the colon"),
+    ("a.yaml", "mine: \u200b3", r"line 1, mine: '\u200b3' has a no-break or invisible space"),
+    ("a.yaml", "seed:3\nenv: {}", "the line above is `key: value` with a plain space after the colon"),
     ("a.yaml", "policy:\n  type: dqn\n   nstep: 3", "line 3: mapping values are not allowed here; check the indent"),
     ("a.yaml", "policy:\n\ttype: dqn", r"line 2: found character '\t'"),
     ("a.yaml", "seed: 1\nexp_name\uff1a a\nenv: {}", "from line 2, could not find expected ':'"),
-    ("a.yaml", "```yaml\nseed: 1\n```", "line 1: found character '`'"),
+    ("a.yaml", "```yaml\nseed: 1\n```", "delete the Markdown code fence"),
     ("a.yaml", 'exp_name: "C:\\Users"', "a backslash is an escape"),
     ("a.yaml", "seed: 1\n---\nseed: 2", "line 2: expected a single document"),
     ("a.yaml", "éé: é\nenv: \x1b", "line 2: it has the control character U+001B"),
@@ -255,6 +256,7 @@ BAD = [
     ("a.json", '{\n"exp_name": "é"}'.encode("cp1252"), "line 2: it is not in UTF-8"),
     ("a.toml", "seed = 1\nseed = 2", "line 2: Cannot overwrite a value"),
     ("a.toml", "seed = 1\na = 0,99\n", "write decimals as 0.99"),
+    ("a.toml", "seed =\u00a01", "it has a no-break or invisible space"),
     ("a.toml", "type = ppo", "line 1: Invalid value (TOML has true and false in lower case, text in quotes"),
     ("a.toml", as_utf16("seed = 1"), "line 1: it is not in UTF-8"),
     ("a.py", as_utf16("main_config = {}"), "save the file as plain text in UTF-8"),
