@@ -14,26 +14,28 @@ SLOW = {*TRAIN_TO_A_SCORE, "bit_flipping"}
 def single_process_examples():
     for path in sorted(EXAMPLES.glob("*.py")):
         if not path.stem.endswith(("_distributed", "_ddp", "a2c")):
-            yield pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW))
+            yield pytest.param(path, id=path.stem, marks=pytest.mark.slow if path.stem in SLOW else ())
 
 
 @pytest.mark.parametrize("path", list(single_process_examples()))
-def test_an_example_runs_to_its_end(path, monkeypatch):
+def test_an_example_trains_one_run_to_its_end(path, monkeypatch):
     monkeypatch.setattr("sys.argv", [str(path)])
     runpy.run_path(str(path), run_name="__main__")
 
-    runs = [Run(summary.parent) for summary in Path().rglob("summary.json")]
-    assert {run.summary["status"] for run in runs} <= {"solved", "finished"}
+    (run,) = [Run(summary.parent) for summary in Path().rglob("summary.json")]
+    assert run.summary["status"] in ("solved", "finished")
+    assert run.summary["env_step"] > 0
+    assert run.summary["train_iter"] > 0
     if path.stem in TRAIN_TO_A_SCORE:
-        assert [run.summary["status"] for run in runs] == ["solved"]
-        assert mean_return(runs[0]) > 150
+        assert run.summary["status"] == "solved"
+        assert mean_return(run) > 150
     if path.stem == "bit_flipping":
-        assert [row for row in runs[0].metrics if "eval_return" in row][-1]["eval_info/is_success"] > 0.9
+        assert [row for row in run.metrics if "eval_return" in row][-1]["eval_info/is_success"] > 0.9
     if path.stem == "own_env":
-        assert [row for row in runs[0].metrics if "eval_return" in row][-1]["eval_info/is_success"] == 1
+        assert [row for row in run.metrics if "eval_return" in row][-1]["eval_info/is_success"] == 1
     if path.stem == "self_play":
-        assert runs[0].summary["train_iter"] == 5 * runs[0].summary["env_step"] // 256, "only the player learns"
-        assert sum(row["episode_return/player"] for row in runs[0].metrics) > 0
+        assert run.summary["train_iter"] == 5 * run.summary["env_step"] // 256, "only the player learns"
+        assert sum(row["episode_return/player"] for row in run.metrics) > 0
     if path.stem == "custom_middleware":
-        assert "drift" in runs[0].metrics[0]
-        assert runs[0].summary["env_step"] < 100_000
+        assert "drift" in run.metrics[0]
+        assert run.summary["env_step"] < 100_000
