@@ -15,7 +15,6 @@ from torch import nn
 
 from rlpipe.config.compile import compile_config
 from rlpipe.config.dump import as_data, flattened
-from rlpipe.config.keywords import check_keywords
 from rlpipe.config.loading import ConfigSource, load_config
 from rlpipe.config.paths import assign, has, lookup
 from rlpipe.config.stored import AUTO, RESUME_VARIABLE, keep_stored_defaults
@@ -48,6 +47,7 @@ from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import set_pkg_seed
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators
+from rlpipe.utils.spelling import check_keywords
 from rlpipe.utils.torchrun import DistContext
 
 log = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from rlpipe.framework.router.plan import LaunchOptions
 from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.utils.command import command_line_for_children, launched_processes
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.spelling import check_keywords
 
 
 def launch(main: Callable[[], Any] | str, *, package: str | os.PathLike[str] = ".", **options: Any) -> list[Any]:
@@ -21,10 +22,7 @@ def launch(main: Callable[[], Any] | str, *, package: str | os.PathLike[str] = "
 
     Under torchrun it starts nothing: each of torchrun's processes is one node.
     """
-    if options.keys() - LaunchOptions.model_fields:
-        from rlpipe.config.keywords import check_keywords  # it needs torch, which a launcher does not
-
-        check_keywords(launch, options, LaunchOptions.model_fields)
+    check_keywords(launch, options, LaunchOptions.model_fields)
     settings = LaunchOptions.parse(options)
     if not Path(package).is_dir():
         raise UsageError(f"--package is {package}, which is not a folder; give the one that holds your module")

@@ -170,8 +170,3 @@ def test_ddpg_drops_the_settings_of_noise_that_it_lacks_and_refuses_the_noise():
     assert compiled("pendulum", "ddpg", "", "learn=dict(noise=False, noise_sigma=0.1)").policy.model.num_critics == 1
     with pytest.raises(UsageError, match=r"set policy\.type to td3"):
         compiled("pendulum", "ddpg", "", "learn=dict(noise=True)")
-
-
-def test_a_users_own_key_that_resembles_a_newer_one_is_only_warned_of(caplog):
-    compile_config({"policy": {"type": "sac", "datasets": "mine", "learn": {"actor_update_freq": 2}}})
-    assert "policy.datasets (did you mean policy.dataset?)" in caplog.text

@@ -17,7 +17,7 @@ import torch
 
 from rlpipe.config.compile import compile_config
 from rlpipe.config.dump import flattened
-from rlpipe.config.keys import nearest, schema_keys
+from rlpipe.config.keys import schema_keys
 from rlpipe.config.loading import load_config
 from rlpipe.config.schema import schema_for
 from rlpipe.framework.session.trackers import tracker_classes
@@ -27,6 +27,7 @@ from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import FORMAT, DamagedFile, check_format
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
+from rlpipe.utils.spelling import nearest
 
 MOST_RUNS = 10_000
 
