@@ -38,6 +38,7 @@ _REPLAY = {"policy.random_collect_size": 32, "policy.learn.update_per_collect": 
 _REPLAY |= {"policy.other.replay_buffer.replay_buffer_size": 150}
 _DQN = {"policy.type": "dqn", **_REPLAY, "policy.learn.target_update_freq": 5, "policy.other.eps.decay": 300}
 _RND = {"policy.rnd_exploration": {"weight": 0.5, "hidden_size_list": [8], "batch_size": 8, "update_per_collect": 1}}
+_STALL = {"env.env_id": f"{__package__}.user_code:Stall", "env.info_keys": {"cost": "sum"}}
 _PRIORITIES = {"policy.priority": True, "policy.nstep": 3, "policy.other.replay_buffer.max_use": 4}
 
 CASES = {
@@ -59,7 +60,8 @@ CASES = {
     "rnd_ppo": _PPO | _RND,
     "rnd_dqn": _DQN | _RND,
     "episodes": _DQN | {"policy.collect.whole_episodes": True, "policy.collect.n_episode": 2},
-    "curriculum": _PPO | {"env.env_id": f"{__package__}.user_code:Stall", "env.info_keys": {"cost": "sum"}},
+    "curriculum": _PPO | _STALL,
+    "overlapped_infos": _PPO | _STALL | {"async_mode": True},  # its snapshot holds episodes with their infos
 }
 RELEASES = {"0.1": ["priorities", "script", "collectors"], "0.2": list(CASES)}
 
