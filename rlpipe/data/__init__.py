@@ -2,7 +2,6 @@
 
 from rlpipe.data.batch import Batch
 from rlpipe.data.buffer import BufferMiddleware, ReplayBuffer
-
-DequeBuffer = ReplayBuffer
+from rlpipe.data.ding import DequeBuffer
 
 __all__ = ["Batch", "BufferMiddleware", "DequeBuffer", "ReplayBuffer"]

@@ -113,6 +113,7 @@ register(Batch, "Batch", lambda batch: batch._fields, Batch)
 
 
 def _library(array: Any) -> Any:
+    """Return the module `torch` for a tensor, and `numpy` otherwise. Env workers must not import torch."""
     torch = sys.modules.get("torch")
     return torch if isinstance(array, getattr(torch, "Tensor", ())) else np
 
@@ -129,7 +130,7 @@ def holds_tensors(tree: Any) -> bool:
 
 
 def to_arrays(tree: Any) -> Any:
-    """An array, a tensor or a `Batch` in NumPy. Tensors on the CPU share their memory."""
+    """Convert an array, a tensor or a `Batch` to NumPy. Tensors on the CPU share their memory."""
     return tree_map(lambda each: each.numpy(force=True) if holds_tensors(each) else each, tree)
 
 

@@ -20,9 +20,14 @@ _ROW = 26  # bytes beside the observation: an action, a reward, two flags, a str
 
 
 def check_replay_fits(capacity: int, obs: Any = None, next_obs: Any = None) -> None:
-    """`obs` is one observation, if known. Without `next_obs` to compare it with, an image counts as a frame stack."""
-    row, following = _ROW, {} if next_obs is None else dict(leaves(next_obs))
-    for path, leaf in () if obs is None else leaves(obs):
+    """Raise if a replay buffer cannot fit in memory.
+
+    `obs` is one observation, if known. Without `next_obs` to compare it with, an image counts as a frame stack.
+    """
+    row = _ROW
+    parts = {} if obs is None else dict(leaves(obs))
+    following = {} if next_obs is None else dict(leaves(next_obs))
+    for path, leaf in parts.items():
         depth = len(leaf) if leaf.ndim >= 3 else 1
         is_stack = depth > 1 and (path not in following or np.array_equal(leaf[1:], following[path][:-1]))
         row += leaf.nbytes // (depth if is_stack else 1) + 8 * depth + 8  # and `FramePool`'s indices

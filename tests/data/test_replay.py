@@ -252,3 +252,30 @@ def test_no_frame_is_leaked_by_wrapping_or_by_loading():
     streams.end_chance = 1
     loaded.push(streams.rollout(9, [0]))
     assert len(loaded.storage.state_dict()["pools"][""]["frames"]) == 10
+
+
+class Tally(BufferMiddleware):
+    def __init__(self):
+        self.rows = 0
+
+    def pushed(self, rows):
+        self.rows += len(rows)
+
+    def state_dict(self):
+        return {"rows": self.rows}
+
+    def load_state_dict(self, state):
+        self.rows = state["rows"]
+
+
+def test_saved_state_goes_to_the_first_middleware_of_its_class_or_a_subclass():
+    class Derived(Tally):
+        pass
+
+    saved = filled(5, 3).use(Tally())
+    saved.middleware[0].rows = 99
+    resumed = ReplayBuffer(5)
+    resumed.use(use_time_check(resumed, 1)).use(Derived()).use(Tally())
+    resumed.storage.load_state_dict(saved.storage.state_dict())
+    resumed.load_state_dict(saved.state_dict())
+    assert [each.rows for each in resumed.middleware[1:]] == [99, 3]  # one without state is told of the rows held

@@ -1,23 +1,19 @@
 """The bundled buffer middleware."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.data.batch import Batch
+from rlpipe.data.buffer.ding import PriorityExperienceReplay
 from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
 from rlpipe.data.columns import Rows
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from rlpipe.ding.middleware import PriorityExperienceReplay
 
 __all__ = ["PriorityExperienceReplay", "PriorityReplay", "sample_range_view", "use_time_check"]
-__getattr__ = lazy_exports(__name__, {"rlpipe.ding.middleware": ["PriorityExperienceReplay"]})
 
 
 def use_time_check(buffer: ReplayBuffer, max_use: float | None = None) -> BufferMiddleware:

@@ -1,5 +1,6 @@
 """Prioritised experience replay (Schaul et al., 2016), as buffer middleware."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +43,8 @@ class PriorityReplay(BufferMiddleware):
         tries = count
         while tries <= 4 * (stop - start):
             drawn = start + (self._tree.find(rng.random(tries)) - start) % self._size
-            if len(drawn := drawn[offered(drawn)]) >= count:
+            drawn = drawn[offered(drawn)]
+            if len(drawn) >= count:
                 return drawn[:count]
             tries *= 4
         rows = np.arange(start, stop)  # other middleware hide nearly all of the priority
@@ -75,7 +77,7 @@ class PriorityReplay(BufferMiddleware):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the priorities, adjusted if `alpha` has changed."""
-        power = self._alpha / (state.get("alpha") or self._alpha or 1)  # 1, unless alpha has been changed
+        power = self._alpha / state["alpha"] if state["alpha"] else 1  # the saved values are `priority ** alpha`
         self._tree.set(np.arange(len(state["values"])), state["values"] ** power)
         self._highest, self._batches = state["highest"] ** power, state["batches"]
 
@@ -84,9 +86,9 @@ class _Tree:
     """A sum tree and a min tree. Each node is recomputed from its children, so rounding errors do not build up."""
 
     def __init__(self, size: int) -> None:
-        nodes = [-(-size // _FAN)]
+        nodes = [math.ceil(size / _FAN)]
         while nodes[-1] > 1:
-            nodes.append(-(-nodes[-1] // _FAN))
+            nodes.append(math.ceil(nodes[-1] / _FAN))
         self._sums = [np.zeros((count, _FAN)) for count in nodes]  # a row holds the children of one node
         self._minima = [np.full((count, _FAN), np.inf) for count in nodes]
         self.values = self._sums[0].reshape(-1)

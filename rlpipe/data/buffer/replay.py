@@ -111,7 +111,7 @@ class ReplayBuffer:
         return None if rows is None else self.take(rows, nstep=nstep, gamma=gamma)
 
     def draw(self, size: int, rng: np.random.Generator | None = None) -> Rows | None:
-        """The first half of `sample`: choose rows, without using them up."""
+        """Choose the rows of a sample, without reading them or counting a use. `sample` is `draw`, then `take`."""
         start, stop = self._window(self.storage.start, self.storage.stop)
         candidates, rng = size, rng or self._rng
         while size <= stop - start:
@@ -127,7 +127,7 @@ class ReplayBuffer:
         return None
 
     def take(self, rows: Rows, *, nstep: int = 1, gamma: float = 1.0) -> Batch:
-        """The second half of `sample`: read rows, and tell the middleware."""
+        """Read `rows` as a batch, and pass it to each middleware's `sampled`."""
         batch = self.storage.read(rows, nstep, gamma)
         for middleware in self._middleware:
             middleware.sampled(batch)
@@ -135,7 +135,7 @@ class ReplayBuffer:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether this view has no middleware, so that nothing about one batch bears on the next."""
+        """Whether this view has no middleware, so that its batches are independent and can be drawn ahead."""
         return not self._middleware
 
     @property
@@ -157,19 +157,24 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         """This view's own state. The rows are the state of `storage`."""
-        kinds, states = [type(each).__name__ for each in self._middleware], [x.state_dict() for x in self._middleware]
-        return {"rng": self._rng.bit_generator.state, "middleware": states, "kinds": kinds}
+        return {
+            "rng": self._rng.bit_generator.state,
+            "middleware": [each.state_dict() for each in self._middleware],
+            "kinds": [type(each).__name__ for each in self._middleware],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore this view's random generator and the state of its middleware."""
         self._rng.bit_generator.state = state["rng"]
-        saved = list(state["middleware"])
-        kinds = list(state.get("kinds") or _kinds_in_version_0_1(saved, self._middleware))
-        for middleware in self._middleware:  # a setting such as `priority` or `max_use` may have added or removed one
-            if (kind := type(middleware).__name__) in kinds:
-                middleware.load_state_dict(saved.pop(kinds.index(kind)))
-                kinds.remove(kind)
-            elif len(self):
+        # States are matched by class, since a setting such as `priority` or `max_use` may add or remove middleware.
+        unmatched = list(self._middleware)
+        for kind, saved in zip(state["kinds"], state["middleware"], strict=True):
+            for index, middleware in enumerate(unmatched):
+                if any(base.__name__ == kind for base in type(middleware).__mro__):
+                    unmatched.pop(index).load_state_dict(saved)
+                    break
+        if len(self):
+            for middleware in unmatched:
                 middleware.pushed(np.arange(self.storage.start, self.storage.stop))
 
     def _window(self, start: int, stop: int) -> tuple[int, int]:
@@ -191,10 +196,3 @@ class ReplayBuffer:
         for middleware in self._middleware:
             rows = rows[middleware.allows(rows)]
         return rows
-
-
-def _kinds_in_version_0_1(saved: list[dict[str, Any]], present: list[BufferMiddleware]) -> list[str]:
-    """Infer the middleware class of each saved state, which version 0.1 did not record."""
-    if len(saved) == len(present):
-        return [type(each).__name__ for each in present]
-    return ["PriorityReplay" if "highest" in each else "_UseLimit" if "uses" in each else "_Range" for each in saved]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
-from itertools import compress, count, pairwise, repeat
+from itertools import accumulate, compress, count, pairwise, repeat
 from operator import not_
 from typing import Any
 
@@ -16,8 +16,15 @@ from rlpipe.functional.returns import n_step_return
 from rlpipe.utils.errors import UsageError
 
 REQUIRED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "stream")
-_COLUMNS = {"obs": "observations", "next_obs": "next_observations", "action": "actions", "reward": "rewards"}
-_COLUMNS |= {"terminated": "terminals", "truncated": "timeouts", "stream": "episodes"}
+_DATASET_COLUMNS = {
+    "obs": "observations",
+    "next_obs": "next_observations",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminals",
+    "truncated": "timeouts",
+    "stream": "episodes",
+}
 
 
 class DatasetChanged(UsageError):
@@ -74,19 +81,22 @@ class Storage:
             self._allocate(batch[0, 0])
         links = batch.select("stream", "terminated", "truncated")
         if holds_tensors(batch.reward) or holds_tensors(self._columns):
-            batch, links = self._meet(batch), to_arrays(links)
+            batch, links = self._to_common_device(batch), to_arrays(links)
         previous = self._link(links.stream, links.terminated | links.truncated, valid)
-        rows, stacked = batch.flatten(), any(pool.stacked for _, pool in leaves(self._pools))
+        rows = batch.flatten()
         if valid is not None:
             rows = rows.map(partial(take, rows=np.flatnonzero(valid)))
-        counts = [len(previous)] if not stacked else [envs] * steps if valid is None else valid.sum(1).tolist()
-        for total in counts:  # stacked frames refer to those of the step before, so they go in a step at a time
-            for size in [self.capacity] * (total // self.capacity) + [total % self.capacity]:
-                part = slice(self.stop - first, self.stop - first + size)
-                if size:
-                    self._write(rows if size == len(previous) else rows[part], previous[part])
-        for listener in self.listeners if self.stop > first else ():
-            listener(np.arange(max(first, self.start), self.stop))
+        counts = [len(previous)]
+        if any(pool.stacked for _, pool in leaves(self._pools)):  # a stack refers to the frames of the step before
+            counts = [envs] * steps if valid is None else valid.sum(1).tolist()
+        for begin, end in pairwise(accumulate(counts, initial=0)):
+            for start in range(begin, end, self.capacity):  # one write must not wrap onto its own rows
+                stop = min(start + self.capacity, end)
+                is_whole = stop - start == len(previous)
+                self._write(rows if is_whole else rows[start:stop], previous[start:stop])
+        if self.stop > first:
+            for listener in self.listeners:
+                listener(np.arange(max(first, self.start), self.stop))
 
     def read(self, rows: Rows, nstep: int = 1, gamma: float = 1.0) -> Batch:
         slots = last = rows % self.capacity
@@ -213,8 +223,8 @@ class Storage:
             plain.reward = np.float32(0)  # whole-number rewards in the first push must not round the later ones
         self._columns = plain.map(partial(zeros, self.capacity))
 
-    def _meet(self, batch: Batch) -> Batch:
-        """Move what is stored to the device of the first tensors, as after a resume, and later batches to that."""
+    def _to_common_device(self, batch: Batch) -> Batch:
+        """Return `batch` on the storage's device. Stored arrays, as after a resume, first move to the batch's."""
         if not holds_tensors(self._columns.reward):
             self._columns = self._columns.map(partial(like, batch.reward))
         for _, pool in leaves(self._pools):
@@ -245,19 +255,20 @@ class Storage:
             return self._link_end_to_end(streams[:, 0], ended[:, 0])
         previous: list[int] = []
         episodes = self._open_episodes
-        for step, (ids, done) in enumerate(zip(streams, ended, strict=True)):  # no Python runs for each env
+        for step, (ids, done) in enumerate(zip(streams, ended, strict=True)):  # with itertools, for speed
             ids, done = (each.tolist() if valid is None else each[valid[step]].tolist() for each in (ids, done))
             first = self.stop + len(previous)
             previous += map(episodes.pop, ids, repeat(-1))
-            episodes.update(compress(zip(ids, count(first)), map(not_, done)))
+            episodes.update(compress(zip(ids, count(first)), map(not_, done)))  # the streams whose episodes go on
         return np.array(previous, np.int64)
 
     def _link_end_to_end(self, streams: Any, ended: Any) -> Rows:
-        """The same for one column of steps, with no Python for each step."""
+        """Link a `[steps, 1]` push of episodes laid end to end, with a Python loop over episodes only."""
         previous = self.stop - 1 + np.arange(len(streams))
         breaks = 1 + np.flatnonzero(ended[:-1] | (streams[1:] != streams[:-1]))
         for first, stop in pairwise([0, *breaks.tolist(), len(streams)]):
-            previous[first] = self._open_episodes.pop(stream := int(streams[first]), -1)
+            stream = int(streams[first])
+            previous[first] = self._open_episodes.pop(stream, -1)
             if not ended[stop - 1]:
                 self._open_episodes[stream] = self.stop + stop - 1
         return previous
@@ -270,13 +281,17 @@ def _check_same_dataset(before: dict[str, Any] | None, now: dict[str, Any] | Non
             raise DatasetChanged(f"policy.dataset cannot be added or removed: the run began with {had}")
         return
     changed = [name for name, checksum in before["checksums"].items() if now["checksums"].get(name) != checksum]
-    if changed:
-        columns = ", ".join(_COLUMNS.get(name, name) for name in dict.fromkeys(x.partition(".")[0] for x in changed))
-        rows = f"it had {before['rows']} transitions and now has {now['rows']}"
-        how = f"its {columns} differ" if before["rows"] == now["rows"] else rows
-        may_be_spaces = before["rows"] == now["rows"] and not {"reward", "terminated", "truncated"} & set(changed)
-        what = f"The dataset {now['name']}" + ", or the env whose spaces it is read in," * may_be_spaces
-        raise DatasetChanged(
-            f"{what} has changed since the run began: {how}. "
-            "Restore it, or start a new run from this one's weights with --init-from"
-        )
+    if not changed:
+        return
+    what = f"The dataset {now['name']}"
+    if before["rows"] != now["rows"]:
+        how = f"it had {before['rows']} transitions and now has {now['rows']}"
+    else:
+        fields = dict.fromkeys(path.partition(".")[0] for path in changed)
+        how = f"its {', '.join(_DATASET_COLUMNS.get(name, name) for name in fields)} differ"
+        if not {"reward", "terminated", "truncated"} & set(changed):
+            what += ", or the env whose spaces it is read in,"
+    raise DatasetChanged(
+        f"{what} has changed since the run began: {how}. "
+        "Restore it, or start a new run from this one's weights with --init-from"
+    )

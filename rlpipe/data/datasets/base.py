@@ -43,13 +43,13 @@ def reading(what: str) -> Iterator[None]:
         yield
     except (UsageError, ImportError):
         raise
-    except Exception as error:  # parsers raise many kinds at damage
+    except Exception as error:  # parsers raise many kinds of error on a damaged file
         cause = str(error) or type(error).__name__
         raise UsageError(f"Cannot read {what}: {cause}. If it is damaged, restore a copy or record it again") from None
 
 
 def by_path(value: Any, path: str = "") -> dict[str, Any]:
-    """The arrays inside nested dicts and tuples."""
+    """Flatten nested dicts and tuples into their arrays by path, such as `observations/image`."""
     is_record = isinstance(value, tuple) and all(hasattr(part, "shape") or isinstance(part, dict) for part in value)
     if not (isinstance(value, Mapping) or is_record):
         return {path: value}

@@ -51,8 +51,9 @@ class ColumnDataset(Dataset):
                 yield chunk
 
     def _used(self, stored: Mapping[str, Any]) -> dict[str, str]:
-        """The stored path of each column that is read."""
-        names = {_SYNONYMS.get(path, path): path for path in sorted(stored, key=lambda path: path not in _SYNONYMS)}
+        """Map D4RL's name of each column that is read to its stored path."""
+        names = {_SYNONYMS[path]: path for path in stored if path in _SYNONYMS}
+        names |= {path: path for path in stored if path not in _SYNONYMS}  # D4RL's own name wins over a synonym
         known = *_REQUIRED, *_OPTIONAL, MASKS, NEXT_MASKS
         return {name: path for name, path in names.items() if name in known or name.partition("/")[0] in known}
 
@@ -76,7 +77,7 @@ class ColumnDataset(Dataset):
 
     @contextmanager
     def _opened(self) -> Iterator[dict[str, Any]]:
-        """Each column as something with a shape, a dtype and slices."""
+        """Open the source, and yield its columns by path. Each has a shape and a dtype, and can be sliced."""
         with ExitStack() as files:
             with reading(f"the dataset {self.name}"):
                 if not isinstance(self._source, Path):

@@ -60,7 +60,8 @@ class MinariDataset(Dataset):
         episodes = chain.from_iterable(map(self._storage.get_episodes, spans))
         for number in range(count):
             with reading(f"episode {number} of the dataset {self.name}"):
-                waiting.append(columns := self._columns(next(episodes), number))
+                columns = self._columns(next(episodes), number)
+                waiting.append(columns)
                 self._starts.append(self._starts[-1] + len(columns["rewards"]))
                 size += sum(each.nbytes for each in columns.values())
                 if size < CHUNK_BYTES and number < count - 1:
@@ -84,7 +85,7 @@ class MinariDataset(Dataset):
         states = by_path(episode["observations"], "observations")
         masks = (episode.get("infos") or {}).get("action_mask")
         for name, column in (columns | states).items():
-            if len(column) != steps + (name in states):
+            if len(column) != (steps + 1 if name in states else steps):
                 raise UsageError(
                     f"The column {name} has {len(column)} rows in episode {number} of the dataset {self.name}, which "
                     f"has {steps} rewards; an episode needs a row for each step, and one more observation"
@@ -130,11 +131,13 @@ def write_dataset(
     namespaces, namespace = require("minari.namespace", "data"), dataset_id.rpartition("/")[0]
     buffer = require("minari.data_collector", "data").EpisodeBuffer
     try:
-        spec and spec.to_json()
+        if spec:
+            spec.to_json()
     except (ValueError, TypeError):  # an id that was registered with a class; `env` still names it
         spec = None
     with tempfile.TemporaryDirectory(prefix=".recording-", dir=minari.storage.get_dataset_path()) as scratch:
-        (whole := Path(scratch, "dataset")).mkdir()
+        whole = Path(scratch, "dataset")
+        whole.mkdir()
         new_storage = require("minari.dataset.minari_storage", "data").MinariStorage.new
         storage = new_storage(whole / "data", *spaces, spec, jpeg_encoding=False)
         about = {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": description}
@@ -147,8 +150,13 @@ def write_dataset(
 
 
 def _check_keys(space: Space[Any]) -> None:
-    for key in space if isinstance(space, Dict) else ():
-        if not isinstance(key, str) or "/" in key:
-            raise UsageError(f"Minari cannot store the Dict key {key!r}; rename it in a wrapper, to text without a /")
-    for part in space.values() if isinstance(space, Dict) else space if isinstance(space, Tuple) else ():
-        _check_keys(part)
+    if isinstance(space, Tuple):
+        for part in space:
+            _check_keys(part)
+    elif isinstance(space, Dict):
+        for key, part in space.items():
+            if not isinstance(key, str) or "/" in key:
+                raise UsageError(
+                    f"Minari cannot store the Dict key {key!r}; rename it in a wrapper, to text without a /"
+                )
+            _check_keys(part)

@@ -14,7 +14,7 @@ ARRAYS = "<arrays>"
 
 
 class _Arrays(str):
-    """What a dict of arrays becomes: text for `config.yaml`, that still holds the arrays."""
+    """The value of `policy.dataset` for a dict of arrays: the text `<arrays>`, with the arrays attached."""
 
     columns: Mapping[str, Any]
 

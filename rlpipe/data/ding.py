@@ -1,0 +1,5 @@
+"""DI-engine's name for the replay buffer."""
+
+from rlpipe.data.buffer.replay import ReplayBuffer
+
+DequeBuffer = ReplayBuffer
