@@ -62,6 +62,15 @@ class Run:
         return self.path / "config.yaml"
 
     @property
+    def has_config(self) -> bool:
+        """Whether `config.yaml` has been written. A run that was killed as it began leaves none, or an empty one."""
+        return self.config_path.is_file() and self.config_path.stat().st_size > 0
+
+    @property
+    def origin_path(self) -> Path:
+        return self.path / "origin.json"
+
+    @property
     def metrics_path(self) -> Path:
         return self.path / "metrics.jsonl"
 
@@ -96,7 +105,7 @@ class Run:
         return rows
 
     def _repr_html_(self) -> str:
-        """What a notebook shows."""
+        """Return the summary and learning curves that a notebook displays for this run."""
         return run_card(str(self.path), self.summary if self.summary_path.exists() else {}, self.metrics)
 
     @contextmanager
@@ -121,7 +130,8 @@ class Run:
     def weights_path(self, checkpoint: str | None = None) -> Path:
         """The file of the named checkpoint. By default that is `best` where there is one, else `last`."""
         saved = sorted(path.stem for path in self.checkpoint_dir.glob("*.safetensors"))
-        for name in [checkpoint] if checkpoint else ["best", "last"]:
+        wanted = [checkpoint] if checkpoint else ["best", "last"]
+        for name in wanted:
             if name in saved:
                 return self.checkpoint_dir / f"{name}.safetensors"
         if saved:
@@ -130,7 +140,7 @@ class Run:
 
 
 def _parse_row(line: bytes) -> dict[str, Any] | None:
-    """A row has both counters, and holds only finite numbers and nulls. Any other line gives None."""
+    """Parse a line of `metrics.jsonl`. Return None unless it has both counters, and only finite numbers and nulls."""
     try:
         row = json.loads(line)
         counts = all(0 <= row[name] < 2**63 for name in ("env_step", "train_iter"))

@@ -30,7 +30,7 @@ class Means:
         entry[1] += count
 
     def take(self) -> dict[str, float]:
-        """Return the means and start anew."""
+        """Return the means, and reset them."""
         totals, self.totals = self.totals, {}
         return {name: total / count for name, (total, count) in totals.items()}
 
@@ -43,7 +43,8 @@ class MetricsWriter:
 
     def __init__(self, run: Run, keep: int | None = None, clock: str = "env_step") -> None:
         self._clock = clock
-        (folder := run.path / "tensorboard").mkdir(exist_ok=True)
+        folder = run.path / "tensorboard"
+        folder.mkdir(exist_ok=True)
         earlier = list(folder.glob(f"*{_SUFFIX}"))
         last_write = run.metrics_path.stat().st_mtime if run.metrics_path.exists() else time.time()
         if keep is not None:
@@ -66,7 +67,7 @@ class MetricsWriter:
         _append(self._events, as_record(_as_event(row, time.time(), self._clock)))
 
     def sync(self) -> int:
-        """Put the rows on disk, and return their size."""
+        """Flush `metrics.jsonl` to disk, and return its size in bytes."""
         os.fsync(self._rows.fileno())
         return os.fstat(self._rows.fileno()).st_size
 

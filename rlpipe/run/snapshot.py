@@ -17,6 +17,7 @@ import torch
 
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import DamagedFile, read_tensors, write_tensors
+from rlpipe.run.upgrade import upgrade_snapshot
 from rlpipe.utils import arrays
 from rlpipe.utils.files import sync_folder, write_atomically
 
@@ -25,16 +26,21 @@ _SMALL_BYTES = 2**20  # an array up to this size stays in the state file
 
 
 class Slot:
-    def __init__(self, folder: Path) -> None:
+    """One of a rank's two places for a snapshot: `snapshot/rankN/a` or `snapshot/rankN/b` in the run folder."""
+
+    def __init__(self, run: Run, rank: int, name: str) -> None:
+        folder = run.snapshot_dir / f"rank{rank}" / name
+        self._run = run
         self.path = folder / "state.safetensors"
         self._chunks = folder / "chunks"
-        self._sound: set[str] = set()  # chunks that this process has written or checked
+        self._verified: set[str] = set()  # chunks that this process has written or checked
 
     def write(self, state: Any, label: dict[str, Any]) -> None:
         """Replace this slot's snapshot. Until the last step, the old one is whole."""
         found: list[arrays.Array] = []
         tree = arrays.split(state, found)
-        small, layouts, before = [], [], set(self._chunks.glob("*.safetensors"))
+        small, layouts = [], []
+        before = set(self._chunks.glob("*.safetensors"))
         try:
             for array in found:
                 layouts.append({"dtype": array.dtype.str, "shape": array.shape})
@@ -54,36 +60,41 @@ class Slot:
         self._remove_chunks_except({self._chunk_path(name) for each in layouts for name in each.get("chunks", ())})
 
     def label(self) -> dict[str, Any]:
-        """What `write` was given beside the state."""
+        """Read the label that `write` stored with the state."""
         _, header = read_tensors(self.path)
         if "label" not in header:
             raise DamagedFile(self.path, "it holds no snapshot")
         return dict(header["label"])
 
     def read(self) -> Any:
-        tensors, _ = read_tensors(self.path)
+        """Read the state, in the present format."""
+        tensors, header = read_tensors(self.path)
         index, small = json.loads(tensors["index"].numpy().tobytes()), tensors["small"].numpy()
         found = []
         for layout in index["arrays"]:
             if (dtype := np.dtype(layout["dtype"])).hasobject:
                 raise DamagedFile(self.path, "it describes an array of objects")
-            found.append(array := np.empty(layout["shape"], dtype))
+            array = np.empty(layout["shape"], dtype)
+            found.append(array)
             if "chunks" in layout:
                 for part, name in zip(_parts(array), layout["chunks"], strict=True):
                     part[:] = self._read_chunk(name)
             else:
-                arrays.raw_bytes(array)[:], small = small[: array.nbytes], small[array.nbytes :]
-        return arrays.join(index["tree"], found)
+                arrays.raw_bytes(array)[:] = small[: array.nbytes]
+                small = small[array.nbytes :]
+        state = arrays.join(index["tree"], found)
+        upgrade_snapshot(state, header["format"], self._run)
+        return state
 
     def _write_chunk(self, data: arrays.Array) -> str:
         name = hashlib.sha256(data.data).hexdigest()
-        if name not in self._sound or not self._chunk_path(name).exists():
+        if name not in self._verified or not self._chunk_path(name).exists():
             try:
                 self._read_chunk(name)
             except DamagedFile:
                 self._chunks.mkdir(parents=True, exist_ok=True)
                 write_atomically(self._chunk_path(name), safetensors.numpy.save({"bytes": data}))
-                self._sound.add(name)
+                self._verified.add(name)
         return name
 
     def _read_chunk(self, name: str) -> arrays.Array:
@@ -94,7 +105,7 @@ class Slot:
             raise DamagedFile(path, error) from None
         if hashlib.sha256(data.data).hexdigest() != name:
             raise DamagedFile(path, "its checksum does not match")
-        self._sound.add(name)
+        self._verified.add(name)
         return arrays.raw_bytes(data)
 
     def _chunk_path(self, name: str) -> Path:
@@ -103,11 +114,11 @@ class Slot:
     def _remove_chunks_except(self, wanted: set[Path]) -> None:
         for path in set(self._chunks.glob("*")) - wanted:
             path.unlink()
-            self._sound.discard(path.stem)
+            self._verified.discard(path.stem)
 
 
 def slots(run_path: Path, rank: int) -> list[Slot]:
-    return [Slot(Run(run_path).snapshot_dir / f"rank{rank}" / name) for name in "ab"]
+    return [Slot(Run(run_path), rank, name) for name in ("a", "b")]
 
 
 def _joined(parts: list[arrays.Array]) -> torch.Tensor:

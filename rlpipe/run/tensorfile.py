@@ -14,7 +14,7 @@ from torch import Tensor
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 
 
 class DamagedFile(UsageError):

@@ -12,6 +12,7 @@ from rlpipe.model.base import BundledModel
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import locate_code, type_name
 from rlpipe.run.tensorfile import DamagedFile, read_tensors, write_tensors
+from rlpipe.run.upgrade import upgrade_weights
 from rlpipe.utils.errors import RunError
 
 
@@ -39,7 +40,9 @@ def save_weights(path: Path, weights: dict[str, Tensor], header: Mapping[str, An
 
 
 def load_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Read the tensors and the header of a weights file, in the present format."""
     weights, header = read_tensors(path)
     if "algorithm" not in header:
         raise DamagedFile(path, "it holds no weights; those are under ckpt/")
+    upgrade_weights(weights, header)
     return weights, header

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlpipe.run.snapshot import Slot
+from rlpipe.run.snapshot import slots
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.utils import arrays
 
@@ -26,8 +26,12 @@ def encoded(state):
     return b"".join(arrays.encode(state))
 
 
+def slot_a():
+    return slots(Path("run"), 0)[0]
+
+
 def chunk_files():
-    return {path.name: path.stat().st_ino for path in Path("slot/chunks").iterdir()}
+    return {path.name: path.stat().st_ino for path in Path("run/snapshot/rank0/a/chunks").iterdir()}
 
 
 def test_state_comes_back_as_it_was():
@@ -36,13 +40,13 @@ def test_state_comes_back_as_it_was():
         "tensor": torch.ones(3, dtype=torch.bfloat16),
         (1, 2): deque([2**100, float("inf"), None, "é"], maxlen=5),
     }
-    Slot(Path("slot")).write(state, {"serial": 3})
-    assert encoded(Slot(Path("slot")).read()) == encoded(state)
-    assert Slot(Path("slot")).label() == {"serial": 3}
+    slot_a().write(state, {"serial": 3})
+    assert encoded(slot_a().read()) == encoded(state)
+    assert slot_a().label() == {"serial": 3}
 
 
 def test_the_header_which_safetensors_limits_does_not_grow_with_the_state():
-    (slot := Slot(Path("slot"))).write([np.zeros(4)] * 5000, {})
+    (slot := slot_a()).write([np.zeros(4)] * 5000, {})
     assert int.from_bytes(slot.path.read_bytes()[:8], "little") < 1000
 
 
@@ -50,10 +54,10 @@ def test_only_chunks_that_have_changed_are_written_and_with_no_copy_of_the_whole
     replay = noise(8)
     tracemalloc.start()
     try:
-        Slot(Path("slot")).write(replay, {})
+        slot_a().write(replay, {})
         writing = tracemalloc.get_traced_memory()[1]
         tracemalloc.reset_peak()
-        Slot(Path("slot")).read()
+        slot_a().read()
         reading = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -61,13 +65,13 @@ def test_only_chunks_that_have_changed_are_written_and_with_no_copy_of_the_whole
 
     before = chunk_files()
     replay[5 * CHUNK] ^= 1
-    Slot(Path("slot")).write(replay, {})
+    slot_a().write(replay, {})
     assert len(chunk_files()) == 8 and len(chunk_files().items() & before.items()) == 7
 
 
 def test_any_flipped_bit_is_noticed_or_harmless():
     state = {"step": 1, "values": np.arange(3)}
-    (slot := Slot(Path("slot"))).write(state, {"serial": 1})
+    (slot := slot_a()).write(state, {"serial": 1})
     data = slot.path.read_bytes()
     for position, bit in itertools.product(range(len(data)), (2, 128)):
         slot.path.write_bytes(data[:position] + bytes([data[position] ^ bit]) + data[position + 1 :])
@@ -87,7 +91,7 @@ def test_a_write_that_breaks_off_at_any_step_leaves_the_old_state_or_the_new(fau
     monkeypatch.setattr("rlpipe.run.snapshot._SMALL_BYTES", 16)
     old, new = np.arange(6), np.array([0, 1, 7, 8, 9, 10])
     for steps in itertools.count():
-        Slot(Path("slot")).write(old, {})
+        slot_a().write(old, {})
         assert len(files := chunk_files()) == 3, "what the broken write left is cleared away"
         calls = itertools.count()
 
@@ -103,12 +107,12 @@ def test_a_write_that_breaks_off_at_any_step_leaves_the_old_state_or_the_new(fau
             for name in ("fsync", "replace"):
                 patch.setattr(os, name, failing(getattr(os, name)))
             try:
-                Slot(Path("slot")).write(new, {})
+                slot_a().write(new, {})
             except OSError:
                 assert chunk_files() == files
             except Killed:
                 pass
-        assert Slot(Path("slot")).read().tolist() in (old.tolist(), new.tolist())
+        assert slot_a().read().tolist() in (old.tolist(), new.tolist())
         if next(calls) <= steps:
             break
-    assert steps >= 6 and Slot(Path("slot")).read().tolist() == new.tolist()
+    assert steps >= 6 and slot_a().read().tolist() == new.tolist()

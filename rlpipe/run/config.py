@@ -1,0 +1,110 @@
+"""Read a run's `config.yaml`, and have a resumed run keep its own settings."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rlpipe.config.dump import flattened
+from rlpipe.config.loading import ConfigSource, load_config
+from rlpipe.config.paths import assign, has, lookup
+from rlpipe.config.schema import schema_for
+from rlpipe.policy.base import Policy
+from rlpipe.policy.registry import algorithm
+from rlpipe.run.folder import Run
+from rlpipe.run.origin import Origin, stored_format
+from rlpipe.run.tensorfile import DamagedFile
+from rlpipe.run.upgrade import upgrade_config, upgrade_copied_config
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.imports import as_name
+from rlpipe.utils.resuming import AUTO
+from rlpipe.utils.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def read_config(run: Run) -> dict[str, Any]:
+    """Return the run's `config.yaml` in the present format, with any edits. It is empty if the run has none."""
+    if not run.has_config:
+        return {}
+    config: dict[str, Any] = load_config(run.config_path)
+    upgrade_config(config, stored_format(run))
+    return config
+
+
+def last_config(run: Run) -> dict[str, Any]:
+    """Return the settings that the run last had, without any edits of `config.yaml` since."""
+    with suppress(DamagedFile):
+        return Origin.read(run).config
+    return read_config(run)
+
+
+def load_upgraded_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Do as `load_config`, but convert a config that an earlier release wrote, such as a run's `config.yaml`."""
+    if run := _run_of(source):
+        config = read_config(run)
+    else:
+        config = load_config(source)
+        upgrade_copied_config(config)
+    loaded: dict[str, Any] = load_config(config, overrides)
+    return loaded
+
+
+def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str]) -> None:
+    """Complete `config` from the run in `folder`, if there is one, so that a new default applies to new runs only.
+
+    A key that `config` leaves out takes the run's value. The exception is a key whose default is null or empty, such as
+    `env.stop_value` or `env.kwargs`: leaving it out is how it is turned off.
+    """
+    if folder == AUTO:
+        folder = str(config.get("exp_name", "run"))
+    run = Run(Path(folder).expanduser())
+    stored = read_config(run)
+    if not stored or (kind := _same_algorithm(config, stored)) is None:
+        return
+    _repeat_upgrade(config, load_config(run.config_path), stored)
+    for key, default in _defaults(schema_for(kind.Settings)):
+        if default not in (None, [], {}) and has(stored, key) and not has(config, key):
+            value = lookup(stored, key)
+            assign(config, key, value)
+            if value != default:
+                log.info("%s stays %s, as in the run; the default is %s", key, value, default)
+
+
+def _run_of(source: ConfigSource) -> Run | None:
+    """Return the run whose `config.yaml` is `source`, if there is one."""
+    if isinstance(source, Mapping):
+        return None
+    path = Path(source).expanduser()
+    run = Run(path.parent)
+    return run if path == run.config_path and run.has_config and run.origin_path.is_file() else None
+
+
+def _same_algorithm(config: Mapping[str, Any], stored: Mapping[str, Any]) -> type[Policy[Any]] | None:
+    """Return the run's algorithm if `config` names it too. A wrong name is for the caller's later checks to report."""
+    with suppress(UsageError):
+        given = algorithm(as_name(lookup(config, "policy.type")))
+        name = lookup(stored, "policy.type")
+        if name == given.discrete_form or algorithm(name) is given:
+            return algorithm(name)
+    return None
+
+
+def _repeat_upgrade(config: dict[str, Any], written: Mapping[str, Any], upgraded: Mapping[str, Any]) -> None:
+    """Where `config` repeats a stored value that the upgrade replaces, replace it there too."""
+    for key in flattened(written):
+        value = lookup(written, key)
+        if has(upgraded, key) and lookup(upgraded, key) != value and has(config, key) and lookup(config, key) == value:
+            assign(config, key, lookup(upgraded, key))
+
+
+def _defaults(schema: type[Settings], section: Settings | None = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key of `schema` with its default. `section` is the default that the enclosing schema gives."""
+    for name, field in schema.model_fields.items():
+        default = field.get_default(call_default_factory=True) if section is None else getattr(section, name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            yield from _defaults(field.annotation, None if field.is_required() else default, f"{prefix}{name}.")
+        else:
+            yield prefix + name, default

@@ -1,0 +1,255 @@
+"""Convert what earlier releases stored to the present format, as it is read. No other module knows an older layout.
+
+Releases 0.1 and 0.2 both wrote format 1, so each file's release is told by a key that 0.2 always wrote. A file of 0.1
+is first brought to the layout of 0.2, and then to format 2. Files are converted one by one, since a resumed run has
+files of several releases. Every function changes its argument in place.
+
+To change what is stored: raise `FORMAT`, add a step for each kind of file that changes, and store runs of the last
+release under `tests/run/`. A config's steps must leave a converted config as it is: `config.yaml` has the format that
+`origin.json` gives, and a resume that is killed between writing the two leaves a new config beside an old number.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from rlpipe.config.dump import flattened
+from rlpipe.config.loading import load_config, plain_copy
+from rlpipe.config.paths import assign, has, lookup
+from rlpipe.run.folder import Run
+from rlpipe.run.tensorfile import FORMAT, read_tensors
+from rlpipe.utils.errors import UsageError
+
+Tree = dict[str, Any]
+
+OLDEST_FORMAT = 1
+
+
+def upgrade_config(config: Tree, version: int) -> None:
+    """Convert a run's config. Each key that is newer than the run gets the value that does what the run did."""
+    if version == 1:
+        if not has(config, "env.channel_axis"):
+            _config_from_0_1(config)
+        _config_from_format_1(config)
+
+
+def upgrade_copied_config(config: Tree) -> None:
+    """Convert a config from outside a run folder, if 0.2 wrote it: a copy of a run's, or `rlpipe config`'s output."""
+    if has(config, "env.compat_0_1"):
+        _config_from_format_1(config)
+
+
+def upgrade_origin(origin: Tree, run: Run) -> None:
+    """Convert the content of `origin.json`."""
+    if origin["format"] == 1:
+        if "config" not in origin:
+            _origin_from_0_1(origin, run)
+        _origin_from_format_1(origin)
+    origin["format"] = FORMAT
+
+
+def upgrade_weights(weights: Tree, header: Tree) -> None:
+    """Convert the tensors and the header of a weights file."""
+    if header["format"] == 1:
+        if "code" not in header:
+            _header_from_0_1(header)
+        _weights_from_format_1(weights, header)
+    header["format"] = FORMAT
+
+
+def upgrade_snapshot(state: Tree, version: int, run: Run) -> None:
+    """Convert one rank's state."""
+    if version == 1:
+        if "ends" not in state["run"]:
+            _snapshot_from_0_1(state, run)
+        _snapshot_from_format_1(state)
+
+
+# From format 1, as 0.2 wrote it, to format 2.
+
+
+def _config_from_format_1(config: Tree) -> None:
+    _add(config, {"recipe": None})
+    _policy_from_format_1(config, str(lookup(config, "policy.type")))
+
+
+def _policy_from_format_1(config: Tree, algorithm: str) -> None:
+    """Convert the `policy` section of a config or a header. `algorithm` is a bundled name, or a user's own."""
+    _add(config, {"policy.model.encoder": None, "policy.model.encoder_kwargs": {}})  # 0.2 left them out if empty
+    if has(config, "policy.model.rnn"):  # as only VAC's settings do
+        _add(config, {"policy.model.value_scale": None})
+
+
+def _origin_from_format_1(origin: Tree) -> None:
+    call = origin.pop("recipe")
+    origin["train"] = None if call is None else {"needs": [], **call}
+    if origin["config"]:
+        _config_from_format_1(origin["config"])
+
+
+def _weights_from_format_1(weights: Tree, header: Tree) -> None:
+    _policy_from_format_1(header, header["algorithm"])
+    if env := header["env"]:
+        descriptions = [group["env"] for group in env["groups"]] if "groups" in env else [env]
+        for description in descriptions:
+            _add(description, {"mask_from_method": False, "is_inferred": False})
+
+
+def _snapshot_from_format_1(state: Tree) -> None:
+    state["run"].setdefault("task", None)  # only rank 0 has one
+
+
+# From the layout of 0.1 to that of 0.2.
+
+_IGNORED_BY_0_1: Tree = {
+    "async_mode": False,
+    "trackers": [],
+    "env.channel_axis": "shorter",
+    "env.compat_0_1": True,
+}
+"""0.1 stored unknown keys without using them. These are set to what it did, whatever its config says."""
+_ADDED_IN_0_2: Tree = {"env.eval_env_id": None, "env.info_keys": {}, "env.obs_keys": None, "env.mask_method": True}
+
+_POLICY_IGNORED_BY_0_1: Tree = {
+    "policy.device": None,
+    "policy.precision": "fp32",
+    "policy.storage": "host",
+    "policy.learn.optimizer": "adam",
+    "policy.collect.whole_episodes": False,
+    "policy.rnd_exploration.weight": 0.0,
+}
+_POLICY_ADDED_IN_0_2: Tree = {
+    "policy.init_from": None,
+    "policy.learn.lr_warmup": 0,
+    "policy.learn.lr_target_kl": 0.01,
+    "policy.learn.optimizer_kwargs": {},
+    "policy.learn.param_groups": [],
+    "policy.eval.evaluator.eval_every_steps": None,
+    "policy.rnd_exploration.learning_rate": 0.001,
+    "policy.rnd_exploration.batch_size": 256,
+    "policy.rnd_exploration.update_per_collect": 1,
+    "policy.rnd_exploration.hidden_size_list": [64, 64],
+}
+
+_TASK_KEYS_IN_0_2 = ("kwargs", "wrappers", "frame_stack", "noop_max", "auto_fire", "max_evaluator_steps")
+
+
+def _config_from_0_1(config: Tree) -> None:
+    _replace(config, _IGNORED_BY_0_1)
+    _add(config, _ADDED_IN_0_2)
+    _policy_from_0_1(config)
+
+
+def _policy_from_0_1(config: Tree) -> None:
+    """Convert the `policy` section of a config or a header. Algorithms are told by their keys, not by name."""
+    _replace(config, _POLICY_IGNORED_BY_0_1)
+    _add(config, _POLICY_ADDED_IN_0_2)
+    if has(config, "policy.learn.clip_schedule"):  # PPO
+        _add(config, {"policy.learn.kl_guard": None})
+    if has(config, "policy.nstep"):  # DQN, SAC and TD3
+        _replace(config, {"policy.dataset": None, "policy.her": False})
+        _add(config, {"policy.other.hindsight.strategy": "future", "policy.other.hindsight.ratio": 0.8})
+
+
+def _origin_from_0_1(origin: Tree, run: Run) -> None:
+    """0.1 kept no second copy of the config. `config.yaml` may have been edited, so the weights' header corrects it."""
+    _add(origin, {"recipe": None, "command": [], "folder": ".", "code": None})
+    origin["config"] = config = _config_as_of_0_2(run)
+    if config and origin["recipe"] and not origin["recipe"]["custom_model"]:  # so the config alone decided the header
+        with suppress(UsageError):
+            _undo_edits(config, read_tensors(run.weights_path("last"))[1])
+
+
+def _config_as_of_0_2(run: Run) -> Tree:
+    """The run's `config.yaml`, or nothing if the run was killed before it had written one."""
+    if not run.has_config:
+        return {}
+    config = plain_copy(load_config(run.config_path))
+    if not has(config, "env.channel_axis"):
+        _config_from_0_1(config)
+    return config
+
+
+def _undo_edits(config: Tree, header: Tree) -> None:
+    if "code" not in header:
+        _header_from_0_1(header)
+    trained_with = flattened({"policy": header["policy"]})
+    _replace(config, {key: value for key, value in trained_with.items() if has(config, key)})
+    trained_on = header["env"]["env_id"]
+    named = str(lookup(config, "env.env_id")).rpartition(":")[2]
+    if trained_on and named not in (trained_on, trained_on.rpartition("-v")[0]):
+        assign(config, "env.env_id", trained_on)
+
+
+def _header_from_0_1(header: Tree) -> None:
+    header["code"] = None
+    _policy_from_0_1(header)
+    if header["env"]:
+        header["env"]["channel_axis"] = "shorter"
+    if "eval_return" in header:
+        header["task"] = None  # not recorded, so a resume evaluates these weights again
+
+
+def _snapshot_from_0_1(state: Tree, run: Run) -> None:
+    state["run"] |= {"ends": False, "task": _task_in_0_2(_config_as_of_0_2(run))}
+    for part in _nested_dicts(state["parts"]):
+        _part_from_0_1(part)
+
+
+def _task_in_0_2(config: Tree) -> Tree:
+    """The settings that decided what an evaluation measured, as 0.2 stored them."""
+    env = flattened({name: lookup(config, f"env.{name}") for name in _TASK_KEYS_IN_0_2}, "env.")
+    task = {key: value for key, value in env.items() if value is not None}
+    return task | {"evaluated": lookup(config, "policy.eval.evaluator.eval_freq") != 0}
+
+
+def _part_from_0_1(part: Tree) -> None:
+    """Convert one `state_dict`. It is told by its keys, since a user's subclass or holder has a name of its own."""
+    keys = set(part)
+    if keys == {"parts", "value_batches"}:  # PPG
+        part["(data)"] = {"value_batches": {"value": part.pop("value_batches")}}
+        part.update(part.pop("parts"))
+        _part_from_0_1(part)
+    elif keys >= {"model", "reward_scale"}:  # a policy
+        part |= {"compute_backend": {"kl_factor": 1.0, "captures": {}}, "live_settings": {}}
+    elif keys == {"steps", "mean", "square"}:  # an update step
+        part |= {"optimizer": "adam", "requires_grad": {}, "counts": dict.fromkeys(part["mean"], part["steps"])}
+    elif keys == {"last"}:  # the evaluator
+        part |= {"closed_at": None, "counter": "train_iter", "scored_at": part["last"]}
+    elif keys >= {"noise", "obs", "streams", "envs"}:  # a collector
+        part["manager"] = None
+    elif keys == {"ledger", "batches", "evaluations"}:  # the learner's side of ContextExchanger
+        part["envs"] = None
+    elif keys == {"rng", "middleware"}:  # a view of the replay buffer
+        part["kinds"] = [_buffer_middleware_class(each) for each in part["middleware"]]
+        for each in part["middleware"]:
+            if each.keys() == {"values", "highest", "batches"}:
+                each["alpha"] = None
+
+
+def _buffer_middleware_class(state: Tree) -> str:
+    """The class of the middleware that saved `state`, or for a user's own the base class of all."""
+    if state.keys() == {"values", "highest", "batches"}:
+        return "PriorityReplay"
+    if state.keys() == {"uses", "first_unspent"}:
+        return "_UseLimit"
+    return "object" if state else "_Range"
+
+
+def _nested_dicts(tree: Tree) -> Iterator[Tree]:
+    """Each dict among the values of `tree`, and then those in it, which the caller may have changed meanwhile."""
+    for value in tree.values():
+        if isinstance(value, dict):
+            yield value
+            yield from _nested_dicts(value)
+
+
+def _add(tree: Tree, values: Mapping[str, Any]) -> None:
+    """Set those of the dotted keys that `tree` lacks."""
+    _replace(tree, {key: value for key, value in values.items() if not has(tree, key)})
+
+
+def _replace(tree: Tree, values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        assign(tree, key, copy.deepcopy(value))
