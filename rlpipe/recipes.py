@@ -16,9 +16,8 @@ from torch import nn
 from rlpipe.config.compile import compile_config
 from rlpipe.config.dump import as_data, flattened
 from rlpipe.config.keywords import check_keywords
-from rlpipe.config.loading import ConfigSource, load_config
+from rlpipe.config.loading import ConfigSource
 from rlpipe.config.paths import assign, has, lookup
-from rlpipe.config.stored import AUTO, RESUME_VARIABLE, keep_stored_defaults
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
 from rlpipe.data.datasets.naming import ARRAYS, dataset_name
@@ -39,14 +38,16 @@ from rlpipe.policy.base import Policy, label
 from rlpipe.policy.registry import algorithm, find_code
 from rlpipe.policy.settings import EvaluatorSettings, OfflineSettings, PolicySettings
 from rlpipe.reward_model import RndRewardModel
+from rlpipe.run.config import keep_stored_settings, load_upgraded_config
 from rlpipe.run.folder import Run, is_vacant
-from rlpipe.run.origin import Origin
+from rlpipe.run.origin import Origin, TrainCall
 from rlpipe.run.weights import load_weights
 from rlpipe.utils import imports
 from rlpipe.utils.command import launched_rank
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import set_pkg_seed
+from rlpipe.utils.resuming import AUTO, RESUME_VARIABLE
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators
 from rlpipe.utils.torchrun import DistContext
 
@@ -99,9 +100,9 @@ def train(
     given |= {"policy.init_from": init_from, "policy.dataset": dataset_name(dataset), "policy.max_updates": updates}
     given = {key: value for key, value in given.items() if value is not None}
     with log_to_stderr():
-        loaded = load_config(config, {**(overrides or {}), **given})
-        if resume and out is not None:
-            keep_stored_defaults(loaded, out)
+        loaded = load_upgraded_config(config, {**(overrides or {}), **given})
+        if out is not None and (resume or os.environ.get(RESUME_VARIABLE) == AUTO):
+            keep_stored_settings(loaded, out)
         inherit_architecture(loaded)
         _check_kind_of_run(loaded, updates, collectors)
         cfg = compile_config(loaded)
@@ -118,13 +119,13 @@ def train(
     if launch_options and not collectors:
         raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
     cfg.exp_name = _folder_name(cfg, out, resume)
-    recipe = {"collectors": collectors, "launch": launch_options, "custom_model": model is not None}
     unnamed = [name for name, key in _ENV_KEYS.items() if not is_importable(cfg.env[key])]
     unnamed += ["dataset"] * (cfg.policy.get("dataset") == ARRAYS)
-    if needs := unnamed + ["middleware"] * bool(middleware):
-        recipe["needs"] = needs
+    if middleware:
+        unnamed.append("middleware")
+    call = TrainCall(collectors, launch_options, custom_model=model is not None, needs=unnamed)
     make_policy = partial(_make_policy, algorithm(cfg.policy.type), imports.named, cfg.policy, model)
-    node = partial(_run_node, cfg, make_policy, middleware, recipe, resume)
+    node = partial(_run_node, cfg, make_policy, middleware, call, resume)
     if collectors:
         if cfg.env.info_keys:  # or only the collectors would find out, once the learner has made the folder
             with closing(make_manager(cfg.env, 1)) as envs:
@@ -155,16 +156,16 @@ def resume(
     """
     run = Run.open(run.path if isinstance(run, Run) else run)
     origin = Origin.read(run)
-    if origin.recipe is None or (origin.recipe["custom_model"] and model is None):
+    if origin.train is None or (origin.train.custom_model and model is None):
         raise UsageError(f"A script of your own made this run; resume it with\n  {origin.resume_command(run.path)}")
     passed: dict[str, Any] = {"env": env, "eval_env": eval_env, "middleware": middleware, "dataset": dataset}
-    _check_passed_again(run, origin, [name for name in origin.recipe.get("needs", ()) if passed[name] is None])
-    configs = origin.config or load_config(run.config_path), load_config(run.config_path, overrides)
+    _check_passed_again(run, origin, [name for name in origin.train.needs if passed[name] is None])
+    configs = origin.config, load_upgraded_config(run.config_path, overrides)
     before, now = (imports.as_name(lookup(each, "policy.type")) for each in configs)
     find_code(before, origin.code)
     if now != before and algorithm(now) is not algorithm(before):  # before its keys are judged by the other's schema
         raise UsageError(f"{run.path} has policy.type {before}, and cannot go on with {now}; start a new run")
-    job = {"collectors": origin.recipe["collectors"], **origin.recipe["launch"]}
+    job = {"collectors": origin.train.collectors, **origin.train.launch}
     job |= {
         **passed,
         "middleware": () if middleware is None else middleware,
@@ -217,13 +218,13 @@ def _run_node(
     cfg: Any,
     make_policy: Callable[[], Policy[Any]],
     own: Sequence[Middleware],
-    recipe: dict[str, Any],
+    call: TrainCall,
     resumes: bool,
     roles: Mapping[int, Role],
 ) -> Path:
     """Run the pipeline in this process: all of it, or the part for this node's entry in `roles`."""
     with log_to_stderr(), Task().start() as task:
-        task.session.recipe, task.session.resume = recipe, AUTO if resumes else None
+        task.session.train_call, task.session.resume = call, AUTO if resumes else None
         if roles:
             task.add_role(roles[task.router.node_id])
         set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda or cfg.policy.device not in (None, "cpu"))

@@ -96,9 +96,9 @@ class UpdateStep:
         return own | self._optimizer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if (saved := state.get("optimizer", "adam")) != self._settings.optimizer:
+        if (saved := state["optimizer"]) != self._settings.optimizer:
             raise UsageError(f"it has the state of {saved}, but policy.learn.optimizer is {self._settings.optimizer}")
-        for name, trainable in state.get("requires_grad", {}).items():
+        for name, trainable in state["requires_grad"].items():
             self.module.get_parameter(name).requires_grad_(trainable)
         self.steps = state["steps"]
         self._optimizer.load_state_dict(state)

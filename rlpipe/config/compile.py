@@ -1,6 +1,7 @@
 """Validate a user's config, and fill in its defaults."""
 
 import logging
+import os
 import re
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -17,7 +18,6 @@ from rlpipe.config.loading import name_the_file, plain_copy
 from rlpipe.config.paths import lookup
 from rlpipe.config.retired import successor
 from rlpipe.config.schema import TOP_LEVEL_KEYS, schema_for
-from rlpipe.config.stored import keep_stored_defaults
 from rlpipe.envs.factory import trial_env
 from rlpipe.envs.settings import EnvSettings, evaluation_env
 from rlpipe.envs.spaces.description import EnvDescription
@@ -25,6 +25,7 @@ from rlpipe.policy.base import Policy
 from rlpipe.policy.checks import check_action_space
 from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import PolicySettings
+from rlpipe.utils import resuming
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
 
@@ -50,7 +51,8 @@ def compile_config(
         translate_policy(config, plain_copy(create_cfg))
     if seed is not None:
         config["seed"] = seed
-    keep_stored_defaults(config)
+    if folder := os.environ.get(resuming.RESUME_VARIABLE):
+        resuming.keep_stored_settings(config, folder)
     try:
         follow_meanings(config)
         return EasyDict(_validated(config).model_dump())

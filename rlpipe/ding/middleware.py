@@ -1,12 +1,10 @@
-"""DI-engine's middleware for n-step returns, prioritised replay and a run's result."""
+"""DI-engine's middleware for n-step returns and a run's result."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from rlpipe.data.buffer import ReplayBuffer
-from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled
 from rlpipe.framework.middleware.learner import OffPolicyLearner
@@ -67,19 +65,3 @@ class final_ctx_saver(Bundled):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._scored = state
-
-
-def PriorityExperienceReplay(
-    buffer: ReplayBuffer,
-    IS_weight: bool = True,
-    priority_power_factor: float = 0.6,
-    IS_weight_power_factor: float = 0.4,
-    IS_weight_anneal_train_iter: int = 100_000,
-) -> PriorityReplay:
-    """Make a `PriorityReplay` (prioritised experience replay) from DI-engine's argument names.
-
-    `priority_power_factor` is alpha, and `IS_weight_power_factor` is beta. Without `IS_weight`, every
-    importance-sampling weight is 1.
-    """
-    weighting = (IS_weight_power_factor, IS_weight_anneal_train_iter) if IS_weight else (0, 0)
-    return PriorityReplay(buffer, priority_power_factor, *weighting)

@@ -92,8 +92,6 @@ class PolicyState:
     def restore(self, state: dict[str, Any], device: torch.device) -> None:
         self.begin()
         assert self._initial is not None
-        if state.keys() == {"parts", "value_batches"}:  # as version 0.1 saved PPG
-            state = {**state["parts"], _DATA: {"value_batches": {"value": state["value_batches"]}}}
         found = {each.path: each for each in self._walk()}
         for path, saved in state.items():
             if path != _DATA:

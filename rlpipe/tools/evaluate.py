@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from rlpipe.config.loading import load_config
-from rlpipe.config.stored import keep_stored_defaults
 from rlpipe.envs.episode import Episode, info_values
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.managers.base import EnvManager
@@ -20,6 +18,7 @@ from rlpipe.envs.statistics import warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.policy.episodes import play
+from rlpipe.run.config import read_config
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.tools.overrides import with_env_overrides
@@ -116,8 +115,7 @@ def _play(trained: TrainedPolicy, envs: EnvManager, settings: EnvSettings, episo
 
 
 def env_section(run: Run, trained: TrainedPolicy, env: object, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    config = load_config(run.config_path) if run.config_path.is_file() else {}
-    keep_stored_defaults(config, run.path)
+    config = read_config(run)
     with suppress(UsageError):
         search_folders((Origin.read(run).code or {}).get("folders", {}))
     section = dict(config.get("env", {}))

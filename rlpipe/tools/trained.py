@@ -242,7 +242,7 @@ def load_policy(
         raise UsageError(f"{path} holds your own model; load it in Python with load_policy(run, model={name}(...))")
     if header["env"] is None:
         raise UsageError(f"{path} does not describe an env, because its pipeline had no collector or evaluator")
-    find_code(header["algorithm"], header.get("code"))
+    find_code(header["algorithm"], header["code"])
     learn = {key: value for key, value in header["policy"]["learn"].items() if key not in _ONLY_FOR_TRAINING}
     settings = {**header["policy"], **_ON_ANY_MACHINE, "type": None, "learn": learn}
     with torch.random.fork_rng(devices=[]):  # building a model must not move the caller's generator

@@ -57,7 +57,7 @@ class FlatOptimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the state, which takes effect at the next `arrange`."""
         self._state = {slot: dict(state.get(slot, {})) for slot in self._state}
-        self._counts = dict(state["counts"]) if "counts" in state else dict.fromkeys(state["mean"], state["steps"])
+        self._counts = dict(state["counts"])
         self._spans, self._members = [], []
 
     def _steps(self) -> dict[str, int]:

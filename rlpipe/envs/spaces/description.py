@@ -159,15 +159,15 @@ class EnvDescription:
             "action_space": space_to_json(self.action_space),
             "mask_in_info": self.mask_in_info,
             "channel_axis": self.channel_axis,
-            **({"mask_from_method": True} if self.mask_from_method else {}),
-            **({"is_inferred": True} if self.is_inferred else {}),
+            "mask_from_method": self.mask_from_method,
+            "is_inferred": self.is_inferred,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvDescription":
         observations, actions = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
-        found = cls(data["env_id"], observations, actions, data["mask_in_info"], data.get("channel_axis", "shorter"))
-        found.mask_from_method, found.is_inferred = data.get("mask_from_method", False), data.get("is_inferred", False)
+        found = cls(data["env_id"], observations, actions, data["mask_in_info"], data["channel_axis"])
+        found.mask_from_method, found.is_inferred = data["mask_from_method"], data["is_inferred"]
         return found
 
     def adapt(self, other: "EnvDescription", ours: str) -> None:

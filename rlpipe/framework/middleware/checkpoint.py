@@ -89,10 +89,10 @@ class CkptSaver(Bundled):
     def _carry_best_over(self, path: Path, now: dict[str, Any], before: dict[str, Any]) -> None:
         """Keep `best`, even if it is newer than the snapshot. Evaluate it again if the env may have changed."""
         (weights, header), evaluator, result = load_weights(path), current_task().session.evaluator, None
-        if (header.get("task") != now or UNNAMED in now) and evaluator:
+        if (header["task"] != now or UNNAMED in now) and evaluator:
             result = evaluator.evaluate_again(weights, header["env_step"], header["train_iter"])
         has_its_score = result is None or math.isclose(result.mean_return, header["eval_return"], rel_tol=1e-3)
-        if header.get("task", before) == now and has_its_score:
+        if (header["task"] or before) == now and has_its_score:
             self._best_return = header["eval_return"]
         else:
             _remove([path], path.parent, "The env or its evaluation has changed")

@@ -130,7 +130,7 @@ class _Collector(Random, ABC):
             self._noise.set_state(state["noise"])
         if state["obs"] is None:
             return
-        if problem := self.envs.replay(state["envs"], state["obs"], state.get("manager")):
+        if problem := self.envs.replay(state["envs"], state["obs"], state["manager"]):
             log.warning("Episodes in progress start anew, so this differs from an uninterrupted run: %s", problem)
         else:
             self._obs, self._streams = self._place(state["obs"]), self._place(state["streams"])

@@ -106,8 +106,8 @@ class interaction_evaluator(Bundled):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scored_at, self._closed_at = state.get("scored_at", state["last"]), state.get("closed_at")
-        self._due.last = state["last"] if state.get("counter", "train_iter") == self.counter else -1
+        self._scored_at, self._closed_at = state["scored_at"], state["closed_at"]
+        self._due.last = state["last"] if state["counter"] == self.counter else -1
 
     def close(self) -> None:
         self.envs.close()

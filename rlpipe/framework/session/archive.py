@@ -5,13 +5,11 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlpipe.config.dump import as_yaml
 from rlpipe.config.schema import budget_of
-from rlpipe.config.stored import AUTO, RESUME_VARIABLE
 from rlpipe.framework.session.changes import Changes, changes_since, task_of
 from rlpipe.framework.session.recorder import Recorder
 from rlpipe.framework.session.trackers import Trackers, tracker_classes
@@ -20,6 +18,7 @@ from rlpipe.run.origin import Origin
 from rlpipe.run.superseded import set_aside
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
+from rlpipe.utils.resuming import AUTO, RESUME_VARIABLE
 from rlpipe.utils.terminal import write_stderr
 
 log = logging.getLogger(__name__)
@@ -52,7 +51,7 @@ class Archive:
     """
 
     def __init__(self, config: dict[str, Any], origin: Origin, resume: str | None, fixed: Iterable[str] = ()) -> None:
-        self._config, self._origin = config, replace(origin, config=config)
+        self._config, self._origin = config, origin
         tracker_classes(config.get("trackers", ()))  # to refuse one before the folder is made
         self.resumes = bool(resume)
         self._changes: Changes = {}

@@ -36,7 +36,7 @@ from rlpipe.policy.base import Policy, label
 from rlpipe.policy.registry import locate_code
 from rlpipe.run.clock import UNITS
 from rlpipe.run.folder import Run
-from rlpipe.run.origin import Origin
+from rlpipe.run.origin import Origin, TrainCall
 from rlpipe.utils.command import launched_processes
 from rlpipe.utils.distributed import from_rank_zero, get_rank, in_group, on_any_rank, totals
 from rlpipe.utils.errors import RunError, UsageError
@@ -67,7 +67,7 @@ class Session:
         self._task = task
         self.resume: str | None = None
         """A run folder to continue, or `auto`. It takes the place of RLPIPE_RESUME."""
-        self.recipe: dict[str, Any] | None = None
+        self.train_call: TrainCall | None = None
         """How `rlpipe.train` was called, for `origin.json`."""
         self.clock = "env_step"
         """The counter that the budget, the schedules and the metrics go by: `train_iter` in an offline run."""
@@ -289,7 +289,8 @@ class Session:
                 self._load_initial_weights()
             fixed = [f"policy.{key}" for policy in self._policies for key in policy.fixed_settings]
             fixed += ["env.info_keys"] * any(not policy.on_policy for policy in self._policies)  # replay's columns
-            self._archive = Archive(config, Origin.of_this_process(self.recipe, self._code()), resumed, fixed)
+            origin = Origin.of_this_process(self.train_call, self._code(), config)
+            self._archive = Archive(config, origin, resumed, fixed)
             self._archive.recorder.clock = self.clock
         if archive := self._archive:
             stack.enter_context(archive.run.lock())
@@ -340,7 +341,7 @@ class Session:
         archive = self._archive
         self._task.run_path = path = from_rank_zero(archive.run.path if archive else None)
         own = {"solved_at": self.settings.env.stop_value if self.solved else None, "ends": ends}
-        recorded = {"recorder": archive.recorder.state_dict(), "task": archive.task} if archive else {"recorder": None}
+        recorded = {"recorder": archive and archive.recorder.state_dict(), "task": archive and archive.task}
         assert path is not None
         return self._snapshots.take(path, {**own, **recorded, "wall_seconds": self.wall_seconds})
 
@@ -352,9 +353,9 @@ class Session:
                 self._load_initial_weights()
             return
         self._earlier_seconds = saved["wall_seconds"]
-        self._resumed, self._ended_here = True, saved.get("ends", False)
+        self._resumed, self._ended_here = True, saved["ends"]
         archive = self._archive
-        if from_rank_zero(archive and saved.get("task", archive.earlier_task) != archive.task):
+        if from_rank_zero(archive and saved["task"] != archive.task):
             saved["solved_at"] = None
             saved["recorder"] = saved["recorder"] and {**saved["recorder"], "best": None}
         self.solved = saved["solved_at"] is not None and saved["solved_at"] == self.settings.env.stop_value

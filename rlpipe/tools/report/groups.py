@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.config.dump import flattened
-from rlpipe.config.loading import load_config
 from rlpipe.run.clock import UNITS, clock_of
+from rlpipe.run.config import read_config
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.tensorfile import DamagedFile
@@ -163,11 +163,11 @@ def _t_95(freedom: int) -> float:
 
 
 def _read(run: Run, name: str) -> Record:
-    config = flattened(load_config(run.config_path)) if run.config_path.exists() else {}
+    config = flattened(read_config(run))
     settings = {key: value for key, value in config.items() if key not in _PER_RUN}
     with suppress(DamagedFile):
-        if collectors := (Origin.read(run).recipe or {}).get("collectors"):
-            settings["--collectors"] = collectors
+        if (call := Origin.read(run).train) and call.collectors:
+            settings["--collectors"] = call.collectors
     rows = run.metrics
     summary = {"status": "running or killed", **(rows[-1] if rows else {})}
     if run.summary_path.exists():

@@ -103,7 +103,7 @@ def _row(label: str, group: Sequence[Record], metric: str) -> Row:
 
 
 def _is_stale(run: Record) -> bool:
-    """Whether the final weights were never evaluated, as in runs of version 0.1."""
+    """Whether the final weights were never evaluated."""
     return bool(run.summary["status"] == "finished" and run.evaluated_at < run.summary.get("train_iter", 0))
 
 

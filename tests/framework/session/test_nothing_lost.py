@@ -175,7 +175,9 @@ def test_a_script_that_runs_its_task_in_parts_is_not_ended_by_a_closing_evaluati
     def script(parts):
         cfg, policy = build("ppo", {"env.stop_value": 1, "exp_name": "run", "max_env_step": 24})
         evaluator = interaction_evaluator(cfg, policy.eval_mode, counters(3))
-        evaluator.load_state_dict({"last": 0})  # past the evaluation at the start
+        evaluator.load_state_dict(
+            evaluator.state_dict() | {"last": 0, "scored_at": 0}
+        )  # past the evaluation at the start
         with Task().start() as task:
             for each in (evaluator, *list(pipeline(cfg, policy))[1:]):
                 task.use(each)

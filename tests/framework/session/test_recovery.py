@@ -23,7 +23,7 @@ from rlpipe.config.schema import SnapshotSettings
 from rlpipe.framework.session.recovery import Snapshots
 from rlpipe.recipes import resume
 from rlpipe.run import Run
-from rlpipe.run.snapshot import Slot
+from rlpipe.run.snapshot import slots
 from rlpipe.run.tensorfile import read_tensors, write_tensors
 from rlpipe.utils.signals import Stopped
 from tests.framework.resuming import DQN, at_step, config, crashed, newest_slot, outcome
@@ -106,7 +106,7 @@ DAMAGE = {
     "empty": lambda data: b"",
     "truncated": lambda data: data[:-1],
     "flipped": lambda data: flip(data, len(data) - 20),
-    "version flipped": lambda data: flip(data, data.index(b'format\\": 1') + 10, bit=1),
+    "version flipped": lambda data: flip(data, data.index(b'format\\": 2') + 10, bit=1),
 }
 
 
@@ -122,10 +122,7 @@ def test_a_damaged_file_is_named_and_the_snapshot_before_is_used(pattern, damage
     assert f"{path.resolve()} is damaged" in caplog.text
     assert resumed_at(caplog) == 80
     assert outcome("broken") == whole
-    assert [Slot(folder).read()["ctx"]["env_step"] for folder in sorted(Path("broken/snapshot/rank0").iterdir())] == [
-        144,
-        160,
-    ]
+    assert [slot.read()["ctx"]["env_step"] for slot in slots(Path("broken"), 0)] == [144, 160]
 
 
 def test_with_both_snapshots_damaged_each_is_named_and_nothing_is_touched(capsys):
@@ -152,11 +149,11 @@ def test_a_newer_format_is_refused_by_name_rather_than_passed_over(name):
     crashed(CFG, 64)
     if name == "origin.json":
         path = Path("broken", name)
-        path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
+        path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
     else:
         tensors, header = read_tensors(path := newest_slot("broken").path)
-        write_tensors(path, tensors, {**header, "format": 2})
-    with pytest.raises(UsageError, match=f"{path} has format 2, .* upgrade rlpipe"):
+        write_tensors(path, tensors, {**header, "format": 3})
+    with pytest.raises(UsageError, match=f"{path} has format 3, .* upgrade rlpipe"):
         resume("broken")
 
 

@@ -100,7 +100,7 @@ class Leader(Side):
         self.ledger.load_state_dict(state["ledger"])
         self._batches = deque((node_id, None, report) for node_id, report in state["batches"])
         self._evaluations = state["evaluations"]
-        if self._idle_envs and state.get("envs"):
+        if self._idle_envs and state["envs"]:
             self._idle_envs.replay(None, None, state["envs"])
 
     def handle(self, link: Link, kind: str, message: dict[str, Any]) -> None:
