@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from rlpipe.utils.imports import as_name
-from rlpipe.utils.settings import NonNegative, Positive, PositiveCount, Settings, folded
+from rlpipe.utils.settings import NonNegative, Positive, PositiveCount, Rule, Settings, folded
 
 GradClipType = Literal["clip_norm", "clip_value"] | None
 
@@ -25,7 +25,7 @@ def _optimizer_name(value: Any) -> Any:
 def _device_name(value: Any) -> Any:
     if value is not None and not re.fullmatch(r"auto|cpu|meta|cuda(:(0|[1-9][0-9]?))?", str(value)):
         raise ValueError("Input should be auto, cpu, cuda, or a GPU by its index such as cuda:1")
-    return value and str(value)
+    return None if value is None else str(value)
 
 
 def _compile_mode(value: Any) -> Any:
@@ -65,19 +65,19 @@ class UpdateSettings(Settings):
 
     batch_size: PositiveCount = 64
     """Transitions in one gradient update, on each rank."""
-    learning_rate: Positive = 1e-3
+    learning_rate: Annotated[Positive, Rule.TRAINING_ONLY] = 1e-3
     """The optimiser's learning rate, before any schedule."""
     lr_schedule: Literal["constant", "linear", "cosine", "kl"] = "constant"
-    """Learning-rate schedule: `linear` and `cosine` anneal to 0 at `max_env_step`; `kl` adapts to `lr_target_kl`."""
+    """Learning-rate schedule: `linear` and `cosine` anneal to 0 over the budget; `kl` adapts to `lr_target_kl`."""
     lr_warmup: NonNegative = 0
-    """Learning-rate warm-up from 0, in gradient updates. A value below 1 is a fraction of `max_env_step`."""
+    """Learning-rate warm-up from 0, in gradient updates. A value below 1 is a fraction of the run's budget."""
     lr_target_kl: Positive = 0.01
     """With `lr_schedule: kl`, the mean KL divergence that an iteration's updates aim for."""
-    optimizer: Annotated[str, BeforeValidator(_optimizer_name)] = "adam"
+    optimizer: Annotated[str, BeforeValidator(_optimizer_name), Rule.FIXED, Rule.TRAINING_ONLY] = "adam"
     """`adam`, `adamw`, `rmsprop`, `sgd`, or a `torch.optim.Optimizer` class such as `torch.optim:RAdam`."""
-    optimizer_kwargs: dict[str, Any] = Field(default_factory=dict)
+    optimizer_kwargs: Annotated[dict[str, Any], Rule.AT_START, Rule.TRAINING_ONLY] = Field(default_factory=dict)
     """The optimiser's other arguments, by their names in torch, such as `{momentum: 0.9}`."""
-    param_groups: list[ParamGroup] = Field(default_factory=list)
+    param_groups: Annotated[list[ParamGroup], Rule.AT_START, Rule.TRAINING_ONLY] = Field(default_factory=list)
     """Parameters with a `learning_rate` or `weight_decay` of their own: `[{params: encoder, learning_rate: 1e-4}]`."""
     adam_eps: Positive = 1e-8
     """The epsilon of `adam` and `adamw`."""

@@ -2,5 +2,6 @@
 
 from rlpipe.config.compile import compile_config
 from rlpipe.config.loading import load_config
+from rlpipe.config.schema import Config
 
-__all__ = ["compile_config", "load_config"]
+__all__ = ["Config", "compile_config", "load_config"]

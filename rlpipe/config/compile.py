@@ -1,22 +1,20 @@
-"""Validate a user's config, and fill in its defaults."""
+"""Compile a config in two steps: check its keys, which opens nothing, and resolve it against its env or dataset."""
 
 import logging
 import re
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
-from easydict import EasyDict
 from torch import nn
 
 from rlpipe.config.dataset import follow_dataset
 from rlpipe.config.ding.files import translate_load_path, translate_policy
 from rlpipe.config.ding.meanings import RND_KEYS, follow_meanings
-from rlpipe.config.keys import review_keys
+from rlpipe.config.keys import Findings, review_keys
 from rlpipe.config.loading import name_the_file, plain_copy
 from rlpipe.config.paths import lookup
 from rlpipe.config.retired import successor
-from rlpipe.config.schema import TOP_LEVEL_KEYS, schema_for
+from rlpipe.config.schema import Config, schema_for
 from rlpipe.config.stored import keep_stored_defaults
 from rlpipe.envs.factory import trial_env
 from rlpipe.envs.settings import EnvSettings, evaluation_env
@@ -24,7 +22,6 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.checks import check_action_space
 from rlpipe.policy.registry import algorithm
-from rlpipe.policy.settings import PolicySettings
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
 
@@ -38,8 +35,8 @@ def compile_config(
     seed: int | None = None,
     auto: bool = True,
     save_cfg: bool = False,
-) -> EasyDict:
-    """Validate `cfg`, and return a copy with every default filled in. Nothing is written.
+) -> Config:
+    """Validate `cfg`, and return it as a new `Config` with every default filled in. Nothing is written.
 
     Given `env.env_id`, the model's shapes come from that env or are checked against it.
     `create_cfg` is DI-engine's second dictionary, which names the algorithm; `auto` and `save_cfg` are its
@@ -53,53 +50,66 @@ def compile_config(
     keep_stored_defaults(config)
     try:
         follow_meanings(config)
-        return EasyDict(_validated(config).model_dump())
+        translate_load_path(config)
+        _check(config)
+        return _resolve(config)
     except UsageError as error:
         raise UsageError(name_the_file(cfg, str(error))) from error.__cause__
 
 
-def is_compiled(cfg: object) -> bool:
-    """Whether `cfg` looks like what `compile_config` returns, rather than a raw config or one of its sections."""
-    return isinstance(cfg, EasyDict) and cfg.keys() >= TOP_LEVEL_KEYS
+def _check(config: dict[str, Any]) -> None:
+    """Raise one error for all bad keys and values, before any env or dataset is opened.
 
-
-def _validated(config: dict[str, Any]) -> Any:
-    recorded = follow_dataset(config, policy := _algorithm(config))
-    if policy.discrete_form and _action_kind(config, recorded) in algorithm(policy.discrete_form).action_kinds:
-        config["policy"]["type"] = policy.discrete_form
-        policy = _algorithm(config)
-    name = as_name(config["policy"]["type"])
-    config["policy"]["type"] = name.strip() if ":" in name else policy.names[0]
+    Whether an algorithm's discrete form applies is not known yet, so the keys of either form are accepted.
+    """
+    kind = _algorithm(config)
+    forms = [config["policy"]["type"]]
+    if kind.discrete_form:
+        forms.append(kind.discrete_form)
     if isinstance(lookup(config, "policy.model.encoder"), nn.Module):
         raise UsageError(
             "policy.model.encoder is an instance, which a config cannot hold; give its class, "
             "or build the model yourself, as in VAC(**cfg.policy.model, encoder=instance)"
         )
-    translate_load_path(config)
-    schema = schema_for(policy.Settings)
-    findings = review_keys(config, schema)
+    if errors := min((_parse(config, form)[1].errors for form in forms), key=len):
+        raise UsageError("\n".join(errors))
+
+
+def _resolve(config: dict[str, Any]) -> Config:
+    """Fill in what depends on the dataset and the env: the env's id, the algorithm's form and the model's shapes."""
+    kind = _algorithm(config)
+    recorded = follow_dataset(config, kind)
+    if kind.discrete_form and _action_kind(config, recorded) in algorithm(kind.discrete_form).action_kinds:
+        config["policy"]["type"] = kind.discrete_form
+        kind = _algorithm(config)
+    cfg, findings = _parse(config, config["policy"]["type"])
+    if cfg is None:
+        raise UsageError("\n".join(findings.errors))
+    _warn_of_unused(cfg, findings.unused)
+    _replace_retired_env(cfg)
+
+    model = cfg.policy.model
+    if "action_space" in type(model).model_fields and model["action_space"] is None:
+        model["action_space"] = cfg.policy.get("action_space")  # where DI-engine has it too
+    if recorded:
+        _fit_to_env(cfg, kind, recorded)
+    elif cfg.env.env_id is not None:
+        with trial_env(cfg.env) as env:
+            _fit_to_env(cfg, kind, env)
+    return cfg
+
+
+def _parse(config: dict[str, Any], policy_type: object) -> tuple[Config | None, Findings]:
+    """Validate a copy of `config` with that `policy.type`. If the findings have errors, there is no `Config`."""
+    config = plain_copy(config)
+    kind = algorithm(name := as_name(policy_type))
+    config["policy"]["type"] = name.strip() if ":" in name else kind.names[0]
+    findings = review_keys(config, schema_for(kind.Settings))
     try:
-        settings: Any = schema.parse(config)
+        cfg = Config.parse(config)
     except UsageError as error:
         findings.errors.append(str(error))
-    if findings.errors:
-        raise UsageError("\n".join(findings.errors))
-    if "reward_model" in findings.unused and settings.policy.rnd_exploration.weight:
-        findings.unused.remove("reward_model")
-        findings.unused += [f"reward_model.{key}" for key in config["reward_model"] if key not in RND_KEYS]
-    if findings.unused:
-        log.warning("rlpipe does not use these settings: %s", ", ".join(findings.unused))
-
-    _replace_retired_env(settings)
-    _complete_model(settings, policy, recorded)
-    return settings
-
-
-def _action_kind(config: dict[str, Any], recorded: EnvDescription | None) -> str | None:
-    if recorded or (env_id := EnvSettings.parse(config.get("env"), "env").env_id) is None:
-        return recorded.actions.kind if recorded else None
-    with trial_env({**config["env"], "env_id": successor(env_id) or env_id}) as env:
-        return env.actions.kind
+    return None if findings.errors else cfg, findings
 
 
 def _algorithm(config: dict[str, Any]) -> type[Policy[Any]]:
@@ -107,29 +117,45 @@ def _algorithm(config: dict[str, Any]) -> type[Policy[Any]]:
         raise UsageError(f"policy is {config['policy']!r}, but it should be a section of keys and values")
     name = lookup(config, "policy.type")
     if name is None:  # the cause may be a typo in that key, or in its indentation
-        slips = review_keys(config, schema_for(PolicySettings)).errors
-        if causes := [slip for slip in slips if re.search(r"mean policy\?|\bpolicy\.type\b", slip)]:
+        errors = review_keys(config, Config).errors
+        if causes := [error for error in errors if re.search(r"mean policy\?|\bpolicy\.type\b", error)]:
             raise UsageError("\n".join(causes))
     return algorithm(as_name(name))
 
 
-def _replace_retired_env(settings: Any) -> None:
-    if new := successor(old := settings.env.env_id or ""):
+def _action_kind(config: dict[str, Any], recorded: EnvDescription | None) -> str | None:
+    if recorded:
+        return recorded.actions.kind
+    settings = EnvSettings.parse(config.get("env"), "env")
+    if settings.env_id is None:
+        return None
+    settings.env_id = successor(settings.env_id) or settings.env_id
+    with trial_env(settings) as env:
+        return env.actions.kind
+
+
+def _warn_of_unused(cfg: Config, unused: list[str]) -> None:
+    if "reward_model" in unused and cfg.policy.rnd_exploration.weight:
+        unused.remove("reward_model")
+        unused += [f"reward_model.{key}" for key in cfg["reward_model"] if key not in RND_KEYS]
+    if unused:
+        log.warning("rlpipe does not use these settings: %s", ", ".join(unused))
+
+
+def _replace_retired_env(cfg: Config) -> None:
+    old = cfg.env.env_id
+    if old and (new := successor(old)):
         log.warning("Gymnasium has retired %s, so this run uses %s, whose observations and scores may differ", old, new)
-        settings.env.env_id, settings.policy.model.obs_shape = new, None
+        cfg.env.env_id = new
+        cfg.policy.model.obs_shape = None
 
 
-def _complete_model(settings: Any, policy: type[Policy[Any]], recorded: EnvDescription | None) -> None:
-    model = settings.policy.model
-    if "action_space" in type(model).model_fields and model.action_space is None:
-        model.action_space = getattr(settings.policy, "action_space", None)  # where DI-engine has it too
-    if recorded or settings.env.env_id is not None:
-        with nullcontext(recorded) if recorded else trial_env(settings.env.model_dump()) as env:
-            check_action_space(policy, env)
-            settings.env.channel_axis = env.settle_channel_axis(settings.env.channel_axis, model.check_env)
-            for key, value in model.implied_by(env).items():
-                setattr(model, key, value)
-            if settings.env.eval_env_id is not None:
-                with trial_env(evaluation_env(settings.env.model_dump())) as held_out:
-                    held_out.set_channel_axis(env.channel_axis)
-                    env.check_same_spaces(held_out, "A policy for the env", f"eval_env, {settings.env.eval_env_id},")
+def _fit_to_env(cfg: Config, kind: type[Policy[Any]], env: EnvDescription) -> None:
+    check_action_space(kind, env)
+    model = cfg.policy.model
+    cfg.env.channel_axis = env.settle_channel_axis(cfg.env.channel_axis, model.check_env)
+    model.update(model.implied_by(env))
+    if cfg.env.eval_env_id is not None:
+        with trial_env(evaluation_env(cfg.env)) as held_out:
+            held_out.set_channel_axis(env.channel_axis)
+            env.check_same_spaces(held_out, "A policy for the env", f"eval_env, {cfg.env.eval_env_id},")

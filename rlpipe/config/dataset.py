@@ -13,7 +13,7 @@ from rlpipe.envs.recorded.origin import describe_dataset, recorded_env
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
-from rlpipe.policy.settings import OfflineSettings, OffPolicySettings
+from rlpipe.policy.settings import OffPolicySettings
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -27,13 +27,13 @@ def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]]) -> EnvDescri
     config["policy"]["dataset"] = dataset_name(name)
     config["policy"].setdefault("random_collect_size", 0)
     settings = EnvSettings.parse(config.get("env"), "env")
-    if settings.env_id is None and settings.eval_env_id is not None and issubclass(kind.Settings, OfflineSettings):
+    if settings.env_id is None and settings.eval_env_id is not None and not kind.Settings.collects:
         config["env"]["env_id"] = settings.env_id = settings.eval_env_id  # it is the only env that the run makes
     given = config.get("env") or {}
     if settings.env_id is not None:
         with suppress(UsageError):  # only a learner needs the dataset, and its loader says what is wrong
             dataset = open_dataset(config["policy"]["dataset"])
-            if dataset.env and str(dataset.env.get("env_id")).split(":")[-1] == settings.env_id.split(":")[-1]:
+            if _was_recorded_in(dataset, settings.env_id):
                 config["env"] = _merged(recorded_env(dataset), given)
         return None
     dataset = open_dataset(config["policy"]["dataset"])
@@ -41,13 +41,19 @@ def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]]) -> EnvDescri
         assign(config, "env", _merged(recorded_env(dataset), given))
         return None
     found = describe_dataset(dataset, settings)
-    if issubclass(kind.Settings, OfflineSettings):
+    if not kind.Settings.collects:
         log.info(
             "There is no env, so evaluation is skipped; --env names one. The data has observations in %s and "
             "actions in %s",
-            *(found.observation_space, found.action_space),
+            found.observation_space,
+            found.action_space,
         )
     return found
+
+
+def _was_recorded_in(dataset: Dataset, env_id: str) -> bool:
+    """Whether the dataset names this env. Either id may have a `module:` in front."""
+    return bool(dataset.env) and str(lookup(dataset.env, "env_id")).split(":")[-1] == env_id.split(":")[-1]
 
 
 def _has_usable_env(dataset: Dataset, given: Mapping[str, Any]) -> bool:

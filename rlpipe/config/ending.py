@@ -5,37 +5,37 @@ from typing import Any
 
 import gymnasium
 
+from rlpipe.config.paths import assign, has
 from rlpipe.config.retired import successor
 from rlpipe.envs.factory import trial_env
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.registry import algorithm
-from rlpipe.policy.settings import OfflineSettings
 
 log = logging.getLogger(__name__)
 
-_BUDGET, _UPDATES = 1_000_000, 100_000
 
-
-def add_ending(config: Any) -> None:
+def add_ending(config: dict[str, Any]) -> None:
     """Set a budget, and the env's registered reward threshold as the stop value, unless either key is there.
 
-    A key that is there as null asks for a run without an end.
+    A key that is there as null asks for a run without an end. A run that collects nothing gets only the budget.
     """
-    if issubclass(algorithm(config["policy"]["type"]).Settings, OfflineSettings):
-        if "max_updates" not in config["policy"]:
-            config["policy"]["max_updates"] = _UPDATES
-            log.info("This run ends after %s updates; --updates sets another budget", f"{_UPDATES:,}")
+    schema = algorithm(config["policy"]["type"]).Settings
+    budget = schema.run_budget
+    if has(config, budget.key) or (schema.collects and has(config, "env.stop_value")):
         return
-    settings = EnvSettings.parse(config.get("env"), "env")
-    if "max_env_step" in config or "stop_value" in settings.model_fields_set:
-        return
-    settings.env_id = successor(settings.env_id or "") or settings.env_id
-    threshold = None
-    if settings.env_id is not None:  # or it comes from a dataset
-        with trial_env(settings.model_dump()) as env:  # `module:Id` is registered only by making it
-            threshold = getattr(gymnasium.registry.get(env.env_id or ""), "reward_threshold", None)
-    config["max_env_step"], ending = _BUDGET, f"after {_BUDGET:,} env steps"
-    if threshold is not None:
-        config["env"]["stop_value"] = float(threshold)
+    assign(config, budget.key, budget.default)
+    ending = f"after {budget.default:,} {budget.unit}"
+    if schema.collects and (threshold := _reward_threshold(config)) is not None:
+        assign(config, "env.stop_value", float(threshold))
         ending += f", or at the env's reward threshold of {threshold:g}"
-    log.info("This run ends %s; --steps sets another budget", ending)
+    log.info("This run ends %s; %s sets another budget", ending, budget.flag)
+
+
+def _reward_threshold(config: dict[str, Any]) -> float | None:
+    settings = EnvSettings.parse(config.get("env"), "env")
+    if settings.env_id is None:  # the env comes from a dataset
+        return None
+    settings.env_id = successor(settings.env_id) or settings.env_id
+    with trial_env(settings) as env:  # `module:Id` is registered only by making it
+        spec = gymnasium.registry.get(env.env_id or "")
+    return spec.reward_threshold if spec else None

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, create_model
+from pydantic import BeforeValidator, Field, SerializeAsAny, create_model, field_validator
 
+from rlpipe.config.paths import lookup
 from rlpipe.envs.settings import EnvSettings
+from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import PolicySettings
 from rlpipe.utils.imports import as_name
-from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount, Settings
+from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount, Rule, Settings, declared_keys
 
 
 class CheckpointSettings(Settings):
@@ -31,37 +33,68 @@ class SnapshotSettings(Settings):
     """Seconds between snapshots. By default 60, or more if snapshots would take over 2% of the run's time."""
 
 
-class RunSettings(Settings):
-    exp_name: str = Field(default="run", min_length=1, coerce_numbers_to_str=True)
+ExperimentName = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Tracker = Annotated[str | dict[str, Any], BeforeValidator(as_name)]
+
+
+class Config(Settings):
+    """The settings of a run, as `compile_config` returns them. Read a key as `cfg.policy.learn.batch_size`.
+
+    `policy` is an instance of the algorithm's `Settings`. A policy that is built from it keeps that very object.
+    """
+
+    exp_name: Annotated[ExperimentName, Rule.AT_START, Rule.PER_RUN] = "run"
     """Experiment name: a script's run folder, or for `rlpipe train` the start of the folder's name in `runs/`."""
-    seed: Count = 0
+    seed: Annotated[Count, Rule.FIXED, Rule.PER_RUN] = 0
     """Random seed of the run, from which the seeds of the model, the envs and sampling are derived."""
-    max_env_step: PositiveCount | None = None
+    max_env_step: Annotated[PositiveCount | None, Rule.AT_START] = None
     """Total env steps to train for."""
-    recipe: Annotated[str | None, BeforeValidator(as_name)] = None
+    recipe: Annotated[str | None, BeforeValidator(as_name), Rule.FIXED] = None
     """The training loop: `on_policy`, `off_policy`, `offline` or `module:function`. Left out, the algorithm's own."""
-    async_mode: bool = False
+    async_mode: Annotated[bool, Rule.AT_START] = False
     """Collect the next rollout on a second thread while the learner trains, with weights that are one iteration old."""
-    rank_timeout: Positive = 600.0
+    rank_timeout: Annotated[Positive, Rule.AT_START] = 600.0
     """Seconds without progress on any DDP rank after which the job ends; also the wait for a job's last evaluation."""
-    trackers: list[Annotated[str | dict[str, Any], BeforeValidator(as_name)]] = Field(default_factory=list)
+    trackers: Annotated[list[Tracker], Rule.AT_START, Rule.PER_RUN] = Field(default_factory=list)
     """Experiment trackers: `wandb`, `mlflow` or `module:Class`, each alone or mapped to keyword arguments."""
-    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
-    metrics: MetricsSettings = Field(default_factory=MetricsSettings)
-    snapshot: SnapshotSettings = Field(default_factory=SnapshotSettings)
+    checkpoint: Annotated[CheckpointSettings, Rule.AT_START] = Field(default_factory=CheckpointSettings)
+    metrics: Annotated[MetricsSettings, Rule.AT_START] = Field(default_factory=MetricsSettings)
+    snapshot: Annotated[SnapshotSettings, Rule.AT_START] = Field(default_factory=SnapshotSettings)
     env: EnvSettings = Field(default_factory=EnvSettings)
+    policy: SerializeAsAny[PolicySettings] = Field(default_factory=PolicySettings)
+
+    @field_validator("policy", mode="before")
+    @classmethod
+    def _with_its_algorithms_schema(cls, section: Any) -> Any:
+        name = as_name(lookup(section, "type"))
+        if name is None or isinstance(section, PolicySettings):
+            return section
+        return algorithm(name).Settings.model_validate(section)
+
+    # Unlike those of a section, these two need an instance: which keys there are depends on its algorithm.
+
+    def has_rule(self, key: str, rule: Rule) -> bool:  # type: ignore[override]
+        """Whether a dotted key, such as `policy.learn.optimizer`, or a section or mapping that it is in, has `rule`."""
+        if key.startswith("policy."):
+            return self.policy.has_rule(key.removeprefix("policy."), rule)
+        return super().has_rule(key, rule)
+
+    def keys_with(self, rule: Rule) -> list[str]:  # type: ignore[override]
+        """The dotted keys that have `rule`, including the algorithm's own."""
+        return [key for key in declared_keys(schema_for(type(self.policy))) if self.has_rule(key, rule)]
 
 
-TOP_LEVEL_KEYS = frozenset({"policy", *RunSettings.model_fields})
+TOP_LEVEL_KEYS = frozenset(Config.model_fields)
 
 
 @cache
-def schema_for(policy: type[PolicySettings]) -> type[RunSettings]:
-    """The schema of a whole config around that of one algorithm's `policy` section."""
-    return create_model("Config", __base__=RunSettings, policy=(policy, ...))
+def schema_for(policy: type[PolicySettings]) -> type[Config]:
+    """A class that declares every key of one algorithm's config, for listing and checking keys."""
+    return create_model("Config", __base__=Config, policy=(policy, ...))
 
 
 def budget_of(config: Mapping[str, Any]) -> int | None:
-    """A run's training budget: gradient updates if it is offline, else env steps."""
-    budget: int | None = (config.get("policy") or {}).get("max_updates") or config.get("max_env_step")
+    """The limit that a raw or compiled config sets on its run, in the unit of its algorithm's `run_budget`."""
+    schema = algorithm(as_name(lookup(config, "policy.type"))).Settings
+    budget: int | None = lookup(config, schema.run_budget.key)
     return budget

@@ -1,107 +1,172 @@
-"""Changing settings during a run. A change takes effect, or raises an error that names the key."""
+"""Changes to a policy's settings during a run: refusing those that cannot take effect, and saving the others."""
 
-import copy
-from collections.abc import Iterator, Mapping
+import logging
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-from rlpipe.compute.capture.guard import Guard
-from rlpipe.compute.settings import ComputeOptions
 from rlpipe.policy.settings import PolicySettings
 from rlpipe.policy.state import is_plain
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.settings import Settings
+from rlpipe.utils.settings import Rule, Settings, changed_too_late, differs
 
-_READ_AT_THE_START = (
-    *("type", "init_from", "model", "eval", "other", "priority", "her", "dataset", "max_updates"),
-    *("rnd_exploration", "collect.whole_episodes", "random_collect_size", "storage", *ComputeOptions._fields),
-    *("learn.optimizer", "learn.optimizer_kwargs", "learn.param_groups"),
-)
+log = logging.getLogger(__name__)
+
+Values = dict[str, Any]
+"""The values of a `policy` section, by dotted key."""
+
+_OWN_COPY = "build each policy from its own copy.deepcopy(cfg)"
+
+
+@dataclass
+class _LastUse:
+    """How a `policy` section stood when a policy was last built from it, or ended a run with it."""
+
+    values: Values
+    changed_by_run: list[str] = field(default_factory=list)
+    is_running: bool = False
+
+
+_last_uses: dict[int, _LastUse] = {}
+"""By the `id` of the section, which cannot be hashed. An entry is removed with its section."""
 
 
 class LiveSettings:
-    """Follows changes to `policy.settings`, and to the section of the config that the policy was built from."""
+    """A policy's hold on its settings, which are the `cfg.policy` that it was built from and not a copy.
 
-    def __init__(self, settings: PolicySettings, source: object) -> None:
-        self._settings, self._source = settings, source if isinstance(source, dict) else {}
-        self._initial = _flat(settings)
-        self._from_source: set[str] = set()
-        self.changes: dict[str, Any] = {}
-        """The settings that differ from those that the policy was built with, by dotted key."""
-        self.begin()
+    `source` is what `settings` were parsed from. If it is a section of another class, as for a subclass that adds keys
+    to the algorithm in `policy.type`, `settings` take its place in the config.
+    """
 
-    def begin(self) -> None:
-        """Start to watch. What the config says before a run may be meant for another policy, and is left alone."""
-        self._seen_source, self._seen = _flat(self._source), _flat(self._settings)
-        self.changes = {key: value for key, value in self._seen.items() if _differs(self._initial, key, value)}
-        self._guard = Guard(source=self._source, settings=[vars(each) for each in _sections(self._settings)])
+    def __init__(self, settings: PolicySettings, source: Mapping[str, Any] | None) -> None:
+        self._settings = settings
+        if isinstance(source, Settings) and source is not settings:
+            source.replace_with(settings)
+        self._sections = _sections(settings)
+        self._initial = values = _values(settings)  # taken again when its first run begins
+        self._expected = values  # as they were when it was built, or last began or ended a run
+        self._followed = values  # in a copy: those of its source at the last `follow`
+        self._has_run = self._is_running = False
+        self._warn_of_earlier_run()
+        self._last_use().values = self._initial
 
-    def poll(self, fixed: tuple[str, ...]) -> None:
-        """Apply what has changed since the last call. `fixed` has further keys that cannot change."""
-        if not self._guard.changed():
-            return
-        changes = {key: value for key, value in _flat(self._settings).items() if _differs(self._seen, key, value)}
-        requested = {key: x for key, x in _flat(self._source).items() if _differs(self._seen_source, key, x)}
-        for key, value in (changes | requested).items():
-            if any(f"{key}.".startswith(f"{each}.") for each in (*_READ_AT_THE_START, *fixed)):
-                raise UsageError(
-                    f"policy.{key} was changed from {self._seen.get(key)!r} to {value!r} during the run, "
-                    "but it is read only at the start; set it in the config"
-                )
-            if key in requested:
-                self._assign(key, value)
-                self._from_source.add(key)
-        self.begin()
+    @contextmanager
+    def running(self, fixed: Iterable[str] = ()) -> Iterator[None]:
+        """Hold this for a run. Changing a key that is read only at the start, or is in `fixed`, is then an error."""
+        self._check_still_its_own()
+        self._expected = _values(self._settings)
+        if not self._has_run:
+            self._initial, self._has_run = self._expected, True
+        use = self._last_use()
+        use.is_running = self._is_running = True
+        try:
+            with self._settings.in_run(fixed):
+                yield
+            self._check_containers()
+        finally:
+            at_start, self._expected = self._expected, _values(self._settings)
+            use.values, use.changed_by_run = self._expected, _changed(at_start, self._expected)
+            use.is_running = self._is_running = False
 
     def state_dict(self) -> dict[str, Any]:
-        changes = {
-            key: (self._initial.get(key), value, key in self._from_source) for key, value in self.changes.items()
-        }
+        """Each key that has changed since the run began, with its first and its present value."""
+        if self._is_running:
+            self._check_containers()
+        values = _values(self._settings)
+        keys = [key for key in _changed(self._initial, values) if not self._settings.has_rule(key, Rule.AT_START)]
+        changes = {key: (self._initial.get(key), values.get(key)) for key in keys}
         return {key: change for key, change in changes.items() if is_plain(change)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Reapply the saved changes, except to keys that the resumed run's config has changed."""
-        for key, (initial, value, from_source) in state.items():
-            if not _differs(self._initial, key, initial):
-                *path, name = key.split(".")
-                setattr(_section(self._settings, path), name, value)
-                if from_source and (section := _section(self._source, path)) is not None:
-                    section[name] = value
-                    self._from_source.add(key)
-        self.begin()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the saved changes again, except to keys that the resumed run's config has changed."""
+        for key, change in state.items():
+            if not differs(self._initial.get(key), change[0]):
+                self._assign(key, change[1])
+
+    def follow(self, source: "LiveSettings") -> None:
+        """Make the changes that `source` has had since the last call. This is a deep copy of `source`."""
+        values = _values(source._settings)
+        for key in _changed(self._followed, values):
+            if not self._settings.has_rule(key, Rule.AT_START):
+                self._assign(key, values.get(key))
+        self._followed = values
 
     def _assign(self, key: str, value: Any) -> None:
         *path, name = key.split(".")
-        if isinstance(section := _section(self._settings, path), Settings):
-            if not (name.startswith("learning_rate") and value == 0):  # where a user's own schedule may end
-                required = {
-                    x: getattr(section, x) for x, field in type(section).model_fields.items() if field.is_required()
-                }
-                value = getattr(section.parse({**required, name: value}, ".".join(["policy", *path])), name)
-            setattr(section, name, value)
-
-
-def _section(root: Any, path: list[str]) -> Any:
-    for name in path:
-        root = root.get(name) if isinstance(root, Mapping) else getattr(root, name, None)
-    return root
-
-
-def _sections(settings: Settings) -> Iterator[Settings]:
-    yield settings
-    for _, value in settings:
-        if isinstance(value, Settings):
-            yield from _sections(value)
-
-
-def _flat(section: Settings | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in dict(section).items():
-        if isinstance(value, Settings | Mapping):
-            flat |= _flat(value, f"{prefix}{name}.")
+        section: Any = self._settings
+        for part in path:
+            section = section.setdefault(part, {})
+        if isinstance(section, Settings):
+            section.assign_unchecked(name, value)  # keys that are checked together cannot be restored one by one
         else:
-            flat[f"{prefix}{name}"] = copy.deepcopy(value) if isinstance(value, list) else value
+            section[name] = value
+
+    def _last_use(self) -> _LastUse:
+        key = id(self._settings)
+        if key not in _last_uses:
+            _last_uses[key] = _LastUse(self._expected)
+            weakref.finalize(self._settings, _last_uses.pop, key)
+        return _last_uses[key]
+
+    def _warn_of_earlier_run(self) -> None:
+        use = self._last_use()
+        for key in use.changed_by_run:
+            if not (use.is_running or differs(use.values.get(key), self._initial.get(key))):
+                log.warning(
+                    "This policy starts with policy.%s at %r, where an earlier run left it; for a fresh start, %s",
+                    key,
+                    self._initial.get(key),
+                    _OWN_COPY,
+                )
+
+    def _check_still_its_own(self) -> None:
+        """Refuse to run with a change that was meant for another policy, or that came too late for this one."""
+        values = _values(self._settings)
+        for key in _changed(self._expected, self._last_use().values):
+            if differs(self._expected.get(key), values.get(key)):
+                raise UsageError(
+                    f"Two policies share one cfg.policy, so policy.{key} is {values.get(key)!r} for both, "
+                    f"though this one had {self._expected.get(key)!r}; {_OWN_COPY}"
+                )
+        now = _sections(self._settings)
+        too_late = [key for key, section in self._sections.items() if now.get(key) is not section]
+        too_late += [key for key in _changed(self._expected, values) if self._settings.has_rule(key, Rule.FIXED)]
+        if too_late:
+            raise UsageError(
+                f"policy.{too_late[0]} was assigned after the policy was built from it; assign it first, or {_OWN_COPY}"
+            )
+
+    def _check_containers(self) -> None:
+        """Find a list or a dict that was changed in place, which no assignment could refuse."""
+        values = _values(self._settings)
+        for key in _changed(self._expected, values):
+            if self._settings.has_rule(key, Rule.AT_START):
+                raise changed_too_late(f"policy.{key}", self._expected.get(key), values.get(key))
+
+
+def _sections(settings: Settings, prefix: str = "") -> dict[str, Settings]:
+    found: dict[str, Settings] = {}
+    for name, value in settings.items():
+        if isinstance(value, Settings):
+            found |= {prefix + name: value} | _sections(value, f"{prefix}{name}.")
+    return found
+
+
+def _values(settings: Settings) -> Values:
+    return _flattened(settings.model_dump())  # which copies lists and dicts
+
+
+def _flattened(section: Mapping[str, Any], prefix: str = "") -> Values:
+    flat: Values = {}
+    for name, value in section.items():
+        if isinstance(value, dict) and all(isinstance(key, str) and "." not in key for key in value):
+            flat |= _flattened(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
     return flat
 
 
-def _differs(values: dict[str, Any], key: str, value: Any) -> bool:
-    return values.get(key) is not value and repr(values.get(key)) != repr(value)
+def _changed(old: Values, new: Values) -> list[str]:
+    return [key for key in old | new if differs(old.get(key), new.get(key))]

@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator, model_validator
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from rlpipe.compute.settings import Compiles, Device, GradClipType, Precision, UpdateSettings
 from rlpipe.data.datasets.naming import dataset_name
 from rlpipe.model.base import ModelSettings
-from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Settings
+from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Rule, Settings
 
 
 class LearnSettings(UpdateSettings):
@@ -58,9 +58,9 @@ class TwinCriticLearnSettings(ReplayLearnSettings):
     batch_size: PositiveCount = 256
     update_per_collect: PositiveCount = 8
     grad_clip_type: GradClipType = None
-    learning_rate_q: Positive | None = None
+    learning_rate_q: Annotated[Positive | None, Rule.TRAINING_ONLY] = None
     """The critics' learning rate. Left out, it is `learning_rate`."""
-    learning_rate_policy: Positive | None = None
+    learning_rate_policy: Annotated[Positive | None, Rule.TRAINING_ONLY] = None
     """The actor's learning rate. Left out, it is `learning_rate`."""
     target_theta: Fraction = 0.005
     """The Polyak averaging rate (tau) of soft target updates: the fraction moved towards the online network."""
@@ -97,7 +97,7 @@ class CollectSettings(Settings):
     """Transitions in one collection, over all envs of a rank. It rounds up to a multiple of the env count."""
     n_episode: PositiveCount = 8
     """Episodes in one collection of `EpisodeCollector`."""
-    whole_episodes: bool = False
+    whole_episodes: Annotated[bool, Rule.AT_START] = False
     """Make `rlpipe train` collect `n_episode` whole episodes at a time, rather than `n_sample` transitions."""
 
 
@@ -210,18 +210,16 @@ class RNDSettings(Settings):
     """The largest batch size for an update of RND's predictor."""
     update_per_collect: PositiveCount = 1
     """Gradient updates of RND's predictor after each collection."""
-    hidden_size_list: list[PositiveCount] = Field(default=[64, 64], min_length=1)
+    hidden_size_list: Annotated[list[PositiveCount], Rule.FIXED] = Field(default=[64, 64], min_length=1)
     """The layer widths of RND's predictor and of its random target network."""
 
 
 def _as_path(source: Any) -> Any:
-    """A `Run` or a path as absolute text, so that it still holds in another folder."""
+    """Convert a `Run` or a path to an absolute path as text, so that it still holds in another folder."""
     path = getattr(source, "path", source)
-    return (
-        str(Path(path).expanduser().absolute())
-        if isinstance(path, str | os.PathLike) and path != ""
-        else source or None
-    )
+    if isinstance(path, str | os.PathLike) and path != "":
+        return str(Path(path).expanduser().absolute())
+    return source or None
 
 
 DatasetName = Annotated[
@@ -229,39 +227,60 @@ DatasetName = Annotated[
 ]
 
 
+class Budget(NamedTuple):
+    """What limits a run, and what its schedules and curves are measured in."""
+
+    key: str
+    """The dotted config key that holds the limit."""
+    counter: str
+    """The field of the context that counts towards the limit."""
+    unit: str
+    flag: str
+    """The command-line flag that sets `key`."""
+    default: int
+    """The limit of a run that is started without a config."""
+
+
 class PolicySettings(Settings):
     """The `policy` section, with what every algorithm has."""
 
-    type: str | None = None
+    run_budget: ClassVar[Budget] = Budget("max_env_step", "env_step", "env steps", "--steps", 1_000_000)
+    """What limits a run of this algorithm."""
+    collects: ClassVar[bool] = True
+    """Whether the algorithm collects experience. If not, a run needs an env only to evaluate."""
+
+    type: Annotated[str | None, Rule.FIXED] = None
     """The algorithm: a bundled one by name, or your own as `module:Class`."""
-    init_from: Annotated[str | None, BeforeValidator(_as_path)] = None
+    init_from: Annotated[str | None, BeforeValidator(_as_path), Rule.AT_START, Rule.LOCAL] = None
     """A run or a weights file to initialise a new run's weights from. A resumed run uses its own weights."""
-    cuda: bool = False
+    cuda: Annotated[bool, Rule.AT_START, Rule.LOCAL] = False
     """Learn on a GPU if there is one. `device` overrides it."""
-    device: Device = None
+    device: Annotated[Device, Rule.AT_START, Rule.LOCAL] = None
     """Where to train: `cpu`, `cuda`, `cuda:1`, or `auto` for a GPU if there is one. Left out, `policy.cuda` decides."""
-    precision: Precision = "fp32"
+    precision: Annotated[Precision, Rule.AT_START] = "fp32"
     """Numeric precision of the hidden layers. `auto` is `bf16` for a large model on hardware that supports it."""
-    storage: Literal["auto", "host", "device"] = "auto"
+    storage: Annotated[Literal["auto", "host", "device"], Rule.AT_START, Rule.LOCAL] = "auto"
     """Where experience is kept: `host` (NumPy) or `device` (tensors). `auto` is `device` for GPUs and tensor envs."""
-    num_threads: PositiveCount | None = None
+    num_threads: Annotated[PositiveCount | None, Rule.AT_START, Rule.LOCAL] = None
     """Torch's CPU threads. Left out, a small model gets one, and a large one torch's default."""
-    tape: bool = True
+    tape: Annotated[bool, Rule.AT_START, Rule.LOCAL] = True
     """Speed up by replaying recorded kernels (a tape on a CPU, a CUDA graph on a GPU). Turn it off to debug."""
-    compile: Compiles = "auto"
+    compile: Annotated[Compiles, Rule.AT_START, Rule.LOCAL] = "auto"
     """Compile tapes to native code on a CPU. `auto` does so once a run is long enough, if there is a C++ compiler."""
     reward_norm: bool = False
     """Normalise rewards by the running standard deviation of the discounted return."""
-    rnd_exploration: RNDSettings = Field(default_factory=RNDSettings)
-    model: ModelSettings = Field(default_factory=ModelSettings)
+    rnd_exploration: Annotated[RNDSettings, Rule.AT_START] = Field(default_factory=RNDSettings)
+    model: Annotated[ModelSettings, Rule.ARCHITECTURE] = Field(default_factory=ModelSettings)
     learn: LearnSettings = Field(default_factory=LearnSettings)
     collect: CollectSettings = Field(default_factory=CollectSettings)
-    eval: EvalSettings = Field(default_factory=EvalSettings)
+    eval: Annotated[EvalSettings, Rule.AT_START] = Field(default_factory=EvalSettings)
 
     @property
     def gamma(self) -> float:
         """The discount factor, from `collect.discount_factor` or `discount_factor`."""
-        return float(getattr(self.collect if isinstance(self.collect, RolloutSettings) else self, "discount_factor", 1))
+        if isinstance(self.collect, RolloutSettings):
+            return self.collect.discount_factor
+        return float(getattr(self, "discount_factor", 1))
 
 
 class OnPolicySettings(PolicySettings):
@@ -277,16 +296,16 @@ class OffPolicySettings(PolicySettings):
     """The discount factor (gamma)."""
     nstep: PositiveCount = 1
     """The n of n-step returns: the rewards that are summed before the target bootstraps."""
-    random_collect_size: Count = 0
+    random_collect_size: Annotated[Count, Rule.AT_START] = 0
     """Env steps of random actions before learning starts."""
-    priority: bool = False
+    priority: Annotated[bool, Rule.AT_START] = False
     """Prioritised experience replay: sample transitions with a large TD error more often (Schaul et al., 2016)."""
-    her: bool = False
+    her: Annotated[bool, Rule.AT_START] = False
     """Hindsight experience replay (HER), for a goal-conditioned env: relabel transitions with achieved goals."""
-    dataset: DatasetName = None
+    dataset: Annotated[DatasetName, Rule.AT_START] = None
     """Recorded experience for the replay buffer: a Minari id, or an .npz or HDF5 file with D4RL's columns."""
     learn: ReplayLearnSettings = Field(default_factory=ReplayLearnSettings)
-    other: OtherSettings = Field(default_factory=OtherSettings)
+    other: Annotated[OtherSettings, Rule.AT_START] = Field(default_factory=OtherSettings)
 
     @model_validator(mode="after")
     def _hindsight_is_alone(self) -> Self:
@@ -298,6 +317,9 @@ class OffPolicySettings(PolicySettings):
 class OfflineSettings(OffPolicySettings):
     """The `policy` section of an offline RL algorithm, which learns from `dataset`. Runs count gradient updates."""
 
-    max_updates: PositiveCount | None = None
+    run_budget: ClassVar[Budget] = Budget("policy.max_updates", "train_iter", "updates", "--updates", 100_000)
+    collects: ClassVar[bool] = False
+
+    max_updates: Annotated[PositiveCount | None, Rule.AT_START] = None
     """The run's budget of gradient updates."""
     learn: OfflineLearnSettings = Field(default_factory=OfflineLearnSettings)

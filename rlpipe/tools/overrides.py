@@ -5,20 +5,19 @@ from typing import Any
 
 from rlpipe.config.keys import review_keys
 from rlpipe.config.loading import load_config
-from rlpipe.config.schema import RunSettings
+from rlpipe.config.schema import Config
+from rlpipe.envs.settings import EnvSettings
 from rlpipe.utils.errors import UsageError
-
-_FOR_TRAINING = ("collector_env_num", "n_evaluator_episode", "stop_value", "eval_env_id", "is_train")
+from rlpipe.utils.settings import Rule
 
 
 def with_env_overrides(section: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`overrides` maps dotted keys to values. One that would have no effect is refused."""
+    """Return the `env` section with `overrides`, which maps dotted keys to values. One without effect is refused."""
     for key in overrides:
-        if not key.startswith("env.") or key.removeprefix("env.") in _FOR_TRAINING:
+        if not key.startswith("env.") or EnvSettings.has_rule(key.removeprefix("env."), Rule.TRAINING_ONLY):
             raise UsageError(f"{key} has no effect here; only the env can be changed, as with env.kwargs.size=9")
-    findings = review_keys(dict(load_config({}, overrides)), RunSettings)
-    if problems := findings.errors + [
-        f"{key} is not a setting; env arguments go under env.kwargs" for key in findings.unused
-    ]:
+    findings = review_keys(dict(load_config({}, overrides)), Config)
+    unknown = [f"{key} is not a setting; env arguments go under env.kwargs" for key in findings.unused]
+    if problems := findings.errors + unknown:
         raise UsageError("\n".join(problems))
     return dict(load_config({"env": section}, overrides)["env"])

@@ -128,12 +128,13 @@ def test_only_ids_that_no_longer_run_have_a_successor():
     assert not any(map(successor, ["CartPole-v0", "CartPole-v9", "Hopper-v4", "Maze-v0", "mine:LunarLander-v2", ""]))
 
 
+# The last two values: what the key becomes in DI-engine's dialect, and its default in a config of ours.
 MEANINGS = [
     ("atari", "ppo", "env_id='PongNoFrameskip-v4'", "", "env.auto_fire", True, False),
     ("pendulum", "ppo", "", "action_space='continuous'", "policy.model.log_std_init", -0.5, 0),
     ("cliffwalking", "dqn", "", "", "env.kwargs", {"max_episode_steps": 300}, {}),
     ("cartpole", "dqn", "", "priority=True", "policy.other.replay_buffer.alpha", 1.2, 0.6),
-    ("pendulum", "td3", "", "learn=dict(target_theta=0.5)", "policy.learn.target_theta", 0.75, 0.5),
+    ("pendulum", "td3", "", "learn=dict(target_theta=0.5)", "policy.learn.target_theta", 0.75, 0.005),
     ("cartpole", "ppo", "", "collect=dict(n_episode=3)", "policy.collect.whole_episodes", True, False),
     ("cartpole", "ppg", "", "", "policy.learn.aux_freq", 8, 5),
     ("cartpole", "ppg_offpolicy", "", "", "policy.learn.grad_clip_type", None, "clip_norm"),
@@ -141,10 +142,10 @@ MEANINGS = [
 
 
 @pytest.mark.parametrize("row", MEANINGS, ids=lambda row: row[4])
-def test_a_config_means_what_it_does_in_di_engine_except_in_a_run_of_the_first_version(row):
-    *parts, key, now, before = row
-    assert lookup(cfg := compiled(*parts), key) == lookup(compile_config(cfg), key) == now
-    assert lookup(compile_config(load_config(written(*parts), {"env.compat_0_1": True})), key) == before
+def test_a_config_means_what_it_does_in_di_engine(row):
+    *parts, key, meant, ours = row
+    assert lookup(cfg := compiled(*parts), key) == lookup(compile_config(cfg), key) == meant
+    assert lookup(compile_config({"policy": {"type": parts[1]}}), key) == ours
 
 
 def test_a_file_that_counts_episodes_collects_whole_ones():
@@ -170,8 +171,3 @@ def test_ddpg_drops_the_settings_of_noise_that_it_lacks_and_refuses_the_noise():
     assert compiled("pendulum", "ddpg", "", "learn=dict(noise=False, noise_sigma=0.1)").policy.model.num_critics == 1
     with pytest.raises(UsageError, match=r"set policy\.type to td3"):
         compiled("pendulum", "ddpg", "", "learn=dict(noise=True)")
-
-
-def test_a_users_own_key_that_resembles_a_newer_one_is_only_warned_of(caplog):
-    compile_config({"policy": {"type": "sac", "datasets": "mine", "learn": {"actor_update_freq": 2}}})
-    assert "policy.datasets (did you mean policy.dataset?)" in caplog.text

@@ -78,7 +78,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 """DI-engine's defaults where ours differ, by its policy type. They apply to the keys that a file leaves out."""
 
-_UNLIMITED = ("env.stop_value", *(f"policy.other.replay_buffer.{view}max_use" for view in ("", "policy.", "value.")))
+_UNLIMITED = (
+    "env.stop_value",
+    "policy.other.replay_buffer.max_use",
+    "policy.other.replay_buffer.policy.max_use",
+    "policy.other.replay_buffer.value.max_use",
+)
+"""Keys that DI-engine sets to infinity where we leave them out."""
 
 
 def translate_policy(config: dict[str, Any], create_config: Mapping[str, Any]) -> None:
@@ -163,6 +169,5 @@ def translate_env(config: dict[str, Any], create_config: Mapping[str, Any]) -> N
 def translate_load_path(config: dict[str, Any]) -> None:
     """`policy.load_path` is `init_from` if it names a run or a weights file of ours. DI-engine's own are pickles."""
     path = Path(str(lookup(config, "policy.load_path"))).expanduser()
-    is_ours = (path / "config.yaml").is_file() or path.suffix == ".safetensors"
-    if is_ours and not lookup(config, "env.compat_0_1"):
+    if (path / "config.yaml").is_file() or path.suffix == ".safetensors":
         move(config, "policy.load_path", "policy.init_from")

@@ -1,6 +1,6 @@
 """Reproduce DI-engine's implicit behaviour: defaults and conventions that its config keys do not state.
 
-This runs after a stored run's settings are merged in, so that it can skip runs of version 0.1, which did none of it.
+This runs when the config is compiled, not when it is loaded, so that it sees the user's overrides.
 """
 
 from collections.abc import Mapping
@@ -25,19 +25,22 @@ RND_KEYS = {*_RND, "intrinsic_reward_weight", "intrinsic_reward_type", "obs_shap
 
 
 def mark_dialect(config: dict[str, Any], create_config: Mapping[str, Any]) -> None:
-    """Note the file's own values too: one that is overridden later is in our terms, and is not converted."""
+    """Mark `config` as DI-engine's, and note the values to convert. One that is overridden later is not converted."""
     types = {name: str(lookup(create_config, f"{name}.type")) for name in ("env", "reward_model")}
     config[_DIALECT] = types | {"alpha": lookup(config, _ALPHA), "theta": lookup(config, _THETA)}
 
 
 def follow_meanings(config: dict[str, Any]) -> None:
+    """Fill in and convert the keys of a config that `mark_dialect` has marked. Any other is left as it is."""
     marked = take(config, _DIALECT)
-    if not marked or lookup(config, "env.compat_0_1"):
+    if not marked:
         return
     kind = str(lookup(config, "policy.type")).lower()
-    for section, defaults in (("policy", _PPG if kind == "ppg" else {}), ("env", _ENV_DEFAULTS.get(marked["env"], {}))):
-        for key, value in defaults.items():
-            fill(config, f"{section}.{key}", value)
+    for key, value in _ENV_DEFAULTS.get(marked["env"], {}).items():
+        fill(config, f"env.{key}", value)
+    if kind == "ppg":
+        for key, value in _PPG.items():
+            fill(config, f"policy.{key}", value)
     if kind == "ppo" and lookup(config, "policy.action_space") in ("continuous", "hybrid"):
         fill(config, "policy.model.log_std_init", -0.5)
     if kind == "ppg_offpolicy" and not has(config, "policy.learn.grad_clip_type"):

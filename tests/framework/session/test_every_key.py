@@ -8,9 +8,10 @@ import pytest
 
 import rlpipe
 from rlpipe import UsageError
-from rlpipe.config.keys import schema_keys
 from rlpipe.config.schema import schema_for
+from rlpipe.framework.session.trackers import Tracker
 from rlpipe.policy.registry import algorithm
+from rlpipe.utils.settings import declared_keys
 from tests.framework.resuming import ALGORITHMS, config, outcome
 from tests.recorded import random_play
 
@@ -29,6 +30,7 @@ GOALS = {"env.env_id": "tests.goals:FourBits", "policy.nstep": 1}
 # Another value for each key, perhaps with the settings without which it has no bearing.
 REFUSED = {
     "seed": 1,
+    "recipe": "off_policy",
     "env.env_id": "CartPole-v0",
     "env.channel_axis": "first",
     "env.frame_stack": 2,
@@ -141,20 +143,38 @@ EFFECTIVE = {
 }
 # These hold no state and are read anew by each process. They change no result, or none on these envs and pipelines.
 WITHOUT_BEARING = {
-    *("exp_name", "rank_timeout", "trackers", "snapshot.enabled", "snapshot.every_seconds"),
-    *("policy.cuda", "policy.num_threads", "policy.tape", "policy.compile", "policy.device", "policy.storage"),
-    *("env.is_train", "env.noop_max", "env.auto_fire", "policy.init_from", "policy.collect.batches_ahead"),
-    *(f"env.manager.{key}" for key in ("workers", "step_timeout", "reset_timeout", "max_restarts")),
+    "exp_name": "other",
+    "rank_timeout": 5,
+    "trackers": ["tests.framework.session.test_every_key:Silent"],
+    "snapshot.enabled": False,
+    "snapshot.every_seconds": 0,
+    "policy.cuda": (True, {"policy.device": "cpu"}),
+    "policy.device": "cpu",
+    "policy.num_threads": 1,
+    "policy.tape": False,
+    "policy.compile": False,
+    "policy.storage": "host",
+    "policy.init_from": "elsewhere",
+    "policy.collect.batches_ahead": 5,
+    "env.is_train": True,
+    "env.noop_max": (3, {"policy.eval.evaluator.eval_freq": 0}),
+    "env.auto_fire": (True, {"policy.eval.evaluator.eval_freq": 0}),
+    "env.manager.workers": 1,
+    "env.manager.step_timeout": 30,
+    "env.manager.reset_timeout": 30,
+    "env.manager.max_restarts": (1, {"env.manager.type": "subprocess", "env.manager.workers": 1}),
 }
+
+
+class Silent(Tracker):
+    """A tracker that keeps nothing."""
 
 
 def keys_by_algorithm():
     """Each key, under the first algorithm that has it."""
     found = {}
     for algo in BASES:
-        keys = list(schema_keys(schema_for(algorithm(algo).Settings)))
-        leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-        found |= {key: algo for key in leaves if key not in found}
+        found |= {key: algo for key in declared_keys(schema_for(algorithm(algo).Settings)) if key not in found}
     return found
 
 
@@ -181,14 +201,27 @@ def test_a_change_is_refused_by_name(key):
     assert outcome("run") == before
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("key", EFFECTIVE)
-def test_a_change_takes_effect(key):
-    run, value = begun(key, EFFECTIVE[key])
+def resumed_with_and_without(key, case):
+    """The outcomes of going on with the change and without it, less the headers, which hold the settings."""
+    run, value = begun(key, case)
     budget = "max_env_step" if run.summary["env_step"] else "policy.max_updates"
     rlpipe.resume(shutil.copytree("run", Path("same")), overrides={budget: 192})
     rlpipe.resume(run, overrides={budget: 192, key: value})
     changed, same = outcome("run"), outcome("same")
     for each in (changed, same):
         each["weights"] = {name: tensors for name, (tensors, header) in each["weights"].items()}
+    return changed, same
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", EFFECTIVE)
+def test_a_change_takes_effect(key):
+    changed, same = resumed_with_and_without(key, EFFECTIVE[key])
     assert changed != same
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", WITHOUT_BEARING)
+def test_a_change_without_bearing_is_accepted_and_changes_no_result(key):
+    changed, same = resumed_with_and_without(key, WITHOUT_BEARING[key])
+    assert changed == same
