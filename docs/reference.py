@@ -1,34 +1,73 @@
-"""Rewrite the reference in configuration.md from the schemas: `python docs/reference.py`."""
+"""Write keys.md, the reference of every config key, from the schemas: `python docs/reference.py`."""
 
 import ast
 import inspect
 import json
 import sys
-from collections import defaultdict
+from collections import Counter
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import rlpipe.policy
-from rlpipe.config.schema import RunSettings
-from rlpipe.utils.settings import Settings
+from rlpipe.config import Config
+from rlpipe.utils.settings import Rule, Settings
 
-PAGE = Path(__file__).with_name("configuration.md")
-MARK = "<!-- Generated from here on: edit the schemas, then run `python docs/reference.py`. -->"
+PAGE = Path(__file__).with_name("keys.md")
+INTRODUCTION = """\
+<!-- Generated: edit the schemas, then run `python docs/reference.py`. -->
+
+# Config keys
+
+[Configuration](configuration.md) says how to set these. An algorithm has the keys that are
+[common to all](#every-algorithm), those of its kind ([off-policy](#off-policy-and-offline-algorithms) and offline
+algorithms learn from a replay buffer), and those in its own table. Its table also has each shared key whose default or
+meaning differs for it. `rlpipe config --algo NAME --env ID` prints them all.
+
+The last column says when a key can change. A key without a mark can be changed on resume, and under `policy` also
+[during a run](extending.md#changes-during-a-run).
+
+| Mark | Meaning |
+|---|---|
+| start | It is read when a run starts or resumes. Changing it during the run is an error. |
+| fixed | It cannot change on resume either. |
+| task | It is part of the task, so after a change on resume, the `best` weights are evaluated again. |
+| local | The nodes of a job may differ in it. |"""
 
 NAMES = {bool: "bool", int: "integer", float: "number", str: "text", list: "list", dict: "mapping", type(None): "null"}
 BOUNDS = {"gt": ">", "ge": "≥", "le": "≤", "lt": "<"}
 
 
-def rows(schema, prefix=""):
-    """Each setting as its key, the values that it takes, its help and its default."""
+class Row(NamedTuple):
+    key: str
+    default: str
+    takes: str
+    meaning: str
+    marks: str
+
+
+def rows(root, schema=None, prefix=""):
+    """A row for each setting of the section `root`, with its subsections last."""
+    schema, sections = schema or root, {}
     for name, field in schema.model_fields.items():
         if inspect.isclass(field.annotation) and issubclass(field.annotation, Settings):
-            yield from rows(field.annotation, f"{prefix}{name}.")
+            sections[name] = field.annotation
         else:
             default = json.dumps(field.get_default(call_default_factory=True)).replace('"', "")
-            yield prefix + name, takes(field.annotation, field.metadata), help_for(schema, name), default
+            values = takes(field.annotation, field.metadata)
+            yield Row(prefix + name, f"`{default}`", values, help_for(schema, name), marks(root, prefix + name))
+    for name, section in sections.items():
+        yield from rows(root, section, f"{prefix}{name}.")
+
+
+def marks(root, key):
+    settings = Config() if root is Config else root
+    rules = {"fixed": Rule.FIXED, "start": Rule.AT_START, "task": Rule.TASK, "local": Rule.LOCAL}
+    found = [mark for mark, rule in rules.items() if settings.has_rule(key, rule)]
+    if "fixed" in found:
+        found.remove("start")
+    return ", ".join(found)
 
 
 def takes(kind, constraints=()):
@@ -66,42 +105,47 @@ def docstrings(module):
     }
 
 
-def table(title, entries):
-    lines = [f"| `{key}` | {default} | {values} | {text} |" for key, values, text, default in entries]
-    return "\n".join([f"### {title}", "", "| Key | Default | Takes | Meaning |", "|---|---|---|---|", *lines])
+def table(title, entries, introduction=None):
+    lines = ["| Key | Default | Takes | Meaning | Marks |", "|---|---|---|---|---|"]
+    lines += [f"| `{row.key}` | {row.default} | {row.takes} | {row.meaning} | {row.marks} |" for row in entries]
+    return "\n\n".join(filter(None, [title, introduction, "\n".join(lines)]))
+
+
+def shared_rows(tables):
+    """The keys that all `tables` have, each in the form that most of them give it."""
+    counts = Counter(row for each in tables for row in each)
+    keys = [row.key for row in tables[0] if all(row.key in [x.key for x in each] for each in tables)]
+    return [max((row for row in counts if row.key == key), key=counts.get) for key in keys]
 
 
 def policy_tables():
-    """Each key once, under the algorithms that have it."""
     exported = [getattr(rlpipe.policy, name) for name in rlpipe.policy.__all__]
     algorithms = {each.names[0]: each for each in exported if getattr(each, "__dict__", {}).get("names")}
-    defaults = defaultdict(dict)
-    for name in sorted(algorithms):
-        for *setting, default in rows(algorithms[name].Settings):
-            defaults[tuple(setting)][name] = default
-    groups = defaultdict(list)
-    for setting, by_name in sorted(defaults.items(), key=lambda item: item[0][0].rpartition(".")[0]):
-        groups[tuple(by_name)].append((*setting, summary(by_name)))
-    for names in sorted(groups, key=lambda names: (-len(names), names)):
-        which = "every algorithm" if len(names) == len(algorithms) else ", ".join(names)
-        yield table(f"`policy`: {which}", groups[names])
+    tables = {name: list(rows(algorithms[name].Settings)) for name in sorted(algorithms)}
+    off_policy = [name for name in tables if issubclass(algorithms[name].Settings, rlpipe.policy.OffPolicySettings)]
 
+    common = shared_rows(list(tables.values()))
+    yield "## Every algorithm\n\nThese keys, and those in the rest of this page, go under `policy`."
+    yield table("### General", [row for row in common if not row.key.startswith(("model.", "learn."))])
+    yield table("### Model", [row for row in common if row.key.startswith("model.")])
+    yield table("### Learning", [row for row in common if row.key.startswith("learn.")])
 
-def summary(defaults):
-    """The most common default, then the exceptions."""
-    users = defaultdict(list)
-    for name, default in defaults.items():
-        users[default].append(name)
-    usual, *others = sorted(users, key=lambda default: -len(users[default]))
-    return "; ".join([f"`{usual}`", *(f"{', '.join(users[other])}: `{other}`" for other in others)])
+    common_keys = {row.key for row in common}
+    replay = [row for row in shared_rows([tables[name] for name in off_policy]) if row.key not in common_keys]
+    yield table("## Off-policy and offline algorithms", replay, f"These are {', '.join(off_policy)}.")
+
+    yield "## Each algorithm"
+    for name, entries in tables.items():
+        shown = common + replay if name in off_policy else common
+        summary = inspect.getdoc(algorithms[name]).partition("\n")[0]
+        yield table(f"### {name}", [row for row in entries if row not in shown], summary)
 
 
 def page():
-    general = [(key, values, text, f"`{default}`") for key, values, text, default in rows(RunSettings)]
-    run = [row for row in general if not row[0].startswith("env.")]
-    env = [(key.removeprefix("env."), *rest) for key, *rest in general if key.startswith("env.")]
-    written = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
-    return "\n\n".join([written + MARK, table("The run", run), table("`env`", env), *policy_tables()]) + "\n"
+    general = list(rows(Config))
+    run = [row for row in general if not row.key.startswith(("env.", "policy."))]
+    env = [row for row in general if row.key.startswith("env.")]
+    return "\n\n".join([INTRODUCTION, table("## The run", run), table("## The env", env), *policy_tables()]) + "\n"
 
 
 if __name__ == "__main__":
