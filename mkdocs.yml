@@ -42,6 +42,7 @@ nav:
       - envs.md
       - data.md
       - configuration.md
+      - keys.md
       - formats.md
       - API: api.md
   - Results:

@@ -202,8 +202,9 @@ def inherit_architecture(config: Any) -> None:
     """Fill in the keys of `policy.model` that a config leaves out, from the weights that it starts from."""
     source = PolicySettings.parse({"init_from": lookup(config, "policy.init_from")}, "policy").init_from
     with suppress(UsageError):  # the session refuses such a source, unless it resumes and needs none
-        schema = algorithm(imports.as_name(lookup(config, "policy.type"))).Settings.model_fields["model"].annotation
-        for key, value in architecture(load_weights(weights_file(source))[1]).items() if source else ():
+        settings = algorithm(imports.as_name(lookup(config, "policy.type"))).Settings
+        schema = settings.model_fields["model"].annotation
+        for key, value in architecture(load_weights(weights_file(source))[1], settings).items() if source else ():
             if key in getattr(schema, "model_fields", ()) and not has(config, f"policy.model.{key}"):
                 assign(config, f"policy.model.{key}", value)
 

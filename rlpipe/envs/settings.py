@@ -9,7 +9,7 @@ from rlpipe.envs.callables import FactoryId, as_env_id
 from rlpipe.envs.infos import Reduction
 from rlpipe.envs.spaces.observations import ChannelAxis
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Settings
+from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Rule, Settings
 
 TUPLE = "__tuple__"
 """A config file has no tuples, so in `env.kwargs` and `env.wrappers` it writes one as `{__tuple__: [1, 2]}`."""
@@ -58,43 +58,43 @@ class ManagerSettings(Settings):
 
 
 class EnvSettings(Settings):
-    env_id: EnvId = None
+    env_id: Annotated[EnvId, Rule.FIXED, Rule.TASK] = None
     """The env: a Gymnasium id, `module:Id` to import it first, `module:Name` of a factory, or `pettingzoo:MODULE`."""
-    kwargs: dict[str, Any] = Field(default_factory=dict)
+    kwargs: Annotated[dict[str, Any], Rule.TASK] = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make`, or for the class or function."""
-    eval_env_id: EnvId = None
+    eval_env_id: Annotated[EnvId, Rule.TASK, Rule.TRAINING_ONLY] = None
     """A separate env for evaluation, with the same spaces and named like `env_id`. `kwargs` do not apply to it."""
     info_keys: dict[str, Reduction] = Field(default_factory=dict)
     """Numbers in `info` to log, each as its `sum`, `mean`, `max`, `min` or `last` over an episode: `{cost: sum}`."""
-    obs_keys: Annotated[list[str], Field(min_length=1)] | None = None
+    obs_keys: Annotated[list[str], Field(min_length=1), Rule.FIXED] | None = None
     """The keys of a Dict observation that the policy sees. Left out, all of them."""
-    mask_method: bool = True
+    mask_method: Annotated[bool, Rule.FIXED] = True
     """Take action masks from the env's `action_masks()`, if it has that method."""
-    wrappers: list[str | dict[str, Any]] = Field(default_factory=list)
+    wrappers: Annotated[list[str | dict[str, Any]], Rule.TASK] = Field(default_factory=list)
     """Env wrappers, in order: `Name` in `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
-    channel_axis: ChannelAxis = "auto"
+    channel_axis: Annotated[ChannelAxis, Rule.FIXED] = "auto"
     """An image's channel axis. `shorter` picks the shorter end; `auto` first looks for equal height and width."""
-    frame_stack: PositiveCount | None = None
+    frame_stack: Annotated[PositiveCount | None, Rule.TASK] = None
     """Atari: the number of frames stacked in an observation. Left out, 4."""
-    is_train: bool = False
+    is_train: Annotated[bool, Rule.TRAINING_ONLY] = False
     """Atari: reward clipping and episodic life. `rlpipe train` sets it for the collector's envs."""
-    noop_max: Count = 30
+    noop_max: Annotated[Count, Rule.TASK] = 30
     """Atari: each game starts with a random number of no-op frames, up to this many."""
-    auto_fire: bool = False
+    auto_fire: Annotated[bool, Rule.TASK] = False
     """Atari: press FIRE at the start of each life, for games such as Breakout that wait for it."""
-    collector_env_num: PositiveCount = 8
+    collector_env_num: Annotated[PositiveCount, Rule.LOCAL, Rule.TRAINING_ONLY] = 8
     """The number of parallel envs that collect experience."""
-    evaluator_env_num: PositiveCount = 5
+    evaluator_env_num: Annotated[PositiveCount, Rule.LOCAL] = 5
     """The number of parallel envs that play evaluation episodes."""
-    n_evaluator_episode: PositiveCount = 10
+    n_evaluator_episode: Annotated[PositiveCount, Rule.TRAINING_ONLY] = 10
     """Episodes in one evaluation."""
-    max_evaluator_steps: PositiveCount = 100_000
+    max_evaluator_steps: Annotated[PositiveCount, Rule.TASK] = 100_000
     """The step limit of an evaluation episode. A longer one is truncated, with a warning."""
-    stop_value: Number | None = None
+    stop_value: Annotated[Number | None, Rule.TRAINING_ONLY] = None
     """The run ends when an evaluation's mean return reaches this."""
     compat_0_1: bool = False
     """Make and seed envs as version 0.1 did. Resuming or evaluating a run of that version sets it."""
-    manager: ManagerSettings = Field(default_factory=ManagerSettings)
+    manager: Annotated[ManagerSettings, Rule.LOCAL] = Field(default_factory=ManagerSettings)
 
     @field_validator("kwargs", "wrappers", mode="before")
     @classmethod

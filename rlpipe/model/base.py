@@ -1,6 +1,6 @@
 """The base class and shared settings of the bundled models."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.shapes import encoded_shapes
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
-from rlpipe.utils.settings import PositiveCount, Settings
+from rlpipe.utils.settings import PositiveCount, Rule, Settings
 
 
 def _as_list(shape: Any) -> Any:
@@ -55,9 +55,9 @@ _OMITTED_IF_EMPTY = ("encoder", "encoder_kwargs", "value_scale")
 class ModelSettings(Settings):
     """`policy.model`: the keyword arguments of the model."""
 
-    obs_shape: Annotated[Any, AfterValidator(lambda shape: shape if shape is None else _obs_shape(shape))] = None
+    obs_shape: Annotated[Any, AfterValidator(lambda x: x if x is None else _obs_shape(x)), Rule.FROM_ENV] = None
     """The observation shape, channels first; for a Dict, a list or dict of shapes. Left out, it comes from the env."""
-    action_shape: Annotated[Any, AfterValidator(as_sizes), BeforeValidator(_as_size)] | None = None
+    action_shape: Annotated[Any, AfterValidator(as_sizes), BeforeValidator(_as_size), Rule.FROM_ENV] | None = None
     """The number of actions or action dimensions; a list for MultiDiscrete or hybrid. Left out, the env's."""
     encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128, 64], min_length=1)
     """The widths of the encoder's layers. Left out for an image, it is [32, 64, 64, 512]."""
@@ -74,6 +74,9 @@ class ModelSettings(Settings):
     def _without_unused(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """Omit empty optional keys, so that a user's model built from `**cfg.policy.model` need not accept them."""
         return {key: x for key, x in dump(self).items() if key not in _OMITTED_IF_EMPTY or not (x is None or x == {})}
+
+    def __iter__(self) -> Iterator[str]:  # type: ignore[override]
+        return iter(self.model_dump())
 
     def implied_by(self, env: EnvDescription) -> dict[str, Any]:
         """The shapes and the action kind that `env` requires, and the defaults that depend on them."""

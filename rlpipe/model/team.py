@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import torch
 from pydantic import Field
@@ -18,7 +18,7 @@ from rlpipe.model.layers import flattener, hidden_layers, init_orthogonal
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.model.vac import distribution_of
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.settings import Number, PositiveCount
+from rlpipe.utils.settings import Number, PositiveCount, Rule
 
 
 class AgentNetwork(Protocol):
@@ -100,15 +100,15 @@ class TeamModelSettings(ModelSettings):
     """`policy.model` of IPPO and MAPPO. Each shape is a list, with an entry per group of agents with equal spaces."""
 
     action_shape: list[Any] | None = None
-    action_space: list[ActionKind] | None = None
+    action_space: Annotated[list[ActionKind] | None, Rule.FROM_ENV] = None
     """The kind of each group's actions. It comes from the env."""
-    group_sizes: list[PositiveCount] | None = None
+    group_sizes: Annotated[list[PositiveCount] | None, Rule.FROM_ENV] = None
     """The number of agents in each group, which are those with equal spaces. It comes from the env."""
     encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128], min_length=1)
     activation: Activation = "tanh"
     share_networks: bool = True
     """Parameter sharing: agents with equal spaces share a network and get a one-hot index. If false, none do."""
-    log_std_init: Number = 0.0
+    log_std_init: Annotated[Number, Rule.INITIAL_VALUE] = 0.0
     """The initial log standard deviation of continuous actions, which range from -1 to 1."""
 
     @property
@@ -145,7 +145,7 @@ class TeamModelSettings(ModelSettings):
 class CentralModelSettings(TeamModelSettings):
     """`policy.model` of MAPPO, whose centralised critic also sees the global state."""
 
-    state_shape: list[Any] | None = None
+    state_shape: Annotated[list[Any] | None, Rule.FROM_ENV] = None
     """The shape of the global state that the critic sees. It comes from the env."""
 
 

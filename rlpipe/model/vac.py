@@ -1,7 +1,7 @@
 """The actor-critic network."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from rlpipe.model.base import BundledModel, ModelSettings
 from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Joint
 from rlpipe.model.layers import encoder, head, init_orthogonal
 from rlpipe.model.recurrent import Recurrent
-from rlpipe.utils.settings import Count, Number, Positive, PositiveCount
+from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Rule
 
 
 class ActorCritic(Protocol):
@@ -34,7 +34,7 @@ class RecurrentActorCritic(Protocol):
 class ActorCriticSettings(ModelSettings):
     """`policy.model` of an actor with a state-value critic."""
 
-    action_space: ActionKind | None = None
+    action_space: Annotated[ActionKind | None, Rule.FROM_ENV] = None
     """The kind of action space. Left out, it comes from the env, or else is discrete."""
     actor_head_hidden_size: PositiveCount | None = None
     """The width of the actor head's hidden layers. Left out, it is the encoder's last width."""
@@ -44,7 +44,7 @@ class ActorCriticSettings(ModelSettings):
     """The width of the critic head's hidden layers. Left out, it is the encoder's last width."""
     critic_head_layer_num: Count = 1
     """Hidden layers in the critic head."""
-    log_std_init: Number = 0.0
+    log_std_init: Annotated[Number, Rule.INITIAL_VALUE] = 0.0
     """The initial log standard deviation of continuous actions, which range from -1 to 1."""
 
 
@@ -55,7 +55,7 @@ class VACSettings(ActorCriticSettings):
     """One encoder for actor and critic, rather than one each."""
     rnn: Literal["gru", "lstm"] | None = None
     """Recurrent policy: add a GRU or LSTM after each encoder, for partially observable tasks."""
-    value_scale: Positive | None = None
+    value_scale: Annotated[Positive | None, Rule.INITIAL_VALUE] = None
     """The factor from the critic's output to reward units. PPO's `learn.value_norm` adapts it. Left out, 1."""
 
 

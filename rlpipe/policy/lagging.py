@@ -3,7 +3,6 @@
 import copy
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, TypeVar
 
 from rlpipe.utils.errors import RunError, UsageError
@@ -67,9 +66,5 @@ class LaggingCopy:
                 self._copy = copy.deepcopy(source)
             except (TypeError, RuntimeError) as error:
                 raise UsageError(f"async_mode acts with a copy of the policy, which cannot be made: {error}") from None
-        for key in self._copy.live_settings.changes.keys() | source.live_settings.changes.keys():
-            *path, name = key.split(".")
-            ours, theirs = (reduce(getattr, path, each.settings) for each in (self._copy, source))
-            setattr(ours, name, getattr(theirs, name))
-        self._copy.live_settings.changes = dict(source.live_settings.changes)
+        self._copy.live_settings.follow(source.live_settings)
         self._copy.follow_state(source, self._seen)

@@ -1,7 +1,7 @@
 """The temperature of maximum-entropy RL."""
 
 import math
-from typing import cast
+from typing import Annotated, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data.batch import Batch
 from rlpipe.policy.settings import TwinCriticLearnSettings
-from rlpipe.utils.settings import Number, Positive
+from rlpipe.utils.settings import Number, Positive, Rule
 
 
 class SoftLearnSettings(TwinCriticLearnSettings):
@@ -22,7 +22,7 @@ class SoftLearnSettings(TwinCriticLearnSettings):
     """Learn the temperature, so that the policy's entropy tends to `target_entropy`."""
     target_entropy: Number | None = None
     """The entropy `auto_alpha` aims for. Left out, minus the action dimensions, or half a uniform policy's entropy."""
-    learning_rate_alpha: Positive | None = None
+    learning_rate_alpha: Annotated[Positive | None, Rule.TRAINING_ONLY] = None
     """The temperature's learning rate. Left out, it is `learning_rate`."""
 
 

@@ -30,10 +30,10 @@ from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.weights import load_weights
 from rlpipe.tools.export import export_onnx
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.settings import Rule
 
 log = logging.getLogger(__name__)
 
-_ONLY_FOR_TRAINING = ("optimizer", "optimizer_kwargs", "param_groups")
 _ON_ANY_MACHINE = {"cuda": False, "device": "cpu", "precision": "fp32", "storage": "host", "compile": False}
 
 
@@ -243,7 +243,8 @@ def load_policy(
     if header["env"] is None:
         raise UsageError(f"{path} does not describe an env, because its pipeline had no collector or evaluator")
     find_code(header["algorithm"], header.get("code"))
-    learn = {key: value for key, value in header["policy"]["learn"].items() if key not in _ONLY_FOR_TRAINING}
+    unneeded = algorithm(header["algorithm"]).Settings.keys_with(Rule.TRAINING_ONLY)
+    learn = {key: value for key, value in header["policy"]["learn"].items() if f"learn.{key}" not in unneeded}
     settings = {**header["policy"], **_ON_ANY_MACHINE, "type": None, "learn": learn}
     with torch.random.fork_rng(devices=[]):  # building a model must not move the caller's generator
         policy = algorithm(header["algorithm"])(settings, model)

@@ -11,7 +11,7 @@ import rlpipe.policy
 from rlpipe.cli import build_parser
 from rlpipe.config.keys import schema_keys
 from rlpipe.config.loading import presets
-from rlpipe.config.schema import RunSettings
+from rlpipe.config.schema import Config
 from rlpipe.framework.router.plan import LaunchOptions
 
 PIN = Path(__file__).with_name("surface.txt")
@@ -120,7 +120,7 @@ def command_lines():
 
 
 def config_lines():
-    yield from sorted(schema_keys(RunSettings))
+    yield from sorted(schema_keys(Config))
     exported = (getattr(rlpipe.policy, name) for name in rlpipe.policy.__all__)
     algorithms = sorted(
         (each for each in exported if "names" in getattr(each, "__dict__", ()) and each.names),

@@ -7,7 +7,7 @@ import pytest
 from easydict import EasyDict
 
 from rlpipe import UsageError
-from rlpipe.config import compile_config
+from rlpipe.config import Config, compile_config
 from rlpipe.model import DQN
 from rlpipe.policy import DQNPolicy
 from tests.kit import settings
@@ -21,7 +21,7 @@ def test_defaults_and_shapes_are_filled_in_and_nothing_else_changes():
     given = settings("ppo", {"env.env_id": "Pendulum-v1"})
     before = copy.deepcopy(given)
     cfg = compile_config(given)
-    assert (type(cfg), cfg.seed, cfg.max_env_step, cfg.policy.learn.clip_ratio) == (EasyDict, 0, None, 0.2)
+    assert (type(cfg), cfg.seed, cfg.max_env_step, cfg.policy.learn.clip_ratio) == (Config, 0, None, 0.2)
     model = cfg.policy.model
     assert (model.obs_shape, model.action_shape, model.action_space) == ([3], 1, "continuous")
     assert given == before

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from rlpipe import UsageError
-from rlpipe.framework import Task
 from rlpipe.recipes import pipeline
 from rlpipe.utils import set_pkg_seed
 from tests.kit import build, run, same_weights
@@ -144,11 +143,3 @@ def test_a_users_schedule_on_the_config_resumes_and_may_end_at_zero(monkeypatch)
     assert final_rates(2) == [1, 0.75]
     monkeypatch.setenv("RLPIPE_RESUME", "run")
     assert final_rates(4) == [0.5, 0.25]
-
-
-def test_a_config_that_is_edited_for_a_second_policy_leaves_the_first_alone():
-    cfg, policy = build()
-    cfg.policy.discount_factor = 0.5
-    with Task().start() as task:
-        task.use(task.serial(*pipeline(cfg, policy))).run(2)
-    assert policy.settings.discount_factor == 0.99

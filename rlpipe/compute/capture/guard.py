@@ -248,6 +248,8 @@ class Guard:
         if isinstance(holder, BaseModel) and (extra := holder.model_extra):  # a user's own keys in the settings
             for name in sorted(extra.keys() & names):
                 self._watch(f"{label}.{name}", dict.get, extra, name, _ABSENT)
+        if isinstance(holder, BaseModel) and "vars" in names:  # settings that are read by item, under any name
+            self._visit(label, own)
         kinds = holder.__mro__ if isinstance(holder, type) else type(holder).__mro__[:-1]
         inherited = {name: vars(kind)[name] for kind in reversed(kinds) for name in vars(kind).keys() & names}
         for name in sorted((own.keys() & names) | inherited.keys()):

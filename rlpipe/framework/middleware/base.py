@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.config.compile import is_compiled
+from rlpipe.config import schema
 from rlpipe.data.batch import Batch
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.runtime import current_task
 from rlpipe.framework.scheduler import Role
-from rlpipe.policy.base import Policy
 from rlpipe.utils.errors import UsageError
 
 Config = Any
@@ -25,7 +24,7 @@ class Bundled:
     writes: tuple[object, ...] = ()
 
     def __init__(self, cfg: Config | None) -> None:
-        if cfg is not None and not is_compiled(cfg):
+        if cfg is not None and not isinstance(cfg, schema.Config):
             raise UsageError(f"{type(self).__name__} takes the config that compile_config returns, not {cfg!r:.80}")
         self.cfg: Config = cfg
 
@@ -33,15 +32,6 @@ class Bundled:
     def shared(self) -> dict[str, Any]:
         """Objects that other middleware may hold too, so that a snapshot saves each only once."""
         return {name: vars(self)[name] for name in ("policy", "buffers", "reward_model") if name in vars(self)}
-
-    def setting(self, key: str, policy: Policy[Any] | None, default: Any = None) -> Any:
-        """The config's value of `policy.KEY`, unless that setting of `policy` has been changed since."""
-        if policy and key in policy.live_settings.changes:
-            return policy.live_settings.changes[key]
-        value = self.cfg["policy"]
-        for name in key.split("."):
-            value = value.get(name, default)
-        return value
 
     def seeds(self, purpose: str) -> np.random.SeedSequence:
         return current_task().seeds(purpose, self.cfg.seed if self.cfg else None)

@@ -228,7 +228,7 @@ class StepCollector(_Collector):
 
     @property
     def _steps(self) -> int:
-        return int(-(-self.setting("collect.n_sample", self.policy) // self.envs.num_envs))
+        return int(-(-self.cfg.policy.collect.n_sample // self.envs.num_envs))
 
     def on_start(self, task: Task) -> None:
         self._on_device = stores_on_device(task, self.policy)
@@ -265,7 +265,7 @@ class EpisodeCollector(_Collector):
             raise UsageError("EpisodeCollector is for a single agent; use StepCollector")
 
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
-        count = self.setting("collect.n_episode", self.policy)
+        count = self.cfg.policy.collect.n_episode
         while len(self._whole) < count:
             fields, episodes = self._step(ctx)
             valid, step = fields.pop("valid", True), Batch(fields)

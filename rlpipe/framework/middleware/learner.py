@@ -189,7 +189,7 @@ class OffPolicyLearner(trainer):
         if self.policy.on_policy:
             raise UsageError(f"{name} does not learn from replay; use gae_estimator and multistep_trainer")
         self._fetch = offpolicy_data_fetcher(cfg, buffer_)
-        self._fetch.learner, self.buffers = self.policy, self._fetch.buffers
+        self.buffers = self._fetch.buffers
         if set(self._fetch.views) != set(views):
             needed = f"a dict of buffer views named {' and '.join(views)}" if views else "one buffer"
             raise UsageError(f"{name} learns from {needed}; pass that to OffPolicyLearner")
@@ -247,7 +247,7 @@ def format_metrics(metrics: dict[str, float]) -> str:
 
 def _follow_the_budget(learn: LearnSettings) -> list[str]:
     """The keys whose schedules depend on training progress, and so need a budget."""
-    keys = [key for key, value in learn if key.endswith("_schedule") and value not in ("constant", "kl")]
+    keys = [key for key, value in learn.items() if key.endswith("_schedule") and value not in ("constant", "kl")]
     return keys + ["lr_warmup"] * (0 < learn.lr_warmup < 1)
 
 

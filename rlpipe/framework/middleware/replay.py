@@ -17,7 +17,6 @@ from rlpipe.framework.middleware.base import Bundled, Config, Random
 from rlpipe.framework.middleware.hindsight import HindsightReplay
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.declarations import CollectsAtRandom
-from rlpipe.policy.base import Policy
 from rlpipe.utils.distributed import in_group, on_any_rank
 from rlpipe.utils.errors import UsageError
 
@@ -75,7 +74,6 @@ class offpolicy_data_fetcher(Random):
         self.views = tuple(buffer_) if isinstance(buffer_, Mapping) else ()
         given = buffer_.values() if isinstance(buffer_, Mapping) else [buffer_]
         self.buffers = [as_buffer(each) for each in given]
-        self.learner: Policy[Any] | None = None
         """The policy that learns from these batches, whose settings may change during the run."""
         self._first_step: int = cfg.policy.get("random_collect_size", 0)
         self._held = self._misses = self._enough_for = 0
@@ -93,7 +91,7 @@ class offpolicy_data_fetcher(Random):
 
     @property
     def _size(self) -> int:
-        return int(self.setting("learn.batch_size", self.learner))
+        return int(self.cfg.policy.learn.batch_size)
 
     @property
     def reads(self) -> tuple[object, ...]:  # type: ignore[override]
@@ -102,8 +100,6 @@ class offpolicy_data_fetcher(Random):
 
     def on_start(self, task: Task) -> None:
         self._first_step = max((each.random_collect_size for each in task.find(CollectsAtRandom)), default=0)
-        if self.learner is None and len(policies := task.session.policies) == 1:
-            self.learner = policies[0]
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
         for _ in self.fetch(ctx):
@@ -114,8 +110,8 @@ class offpolicy_data_fetcher(Random):
         ctx.train_data = None
         if ctx.env_step < self._first_step:
             return
-        size, nstep = self._size, self.setting("nstep", self.learner, 1)
-        gamma = self.setting("discount_factor", self.learner, 1.0) if nstep > 1 else 1.0
+        size, nstep = self._size, self.cfg.policy.get("nstep", 1)
+        gamma = self.cfg.policy.get("discount_factor", 1.0) if nstep > 1 else 1.0
         while count:
             together = min(count, self._batches_at_once)
             drawn: list[Any] = [[buffer.draw(size, self.rng) for _ in range(together)] for buffer in self.buffers]

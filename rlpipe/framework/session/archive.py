@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.dump import as_yaml
-from rlpipe.config.schema import budget_of
+from rlpipe.config.dump import as_data, as_yaml
+from rlpipe.config.schema import Config, budget_of
 from rlpipe.config.stored import AUTO, RESUME_VARIABLE
 from rlpipe.framework.session.changes import Changes, changes_since, task_of
 from rlpipe.framework.session.recorder import Recorder
@@ -51,7 +51,8 @@ class Archive:
     `fixed` has the algorithm's own keys that cannot change on resume.
     """
 
-    def __init__(self, config: dict[str, Any], origin: Origin, resume: str | None, fixed: Iterable[str] = ()) -> None:
+    def __init__(self, cfg: Config, origin: Origin, resume: str | None, fixed: Iterable[str] = ()) -> None:
+        config = as_data(cfg)
         self._config, self._origin = config, replace(origin, config=config)
         tracker_classes(config.get("trackers", ()))  # to refuse one before the folder is made
         self.resumes = bool(resume)
@@ -59,11 +60,11 @@ class Archive:
         self._writing: tuple[ExitStack, int] | None = None  # and a descriptor that follows the folder's files
         if resume:
             self._run = Run.open(resume)
-            self._changes = changes_since(self._run, config, fixed)
+            self._changes = changes_since(self._run, cfg, fixed)
         else:
             self._run = Run.create(config["exp_name"], as_yaml(config))
             self._prepare()
-        self.task, self.earlier_task = task_of(config), task_of(config, self._changes)
+        self.task, self.earlier_task = task_of(cfg), task_of(cfg, self._changes)
         self.recorder = Recorder(config["metrics"]["every_steps"])
 
     @property

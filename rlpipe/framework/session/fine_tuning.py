@@ -10,21 +10,13 @@ from gymnasium.spaces import Box
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.teams.description import description_from_json
 from rlpipe.policy.base import Policy
+from rlpipe.policy.settings import PolicySettings
 from rlpipe.run.folder import Run
 from rlpipe.run.weights import describe, load_weights
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.settings import Rule
 
 log = logging.getLogger(__name__)
-
-_NOT_ARCHITECTURE = (
-    "obs_shape",
-    "action_shape",
-    "action_space",
-    "group_sizes",
-    "state_shape",
-    "log_std_init",
-    "value_scale",
-)
 
 
 def weights_file(source: str) -> Path:
@@ -36,18 +28,19 @@ def weights_file(source: str) -> Path:
         raise UsageError(f"init_from takes a run or a weights file, but {error}") from None
 
 
-def architecture(header: Mapping[str, Any]) -> dict[str, Any]:
+def architecture(header: Mapping[str, Any], schema: type[PolicySettings]) -> dict[str, Any]:
     """The keys of `policy.model` that a network must share with these weights. Of a user's own model, none."""
     model = {} if header["custom_model"] else header["policy"]["model"]
-    return {key: value for key, value in model.items() if key not in _NOT_ARCHITECTURE}
+    free = {*schema.keys_with(Rule.FROM_ENV), *schema.keys_with(Rule.INITIAL_VALUE)}
+    return {key: value for key, value in model.items() if f"model.{key}" not in free}
 
 
 def start_from(source: str, policy: Policy[Any], env: EnvDescription | None) -> None:
     weights, header = load_weights(path := weights_file(source))
     if env and header["env"]:
         _check_spaces(source, description_from_json(header["env"]), env)
-    ours = architecture(describe(policy, env))
-    for key, value in architecture(header).items():
+    ours = architecture(describe(policy, env), policy.Settings)
+    for key, value in architecture(header, policy.Settings).items():
         if ours.get(key, value) != value:
             raise UsageError(f"policy.model.{key} is {ours[key]}, but the weights in init_from have {value}; use that")
     if header["algorithm"] == "iql" and not hasattr(policy.model, "value"):  # which SAC and TD3 do without

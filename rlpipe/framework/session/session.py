@@ -1,5 +1,6 @@
 """The session, which gives every run its folder, metrics, snapshots and signal handling."""
 
+import copy
 import logging
 import signal
 import time
@@ -12,9 +13,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from rlpipe.compute.threads import torch_threads
-from rlpipe.config.compile import is_compiled
-from rlpipe.config.dump import as_data
-from rlpipe.config.schema import RunSettings
+from rlpipe.config.schema import Config
 from rlpipe.envs.episode import info_values
 from rlpipe.envs.infos import SUCCESS
 from rlpipe.envs.managers.base import EnvManager
@@ -93,12 +92,12 @@ class Session:
 
     @property
     def cfg(self) -> Any:
-        return next((each.cfg for each in self._task.find(HasConfig) if is_compiled(each.cfg)), None)
+        return next((each.cfg for each in self._task.find(HasConfig) if isinstance(each.cfg, Config)), None)
 
     @property
-    def settings(self) -> RunSettings:
+    def settings(self) -> Config:
         """The config's top level, or the defaults where there is no config."""
-        return RunSettings.parse(self.cfg)
+        return Config.parse(self.cfg)
 
     @property
     def policies(self) -> list[Policy[Any]]:
@@ -154,7 +153,8 @@ class Session:
             stack.enter_context(torch_threads(max(threads, default=available)))
             for policy in self._policies:
                 stack.enter_context(policy.compute_backend.running())
-                policy.live_settings.begin()
+                stack.enter_context(policy.live_settings.running(policy.fixed_settings))
+            stack.enter_context(self.settings.in_run())
             if launched_processes() > 1 and not (in_group() or node.current.is_active):
                 raise UsageError(
                     "This process is one of several that torchrun started, but each would train by itself; "
@@ -202,8 +202,6 @@ class Session:
     def after_iteration(self, ctx: Context) -> None:
         """Sync the stop flags and episode statistics across ranks in one all-reduce, and record the iteration."""
         task, ended = self._task, getattr(ctx, "finished_episodes", ())
-        for policy in self._policies:
-            policy.live_settings.poll(policy.fixed_settings)
         due = bool(self._archive and self._snapshots and self._snapshots.due)
         sums = len(ended), sum(map(_score, ended)), sum(map(_length, ended))
         infos, info_sums = info_values(ended), list[float]()
@@ -329,9 +327,9 @@ class Session:
 
     def _resolved_config(self) -> Any:
         """The config, with what a script decided outside it."""
-        config = as_data(self.cfg)
+        config = copy.deepcopy(self.cfg)
         config["max_env_step"] = self.budget if self.clock == "env_step" else None
-        if self.env is not None and not config.setdefault("env", {}).get("env_id"):
+        if self.env is not None and not config.env.env_id:
             config["env"]["env_id"] = self.env.env_id
         return config
 

@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 
 from rlpipe.config.dump import flattened
 from rlpipe.config.loading import load_config
+from rlpipe.config.schema import Config
 from rlpipe.run.clock import UNITS, clock_of
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.settings import Rule
 
 Floats = NDArray[np.float64]
 
@@ -25,7 +27,7 @@ SPEEDS = [f"{unit} per second" for unit in UNITS.values()]
 UNSET = "(not set)"
 
 _MOST_POINTS = 250
-_PER_RUN = ("seed", "exp_name", "trackers")
+_PER_RUN = Config().keys_with(Rule.PER_RUN)
 _NAME_FIRST = ("env.env_id", "policy.type")
 _MOST_NAMED = 4  # settings in a label, unless it takes more to tell the groups apart
 

@@ -19,7 +19,7 @@ from rlpipe.config.compile import compile_config
 from rlpipe.config.dump import flattened
 from rlpipe.config.keys import nearest, schema_keys
 from rlpipe.config.loading import load_config
-from rlpipe.config.schema import schema_for
+from rlpipe.config.schema import budget_of, schema_for
 from rlpipe.framework.session.trackers import tracker_classes
 from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import inherit_architecture, pipeline
@@ -101,8 +101,8 @@ def check_point(config: Any, point: Mapping[str, Any]) -> None:
                 raise UsageError(
                     f"{key} is not a setting of {cfg.policy.type}" + f"; did you mean {near}?" * bool(near)
                 )
-        is_offline = "policy.max_updates" in known
-        if (cfg.policy.max_updates if is_offline else cfg.max_env_step) is None or (is_offline and cfg.max_env_step):
+        is_offline = not cfg.policy.collects
+        if budget_of(cfg) is None or (is_offline and cfg.max_env_step):
             raise UsageError(
                 f"Each run needs a budget; {'give --updates, not --steps' if is_offline else 'add --steps'}"
             )

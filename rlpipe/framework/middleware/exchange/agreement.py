@@ -9,11 +9,8 @@ from torch import nn
 from rlpipe.config.dump import as_data, flattened
 from rlpipe.framework.session.session import Session
 from rlpipe.policy.base import label
+from rlpipe.utils.settings import Rule
 
-_PER_MACHINE = (
-    *("env.manager.", "env.collector_env_num.", "env.evaluator_env_num.", "policy.init_from."),
-    *(f"policy.{key}." for key in ("cuda", "device", "storage", "num_threads", "tape", "compile")),
-)
 _UNSET = "not set"
 
 
@@ -36,7 +33,7 @@ def shared_settings(session: Session) -> dict[str, str]:
     return {
         key: re.sub(r" at 0x\w+", "", repr(value))  # a user's object has another address in each process
         for key, value in flattened(as_data(sections)).items()
-        if not f"{key}.".startswith(_PER_MACHINE)
+        if not session.settings.has_rule(key, Rule.LOCAL)
     }
 
 
