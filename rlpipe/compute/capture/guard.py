@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from operator import attrgetter, getitem, is_
+from operator import attrgetter, call, getitem, is_
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from rlpipe.compute.capture import internals
 
 PLAIN = (int, float, complex, str, bytes, np.generic, type(None))
 
+_DATA = (*PLAIN, np.ndarray, dict, list, tuple, deque, set)
 _LIBRARIES = {"torch", "numpy", "pydantic", *sys.stdlib_module_names} - {"__main__"}
 _HIDE_THEIR_STATE = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.jit.ScriptModule)
 _READ_NO_ATTRIBUTE = (nn.Sequential, nn.Linear, nn.ReLU, nn.Tanh)  # none that changes their output
@@ -61,6 +62,8 @@ class Guard:
         """Why the state cannot be watched, or a tape could not be right whatever the state."""
         self._readings: dict[tuple[Callable[..., Any], bool], _Readings] = {}
         self._period: object = None
+        self._data = {by_identity: _Readings(call, by_identity, [[]], [], []) for by_identity in (False, True)}
+        self._watched: set[tuple[int, object]] = set()
         self._hookable: list[tuple[str, nn.Module | Tensor | None]] = []
         self._hooks_ever_added: object = None
         self._names: set[str] = set()
@@ -88,14 +91,22 @@ class Guard:
         return _Expired, ()  # a copy must not watch the original's objects
 
     def changed(self, period: object = None) -> str | None:
-        """The path of something that is no longer as it was found. Within one `period`, it looks only once."""
-        if period is not None and period is self._period:
+        """The path of something that is no longer as it was found.
+
+        The first call in a `period` looks at everything. Later ones look only at data (numbers, plain tensors, arrays
+        and containers), which is cheap. They miss a layer or another object that was replaced, frozen or hooked.
+        """
+        if period is not None and period is self._period and self._has_same_data():
             return None
         self._period = period
         for readings in self._readings.values():
             if not _hold(readings):
                 return next(each.labels[0] for each in readings.each() if not _hold(each))
         return self._new_hook() if self._hookable else None
+
+    def _has_same_data(self) -> bool:
+        plain, others = self._data[False], self._data[True]
+        return (not plain.values or _hold(plain)) and (not others.values or _hold(others))
 
     def has_replacement(self) -> bool:
         """Whether an object or a tensor's memory has been replaced, which `digest` cannot show."""
@@ -126,31 +137,36 @@ class Guard:
         if code in self._codes:
             return
         self._codes.add(code)
-        module = str(space.get("__name__"))
-        if _is_library(module) or module.startswith(__package__):
+        is_recorder = space.get("__package__") == __package__  # it runs inside the function that it records
+        if is_recorder or _is_library(str(space.get("__name__"))):
             return
-        texts = (
-            [each for each in code.co_consts if isinstance(each, str)]
-            if {"getattr", "setattr"} & {*code.co_names}
-            else []
-        )
-        new = {*code.co_names, *texts} - self._names
+        names = set(code.co_names)
+        if names & {"getattr", "setattr"}:
+            names |= {each for each in code.co_consts if isinstance(each, str)}
+        new = names - self._names
         self._names |= new
         try:
             for label, holder in list(self._holders):
                 self._visit_attributes(label, holder, new)
             for name in sorted(space.keys() & code.co_names):
-                is_ours = module.startswith("rlpipe.") and (callable(space[name]) or type(space[name]) is ModuleType)
-                if not is_ours:
-                    self._watch(name, dict.get, space, name, _ABSENT)
+                self._watch(name, dict.get, space, name, _ABSENT)
         except Exception as error:  # it would otherwise be raised inside the user's function
             self.obstacle = f"its Python state cannot be read ({error!r})"
 
-    def _watch(self, label: str, read: Callable[..., Any], *arguments: object) -> None:
-        """Watch what `read(*arguments)` returns, and what can be reached from that."""
-        value = read(*arguments)
-        self._add(label, not isinstance(value, PLAIN), read, *arguments)
+    def _watch(self, label: str, read: Callable[..., Any], holder: object, *key: object) -> None:
+        """Watch what `read(holder, *key)` returns, and what can be reached from that."""
+        if (id(holder), key) in self._watched:
+            return
+        self._watched.add((id(holder), key))
+        value = read(holder, *key)
+        self._add(label, not isinstance(value, PLAIN), read, holder, *key)
+        if isinstance(value, _DATA) or type(value) is Tensor:
+            self._check_at_every_call(not isinstance(value, PLAIN), read, holder, *key)
         self._visit(label, value)
+
+    def _check_at_every_call(self, by_identity: bool, read: Callable[..., Any], *arguments: object) -> None:
+        self._data[by_identity].columns[0].append(partial(read, *arguments))
+        self._data[by_identity].values.append(read(*arguments))
 
     def _measure(self, label: str, read: Callable[..., Any], *arguments: object) -> None:
         self._add(label, False, read, *arguments)
@@ -171,6 +187,7 @@ class Guard:
             self._visit_tensor(label, value)
         elif isinstance(value, np.ndarray):
             self._measure(label, np.ndarray.tobytes, value)
+            self._check_at_every_call(False, np.ndarray.tobytes, value)
         elif isinstance(value, _HIDE_THEIR_STATE):
             self.obstacle = f"{label} is a {type(value).__name__}, whose state cannot be watched"
         elif isinstance(value, dict | list | tuple | deque | set):
@@ -182,7 +199,7 @@ class Guard:
         elif not _is_library(value.__name__ if isinstance(value, ModuleType) else _module_of_class(value)):
             if isinstance(value, nn.Module):
                 self._visit_module(label, value)
-            if hasattr(value, "__dict__") and not isinstance(value, type) and not _is_ours(type(value)):
+            if hasattr(value, "__dict__") and not isinstance(value, type | ModuleType) and not _is_torchs(type(value)):
                 self._measure(f"the attributes of {label}", len, vars(value))  # it may read or set one that is new
             self._holders.append((label, value))
             self._visit_attributes(label, value, self._names)
@@ -198,6 +215,7 @@ class Guard:
     def _visit_items(self, label: str, items: Any) -> None:
         if not isinstance(items, tuple):
             self._measure(f"the length of {label}", len, items)
+            self._check_at_every_call(False, len, items)
         if len(items) + sum(len(each.labels) for each in self._readings.values()) > _MAX_READINGS:
             self.obstacle = f"it can reach too many Python values to watch, such as those of {label}"
         elif isinstance(items, set):
@@ -219,12 +237,13 @@ class Guard:
     def _visit_module(self, label: str, module: nn.Module) -> None:
         """Torch's own code is not followed, so watch all that it may read."""
         is_layer = any("forward" in vars(kind) for kind in type(module).__mro__ if _is_torch_layer(kind))
-        for name in () if type(module) in _READ_NO_ATTRIBUTE else list(vars(module)):
-            if is_layer and not name.startswith("_"):
-                self._watch(f"{label}.{name}", dict.get, vars(module), name, _ABSENT)
+        if is_layer and type(module) not in _READ_NO_ATTRIBUTE:
+            for name in list(vars(module)):
+                if not name.startswith("_"):
+                    self._watch(f"{label}.{name}", dict.get, vars(module), name, _ABSENT)
         self._watch_hooks(label, module)
         for table in internals.members(module):
-            if table or isinstance(module, nn.Sequential | nn.ModuleList) or not _is_ours(type(module)):
+            if table or isinstance(module, nn.Sequential | nn.ModuleList) or not _is_torchs(type(module)):
                 self._measure(f"the members of {label}", len, table)
             for name in table:
                 self._watch(f"{label}.{name}", dict.get, table, name, _ABSENT)
@@ -257,7 +276,8 @@ class Guard:
             elif isinstance(declared, MemberDescriptorType) or not hasattr(declared, "__get__"):  # a slot, or data
                 self._watch(path, getattr, holder, name, _ABSENT)
             elif isinstance(declared, FunctionType) and not _is_library(str(declared.__module__)):
-                self._watch(path, dict.get, own, name, _ABSENT)  # an instance's attribute would hide the method
+                if own:  # an instance's attribute would hide the method
+                    self._watch(path, dict.get, own, name, _ABSENT)
                 self._visit(path, declared)
 
 
@@ -284,9 +304,9 @@ def cell_contents(cell: Any) -> Any:
         return _ABSENT
 
 
-def _is_ours(kind: type) -> bool:
-    """Whether a class is rlpipe's or a library's, and so known not to gain attributes as it runs."""
-    return kind.__module__.startswith(("rlpipe.", "torch.")) or kind is ModuleType
+def _is_torchs(kind: type) -> bool:
+    """Whether a class is one of torch's, which gain no attributes as they run."""
+    return kind.__module__.startswith("torch.")
 
 
 def _is_library(module: str) -> bool:
@@ -299,7 +319,7 @@ def _module_of_class(value: object) -> str:
 
 
 def _is_torch_layer(kind: type) -> bool:
-    return kind is not nn.Module and kind.__module__.startswith("torch.")
+    return kind is not nn.Module and _is_torchs(kind)
 
 
 def _hold(readings: _Readings) -> bool:
