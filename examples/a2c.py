@@ -3,9 +3,17 @@
 rlpipe train --algo a2c:A2C --env CartPole-v1
 """
 
-from rlpipe.functional import value_loss
 from rlpipe.model import VAC, VACSettings
-from rlpipe.policy import LearnSettings, OnPolicySettings, Policy, RolloutSettings, UpdateStep, actor_critic_outputs
+from rlpipe.policy import (
+    LearnSettings,
+    OnPolicySettings,
+    Policy,
+    RolloutSettings,
+    StochasticActor,
+    UpdateStep,
+    actor_critic_loss,
+    actor_critic_outputs,
+)
 from rlpipe.utils.settings import Fraction, NonNegative, Positive, PositiveCount
 
 
@@ -30,31 +38,20 @@ class A2CSettings(OnPolicySettings):
 class A2C(Policy):
     Settings = A2CSettings
     Model = VAC
+    acting = StochasticActor("value")
     on_policy = True
 
     def build(self):
         self.update = UpdateStep(self.model, self.settings.learn)
-
-    def explore(self, inputs, generator):
-        distribution, value, _ = actor_critic_outputs(self.model, inputs)
-        return {"action": distribution.sample(generator), "value": value}
-
-    def greedy(self, inputs):
-        distribution, _, _ = actor_critic_outputs(self.model, inputs)
-        return {"action": distribution.mode()}
 
     def state_value(self, inputs):
         """With this method, each rollout comes with `advantage` and `value_target`."""
         return actor_critic_outputs(self.model, inputs)[1]
 
     def loss(self, batch):
-        learn = self.settings.learn
         distribution, value, _ = actor_critic_outputs(self.model, batch)
         policy_loss = -(distribution.log_prob(batch.action) * batch.advantage).mean()
-        critic_loss = value_loss(value, batch.value_target)
-        entropy = distribution.entropy().mean()
-        loss = policy_loss + learn.value_weight * critic_loss - learn.entropy_weight * entropy
-        return loss, {"policy_loss": policy_loss, "value_loss": critic_loss, "entropy": entropy}
+        return actor_critic_loss(policy_loss, distribution, value, batch, self.settings.learn)
 
     def learn(self, data, rng):
         """One update on the whole rollout."""

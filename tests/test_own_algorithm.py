@@ -1,5 +1,6 @@
 """A user's algorithm and encoder, named as module:Class, through every command."""
 
+import inspect
 import json
 import shutil
 from pathlib import Path
@@ -13,11 +14,13 @@ from torch import nn
 
 import rlpipe
 from rlpipe import UsageError
+from rlpipe.compute.capture import guard
 from rlpipe.config import compile_config
 from rlpipe.data import Batch
 from rlpipe.framework import Task
 from rlpipe.model import VAC, Categorical
-from rlpipe.policy import DQNPolicy, Policy, UpdateStep
+from rlpipe.policy import DQNPolicy, EpsilonGreedy, Policy, PPOPolicy, UpdateStep
+from rlpipe.policy.registry import algorithm, algorithms
 from rlpipe.recipes import pipeline
 from rlpipe.run import Run
 from tests.framework.resuming import outcome
@@ -98,15 +101,59 @@ def test_a_class_may_stand_in_a_config_and_needs_neither_values_nor_a_schema():
     assert policy.policy.model.bias.diff() > 2  # its loss rewards action 1
 
 
-def test_a_subclass_that_acts_differently_is_loaded_as_itself():
-    class Contrary(DQNPolicy):
-        def greedy(self, inputs):
-            return {"action": 1 - super().greedy(inputs)["action"]}
+class OverridesGreedy(DQNPolicy):
+    def greedy(self, inputs):
+        return {"action": 1 - super().greedy(inputs)["action"]}
 
+
+class SetsActing(DQNPolicy):
+    acting = EpsilonGreedy(lambda policy, obs: -policy.model(obs))
+
+
+class SetsActingInBuild(DQNPolicy):
+    def build(self):
+        super().build()
+        self.acting = SetsActing.acting
+
+
+class OnlyBuilds(DQNPolicy):
+    def build(self):
+        super().build()
+        self.count = 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "loaded"),
+    [*((each, each) for each in (OverridesGreedy, SetsActing, SetsActingInBuild)), (OnlyBuilds, DQNPolicy)],
+)
+def test_a_subclass_is_loaded_as_itself_if_it_acts_differently(kind, loaded, caplog):
     cfg, _ = build()
     with Task().start() as task:
-        task.use(task.serial(*pipeline(cfg, Contrary(cfg.policy)))).run(1)
-    assert type(rlpipe.load_policy(task.run_path).policy) is Contrary
+        task.use(task.serial(*pipeline(cfg, kind(cfg.policy)))).run(1)
+    assert type(rlpipe.load_policy(task.run_path).policy) is loaded
+    assert "Snapshots leave out" not in caplog.text
+
+
+def test_a_copy_of_a_bundled_file_makes_the_same_checks_and_the_same_weights(monkeypatch):
+    shutil.copy(inspect.getfile(PPOPolicy), "my_ppo.py")
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setitem(algorithms(), "ppo", PPOPolicy)  # the copy takes this name, until the test ends
+    hold, readings = guard._Readings.hold, []
+    monkeypatch.setattr(guard._Readings, "hold", lambda self: readings.append(len(self.values)) or hold(self))
+
+    def trained(name):
+        readings.clear()
+        cfg = compile_config(settings("ppo", {"policy.type": name, "policy.learn.epoch_per_collect": 4}))
+        torch.manual_seed(0)
+        policy = algorithm(name)(cfg.policy)
+        with Task().start() as task:
+            task.use(task.serial(*pipeline(cfg, policy))).run(3)
+        return policy, sum(readings)
+
+    (ours, our_readings), (copy, copy_readings) = trained("ppo"), trained("my_ppo:PPOPolicy")
+    assert type(copy) is not PPOPolicy and same_weights(ours.weights(), copy.weights())
+    assert ours.compute_backend.replays["updating"] == copy.compute_backend.replays["updating"] == 12
+    assert our_readings == copy_readings
 
 
 def test_priorities_that_never_reach_the_buffer_are_warned_of(caplog):
@@ -127,6 +174,14 @@ def test_a_node_that_only_collects_knows_how_much_of_the_budget_is_left():
 
 
 class Lacking(Policy): ...
+
+
+class Idle(Reinforce):
+    explore = Policy.explore
+
+
+class Uninstantiated(DQNPolicy):
+    acting = EpsilonGreedy
 
 
 class OffWithoutReplay(Reinforce):
@@ -156,7 +211,9 @@ class Misshapen(Reinforce):
         ("tests.own:A2C", "own.py defines no A2C"),
         ("tests.own:Features", "not a subclass of rlpipe.policy.Policy"),
         ("__main__:A2C", "defined in a script"),
-        (Lacking, "lacks build, explore, greedy, learn"),
+        (Lacking, "lacks build, learn"),
+        (Idle, "Idle lacks explore; define it, or set acting"),
+        (Uninstantiated, r"Uninstantiated.acting is <class .*; make it an instance"),
         (OffWithoutReplay, "derive its Settings from rlpipe.policy.OffPolicySettings"),
         (Returning, "must yield"),
         (Column, r"Column.explore does not suit CartPole-v1: the action should be int64 of shape \[8\]"),

@@ -1,8 +1,7 @@
 """The bundled networks, and the parts from which to build your own."""
 
-from typing import TYPE_CHECKING
-
 from rlpipe.model.base import ModelSettings
+from rlpipe.model.ding import QRDQN, ContinuousQAC
 from rlpipe.model.distributional import C51DQN, IQN, C51ModelSettings, IQNModelSettings
 from rlpipe.model.distributions import (
     Categorical,
@@ -29,12 +28,16 @@ from rlpipe.model.qac import (
     QVActorCritic,
 )
 from rlpipe.model.recurrent import Recurrent
-from rlpipe.model.team import AgentNetwork, AgentShare, CentralModelSettings, TeamModelSettings, TeamVAC, join_agents
+from rlpipe.model.team import (
+    AgentNetwork,
+    AgentShare,
+    CentralModelSettings,
+    TeamModelSettings,
+    TeamVAC,
+    join_agents,
+    observe_agents,
+)
 from rlpipe.model.vac import VAC, ActorCritic, ActorCriticSettings, RecurrentActorCritic, VACSettings
-from rlpipe.utils.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from rlpipe.ding.networks import QRDQN, ContinuousQAC
 
 __all__ = [
     "C51DQN",
@@ -80,8 +83,8 @@ __all__ = [
     "make_encoder",
     "mask_scores",
     "normal_like",
+    "observe_agents",
     "parameters_of",
     "standardize",
     "uniform_like",
 ]
-__getattr__ = lazy_exports(__name__, {"rlpipe.ding.networks": ["ContinuousQAC", "QRDQN"]})

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlpipe.data.batch import Batch
 from rlpipe.utils.distributed import sum_over_ranks
 
 _PIXEL_NOISE = 0.02  # the least standard deviation of a pixel, since many never change
@@ -59,17 +58,15 @@ class ObservationNormalizer(RunningMoments):
 
     sample_size: int | None = None
     """The approximate number of observations sampled per iteration for the statistics. None uses all."""
-    _field: str | None = None  # of what `observe` is given, before `select`
 
     def __init__(self, size: int | Sequence[int], select: Callable[[Any], Tensor] | None = None) -> None:
-        super().__init__(*size if isinstance(size, Sequence) else [size])
-        self._select = select
+        shape = size if isinstance(size, Sequence) else [size]
+        super().__init__(*shape)
+        self.select = select
 
     def observe(self, obs: Any) -> None:
         """Update the running statistics with a batch of observations."""
-        if self._field or (self._select is None and isinstance(obs, Batch) and "own" in obs):  # of a multi-agent env
-            obs = obs[self._field or "own"]
-        self.update(self._select(obs) if self._select else obs)
+        self.update(self.select(obs) if self.select else obs)
 
     def forward(self, obs: Tensor) -> Tensor:
         """Standardise `obs` and clip it to [-10, 10], without updating the statistics."""

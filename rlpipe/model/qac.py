@@ -1,6 +1,6 @@
 """Actor-critic networks with Q-function critics, for SAC, TD3, DDPG, TQC and offline RL."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -29,6 +29,13 @@ class QVActorCritic(QActorCritic, Protocol):
 
     value: Callable[[Any], Tensor]
     """From observations to their state values, `[batch]`."""
+
+
+def without_unused_value(weights: Mapping[str, Tensor], model: nn.Module) -> Mapping[str, Tensor]:
+    """Drop the state-value network from the weights of a `QVActorCritic`, if `model` is only a `QActorCritic`."""
+    if hasattr(model, "actor") and hasattr(model, "critic") and not hasattr(model, "value"):
+        return {name: tensor for name, tensor in weights.items() if not name.startswith("value.")}
+    return weights
 
 
 class QACSettings(ModelSettings):

@@ -14,7 +14,10 @@ class Recurrent(nn.Module):
         self.cell = (nn.GRUCell if kind == "gru" else nn.LSTMCell)(size, size)
         self.state_size = size if kind == "gru" else 2 * size
         for name, parameter in self.cell.named_parameters():
-            nn.init.orthogonal_(parameter) if name.startswith("weight") else nn.init.zeros_(parameter)
+            if name.startswith("weight"):
+                nn.init.orthogonal_(parameter)
+            else:
+                nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor, state: Tensor, linked: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return each row's output and next hidden state. `state` is the hidden state recorded when acting.

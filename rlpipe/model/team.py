@@ -1,6 +1,7 @@
 """Actors and critics for the agents of a multi-agent env."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
@@ -96,6 +97,13 @@ def join_agents(shares: Sequence[AgentShare], outputs: Sequence[dict[str, Tensor
     return dict(tree_map(join, *map(Batch, outputs)).items())
 
 
+def observe_agents(network: nn.Module, obs: Batch) -> None:
+    """Update the observation normalisers of an `AgentNetwork`. One without a `select` follows `obs.own`."""
+    for layer in network.modules():
+        if isinstance(layer, ObservationNormalizer):
+            layer.observe(obs if layer.select else obs.own)
+
+
 class TeamModelSettings(ModelSettings):
     """`policy.model` of IPPO and MAPPO. Each shape is a list, with an entry per group of agents with equal spaces."""
 
@@ -135,7 +143,7 @@ class TeamModelSettings(ModelSettings):
         codecs = [group.env.actions for group in env.groups]
         implied = {
             "obs_shape": as_sizes(env.observations.shape),
-            "action_shape": [[*codec.choices, *[codec.dimensions] * bool(codec.dimensions)] for codec in codecs],
+            "action_shape": [[*x.choices, x.dimensions] if x.dimensions else list(x.choices) for x in codecs],
             "action_space": [codec.kind for codec in codecs],
             "group_sizes": env.sizes,
         }
@@ -179,14 +187,14 @@ class _Tower(nn.Module):
     def __init__(self, s: ModelSettings, shapes: dict[str, Any], share: AgentShare, outputs: int, gain: float) -> None:
         super().__init__()
         self.features, self._is_shared = nn.ModuleDict(), share.stop - share.start > 1
-        width = (share.stop - share.start) * self._is_shared
+        width = share.stop - share.start if self._is_shared else 0
         for field, shape in shapes.items():
             changes = {"obs_shape": shape} | ({"encoder": None} if field == "state" else {})
             layers, widths = flattener(s.model_copy(update=changes), second=True)
             self.features[field], width = nn.Sequential(*layers), width + widths[0]
             for layer in self.features[field].modules():
                 if isinstance(layer, ObservationNormalizer):
-                    layer._field = field
+                    layer.select = partial(_select_field, field, layer.select)
         sizes = [width, *s.encoder_hidden_size_list]
         hidden = hidden_layers(sizes, s.activation)
         self.layers = init_orthogonal(nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs)), gain)
@@ -194,3 +202,7 @@ class _Tower(nn.Module):
     def forward(self, obs: Batch) -> Any:
         parts = [network(obs[field]) for field, network in self.features.items()]
         return self.layers(torch.cat([*parts, obs.index] if self._is_shared else parts, 1))
+
+
+def _select_field(field: str, select: Callable[[Any], Tensor] | None, obs: Batch) -> Any:
+    return select(obs[field]) if select else obs[field]

@@ -1,9 +1,15 @@
 """The algorithms, and the parts from which they are written. The bundled ones use nothing that is not public."""
 
-from typing import TYPE_CHECKING
-
 from rlpipe.compute.tensors import network_input
 from rlpipe.compute.update import Metrics, UpdateStep
+from rlpipe.policy.acting import (
+    Acting,
+    DeterministicActor,
+    EpsilonGreedy,
+    SquashedGaussian,
+    StochasticActor,
+    actor_critic_outputs,
+)
 from rlpipe.policy.action_values import (
     action_value,
     best_action,
@@ -12,10 +18,46 @@ from rlpipe.policy.action_values import (
     mean_values,
     q_network_problem,
 )
-from rlpipe.policy.actor_critic import HasValues, actor_critic_outputs, estimate_advantages
+from rlpipe.policy.actor_critic import HasValues, actor_critic_loss, estimate_advantages
+from rlpipe.policy.algorithms.bc import BCPolicy
+from rlpipe.policy.algorithms.c51 import C51Policy
+from rlpipe.policy.algorithms.cql import CQLPolicy
+from rlpipe.policy.algorithms.ddpg import DDPGPolicy
+from rlpipe.policy.algorithms.discrete_cql import DiscreteCQLPolicy
+from rlpipe.policy.algorithms.discrete_sac import DiscreteSACPolicy
+from rlpipe.policy.algorithms.dqn import DQNPolicy
+from rlpipe.policy.algorithms.impala import IMPALAPolicy
+from rlpipe.policy.algorithms.iql import IQLPolicy
+from rlpipe.policy.algorithms.iqn import IQNPolicy
+from rlpipe.policy.algorithms.mappo import IPPOPolicy, MAPPOPolicy
+from rlpipe.policy.algorithms.ppg import PPGOffPolicy
+from rlpipe.policy.algorithms.ppo import PPOPolicy
+from rlpipe.policy.algorithms.pqn import PQNPolicy
+from rlpipe.policy.algorithms.sac import SACPolicy
+from rlpipe.policy.algorithms.td3 import TD3Policy
+from rlpipe.policy.algorithms.td3bc import TD3BCPolicy
+from rlpipe.policy.algorithms.tqc import TQCPolicy
 from rlpipe.policy.base import Policy
 from rlpipe.policy.batches import agreed, as_sequences, minibatches, replay_loss, valid_rows
+from rlpipe.policy.ding import QRDQNPolicy
+from rlpipe.policy.losses import (
+    next_q_value,
+    q_learning_losses,
+    smoothed_next_value,
+    soft_actor_loss,
+    squared_td_loss,
+    twin_q_values,
+)
 from rlpipe.policy.protocols import actor_critic_problem, ensemble_problem, twin_critic_problem
+from rlpipe.policy.proximal import (
+    ProximalLearnSettings,
+    adapt_value_scale,
+    adopt_value_scale,
+    normalize_targets,
+    ppo_epochs,
+    ppo_loss,
+    with_kl_guard,
+)
 from rlpipe.policy.settings import (
     ClippedLearnSettings,
     CollectSettings,
@@ -39,33 +81,9 @@ from rlpipe.policy.settings import (
 )
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.temperature import SoftLearnSettings, Temperature
-from rlpipe.utils.lazy import lazy_exports
-
-if TYPE_CHECKING:  # the algorithms import this package, as a user's do
-    from rlpipe.ding.networks import QRDQNPolicy
-    from rlpipe.policy.algorithms import (
-        BCPolicy,
-        C51Policy,
-        CQLPolicy,
-        DDPGPolicy,
-        DiscreteCQLPolicy,
-        DiscreteSACPolicy,
-        DQNPolicy,
-        IMPALAPolicy,
-        IPPOPolicy,
-        IQLPolicy,
-        IQNPolicy,
-        MAPPOPolicy,
-        PPGOffPolicy,
-        PPOPolicy,
-        PQNPolicy,
-        SACPolicy,
-        TD3BCPolicy,
-        TD3Policy,
-        TQCPolicy,
-    )
 
 __all__ = [
+    "Acting",
     "BCPolicy",
     "C51Policy",
     "CQLPolicy",
@@ -74,8 +92,10 @@ __all__ = [
     "DDPGPolicy",
     "DQNPolicy",
     "DelayedLearnSettings",
+    "DeterministicActor",
     "DiscreteCQLPolicy",
     "DiscreteSACPolicy",
+    "EpsilonGreedy",
     "EpsilonGreedySettings",
     "EpsilonSettings",
     "HasValues",
@@ -97,6 +117,7 @@ __all__ = [
     "PQNPolicy",
     "Policy",
     "PolicySettings",
+    "ProximalLearnSettings",
     "QLearnSettings",
     "QRDQNPolicy",
     "RNDSettings",
@@ -105,6 +126,8 @@ __all__ = [
     "RolloutSettings",
     "SACPolicy",
     "SoftLearnSettings",
+    "SquashedGaussian",
+    "StochasticActor",
     "TD3BCPolicy",
     "TD3Policy",
     "TQCPolicy",
@@ -113,8 +136,11 @@ __all__ = [
     "TwinCriticLearnSettings",
     "UpdateStep",
     "action_value",
+    "actor_critic_loss",
     "actor_critic_outputs",
     "actor_critic_problem",
+    "adapt_value_scale",
+    "adopt_value_scale",
     "agreed",
     "as_sequences",
     "best_action",
@@ -125,10 +151,18 @@ __all__ = [
     "mean_values",
     "minibatches",
     "network_input",
+    "next_q_value",
+    "normalize_targets",
+    "ppo_epochs",
+    "ppo_loss",
+    "q_learning_losses",
     "q_network_problem",
     "replay_loss",
+    "smoothed_next_value",
+    "soft_actor_loss",
+    "squared_td_loss",
     "twin_critic_problem",
+    "twin_q_values",
     "valid_rows",
+    "with_kl_guard",
 ]
-_ALGORITHMS = [name for name in __all__ if name not in globals()]
-__getattr__ = lazy_exports(__name__, {"rlpipe.policy.algorithms": _ALGORITHMS, "rlpipe.ding.networks": ["QRDQNPolicy"]})

@@ -1,4 +1,4 @@
-"""For algorithms with a stochastic policy and a state value: running the network, and estimating advantages."""
+"""For algorithms with a stochastic policy and a state value: the loss, and estimating advantages."""
 
 import math
 from typing import Any, Protocol, runtime_checkable
@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.compute.tensors import CPU, network_input, to_tensors
+from rlpipe.compute.tensors import CPU, to_tensors
+from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch, holds_tensors, leaves, to_arrays
+from rlpipe.functional.losses import value_loss
 from rlpipe.functional.returns import episode_continues, gae
 from rlpipe.model.distributions import Distribution
 from rlpipe.policy.base import Policy
@@ -25,16 +27,24 @@ class HasValues(Protocol):
         """The value `[batch]` of each row of `inputs.obs`, in units of reward."""
 
 
-def actor_critic_outputs(network: Any, inputs: Batch) -> tuple[Distribution, Tensor, dict[str, Tensor]]:
-    """Run an `ActorCritic` or a `RecurrentActorCritic` on `inputs.obs`, and apply any action mask.
+class LossWeights(Protocol):
+    """The keys of `policy.learn` that `actor_critic_loss` reads."""
 
-    Returns the distribution, the values, and a dict with a recurrent network's `next_state`.
+    value_weight: float
+    entropy_weight: float
+
+
+def actor_critic_loss(
+    policy_loss: Tensor, distribution: Distribution, value: Tensor, batch: Batch, learn: LossWeights
+) -> tuple[Tensor, Metrics]:
+    """`policy_loss + value_weight * (value - batch.value_target)^2 / 2 - entropy_weight * entropy` (Mnih et al., 2016).
+
+    The metrics are `loss`, `policy_loss`, `value_loss` and `entropy`.
     """
-    memory = (inputs.state, inputs.get("linked")) if "state" in inputs else ()
-    distribution, value, *state = network(network_input(inputs.obs), *memory)
-    if "action_mask" in inputs and not isinstance(distribution, Tensor):
-        distribution = distribution.masked(inputs.action_mask)
-    return distribution, value, {"next_state": state[0]} if memory else {}
+    critic_loss = value_loss(value, batch.value_target)
+    entropy = distribution.entropy().mean()
+    loss = policy_loss + learn.value_weight * critic_loss - learn.entropy_weight * entropy
+    return loss, {"loss": loss, "policy_loss": policy_loss, "value_loss": critic_loss, "entropy": entropy}
 
 
 def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = False) -> Batch:
@@ -43,11 +53,12 @@ def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = Fal
     The values are the rollout's own, or the present critic's if it has none or with `revalue`.
     """
     steps = rollout.select("reward", "terminated", "truncated", "stream", "value")
-    # On a CPU, NumPy is the quicker at these short operations, and shares the tensors' memory.
-    where = to_arrays if policy.device == CPU or not holds_tensors(rollout.reward) else lambda tensors: tensors
-    steps = where(steps)
+    # On a CPU, NumPy is quicker at these short operations, and shares the tensors' memory.
+    convert = to_arrays if policy.device == CPU or not holds_tensors(rollout.reward) else lambda tensors: tensors
+    steps = convert(steps)
     if revalue or "value" not in steps:
-        steps.value = where(state_values(policy, rollout.select("obs", "state").flatten())).reshape(steps.reward.shape)
+        values = state_values(policy, rollout.select("obs", "state").flatten())
+        steps.value = convert(values).reshape(steps.reward.shape)
 
     continues = episode_continues(steps.terminated, steps.truncated, steps.stream)
     ahead = Batch({name: rollout[f"next_{name}"] for name in ("obs", "state") if f"next_{name}" in rollout})
@@ -60,7 +71,7 @@ def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = Fal
 
     settings = policy.settings
     terminated = steps.terminated & (not settings.learn.ignore_done)
-    reward = where(policy.reward_scale(to_tensors(steps.reward, policy.device)))
+    reward = convert(policy.reward_scale(to_tensors(steps.reward, policy.device)))
     advantage = gae(reward, steps.value, next_value, terminated, continues, settings.gamma, settings.collect.gae_lambda)
     advantage = advantage.astype(np.float32, copy=False) if isinstance(advantage, np.ndarray) else advantage
     estimates = Batch(value=steps.value, advantage=advantage, value_target=advantage + steps.value)

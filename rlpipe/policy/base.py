@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from itertools import count
+from contextlib import AbstractContextManager, nullcontext
 from math import gcd
 from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
@@ -19,10 +19,11 @@ from rlpipe.envs.spaces.actions import ActionKind
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.functional.returns import td_target
 from rlpipe.model.normalizer import ObservationNormalizer
+from rlpipe.model.qac import without_unused_value
+from rlpipe.policy.acting import Acting
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.batches import agreed, end_to_end, valid_rows
 from rlpipe.policy.live import LiveSettings
-from rlpipe.policy.protocols import action_problem
 from rlpipe.policy.rewards import RewardScale
 from rlpipe.policy.settings import OfflineSettings, PolicySettings
 from rlpipe.policy.state import PolicyState
@@ -32,13 +33,13 @@ from rlpipe.utils.imports import import_name
 S = TypeVar("S", bound=PolicySettings)
 
 ALGORITHMS: dict[str, type["Policy[Any]"]] = {}
-"""The registry of policy classes, keyed by each of their `names`."""
-
-BUNDLED = "rlpipe.policy.algorithms"
+"""The registry of policy classes, keyed by each of their `names`. The newest class with a name has it."""
 
 
 class Policy(ABC, Generic[S]):
-    """The base class of an RL algorithm. Subclasses define `build`, `explore`, `greedy` and `learn`.
+    """The base class of an RL algorithm.
+
+    A subclass defines `build` and `learn`, and either sets `acting` or defines `explore` and `greedy`.
 
     `cfg` is the config's `policy` section. `model` is any `nn.Module` that follows the algorithm's protocol;
     left out, it is `Model(**cfg.model)`.
@@ -50,6 +51,8 @@ class Policy(ABC, Generic[S]):
     """The schema of the `policy` section."""
     Model: ClassVar[type[nn.Module]]
     """The default network."""
+    acting: Acting = Acting()
+    """How it acts, such as `EpsilonGreedy()`: the default `explore`, `greedy`, `inspect` and `output_problem`."""
     on_policy: ClassVar[bool] = False
     """Whether the algorithm is on-policy: it learns from each fresh rollout, not from a replay buffer."""
     recipe: ClassVar[str | Callable[..., Any] | None] = None
@@ -66,6 +69,8 @@ class Policy(ABC, Generic[S]):
     """The names of the buffer views that it learns from, if it takes several."""
     skips_invalid_rows: ClassVar[bool] = False
     """Whether `learn` leaves out a rollout's rows that are not `valid`. If not, it gets the others as `[rows, 1]`."""
+    static_graph: ClassVar[bool] = False
+    """Whether `learn` freezes, hooks and replaces no layer, so that checks can be cheaper. It is not inherited."""
     fixed_settings: tuple[str, ...] = ()
     """Settings that only `build` reads, such as `learn.alpha`. Changing one during a run is an error."""
 
@@ -73,18 +78,18 @@ class Policy(ABC, Generic[S]):
         super().__init_subclass__()
         if "learn" in vars(cls) and "skips_invalid_rows" not in vars(cls):  # a new `learn` must opt in again
             cls.skips_invalid_rows = False
+        cls.static_graph = vars(cls).get("static_graph", False)
         for name in vars(cls).get("names", ()):
-            if name.lower() not in ALGORITHMS or not cls.__module__.startswith(BUNDLED):  # a user's class wins
-                ALGORITHMS[name.lower()] = cls
+            ALGORITHMS[name.lower()] = cls
 
     def __init__(self, cfg: Mapping[str, Any] | None = None, model: nn.Module | None = None) -> None:
         own = set(vars(self))  # what a subclass has set before calling this
         settings: Any = self.Settings.parse(cfg, "policy")
         self.settings: S = settings
         """The validated `policy` section of the config."""
-        self.__check_type(settings.type)
+        _check_type(self, settings.type)
         if model is None:
-            model = self.__default_model()
+            model = _default_model(self)
         if not isinstance(model, nn.Module):
             raise UsageError(f"model must be an instance of torch.nn.Module, not {model!r}")
         self.model = model
@@ -102,9 +107,10 @@ class Policy(ABC, Generic[S]):
         """The size of a recurrent policy's hidden state, or 0."""
         self.acting_copies: dict[int, Self] = {}
         """Copies that act in this policy's place on other threads, by thread id, so that it can learn meanwhile."""
-        self.__state = PolicyState(self, not_state={*vars(self), "_Policy__state", "fixed_settings"} - own)
+        self.snapshot_state = PolicyState(self, not_state={*vars(self), "snapshot_state", "fixed_settings"} - own)
         self.compute_backend.activating(self.build)
-        self.__state.move_to(self.device)
+        _check_acting(self)
+        self.snapshot_state.move_to(self.device)
         self.compute_backend.check_groups([group.params for group in settings.learn.param_groups])
 
     # What an algorithm defines.
@@ -113,30 +119,32 @@ class Policy(ABC, Generic[S]):
     def build(self) -> None:
         """Create the update steps, target networks and other state as attributes, which snapshots then save."""
 
-    @abstractmethod
     def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         """Return an exploratory `action` for `inputs.obs`, and any fields to record. `inputs` has `explores_with`."""
+        return self.acting.explore(self, inputs, generator)
 
-    @abstractmethod
     def greedy(self, inputs: Batch) -> dict[str, Tensor]:
         """Return the greedy (evaluation) `action` for `inputs.obs`, respecting any `inputs.action_mask`."""
+        return self.acting.greedy(self, inputs)
 
     @abstractmethod
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         """Learn from `ctx.train_data`, as tensors, and yield the metrics of each gradient update."""
 
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        """What is wrong with the model's output for `inputs`, or None. By default this checks `greedy`'s action."""
-        return action_problem(self.greedy(inputs), len(inputs), env)
+        """Return what is wrong with the model's output for `inputs`, or None."""
+        return self.acting.output_problem(self, inputs, env)
 
     def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        """Return diagnostics such as Q-values, for a loaded policy's `inspect`. By default, any state `value`."""
-        state_value = getattr(self, "state_value", None)
-        return {"value": state_value(inputs)} if state_value else {}
+        """Return diagnostics for a loaded policy's `inspect`: those of `acting`, and any state `value`."""
+        outputs = self.acting.inspect(self, inputs)
+        if state_value := getattr(self, "state_value", None):
+            outputs["value"] = state_value(inputs)
+        return outputs
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
         """Load pretrained weights, for `init_from`, and copy them to the target networks."""
-        self.model.load_state_dict(weights)
+        self.model.load_state_dict(without_unused_value(weights, self.model))
         for target in self.compute_backend.targets:
             target.copy_source()
 
@@ -172,23 +180,27 @@ class Policy(ABC, Generic[S]):
     @property
     def collect_mode(self) -> Actor:
         """The actor that collectors call. It runs `explore`."""
-        return Actor(self, self.__explore, explores=True)
+        return Actor(self, self._explore_no_grad, explores=True)
 
     @property
     def eval_mode(self) -> Actor:
         """The actor that evaluators call. It runs `greedy`."""
-        return Actor(self, self.__greedy, explores=False)
+        return Actor(self, self._greedy_no_grad, explores=False)
 
     @property
     def learn_mode(self) -> Self:
         """The policy itself, under the name that DI-engine's scripts pass to trainers."""
         return self
 
+    def learning(self) -> AbstractContextManager[None]:
+        """A context for one iteration's calls of `train_on`. With `static_graph`, layers are checked once in it."""
+        return self.compute_backend.undisturbed() if self.static_graph else nullcontext()
+
     def train_on(self, data: Batch, rng: np.random.Generator, remaining: float = 1.0) -> list[Metrics]:
         """Run `learn` on arrays or tensors, with the fraction `remaining` of the step budget left."""
         compute = self.compute_backend
         self.remaining = compute.schedule.remaining = remaining
-        self.__state.begin()
+        self.snapshot_state.begin()
         compute.check_model(self.model)
         compute.set_training(True)
         tensors = to_tensors(data, self.device)
@@ -196,7 +208,7 @@ class Policy(ABC, Generic[S]):
             return []
         if "valid" in data and not self.skips_invalid_rows:
             tensors = end_to_end(tensors) if tensors.valid.ndim == 2 else valid_rows(tensors)
-        updates = compute.activating(lambda: self.__updates(tensors, rng))
+        updates = compute.activating(lambda: _run_learn(self, tensors, rng))
         if updates:
             compute.announce()
             for metrics in updates:
@@ -212,8 +224,10 @@ class Policy(ABC, Generic[S]):
             if isinstance(layer, ObservationNormalizer):
                 rows = trajectories.select("obs").flatten()
                 if layer.sample_size:
-                    envs, strides = len(rows) // len(trajectories), count(len(rows) // layer.sample_size or 1)
-                    rows = rows[:: next(x for x in strides if gcd(x, envs) == 1)]  # a coprime stride samples every env
+                    envs, stride = len(rows) // len(trajectories), max(1, len(rows) // layer.sample_size)
+                    while gcd(stride, envs) > 1:  # a coprime stride samples every env
+                        stride += 1
+                    rows = rows[::stride]
                 layer.observe(network_input(to_tensors(rows.obs, self.device)))
 
     def weights(self) -> dict[str, Tensor]:
@@ -223,47 +237,61 @@ class Policy(ABC, Generic[S]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the full training state: networks, optimisers, target networks and other attributes."""
-        return self.__state.gather()
+        return self.snapshot_state.gather()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the training state that `state_dict` returned."""
-        self.__state.restore(state, self.device)
+        self.snapshot_state.restore(state, self.device)
 
     def follow_state(self, source: Self, seen: dict[str, bytes]) -> None:
         """Sync this copy with `source`. `seen` holds the source's data at the last sync."""
         self.remaining = source.remaining
-        self.__state.follow(source.__state, seen, self.device)
+        self.snapshot_state.follow(source.snapshot_state, seen, self.device)
 
     def check_savable(self) -> None:
         """Raise now if a snapshot could not save this policy's state."""
-        self.__state.check(self.compute_backend.steps)
+        self.snapshot_state.check(self.compute_backend.steps)
 
-    def __explore(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
+    def _explore_no_grad(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
             return self.explore(inputs, generator)
 
-    def __greedy(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
+    def _greedy_no_grad(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
             return self.greedy(inputs)
 
-    def __updates(self, data: Batch, rng: np.random.Generator) -> list[Metrics]:
-        updates = self.learn(data, rng)
-        if updates is None or isinstance(updates, Mapping):
-            raise UsageError(f"{type(self).__name__}.learn must yield the metrics of each update, not return them")
-        return list(updates)
 
-    def __default_model(self) -> nn.Module:
-        if not hasattr(self, "Model"):
-            raise UsageError(f"{type(self).__name__} has no default network; set its Model, or pass model=")
-        return self.Model(**self.settings.model.model_dump())
+def _run_learn(policy: Policy[Any], data: Batch, rng: np.random.Generator) -> list[Metrics]:
+    updates = policy.learn(data, rng)
+    if updates is None or isinstance(updates, Mapping):
+        raise UsageError(f"{type(policy).__name__}.learn must yield the metrics of each update, not return them")
+    return list(updates)
 
-    def __check_type(self, name: str | None) -> None:
-        if name is None or name.lower() in map(str.lower, self.names):
-            return
-        if ":" not in name or not isinstance(self, import_name(name, "policy.type")):
-            raise UsageError(
-                f"The config is for {name}, but this is {type(self).__name__}; change policy.type or the class"
-            )
+
+def _default_model(policy: Policy[Any]) -> nn.Module:
+    if not hasattr(policy, "Model"):
+        raise UsageError(f"{type(policy).__name__} has no default network; set its Model, or pass model=")
+    return policy.Model(**policy.settings.model.model_dump())
+
+
+def _check_type(policy: Policy[Any], name: str | None) -> None:
+    if name is None or name.lower() in map(str.lower, policy.names):
+        return
+    if ":" not in name or not isinstance(policy, import_name(name, "policy.type")):
+        raise UsageError(
+            f"The config is for {name}, but this is {type(policy).__name__}; change policy.type or the class"
+        )
+
+
+def _check_acting(policy: Policy[Any]) -> None:
+    kind, acting = type(policy), policy.acting
+    if not isinstance(acting, Acting):
+        raise UsageError(
+            f"{kind.__name__}.acting is {acting!r}; make it an instance such as EpsilonGreedy(), or rename it"
+        )
+    for name in ("explore", "greedy"):
+        if getattr(kind, name) is getattr(Policy, name) and getattr(type(acting), name) is getattr(Acting, name):
+            raise UsageError(f"{kind.__name__} lacks {name}; define it, or set acting, such as to EpsilonGreedy()")
 
 
 def label(kind: type[Policy[Any]]) -> str:

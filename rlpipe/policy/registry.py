@@ -1,19 +1,17 @@
 """The algorithm registry: from `policy.type` to a class, and back."""
 
-import importlib
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from rlpipe.policy.base import ALGORITHMS, BUNDLED, Policy
+from rlpipe.policy.base import ALGORITHMS, Policy
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import folders_of, import_name, name_of, search_folders
 from rlpipe.utils.settings import folded
 
 
 def algorithms() -> dict[str, type[Policy[Any]]]:
-    """All registered policy classes, keyed by short name."""
-    importlib.import_module(BUNDLED)
+    """All registered policy classes, keyed by short name. Importing this package has registered the bundled ones."""
     return ALGORITHMS
 
 
@@ -38,15 +36,16 @@ def type_name(policy: Policy[Any]) -> str:
     kind, given = type(policy), policy.settings.type or ""
     if ":" in given and algorithm(given) is kind:
         return given
-    named = next((base for base in kind.__mro__ if vars(base).get("names")), None)
+    named = next((base for base in kind.__mro__ if vars(base).get("names")), kind)
+    if named is kind:
+        return kind.names[0] if kind.names else name_of(kind)
     acts_alike = all(getattr(kind, each, None) is getattr(named, each, None) for each in ("greedy", "Model"))
-    return kind.names[0] if named and acts_alike else name_of(kind)
+    return kind.names[0] if acts_alike and policy.acting is getattr(named, "acting", None) else name_of(kind)
 
 
 def locate_code(policy: Policy[Any]) -> dict[str, Any] | None:
-    """Where the user's classes behind this policy came from, for `find_code` in another process or folder."""
-    settings, kind = policy.settings, type(policy)
-    own = None if kind.__module__.startswith(BUNDLED) else name_of(kind)
+    """Where the classes behind this policy came from, for `find_code` in another process or folder."""
+    settings, own = policy.settings, name_of(type(policy))
     encoder = getattr(getattr(policy.model, "settings", settings.model), "encoder", None)
     folders = folders_of([settings.type, own, settings.learn.optimizer, encoder])
     return {"class": own, "folders": folders} if folders else None

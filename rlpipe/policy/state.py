@@ -15,7 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.compute.tensors import CPU
+from rlpipe.compute.update import UpdateStep
 from rlpipe.data.batch import Batch
+from rlpipe.policy.acting import Acting
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.utils import arrays
 from rlpipe.utils.errors import UsageError
@@ -29,6 +31,7 @@ _STATELESS = (
     type,
     partial,
     Settings,
+    Acting,
     logging.Logger,
     ModuleType,
     Enum,
@@ -78,11 +81,12 @@ class PolicyState:
                 state[path] = value.state_dict()
                 if path not in self._parts:
                     self._parts.add(path)
-                    self._warn_unmade(path)
+                    self._warn_added_later(path)
             elif isinstance(value, _GENERATORS):
                 data[path] = {"generator": _generator_state(value)}
             elif not is_plain(value):
-                data |= {path: {"value": value}} if _is_data(value) else {}
+                if _is_data(value):
+                    data[path] = {"value": value}
             elif path not in self._initial:
                 data[path] = {"value": value}
             elif repr(value) != repr(self._initial[path]):
@@ -92,19 +96,17 @@ class PolicyState:
     def restore(self, state: dict[str, Any], device: torch.device) -> None:
         self.begin()
         assert self._initial is not None
-        if state.keys() == {"parts", "value_batches"}:  # as version 0.1 saved PPG
-            state = {**state["parts"], _DATA: {"value_batches": {"value": state["value_batches"]}}}
         found = {each.path: each for each in self._walk()}
         for path, saved in state.items():
             if path != _DATA:
                 if path in found:
                     found[path].value.load_state_dict(saved)
                 else:
-                    self._warn_unmade(path)
+                    self._warn_added_later(path)
         for path, saved in state.get(_DATA, {}).items():
             place = found.get(path) or _Found(path, vars(self._policy), path)
             if path not in found and ("generator" in saved or not path.isidentifier()):
-                self._warn_unmade(path)
+                self._warn_added_later(path)
             elif "generator" in saved:
                 _set_generator_state(place.value, saved["generator"])
             elif "initial" not in saved or repr(saved["initial"]) == repr(self._initial.get(path, saved["initial"])):
@@ -118,7 +120,8 @@ class PolicyState:
             if isinstance(value, nn.Module | TargetNetwork) and path in places:
                 places[path].value.load_state_dict(value.state_dict())
             elif _is_part(value):
-                if path in places and not type(value).__module__.startswith("rlpipe."):  # ours serve only learning
+                only_learns = isinstance(value, UpdateStep) or path in self._not_state  # such as the reward scale
+                if path in places and not only_learns:
                     places[path].value.load_state_dict(copy.deepcopy(value.state_dict()))
             elif _is_data(value) and seen.get(path) != (now := b"".join(arrays.encode(value))):
                 seen[path] = now
@@ -127,7 +130,9 @@ class PolicyState:
 
     def move_to(self, device: torch.device) -> None:
         """Move the modules and tensors that `build` has made."""
-        for found in self._walk() if device != CPU else ():
+        if device == CPU:
+            return
+        for found in self._walk():
             if isinstance(found.value, nn.Module):
                 found.value.to(device)
             elif type(found.value) is Tensor and not found.value.requires_grad and isinstance(found.holder, dict):
@@ -149,7 +154,8 @@ class PolicyState:
             elif not (_is_data(value) or inspect.isroutine(value) or isinstance(value, (*_STATELESS, *_GENERATORS))):
                 log.warning(
                     "Snapshots leave out %s, a %s; if it changes during a run, give it state_dict and load_state_dict",
-                    *(name, type(value).__name__),
+                    name,
+                    type(value).__name__,
                 )
         reachable = {id(each.value) for each in found}
         reachable |= {id(x) for each in found if _is_part(each.value) for x in _held_by(each.value)}
@@ -159,7 +165,7 @@ class PolicyState:
             )
         arrays.split(self._policy.state_dict(), [], f"{owner}.state_dict()")
 
-    def _warn_unmade(self, path: str) -> None:
+    def _warn_added_later(self, path: str) -> None:
         owner = type(self._policy).__name__
         log.warning("%s.%s was added during the run, so a resume cannot restore it; make it in build", owner, path)
 
@@ -183,9 +189,9 @@ def _walk(found: _Found) -> Iterator[_Found]:
 
 
 def _numbers_of(path: str, module: nn.Module) -> Iterator[_Found]:
-    """The Python numbers of a user's layers, such as a temperature that anneals, which their `state_dict` lacks."""
+    """The Python numbers of layers other than torch's, such as a temperature. `state_dict` lacks them."""
     for name, layer in module.named_modules(prefix=path):
-        if not type(layer).__module__.startswith(("torch.", "rlpipe.")):
+        if not type(layer).__module__.startswith("torch."):
             numbers = (
                 key for key, value in vars(layer).items() if isinstance(value, int | float) and key != "training"
             )

@@ -5,6 +5,7 @@ import logging
 import random
 import shutil
 import sys
+from contextlib import nullcontext
 from multiprocessing.sharedctypes import RawValue
 from types import SimpleNamespace
 
@@ -110,6 +111,61 @@ def test_a_train_method_that_runs_between_epochs_is_followed():
         return policy.weights()
 
     assert same_weights(trained(True), trained(False))
+
+
+@pytest.mark.parametrize("change", sorted(DOUBLINGS.keys() - {"new attribute", "tensor's data", "new layer"}))
+def test_a_change_to_data_is_followed_even_within_a_period(change, monkeypatch):
+    model, taped, period = Reader(), Taped(), object()
+    with Task().start():
+        results = [taped.on_tensors(model, ONES, period=period)["y"][0].item() for _ in range(2)]
+        DOUBLINGS[change](model, monkeypatch)
+        results.append(taped.on_tensors(model, ONES, period=period)["y"][0].item())
+    assert results == [1, 1, 2]
+
+
+class Annealing(DQNPolicy):
+    """What a copy of a bundled file may become: it keeps the declaration, and changes a number."""
+
+    static_graph = True
+
+    def loss(self, batch):
+        loss, metrics = super().loss(batch)
+        return self.weight * loss, metrics
+
+    def build(self):
+        super().build()
+        self.weight = 1.0
+
+    def learn(self, data, rng):
+        if self.update.steps == 2:
+            self.weight = 0.0
+        yield from super().learn(data, rng)
+
+
+class Freezing(DQNPolicy):
+    def learn(self, data, rng):
+        self.model.encoder.requires_grad_(self.update.steps < 2)
+        yield from super().learn(data, rng)
+
+
+@pytest.mark.parametrize("kind", [Annealing, Freezing])
+def test_what_learn_changes_between_the_updates_of_one_iteration_takes_effect_at_once(kind):
+    def trained(updates, **settings):
+        torch.manual_seed(0)
+        policy = kind({**settings, "model": {"obs_shape": 3, "action_shape": 2}})
+        with updates(policy):
+            return [learn("dqn", policy, np.random.default_rng(step)) for step in range(4)]
+
+    assert trained(kind.learning) == trained(nullcontext, tape=False)
+
+
+def test_a_number_that_a_way_of_acting_reads_is_followed():
+    policy, inputs = make("td3-continuous"), Batch(obs=np.zeros((2, 3), np.float32))
+    noisy = policy.collect_mode(inputs)["action"]
+    policy.settings.collect.noise_sigma = 0.0
+    quiet, greedy = policy.collect_mode(inputs)["action"], policy.eval_mode(inputs)["action"]
+    assert quiet.tolist() == greedy.tolist() != noisy.tolist()
+    assert policy.compute_backend.replays["acting"] == 3
 
 
 def test_train_and_eval_mode_are_followed():

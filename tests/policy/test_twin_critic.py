@@ -137,3 +137,12 @@ def test_it_learns_the_values_and_the_best_actions(kind):
 def test_what_does_not_suit_is_refused(env, actor, message):
     with pytest.raises(UsageError, match=message):
         check_env(SACPolicy({}, nn.ModuleDict({"actor": actor, "critic": Critic()})), EnvAdapter(env()).description)
+
+
+def test_td3_explores_around_the_greedy_action_of_a_subclass():
+    class Limited(TD3Policy):
+        def greedy(self, inputs):
+            return {"action": torch.full_like(super().greedy(inputs)["action"], 0.5)}
+
+    policy = Limited({"model": {"obs_shape": 1, "action_shape": 1}, "collect": {"noise_sigma": 0}})
+    assert policy.collect_mode(Batch(obs=torch.zeros(2, 1)))["action"].tolist() == [[0.5], [0.5]]

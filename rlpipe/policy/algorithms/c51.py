@@ -8,30 +8,18 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
-from rlpipe.functional import (
-    categorical_projection,
-)
-from rlpipe.model import (
-    C51DQN,
-    C51ModelSettings,
-)
-from rlpipe.policy import (
-    EpsilonGreedySettings,
-    Metrics,
-    OffPolicySettings,
-    Policy,
-    QLearnSettings,
-    TargetNetwork,
-    UpdateStep,
-    action_value,
-    best_action,
-    epsilon_greedy,
-    inspect_values,
-    network_input,
-    replay_loss,
-)
+from rlpipe.functional import categorical_projection
+from rlpipe.model import C51DQN, C51ModelSettings
+from rlpipe.policy.acting import EpsilonGreedy
+from rlpipe.policy.action_values import action_value, best_action
+from rlpipe.policy.base import Policy
+from rlpipe.policy.batches import replay_loss
+from rlpipe.policy.settings import EpsilonGreedySettings, OffPolicySettings, QLearnSettings
+from rlpipe.policy.target import TargetNetwork
 
 
 class C51Settings(OffPolicySettings):
@@ -46,8 +34,10 @@ class C51Policy(Policy[C51Settings]):
     names = ("c51",)
     Settings = C51Settings
     Model = C51DQN
+    acting = EpsilonGreedy(lambda policy, obs: policy.q_values(obs))
     action_kinds = ("discrete",)
     explores_with = ("eps",)
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
         support = self.model.settings if isinstance(self.model, C51DQN) else self.settings.model
@@ -58,12 +48,6 @@ class C51Policy(Policy[C51Settings]):
     def q_values(self, obs: Any) -> Tensor:
         logits: Tensor = self.model(network_input(obs))
         return (logits.softmax(2) * self.atoms).sum(2)
-
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": best_action(self.q_values(inputs.obs), inputs.get("action_mask"))}
-
-    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        return {"action": epsilon_greedy(self.q_values(inputs.obs), inputs, generator)}
 
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
@@ -85,12 +69,7 @@ class C51Policy(Policy[C51Settings]):
         self.target_network.follow(period=self.settings.learn.target_update_freq)
         yield metrics
 
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        return inspect_values(self.q_values(inputs.obs), inputs)
-
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        found, needed = (
-            list(self.model(network_input(inputs.obs)).shape),
-            [len(inputs), *env.actions.choices, len(self.atoms)],
-        )
+        found = list(self.model(network_input(inputs.obs)).shape)
+        needed = [len(inputs), *env.actions.choices, len(self.atoms)]
         return None if found == needed else f"it should return logits of shape {needed}, but returned {found}"

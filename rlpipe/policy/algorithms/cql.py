@@ -2,30 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
-from rlpipe.envs import EnvDescription
 from rlpipe.functional import conservative_penalty, squashed_gaussian
-from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like, parameters_of, uniform_like
-from rlpipe.policy import (
-    Metrics,
-    OfflineLearnSettings,
-    OfflineSettings,
-    Policy,
-    SoftLearnSettings,
-    TargetNetwork,
-    Temperature,
-    UpdateStep,
-    network_input,
-    replay_loss,
-    twin_critic_problem,
-)
+from rlpipe.model import QAC, QACSettings, normal_like, uniform_like
+from rlpipe.policy.acting import SquashedGaussian
+from rlpipe.policy.base import Policy
+from rlpipe.policy.losses import soft_actor_loss, squared_td_loss
+from rlpipe.policy.settings import OfflineLearnSettings, OfflineSettings
+from rlpipe.policy.target import TargetNetwork
+from rlpipe.policy.temperature import SoftLearnSettings, Temperature
 from rlpipe.utils.settings import NonNegative, Positive, PositiveCount
 
 
@@ -48,8 +41,12 @@ class CQLPolicy(Policy[CQLSettings]):
     names = ("cql",)
     Settings = CQLSettings
     Model = QAC
+    acting = SquashedGaussian()
     action_kinds = ("continuous",)
     discrete_form = "discrete_cql"
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
+
+    model: QAC
 
     def build(self) -> None:
         learn = self.settings.learn
@@ -61,51 +58,35 @@ class CQLPolicy(Policy[CQLSettings]):
         self.alpha_update = UpdateStep(self.temperature, learn, "learning_rate_alpha", decay=False)
         self.fixed_settings = ("learn.alpha",) if learn.auto_alpha else ()
 
-    @property
-    def networks(self) -> QActorCritic:
-        return cast(QActorCritic, self.model)
-
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": self.networks.actor(network_input(inputs.obs)).mean.tanh()}
-
-    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        return {"action": self.networks.actor(network_input(inputs.obs)).sample(generator).tanh()}
-
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
         """The TD target. It has no entropy term, as in the paper's experiments."""
         next_obs = network_input(batch.next_obs)
-        policy = self.networks.actor(next_obs)
+        policy = self.model.actor(next_obs)
         action = squashed_gaussian(policy.mean, policy.log_std, batch.noise)[0]
         return self.bootstrap(batch, torch.minimum(*self.target_critic(next_obs, action)))
 
     @torch.no_grad()
     def proposals(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         """Actions with their log-densities, to estimate the integral of exp Q by importance sampling (appendix F)."""
-        policy = self.networks.actor(network_input(batch.obs))
+        policy = self.model.actor(network_input(batch.obs))
         log_uniform = torch.full_like(batch.reward, -batch.action.shape[1] * math.log(2))
         drawn = [squashed_gaussian(policy.mean, policy.log_std, noise) for noise in batch.policy_noise.unbind(1)]
         return drawn + [(action, log_uniform) for action in batch.uniform_actions.unbind(1)]
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        obs, critic = network_input(batch.obs), self.networks.critic
-        q = torch.stack(critic(obs, batch.action), 1)
-        error = self.target(batch)[:, None] - q
+        obs, critic = network_input(batch.obs), self.model.critic
+        q, target = torch.stack(critic(obs, batch.action), 1), self.target(batch)
         actions, log_probs = zip(*self.proposals(batch), strict=True)
         repeated = Batch(obs=obs).map(lambda part: torch.cat([part] * len(actions))).obs
         scores = torch.stack(critic(repeated, torch.cat(actions)), 1) - torch.cat(log_probs)[:, None]
         scores = torch.stack(scores.unflatten(0, (len(actions), -1)).unbind(0), 2)  # [batch, critic, proposal]
         penalty = conservative_penalty(scores - math.log(len(actions)), q).mean(1)
-        losses = error.square().mean(1) + self.settings.learn.min_q_weight * penalty
-        loss, priorities = replay_loss(batch, losses, error.abs())
-        return loss, {"critic_loss": loss, "penalty": penalty.mean(), "q_value": q.detach().mean(), **priorities}
+        loss, metrics = squared_td_loss(batch, q, target, self.settings.learn.min_q_weight * penalty)
+        return loss, {**metrics, "penalty": penalty.mean()}
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        obs, alpha = network_input(batch.obs), self.temperature.alpha
-        policy = self.networks.actor(obs)
-        action, log_prob = squashed_gaussian(policy.mean, policy.log_std, batch.noise)
-        loss = (alpha * log_prob - torch.minimum(*self.networks.critic(obs, action))).mean()
-        return loss, {"policy_loss": loss, "entropy": -log_prob.mean(), "alpha": alpha}
+        return soft_actor_loss(self.model, batch, self.temperature.alpha)
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         learn = self.settings.learn
@@ -118,11 +99,3 @@ class CQLPolicy(Policy[CQLSettings]):
         self.temperature.adapt(self.alpha_update, learn, metrics["entropy"], -data.action.shape[1])
         self.target_critic.follow(rate=learn.target_theta)
         yield metrics
-
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        obs = network_input(inputs.obs)
-        policy = self.networks.actor(obs)
-        return {**parameters_of(policy), "value": torch.minimum(*self.networks.critic(obs, policy.mean.tanh()))}
-
-    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        return twin_critic_problem(self.model, inputs, env)

@@ -8,25 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
-from rlpipe.model import (
-    EnsembleQAC,
-    EnsembleSettings,
-    normal_like,
-)
-from rlpipe.policy import (
-    Metrics,
-    NoisyCollectSettings,
-    OffPolicySettings,
-    Policy,
-    TargetNetwork,
-    TwinCriticLearnSettings,
-    UpdateStep,
-    ensemble_problem,
-    network_input,
-    replay_loss,
-)
+from rlpipe.model import EnsembleQAC, EnsembleSettings
+from rlpipe.policy.acting import DeterministicActor
+from rlpipe.policy.base import Policy
+from rlpipe.policy.losses import squared_td_loss
+from rlpipe.policy.protocols import ensemble_problem
+from rlpipe.policy.settings import NoisyCollectSettings, OffPolicySettings, TwinCriticLearnSettings
+from rlpipe.policy.target import TargetNetwork
 from rlpipe.utils.settings import Count
 
 
@@ -43,7 +35,11 @@ class DDPGPolicy(Policy[DDPGSettings]):
     names = ("ddpg",)
     Settings = DDPGSettings
     Model = EnsembleQAC
+    acting = DeterministicActor()
     action_kinds = ("continuous",)
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
+
+    model: EnsembleQAC
 
     def build(self) -> None:
         actor, critic = self.separate_networks("actor", "critic", protocol="EnsembleQAC")
@@ -51,32 +47,17 @@ class DDPGPolicy(Policy[DDPGSettings]):
         self.actor_update = UpdateStep(actor, self.settings.learn, "learning_rate_policy")
         self.critic_update = UpdateStep(critic, self.settings.learn, "learning_rate_q")
 
-    @property
-    def networks(self) -> Any:
-        return self.model
-
     def q_values(self, obs: Any, action: Tensor) -> Any:
-        return self.networks.critic(network_input(obs), action).mean(2)
-
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": self.networks.actor(network_input(inputs.obs)).mean.tanh()}
-
-    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        action = self.greedy(inputs)["action"]
-        return {"action": (action + self.settings.collect.noise_sigma * normal_like(action, generator)).clamp(-1, 1)}
+        return self.model.critic(network_input(obs), action).mean(2)
 
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
         next_obs = network_input(batch.next_obs)
-        return self.bootstrap(
-            batch, self.target_critic(next_obs, self.target_actor(next_obs).mean.tanh()).mean(2).amin(1)
-        )
+        action = self.target_actor(next_obs).mean.tanh()
+        return self.bootstrap(batch, self.target_critic(next_obs, action).mean(2).amin(1))
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        q = self.q_values(batch.obs, batch.action)
-        error = self.target(batch)[:, None] - q
-        loss, priorities = replay_loss(batch, error.square().mean(1), error.abs())
-        return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
+        return squared_td_loss(batch, self.q_values(batch.obs, batch.action), self.target(batch))
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         loss = -self.q_values(batch.obs, self.greedy(batch)["action"]).mean()
@@ -88,10 +69,6 @@ class DDPGPolicy(Policy[DDPGSettings]):
         self.target_actor.follow(rate=self.settings.learn.target_theta)
         self.target_critic.follow(rate=self.settings.learn.target_theta)
         yield metrics
-
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        action = self.greedy(inputs)["action"]
-        return {"mean": action, "value": self.q_values(inputs.obs, action).mean(1)}
 
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
         return ensemble_problem(self.model, inputs, env)

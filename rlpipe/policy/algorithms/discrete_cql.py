@@ -7,26 +7,18 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
-from rlpipe.envs import EnvDescription
-from rlpipe.functional import conservative_penalty, huber_loss, quantile_huber_loss
+from rlpipe.functional import conservative_penalty
 from rlpipe.model import DQN, DQNModelSettings
-from rlpipe.policy import (
-    Metrics,
-    OfflineLearnSettings,
-    OfflineSettings,
-    Policy,
-    TargetNetwork,
-    UpdateStep,
-    action_value,
-    best_action,
-    epsilon_greedy,
-    inspect_values,
-    mean_values,
-    network_input,
-    q_network_problem,
-    replay_loss,
-)
+from rlpipe.policy.acting import EpsilonGreedy
+from rlpipe.policy.action_values import action_value, mean_values
+from rlpipe.policy.base import Policy
+from rlpipe.policy.batches import replay_loss
+from rlpipe.policy.losses import next_q_value, q_learning_losses
+from rlpipe.policy.settings import OfflineLearnSettings, OfflineSettings
+from rlpipe.policy.target import TargetNetwork
 from rlpipe.utils.settings import NonNegative, PositiveCount
 
 
@@ -48,29 +40,23 @@ class DiscreteCQLPolicy(Policy[DiscreteCQLSettings]):
     names = ("discrete_cql",)
     Settings = DiscreteCQLSettings
     Model = DQN
+    acting = EpsilonGreedy()
     action_kinds = ("discrete", "multi_discrete")
     explores_with = ("eps",)
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
         self.target_network = TargetNetwork(self.model)
         self.update = UpdateStep(self.model, self.settings.learn)
 
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": best_action(self.model(network_input(inputs.obs)), inputs.get("action_mask"))}
-
-    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        return {"action": epsilon_greedy(self.model(network_input(inputs.obs)), inputs, generator)}
-
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
-        next_obs = network_input(batch.next_obs)
-        action = best_action(self.model(next_obs), batch.get("next_action_mask"))
-        return self.bootstrap(batch, action_value(self.target_network(next_obs), action))
+        return self.bootstrap(batch, next_q_value(self.target_network, batch, chooser=self.model))
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         values = self.model(network_input(batch.obs))
         q, target = action_value(values, batch.action), self.target(batch)
-        td_losses = quantile_huber_loss(q, target) if q.shape[1] > 1 else huber_loss(target - q).squeeze(1)
+        td_losses = q_learning_losses(q, target, huber=True)
         branches = mean_values(values, batch.get("action_mask"))
         penalty = torch.stack([conservative_penalty(branch, q.mean(1)) for branch in branches]).mean(0)
         loss, priorities = replay_loss(batch, td_losses + self.settings.learn.min_q_weight * penalty, target - q)
@@ -80,9 +66,3 @@ class DiscreteCQLPolicy(Policy[DiscreteCQLSettings]):
         metrics = self.update(self.loss, data)
         self.target_network.follow(period=self.settings.learn.target_update_freq)
         yield metrics
-
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        return inspect_values(self.model(network_input(inputs.obs)), inputs)
-
-    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        return q_network_problem(self.model(network_input(inputs.obs)), inputs, env)

@@ -8,27 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
-from rlpipe.model import (
-    Categorical,
-    DiscreteQAC,
-    QACSettings,
-    parameters_of,
-)
-from rlpipe.policy import (
-    Metrics,
-    OffPolicySettings,
-    Policy,
-    SoftLearnSettings,
-    TargetNetwork,
-    Temperature,
-    UpdateStep,
-    action_value,
-    inspect_values,
-    network_input,
-    replay_loss,
-)
+from rlpipe.model import Categorical, DiscreteQAC, QACSettings, parameters_of
+from rlpipe.policy.action_values import action_value, inspect_values
+from rlpipe.policy.base import Policy
+from rlpipe.policy.losses import squared_td_loss
+from rlpipe.policy.settings import OffPolicySettings
+from rlpipe.policy.target import TargetNetwork
+from rlpipe.policy.temperature import SoftLearnSettings, Temperature
 from rlpipe.utils.settings import Count
 
 
@@ -45,6 +35,9 @@ class DiscreteSACPolicy(Policy[DiscreteSACSettings]):
     Settings = DiscreteSACSettings
     Model = DiscreteQAC
     action_kinds = ("discrete",)
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
+
+    model: DiscreteQAC
 
     def build(self) -> None:
         learn = self.settings.learn
@@ -55,12 +48,8 @@ class DiscreteSACPolicy(Policy[DiscreteSACSettings]):
         self.alpha_update = UpdateStep(self.temperature, learn, "learning_rate_alpha", decay=False)
         self.fixed_settings = ("learn.alpha",) if learn.auto_alpha else ()
 
-    @property
-    def networks(self) -> Any:
-        return self.model
-
     def distribution(self, obs: Any, mask: Tensor | None) -> Categorical:
-        policy = Categorical(self.networks.actor(network_input(obs)))
+        policy = Categorical(self.model.actor(network_input(obs)))
         return policy if mask is None else policy.masked(mask)
 
     def greedy(self, inputs: Batch) -> dict[str, Tensor]:
@@ -80,14 +69,12 @@ class DiscreteSACPolicy(Policy[DiscreteSACSettings]):
         return self.bootstrap(batch, self.soft_value(policy, self.target_critic, batch.next_obs))
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        q = action_value(torch.stack(self.networks.critic(network_input(batch.obs)), 2), batch.action)
-        error = self.target(batch)[:, None] - q
-        loss, priorities = replay_loss(batch, error.square().mean(1), error.abs())
-        return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
+        q = action_value(torch.stack(self.model.critic(network_input(batch.obs)), 2), batch.action)
+        return squared_td_loss(batch, q, self.target(batch))
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         policy = self.distribution(batch.obs, batch.get("action_mask"))
-        loss = -self.soft_value(policy, self.networks.critic, batch.obs).mean()
+        loss = -self.soft_value(policy, self.model.critic, batch.obs).mean()
         legal = batch.action_mask.float() if "action_mask" in batch else torch.ones_like(policy.params)
         entropies = {"entropy": policy.entropy().mean(), "uniform_entropy": legal.sum(1).log().mean()}
         return loss, {"policy_loss": loss, **entropies, "alpha": self.temperature.alpha}
@@ -102,10 +89,10 @@ class DiscreteSACPolicy(Policy[DiscreteSACSettings]):
         yield metrics
 
     def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        q = torch.minimum(*self.networks.critic(network_input(inputs.obs)))
+        q = torch.minimum(*self.model.critic(network_input(inputs.obs)))
         return {**parameters_of(self.distribution(inputs.obs, inputs.get("action_mask"))), **inspect_values(q, inputs)}
 
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
         obs, needed = network_input(inputs.obs), [len(inputs), *env.actions.choices]
-        found = [list(each.shape) for each in (self.networks.actor(obs), *self.networks.critic(obs))]
+        found = [list(each.shape) for each in (self.model.actor(obs), *self.model.critic(obs))]
         return None if found == [needed] * 3 else f"its actor and two critics should each give {needed}, not {found}"

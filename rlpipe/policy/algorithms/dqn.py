@@ -8,26 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
-from rlpipe.envs import EnvDescription
-from rlpipe.functional import huber_loss, quantile_huber_loss
 from rlpipe.model import DQN, DQNModelSettings
-from rlpipe.policy import (
-    EpsilonGreedySettings,
-    Metrics,
-    OffPolicySettings,
-    Policy,
-    QLearnSettings,
-    TargetNetwork,
-    UpdateStep,
-    action_value,
-    best_action,
-    epsilon_greedy,
-    inspect_values,
-    network_input,
-    q_network_problem,
-    replay_loss,
-)
+from rlpipe.policy.acting import EpsilonGreedy
+from rlpipe.policy.action_values import action_value
+from rlpipe.policy.base import Policy
+from rlpipe.policy.batches import replay_loss
+from rlpipe.policy.losses import next_q_value, q_learning_losses
+from rlpipe.policy.settings import EpsilonGreedySettings, OffPolicySettings, QLearnSettings
+from rlpipe.policy.target import TargetNetwork
 
 
 class DQNLearnSettings(QLearnSettings):
@@ -47,43 +38,27 @@ class DQNPolicy(Policy[DQNSettings]):
     names = ("dqn",)
     Settings = DQNSettings
     Model = DQN
+    acting = EpsilonGreedy()
     action_kinds = ("discrete", "multi_discrete")
     explores_with = ("eps",)
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
         self.target_network = TargetNetwork(self.model)
         self.update = UpdateStep(self.model, self.settings.learn)
 
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": best_action(self.model(network_input(inputs.obs)), inputs.get("action_mask"))}
-
-    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        return {"action": epsilon_greedy(self.model(network_input(inputs.obs)), inputs, generator)}
-
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
-        next_obs = network_input(batch.next_obs)
-        next_q = self.target_network(next_obs)
-        chooser = self.model(next_obs) if self.settings.learn.double else next_q
-        return self.bootstrap(batch, action_value(next_q, best_action(chooser, batch.get("next_action_mask"))))
+        chooser = self.model if self.settings.learn.double else None
+        return self.bootstrap(batch, next_q_value(self.target_network, batch, chooser))
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         q, target = action_value(self.model(network_input(batch.obs)), batch.action), self.target(batch)
-        error = target - q
-        if q.shape[1] > 1:
-            losses = quantile_huber_loss(q, target)
-        else:
-            losses = (huber_loss(error) if self.settings.learn.loss == "huber" else error * error).squeeze(1)
-        loss, priorities = replay_loss(batch, losses, error)
+        losses = q_learning_losses(q, target, huber=self.settings.learn.loss == "huber")
+        loss, priorities = replay_loss(batch, losses, target - q)
         return loss, {"loss": loss, "q_value": q.detach().mean(), **priorities}
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         metrics = self.update(self.loss, data)
         self.target_network.follow(period=self.settings.learn.target_update_freq)
         yield metrics
-
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        return inspect_values(self.model(network_input(inputs.obs)), inputs)
-
-    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        return q_network_problem(self.model(network_input(inputs.obs)), inputs, env)

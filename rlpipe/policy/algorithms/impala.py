@@ -7,22 +7,16 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from rlpipe import UsageError
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
-from rlpipe.envs import EnvDescription
-from rlpipe.functional import episode_continues, value_loss, vtrace
-from rlpipe.model import VAC, VACSettings, parameters_of
-from rlpipe.policy import (
-    LearnSettings,
-    Metrics,
-    OnPolicySettings,
-    Policy,
-    RolloutSettings,
-    UpdateStep,
-    actor_critic_outputs,
-    actor_critic_problem,
-    minibatches,
-)
+from rlpipe.functional import episode_continues, vtrace
+from rlpipe.model import VAC, VACSettings
+from rlpipe.policy.acting import StochasticActor, actor_critic_outputs
+from rlpipe.policy.actor_critic import actor_critic_loss
+from rlpipe.policy.base import Policy
+from rlpipe.policy.batches import minibatches
+from rlpipe.policy.settings import LearnSettings, OnPolicySettings, RolloutSettings
+from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Fraction, NonNegative, Positive, PositiveCount
 
 
@@ -59,20 +53,14 @@ class IMPALAPolicy(Policy[IMPALASettings]):
     names = ("impala",)
     Settings = IMPALASettings
     Model = VAC
+    acting = StochasticActor("log_prob")
     on_policy = True
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
         if getattr(self.model, "state_size", 0) or self.settings.model.value_scale:
             raise UsageError("IMPALA has no recurrent form and no value scale; remove policy.model.rnn and value_scale")
         self.update = UpdateStep(self.model, self.settings.learn)
-
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": actor_critic_outputs(self.model, inputs)[0].mode()}
-
-    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        distribution = actor_critic_outputs(self.model, inputs)[0]
-        action = distribution.sample(generator)
-        return {"action": action, "log_prob": distribution.log_prob(action)}
 
     @torch.no_grad()
     def targets(self, rollout: Batch) -> Batch:
@@ -98,23 +86,11 @@ class IMPALAPolicy(Policy[IMPALASettings]):
         return Batch(needed, value_target=value_target.flatten(), advantage=advantage.flatten())
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        learn = self.settings.learn
         distribution, value, _ = actor_critic_outputs(self.model, batch)
         policy_loss = -(distribution.log_prob(batch.action) * batch.advantage).mean()
-        critic_loss = value_loss(value, batch.value_target)
-        entropy = distribution.entropy().mean()
-        loss = policy_loss + learn.value_weight * critic_loss - learn.entropy_weight * entropy
-        return loss, {"loss": loss, "policy_loss": policy_loss, "value_loss": critic_loss, "entropy": entropy}
+        return actor_critic_loss(policy_loss, distribution, value, batch, self.settings.learn)
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         """Train for one epoch over the rollout."""
         for batch in minibatches(self.targets(data), self.settings.learn.batch_size, rng):
             yield self.update(self.loss, batch)
-
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        distribution, value, _ = actor_critic_outputs(self.model, inputs)
-        return {**parameters_of(distribution), "value": value}
-
-    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        distribution, value, _ = actor_critic_outputs(self.model, inputs)
-        return actor_critic_problem(distribution, value, inputs, env)

@@ -2,29 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
 from rlpipe.functional import expectile_loss
-from rlpipe.model import QVAC, Gaussian, QACSettings, QVActorCritic, parameters_of
-from rlpipe.policy import (
-    Metrics,
-    OfflineLearnSettings,
-    OfflineSettings,
-    Policy,
-    TargetNetwork,
-    TwinCriticLearnSettings,
-    UpdateStep,
-    network_input,
-    replay_loss,
-    twin_critic_problem,
-)
+from rlpipe.model import QVAC, Gaussian, QACSettings, parameters_of
+from rlpipe.policy.base import Policy
+from rlpipe.policy.losses import squared_td_loss, twin_q_values
+from rlpipe.policy.protocols import twin_critic_problem
+from rlpipe.policy.settings import OfflineLearnSettings, OfflineSettings, TwinCriticLearnSettings
+from rlpipe.policy.target import TargetNetwork
 from rlpipe.utils.settings import Fraction, NonNegative
 
 _LARGEST_WEIGHT = 100.0
@@ -50,6 +44,9 @@ class IQLPolicy(Policy[IQLSettings]):
     Settings = IQLSettings
     Model = QVAC
     action_kinds = ("continuous",)
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
+
+    model: QVAC
 
     def build(self) -> None:
         learn = self.settings.learn
@@ -59,12 +56,8 @@ class IQLPolicy(Policy[IQLSettings]):
         self.critic_update = UpdateStep(critic, learn, "learning_rate_q")
         self.value_update = UpdateStep(value, learn, "learning_rate_q")
 
-    @property
-    def networks(self) -> QVActorCritic:
-        return cast(QVActorCritic, self.model)
-
     def distribution(self, inputs: Batch) -> Gaussian:
-        policy = self.networks.actor(network_input(inputs.obs))
+        policy = self.model.actor(network_input(inputs.obs))
         return Gaussian(policy.mean.tanh(), policy.log_std.clamp(min=_LEAST_LOG_STD))
 
     def greedy(self, inputs: Batch) -> dict[str, Tensor]:
@@ -75,7 +68,7 @@ class IQLPolicy(Policy[IQLSettings]):
 
     def value_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         obs = network_input(batch.obs)
-        advantage = torch.minimum(*self.target_critic(obs, batch.action)) - self.networks.value(obs)
+        advantage = torch.minimum(*self.target_critic(obs, batch.action)) - self.model.value(obs)
         loss = expectile_loss(advantage, self.settings.learn.expectile).mean()
         return loss, {"value_loss": loss, "advantage": advantage}
 
@@ -86,11 +79,8 @@ class IQLPolicy(Policy[IQLSettings]):
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         with torch.no_grad():
-            target = self.bootstrap(batch, self.networks.value(network_input(batch.next_obs)))
-        q = torch.stack(self.networks.critic(network_input(batch.obs), batch.action), 1)
-        error = target[:, None] - q
-        loss, priorities = replay_loss(batch, error.square().mean(1), error.abs())
-        return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
+            target = self.bootstrap(batch, self.model.value(network_input(batch.next_obs)))
+        return squared_td_loss(batch, twin_q_values(self.model.critic, batch), target)
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         pairs = data.select("obs", "action")
@@ -101,9 +91,9 @@ class IQLPolicy(Policy[IQLSettings]):
         yield metrics
 
     def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        return {**parameters_of(self.distribution(inputs)), "value": self.networks.value(network_input(inputs.obs))}
+        return {**parameters_of(self.distribution(inputs)), "value": self.model.value(network_input(inputs.obs))}
 
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        if self.networks.value(network_input(inputs.obs)).shape != (len(inputs),):
+        if self.model.value(network_input(inputs.obs)).shape != (len(inputs),):
             return f"its value should return a tensor of shape {[len(inputs)]}"
         return twin_critic_problem(self.model, inputs, env)

@@ -8,32 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
-from rlpipe.envs import EnvDescription
-from rlpipe.functional import (
-    quantile_huber_loss,
-)
-from rlpipe.model import (
-    IQN,
-    IQNModelSettings,
-    uniform_like,
-)
-from rlpipe.policy import (
-    EpsilonGreedySettings,
-    Metrics,
-    OffPolicySettings,
-    Policy,
-    QLearnSettings,
-    TargetNetwork,
-    UpdateStep,
-    action_value,
-    best_action,
-    epsilon_greedy,
-    inspect_values,
-    network_input,
-    q_network_problem,
-    replay_loss,
-)
+from rlpipe.functional import quantile_huber_loss
+from rlpipe.model import IQN, IQNModelSettings, uniform_like
+from rlpipe.policy.acting import EpsilonGreedy
+from rlpipe.policy.action_values import action_value, best_action
+from rlpipe.policy.base import Policy
+from rlpipe.policy.batches import replay_loss
+from rlpipe.policy.settings import EpsilonGreedySettings, OffPolicySettings, QLearnSettings
+from rlpipe.policy.target import TargetNetwork
 
 
 class IQNSettings(OffPolicySettings):
@@ -48,8 +33,10 @@ class IQNPolicy(Policy[IQNSettings]):
     names = ("iqn",)
     Settings = IQNSettings
     Model = IQN
+    acting = EpsilonGreedy(lambda policy, obs: policy.even_quantiles(policy.model, obs))
     action_kinds = ("discrete", "multi_discrete")
     explores_with = ("eps",)
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
         count = (self.model.settings if isinstance(self.model, IQN) else self.settings.model).num_quantiles
@@ -60,12 +47,6 @@ class IQNPolicy(Policy[IQNSettings]):
     def even_quantiles(self, network: Any, obs: Any) -> Any:
         """Quantiles at evenly spaced fractions. Their mean estimates the Q-value without sampling noise."""
         return network(network_input(obs), self.midpoints[None])
-
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": best_action(self.even_quantiles(self.model, inputs.obs), inputs.get("action_mask"))}
-
-    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        return {"action": epsilon_greedy(self.even_quantiles(self.model, inputs.obs), inputs, generator)}
 
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
@@ -83,9 +64,3 @@ class IQNPolicy(Policy[IQNSettings]):
         metrics = self.update(self.loss, Batch(data, tau=uniform_like(like, rng), next_tau=uniform_like(like, rng)))
         self.target_network.follow(period=self.settings.learn.target_update_freq)
         yield metrics
-
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        return inspect_values(self.even_quantiles(self.model, inputs.obs), inputs)
-
-    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        return q_network_problem(self.even_quantiles(self.model, inputs.obs), inputs, env)

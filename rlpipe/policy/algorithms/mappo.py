@@ -1,6 +1,6 @@
 """Multi-agent PPO, with a centralised critic (MAPPO; Yu et al., 2022) or without (IPPO; de Witt et al., 2020)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,44 +9,43 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from rlpipe import UsageError
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
-from rlpipe.functional import clipped_surrogate_loss, value_loss
 from rlpipe.model import (
     AgentNetwork,
     AgentShare,
     CentralModelSettings,
     Distribution,
-    ObservationNormalizer,
+    RunningMoments,
     TeamModelSettings,
     TeamVAC,
     join_agents,
+    observe_agents,
     parameters_of,
-    standardize,
 )
-from rlpipe.policy import (
-    ClippedLearnSettings,
-    Metrics,
-    OnPolicySettings,
-    Policy,
-    RolloutSettings,
-    UpdateStep,
-    agreed,
-    minibatches,
-    network_input,
-    valid_rows,
+from rlpipe.policy.base import Policy
+from rlpipe.policy.batches import agreed, valid_rows
+from rlpipe.policy.proximal import (
+    ProximalLearnSettings,
+    adapt_value_scale,
+    adopt_value_scale,
+    normalize_targets,
+    ppo_epochs,
+    ppo_loss,
+    with_kl_guard,
 )
+from rlpipe.policy.settings import OnPolicySettings, RolloutSettings
+from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import NonNegative, Positive, PositiveCount
 
 
-class TeamLearnSettings(ClippedLearnSettings):
+class TeamLearnSettings(ProximalLearnSettings):
     batch_size: PositiveCount = 256
     learning_rate: Positive = 7e-4
     entropy_weight: NonNegative = 0.01
     epoch_per_collect: PositiveCount = 5
-    """Epochs over each rollout."""
-    adv_norm: bool = True
-    """Standardise the advantages of each rollout."""
+    value_norm: bool = False  # `reward_norm` is on, and already brings returns near 1
 
 
 class TeamCollectSettings(RolloutSettings):
@@ -74,17 +73,28 @@ class MAPPOPolicy(Policy[IPPOSettings]):
     action_kinds = ("team",)
     sees_state = True
     skips_invalid_rows = True
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
-        count = len(self.settings.model.shares)
-        if len(set(networks := getattr(self.model, "networks", ()))) != count or len(networks) != count:
+        learn, count = self.settings.learn, len(self.settings.model.shares)
+        networks = getattr(self.model, "networks", ())
+        if len(set(networks)) != count or len(networks) != count:
             raise UsageError(f"The model needs an nn.ModuleList networks, with {count} different AgentNetwork modules")
         held = {parameter for network in networks for parameter in network.parameters()}
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad and parameter not in held:
                 raise UsageError(f"The model's {name} would not be trained; move it into one of its networks")
         self.shares = self.settings.model.shares
-        self.updates = [UpdateStep(network, self.settings.learn) for network in networks]
+        self.updates = [UpdateStep(network, learn) for network in networks]
+        # The critics share one value scale. It is part of the weights only if it can differ from 1.
+        scale = getattr(self.model, "value_scale", torch.ones(()))
+        self.model.register_buffer("value_scale", scale, persistent=learn.value_norm)
+        self.returns, self.rewards, self.least_value_scale = RunningMoments(), RunningMoments(), 1e-2
+        self.fixed_settings = ("learn.value_norm",)
+
+    @property
+    def value_scale(self) -> Tensor:
+        return self.model.get_buffer("value_scale")
 
     @property
     def networks(self) -> Iterator[tuple[AgentShare, Any]]:
@@ -118,32 +128,33 @@ class MAPPOPolicy(Policy[IPPOSettings]):
         for share, network in self.networks:
             own = share.among(inputs)
             values[own] = self.value(network, share.view(inputs).obs[own])
-        return values
+        return values * self.value_scale
 
     def loss(self, network: AgentNetwork, batch: Batch) -> tuple[Tensor, Metrics]:
-        learn, distribution = self.settings.learn, self.distribution(network, batch)
-        log_prob = distribution.log_prob(batch.action)
-        policy_loss, metrics = clipped_surrogate_loss(log_prob, batch.log_prob, batch.advantage, learn.clip_ratio)
-        critic_loss = value_loss(self.value(network, batch.obs), batch.value_target)
-        entropy = distribution.entropy().mean()
-        loss = policy_loss + learn.value_weight * critic_loss - learn.entropy_weight * entropy
-        return loss, {"loss": loss, "value_loss": critic_loss, "entropy": entropy, **metrics}
+        return ppo_loss(self.distribution(network, batch), self.value(network, batch.obs), batch, self.settings.learn)
+
+    def guarded_loss(self, network: AgentNetwork, batch: Batch) -> tuple[Tensor, Metrics]:
+        return with_kl_guard(*self.loss(network, batch), self.settings.learn.kl_guard)
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         learn, names = self.settings.learn, ("obs", "action_mask", "action", "log_prob", "advantage", "value_target")
+        if learn.value_norm:
+            adapt_value_scale(self, data)
         rows = valid_rows(data.select(*names, "valid").flatten())
         for (share, network), update in zip(self.networks, self.updates, strict=True):
             own = share.view(rows)[share.among(rows)]
             if agreed(not len(own)):
                 continue
-            if learn.adv_norm:
-                own.advantage = standardize(own.advantage)
-            for _ in range(learn.epoch_per_collect):
-                for batch in minibatches(own, learn.batch_size, rng):
-                    yield update(partial(self.loss, network), batch)
-            for layer in network.modules():
-                if isinstance(layer, ObservationNormalizer):
-                    layer.observe(network_input(own.obs))
+            own = normalize_targets(own, self.value_scale, learn)
+            yield from ppo_epochs(partial(update, partial(self.guarded_loss, network)), own, learn, self.remaining, rng)
+            observe_agents(network, network_input(own.obs))
+
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        if self.settings.learn.value_norm:
+            weights = adopt_value_scale(self, weights)
+        elif "value_scale" in weights:
+            raise UsageError("The weights in init_from were trained with policy.learn.value_norm; set it to true")
+        super().start_from(weights)
 
     def observe(self, trajectories: Batch) -> None:
         """Do nothing: `learn` updates each observation normaliser from its own agents' rows."""
@@ -165,3 +176,4 @@ class IPPOPolicy(MAPPOPolicy):
     names = ("ippo",)
     Settings = IPPOSettings
     sees_state = False
+    static_graph = True

@@ -1,30 +1,23 @@
 """Phasic policy gradient (Cobbe et al., 2021), learning from two views of a replay buffer."""
 
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
 from rlpipe.functional import clipped_surrogate_loss, value_loss
-from rlpipe.model import PPG, ActorCriticSettings, PhasicNetworks, parameters_of, standardize
-from rlpipe.policy import (
-    ClippedLearnSettings,
-    Metrics,
-    OnPolicySettings,
-    Policy,
-    ReplayLearnSettings,
-    ReplaySettings,
-    UpdateStep,
-    actor_critic_outputs,
-    actor_critic_problem,
-    minibatches,
-    network_input,
-)
+from rlpipe.model import PPG, ActorCriticSettings, standardize
+from rlpipe.policy.acting import StochasticActor, actor_critic_outputs
+from rlpipe.policy.base import Policy
+from rlpipe.policy.batches import minibatches
+from rlpipe.policy.protocols import actor_critic_problem
+from rlpipe.policy.settings import ClippedLearnSettings, OnPolicySettings, ReplayLearnSettings, ReplaySettings
 from rlpipe.utils.settings import NonNegative, PositiveCount, Settings
 
 
@@ -71,7 +64,11 @@ class PPGOffPolicy(Policy[PPGSettings]):
     names = ("ppg", "ppg_offpolicy")
     Settings = PPGSettings
     Model = PPG
+    acting = StochasticActor("log_prob", submodule="actor")
     views = ("policy", "value")
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
+
+    model: PPG
 
     def build(self) -> None:
         actor, critic = self.separate_networks("actor", "critic", protocol="PhasicNetworks")
@@ -79,24 +76,16 @@ class PPGOffPolicy(Policy[PPGSettings]):
         self.critic_update = UpdateStep(critic, self.settings.learn)
         self.value_batches: list[Batch] = []
 
-    @property
-    def networks(self) -> PhasicNetworks:
-        return cast(PhasicNetworks, self.model)
-
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": actor_critic_outputs(self.networks.actor, inputs)[0].mode()}
-
     def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        distribution, value = actor_critic_outputs(self.networks.actor, inputs)[0], self.state_value(inputs)
-        action = distribution.sample(generator)
-        return {"action": action, "log_prob": distribution.log_prob(action), "value": value}
+        return super().explore(inputs, generator) | {"value": self.state_value(inputs)}
 
     def state_value(self, inputs: Batch) -> Tensor:
-        return self.networks.critic(network_input(inputs.obs))
+        value: Tensor = self.model.critic(network_input(inputs.obs))
+        return value
 
     def policy_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         learn = self.settings.learn
-        distribution = actor_critic_outputs(self.networks.actor, batch)[0]
+        distribution = actor_critic_outputs(self.model.actor, batch)[0]
         log_prob = distribution.log_prob(batch.action)
         loss, metrics = clipped_surrogate_loss(log_prob, batch.log_prob, batch.advantage, learn.clip_ratio)
         entropy = distribution.entropy().mean()
@@ -108,7 +97,7 @@ class PPGOffPolicy(Policy[PPGSettings]):
 
     def auxiliary_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         """Distil the values into the policy network, with a KL(old, new) penalty that preserves the policy."""
-        distribution, value, _ = actor_critic_outputs(self.networks.actor, batch)
+        distribution, value, _ = actor_critic_outputs(self.model.actor, batch)
         aux_loss, cloning_loss = value_loss(value, batch.value_target), distribution.kl_from(batch.old_policy).mean()
         loss = aux_loss + self.settings.learn.aux_bc_weight * cloning_loss
         return loss, {"aux_value_loss": aux_loss, "cloning_loss": cloning_loss}
@@ -126,7 +115,7 @@ class PPGOffPolicy(Policy[PPGSettings]):
         rows, self.value_batches = Batch.concatenate(self.value_batches), []
         self.model.eval()
         with torch.no_grad():
-            rows.old_policy = actor_critic_outputs(self.networks.actor, rows)[0].params
+            rows.old_policy = actor_critic_outputs(self.model.actor, rows)[0].params
         self.model.train()
         for _ in range(self.settings.learn.aux_train_epoch):
             for batch in minibatches(rows, self.settings.learn.batch_size, rng):
@@ -134,10 +123,7 @@ class PPGOffPolicy(Policy[PPGSettings]):
                 self.critic_update(self.critic_loss, batch)
         return metrics
 
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        return parameters_of(actor_critic_outputs(self.networks.actor, inputs)[0]) | super().inspect(inputs)
-
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        distribution, auxiliary, _ = actor_critic_outputs(self.networks.actor, inputs)
-        problems = (actor_critic_problem(distribution, x, inputs, env) for x in (self.state_value(inputs), auxiliary))
-        return next(filter(None, problems), None)
+        distribution = actor_critic_outputs(self.model.actor, inputs)[0]
+        problem = actor_critic_problem(distribution, self.state_value(inputs), inputs, env)
+        return problem or super().output_problem(inputs, env)

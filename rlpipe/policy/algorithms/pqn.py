@@ -7,33 +7,16 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
-from rlpipe.envs import EnvDescription
-from rlpipe.functional import (
-    episode_continues,
-    lambda_return,
-    value_loss,
-)
-from rlpipe.model import (
-    PQN,
-    PQNModelSettings,
-)
-from rlpipe.policy import (
-    EpsilonSettings,
-    LearnSettings,
-    Metrics,
-    OnPolicySettings,
-    Policy,
-    RolloutSettings,
-    UpdateStep,
-    action_value,
-    best_action,
-    epsilon_greedy,
-    inspect_values,
-    minibatches,
-    network_input,
-    q_network_problem,
-)
+from rlpipe.functional import episode_continues, lambda_return, value_loss
+from rlpipe.model import PQN, PQNModelSettings
+from rlpipe.policy.acting import EpsilonGreedy
+from rlpipe.policy.action_values import action_value, best_action
+from rlpipe.policy.base import Policy
+from rlpipe.policy.batches import minibatches
+from rlpipe.policy.settings import EpsilonSettings, LearnSettings, OnPolicySettings, RolloutSettings
 from rlpipe.utils.settings import Fraction, Positive, PositiveCount, Settings
 
 
@@ -66,18 +49,14 @@ class PQNPolicy(Policy[PQNSettings]):
     names = ("pqn",)
     Settings = PQNSettings
     Model = PQN
+    acting = EpsilonGreedy()
     on_policy = True
     action_kinds = ("discrete", "multi_discrete")
     explores_with = ("eps",)
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
         self.update = UpdateStep(self.model, self.settings.learn)
-
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": best_action(self.model(network_input(inputs.obs)), inputs.get("action_mask"))}
-
-    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        return {"action": epsilon_greedy(self.model(network_input(inputs.obs)), inputs, generator)}
 
     @torch.no_grad()
     def targets(self, rollout: Batch) -> Tensor:
@@ -100,9 +79,3 @@ class PQNPolicy(Policy[PQNSettings]):
         for _ in range(self.settings.learn.epoch_per_collect):
             for batch in minibatches(rows, self.settings.learn.batch_size, rng):
                 yield self.update(self.loss, batch)
-
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        return inspect_values(self.model(network_input(inputs.obs)), inputs)
-
-    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        return q_network_problem(self.model(network_input(inputs.obs)), inputs, env)

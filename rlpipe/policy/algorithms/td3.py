@@ -1,28 +1,21 @@
 """Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
 
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
-from rlpipe.envs import EnvDescription
-from rlpipe.model import QAC, QACSettings, QActorCritic, normal_like
-from rlpipe.policy import (
-    DelayedLearnSettings,
-    Metrics,
-    NoisyCollectSettings,
-    OffPolicySettings,
-    Policy,
-    TargetNetwork,
-    UpdateStep,
-    network_input,
-    replay_loss,
-    twin_critic_problem,
-)
+from rlpipe.model import QAC, QACSettings, normal_like
+from rlpipe.policy.acting import DeterministicActor
+from rlpipe.policy.base import Policy
+from rlpipe.policy.losses import smoothed_next_value, squared_td_loss, twin_q_values
+from rlpipe.policy.settings import DelayedLearnSettings, NoisyCollectSettings, OffPolicySettings
+from rlpipe.policy.target import TargetNetwork
 from rlpipe.utils.settings import Count
 
 
@@ -39,7 +32,11 @@ class TD3Policy(Policy[TD3Settings]):
     names = ("td3",)
     Settings = TD3Settings
     Model = QAC
+    acting = DeterministicActor()
     action_kinds = ("continuous",)
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
+
+    model: QAC
 
     def build(self) -> None:
         actor, critic = self.separate_networks("actor", "critic", protocol="QActorCritic")
@@ -47,32 +44,16 @@ class TD3Policy(Policy[TD3Settings]):
         self.actor_update = UpdateStep(actor, self.settings.learn, "learning_rate_policy")
         self.critic_update = UpdateStep(critic, self.settings.learn, "learning_rate_q")
 
-    @property
-    def networks(self) -> QActorCritic:
-        return cast(QActorCritic, self.model)
-
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": self.networks.actor(network_input(inputs.obs)).mean.tanh()}
-
-    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        action = self.greedy(inputs)["action"]
-        return {"action": (action + self.settings.collect.noise_sigma * normal_like(action, generator)).clamp(-1, 1)}
-
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
-        next_obs = network_input(batch.next_obs)
-        action = self.settings.learn.smoothed(self.target_actor(next_obs).mean.tanh(), batch.noise)
-        return self.bootstrap(batch, torch.minimum(*self.target_critic(next_obs, action)))
+        next_value = smoothed_next_value(self.target_actor, self.target_critic, batch, self.settings.learn)
+        return self.bootstrap(batch, next_value)
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        target = self.target(batch)
-        q = torch.stack(self.networks.critic(network_input(batch.obs), batch.action), 1)
-        error = target[:, None] - q
-        loss, priorities = replay_loss(batch, error.square().mean(1), error.abs())
-        return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
+        return squared_td_loss(batch, twin_q_values(self.model.critic, batch), self.target(batch))
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        loss = -self.networks.critic(network_input(batch.obs), self.greedy(batch)["action"])[0].mean()
+        loss = -self.model.critic(network_input(batch.obs), self.greedy(batch)["action"])[0].mean()
         return loss, {"policy_loss": loss}
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
@@ -83,10 +64,3 @@ class TD3Policy(Policy[TD3Settings]):
             self.target_actor.follow(rate=learn.target_theta)
             self.target_critic.follow(rate=learn.target_theta)
         yield metrics
-
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        action = self.greedy(inputs)["action"]
-        return {"mean": action, "value": torch.minimum(*self.networks.critic(network_input(inputs.obs), action))}
-
-    def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
-        return twin_critic_problem(self.model, inputs, env)

@@ -8,31 +8,19 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
-from rlpipe.functional import (
-    quantile_huber_loss,
-    squashed_gaussian,
-    truncated_quantiles,
-)
-from rlpipe.model import (
-    EnsembleQAC,
-    EnsembleSettings,
-    normal_like,
-    parameters_of,
-)
-from rlpipe.policy import (
-    Metrics,
-    OffPolicySettings,
-    Policy,
-    SoftLearnSettings,
-    TargetNetwork,
-    Temperature,
-    UpdateStep,
-    ensemble_problem,
-    network_input,
-    replay_loss,
-)
+from rlpipe.functional import quantile_huber_loss, squashed_gaussian, truncated_quantiles
+from rlpipe.model import EnsembleQAC, EnsembleSettings, normal_like
+from rlpipe.policy.acting import SquashedGaussian
+from rlpipe.policy.base import Policy
+from rlpipe.policy.batches import replay_loss
+from rlpipe.policy.protocols import ensemble_problem
+from rlpipe.policy.settings import OffPolicySettings
+from rlpipe.policy.target import TargetNetwork
+from rlpipe.policy.temperature import SoftLearnSettings, Temperature
 from rlpipe.utils.settings import Count, PositiveCount
 
 
@@ -64,7 +52,11 @@ class TQCPolicy(Policy[TQCSettings]):
     names = ("tqc",)
     Settings = TQCSettings
     Model = EnsembleQAC
+    acting = SquashedGaussian()
     action_kinds = ("continuous",)
+    static_graph = True  # `learn` freezes, hooks and replaces no layer
+
+    model: EnsembleQAC
 
     def build(self) -> None:
         learn = self.settings.learn
@@ -75,19 +67,10 @@ class TQCPolicy(Policy[TQCSettings]):
         self.alpha_update = UpdateStep(self.temperature, learn, "learning_rate_alpha", decay=False)
         self.fixed_settings = ("learn.alpha",) if learn.auto_alpha else ()
 
-    @property
-    def networks(self) -> Any:
-        return self.model
-
-    def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        return {"action": self.networks.actor(network_input(inputs.obs)).mean.tanh()}
-
-    def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        return {"action": self.networks.actor(network_input(inputs.obs)).sample(generator).tanh()}
-
     def soft_quantiles(self, critic: Any, obs: Any, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The quantiles of an action from the policy, with its entropy bonus; and its log-probability."""
-        policy = self.networks.actor(obs := network_input(obs))
+        obs = network_input(obs)
+        policy = self.model.actor(obs)
         action, log_prob = squashed_gaussian(policy.mean, policy.log_std, noise)
         return critic(obs, action) - self.temperature.alpha * log_prob[:, None, None], log_prob
 
@@ -97,13 +80,13 @@ class TQCPolicy(Policy[TQCSettings]):
         return self.bootstrap(batch, truncated_quantiles(quantiles, self.settings.learn.top_quantiles_to_drop))
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        q, target = self.networks.critic(network_input(batch.obs), batch.action), self.target(batch)
+        q, target = self.model.critic(network_input(batch.obs), batch.action), self.target(batch)
         losses = torch.stack([quantile_huber_loss(each, target) for each in q.unbind(1)]).mean(0) / q.shape[2]
         loss, priorities = replay_loss(batch, losses, (target.mean(1, keepdim=True) - q.mean(2)).abs())
         return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        quantiles, log_prob = self.soft_quantiles(self.networks.critic, batch.obs, batch.noise)
+        quantiles, log_prob = self.soft_quantiles(self.model.critic, batch.obs, batch.noise)
         loss = -quantiles.mean()
         return loss, {"policy_loss": loss, "entropy": -log_prob.mean(), "alpha": self.temperature.alpha}
 
@@ -115,10 +98,6 @@ class TQCPolicy(Policy[TQCSettings]):
         self.temperature.adapt(self.alpha_update, learn, metrics["entropy"], -data.action.shape[1])
         self.target_critic.follow(rate=learn.target_theta)
         yield metrics
-
-    def inspect(self, inputs: Batch) -> dict[str, Tensor]:
-        policy = self.networks.actor(obs := network_input(inputs.obs))
-        return {**parameters_of(policy), "value": self.networks.critic(obs, policy.mean.tanh()).mean((1, 2))}
 
     def output_problem(self, inputs: Batch, env: EnvDescription) -> str | None:
         return ensemble_problem(self.model, inputs, env, self.settings.learn.top_quantiles_to_drop + 1)

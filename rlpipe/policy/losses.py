@@ -1,0 +1,80 @@
+"""Losses and targets that several off-policy algorithms share. Each takes a batch from replay."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlpipe.compute.tensors import network_input
+from rlpipe.compute.update import Metrics
+from rlpipe.data.batch import Batch
+from rlpipe.functional.gaussian import squashed_gaussian
+from rlpipe.functional.losses import huber_loss, quantile_huber_loss
+from rlpipe.model.dqn import QNetwork
+from rlpipe.policy.action_values import action_value, best_action
+from rlpipe.policy.batches import replay_loss
+from rlpipe.policy.settings import DelayedLearnSettings
+from rlpipe.policy.target import TargetNetwork
+
+
+def next_q_value(target_network: QNetwork, batch: Batch, chooser: QNetwork | None = None) -> Tensor:
+    """The target network's value of the best next action, as `[batch, quantiles]`.
+
+    In double DQN (van Hasselt et al., 2016) the online network is the `chooser` of that action.
+    """
+    next_obs = network_input(batch.next_obs)
+    next_q = target_network(next_obs)
+    action = best_action(next_q if chooser is None else chooser(next_obs), batch.get("next_action_mask"))
+    return action_value(next_q, action)
+
+
+def q_learning_losses(q: Tensor, target: Tensor, huber: bool) -> Tensor:
+    """Each row's squared or Huber TD error, or with several quantiles its quantile Huber loss.
+
+    `q` and `target` are `[batch, quantiles]`, and the result is `[batch]`.
+    """
+    if q.shape[1] > 1:
+        return quantile_huber_loss(q, target)
+    error = target - q
+    return (huber_loss(error) if huber else error * error).squeeze(1)
+
+
+def twin_q_values(critic: Callable[[Any, Tensor], tuple[Tensor, Tensor]], batch: Batch) -> Tensor:
+    """Both critics' values of the recorded actions, as `[batch, 2]`."""
+    return torch.stack(critic(network_input(batch.obs), batch.action), 1)
+
+
+def squared_td_loss(batch: Batch, q: Tensor, target: Tensor, penalty: Tensor | None = None) -> tuple[Tensor, Metrics]:
+    """The mean squared error of the critics' `q`, `[batch, critics]`, to one `target`, `[batch]`.
+
+    Any `penalty`, `[batch]`, is added to each row's loss. The metrics are `critic_loss`, `q_value` and the priorities.
+    """
+    error = target[:, None] - q
+    losses = error.square().mean(1)
+    loss, priorities = replay_loss(batch, losses if penalty is None else losses + penalty, error.abs())
+    return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
+
+
+def soft_actor_loss(model: Any, batch: Batch, alpha: Tensor) -> tuple[Tensor, Metrics]:
+    """SAC's actor loss for a `QActorCritic` (Haarnoja et al., 2018): `mean(alpha * log pi(a|s) - min Q(s, a))`.
+
+    The action is drawn with the standard normal `batch.noise`. The metrics are `policy_loss`, `entropy` and `alpha`.
+    """
+    obs = network_input(batch.obs)
+    policy = model.actor(obs)
+    action, log_prob = squashed_gaussian(policy.mean, policy.log_std, batch.noise)
+    loss = (alpha * log_prob - torch.minimum(*model.critic(obs, action))).mean()
+    return loss, {"policy_loss": loss, "entropy": -log_prob.mean(), "alpha": alpha}
+
+
+def smoothed_next_value(
+    target_actor: TargetNetwork, target_critic: TargetNetwork, batch: Batch, learn: DelayedLearnSettings
+) -> Tensor:
+    """TD3's next value (Fujimoto et al., 2018): `min Q'(s', clip(pi'(s') + clip(noise)))`, as `[batch]`.
+
+    `batch.noise` is standard normal.
+    """
+    next_obs = network_input(batch.next_obs)
+    action = learn.smoothed(target_actor(next_obs).mean.tanh(), batch.noise)
+    return torch.minimum(*target_critic(next_obs, action))
