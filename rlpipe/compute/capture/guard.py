@@ -56,13 +56,40 @@ class _Readings(NamedTuple):
             )
 
 
+class _Data:
+    """The few readings that are checked before every replay: of numbers, plain tensors, arrays and containers."""
+
+    def __init__(self) -> None:
+        self._plain_readers: list[Callable[[], object]] = []
+        self._plain_values: list[object] = []
+        self._object_readers: list[Callable[[], object]] = []
+        self._objects: list[object] = []
+
+    def add(self, read: Callable[..., object], *arguments: object) -> None:
+        value = read(*arguments)
+        if isinstance(value, PLAIN):
+            self._plain_readers.append(partial(read, *arguments))
+            self._plain_values.append(value)
+        else:
+            self._object_readers.append(partial(read, *arguments))
+            self._objects.append(value)
+
+    def holds(self) -> bool:
+        try:
+            if self._plain_values and list(map(call, self._plain_readers)) != self._plain_values:
+                return False
+            return not self._objects or all(map(is_, map(call, self._object_readers), self._objects))
+        except Exception:  # as in `_hold`
+            return False
+
+
 class Guard:
     def __init__(self, **roots: object) -> None:
         self.obstacle: str | None = None
         """Why the state cannot be watched, or a tape could not be right whatever the state."""
         self._readings: dict[tuple[Callable[..., Any], bool], _Readings] = {}
         self._period: object = None
-        self._data = {by_identity: _Readings(call, by_identity, [[]], [], []) for by_identity in (False, True)}
+        self._data = _Data()
         self._watched: set[tuple[int, object]] = set()
         self._hookable: list[tuple[str, nn.Module | Tensor | None]] = []
         self._hooks_ever_added: object = None
@@ -93,20 +120,16 @@ class Guard:
     def changed(self, period: object = None) -> str | None:
         """The path of something that is no longer as it was found.
 
-        The first call in a `period` looks at everything. Later ones look only at data (numbers, plain tensors, arrays
-        and containers), which is cheap. They miss a layer or another object that was replaced, frozen or hooked.
+        The first call in a `period` looks at everything. Later ones look only at `_Data`, which is cheap, and so
+        miss a layer or another object that was replaced, frozen or hooked meanwhile.
         """
-        if period is not None and period is self._period and self._has_same_data():
+        if period is not None and period is self._period and self._data.holds():
             return None
         self._period = period
         for readings in self._readings.values():
             if not _hold(readings):
                 return next(each.labels[0] for each in readings.each() if not _hold(each))
         return self._new_hook() if self._hookable else None
-
-    def _has_same_data(self) -> bool:
-        plain, others = self._data[False], self._data[True]
-        return (not plain.values or _hold(plain)) and (not others.values or _hold(others))
 
     def has_replacement(self) -> bool:
         """Whether an object or a tensor's memory has been replaced, which `digest` cannot show."""
@@ -161,12 +184,8 @@ class Guard:
         value = read(holder, *key)
         self._add(label, not isinstance(value, PLAIN), read, holder, *key)
         if isinstance(value, _DATA) or type(value) is Tensor:
-            self._check_at_every_call(not isinstance(value, PLAIN), read, holder, *key)
+            self._data.add(read, holder, *key)
         self._visit(label, value)
-
-    def _check_at_every_call(self, by_identity: bool, read: Callable[..., Any], *arguments: object) -> None:
-        self._data[by_identity].columns[0].append(partial(read, *arguments))
-        self._data[by_identity].values.append(read(*arguments))
 
     def _measure(self, label: str, read: Callable[..., Any], *arguments: object) -> None:
         self._add(label, False, read, *arguments)
@@ -187,7 +206,7 @@ class Guard:
             self._visit_tensor(label, value)
         elif isinstance(value, np.ndarray):
             self._measure(label, np.ndarray.tobytes, value)
-            self._check_at_every_call(False, np.ndarray.tobytes, value)
+            self._data.add(np.ndarray.tobytes, value)
         elif isinstance(value, _HIDE_THEIR_STATE):
             self.obstacle = f"{label} is a {type(value).__name__}, whose state cannot be watched"
         elif isinstance(value, dict | list | tuple | deque | set):
@@ -215,7 +234,7 @@ class Guard:
     def _visit_items(self, label: str, items: Any) -> None:
         if not isinstance(items, tuple):
             self._measure(f"the length of {label}", len, items)
-            self._check_at_every_call(False, len, items)
+            self._data.add(len, items)
         if len(items) + sum(len(each.labels) for each in self._readings.values()) > _MAX_READINGS:
             self.obstacle = f"it can reach too many Python values to watch, such as those of {label}"
         elif isinstance(items, set):
