@@ -23,10 +23,10 @@ ONLY = {
     "BundledModel": "",
     "EnvDescription": "action_space actions.choices actions.dimensions name observation_space",
     "EnvManager": "call close get_attr may_mark_rows num_envs reset set_attr step valid",
-    "Policy": "Model Settings action_kinds bootstrap build collect_mode device discrete_form eval_mode explore"
+    "Policy": "Model Settings acting action_kinds bootstrap build collect_mode device discrete_form eval_mode explore"
     " explores_with fixed_settings greedy inspect learn learn_mode load_state_dict model names observe on_policy"
     " output_problem remaining reward_scale sees_state separate_networks settings skips_invalid_rows start_from"
-    " state_dict state_size views",
+    " learning state_dict state_size static_graph views",
     "ReplayBuffer": "count learned load_state_dict push sample size state_dict use view",
     "Run": "config_path metrics open path summary weights_path",
     "Task": "add_role ctx emit envs finish has_role labels log match_labels off on once role router.is_active"

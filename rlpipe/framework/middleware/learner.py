@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, overload
 
 import torch
@@ -16,7 +15,7 @@ from rlpipe.framework.middleware.replay import Buffers, offpolicy_data_fetcher
 from rlpipe.framework.middleware.rewards import RewardModel, add_bonus, as_reward_model, train_reward_model
 from rlpipe.framework.runtime import Task, current_task
 from rlpipe.policy.actor_critic import HasValues
-from rlpipe.policy.base import BUNDLED, Policy, label, policy_of
+from rlpipe.policy.base import Policy, label, policy_of
 from rlpipe.policy.settings import LearnSettings
 from rlpipe.utils.distributed import copy_from_rank_zero, from_rank_zero, get_world_size
 from rlpipe.utils.errors import RunError, UsageError
@@ -80,14 +79,9 @@ class trainer(Random):
             train_reward_model(self.reward_model, self.trajectories(ctx), self.rng)
             return
         self._note_rewards(ctx)
-        with self._learning():
+        with self.policy.learning():
             updates = self._learn(ctx)
         self._conclude(ctx, updates)
-
-    def _learning(self) -> AbstractContextManager[None]:
-        """A user's `learn` may change the model between any two updates, and the bundled ones do not."""
-        is_bundled = type(self.policy).__module__.startswith(BUNDLED)
-        return self.policy.compute_backend.undisturbed() if is_bundled else nullcontext()
 
     def _note_rewards(self, ctx: OnlineRLContext) -> None:
         if isinstance(ctx.trajectories, Batch) and "advantage" not in ctx.trajectories:  # or gae_estimator has
@@ -223,7 +217,7 @@ class OffPolicyLearner(trainer):
     def __call__(self, ctx: OnlineRLContext) -> None:
         self._note_rewards(ctx)
         updates: list[Metrics] = []
-        with self._learning():
+        with self.policy.learning():
             for batch in self._fetch.fetch(ctx, self._count(ctx)):
                 if self._adds_bonus:
                     add_bonus(self.reward_model, batch, batch)

@@ -50,8 +50,6 @@ def start_from(source: str, policy: Policy[Any], env: EnvDescription | None) -> 
     for key, value in architecture(header).items():
         if ours.get(key, value) != value:
             raise UsageError(f"policy.model.{key} is {ours[key]}, but the weights in init_from have {value}; use that")
-    if header["algorithm"] == "iql" and not hasattr(policy.model, "value"):  # which SAC and TD3 do without
-        weights = {name: tensor for name, tensor in weights.items() if not name.startswith("value.")}
     try:
         policy.start_from(weights)
     except RuntimeError as error:
