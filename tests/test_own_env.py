@@ -200,14 +200,15 @@ def test_evaluate_takes_the_held_out_env_another_or_a_changed_one():
 
 
 @pytest.mark.parametrize("algo", [PPO, DQN])
-def test_an_envs_action_masks_are_obeyed_except_by_a_run_of_0_1(algo, caplog):
+def test_an_envs_action_masks_are_obeyed_unless_mask_method_is_false(algo):
     illegal = {"env.info_keys": {"illegal": "sum"}}
     run = train(illegal, algo=algo, env=Masked)
     assert {*values(run, "episode_info/illegal"), *values(run, "eval_info/illegal")} == {0}
     policy = rlpipe.load_policy(run)
     assert [policy.act([1, 0, 0], {"action_mask": mask}) for mask in ([1, 0], [0, 1])] == [0, 1]
-    assert policy.act([1, 0, 0]) in (0, 1) and "may act illegally" in caplog.text
-    assert max(values(train(illegal, {"env.compat_0_1": True}, algo=algo, env=Masked), "episode_info/illegal")) > 0
+    with pytest.raises(UsageError, match=r"trained with the env's action_masks\(\)"):
+        policy.act([1, 0, 0])
+    assert max(values(train(illegal, {"env.mask_method": False}, algo=algo, env=Masked), "episode_info/illegal")) > 0
 
 
 @pytest.mark.parametrize("manager", ["base", "vector"])

@@ -1,6 +1,7 @@
 """Multi-agent envs as streams, IPPO and MAPPO, and the tools on their runs."""
 
 import json
+import pickle
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
 from rlpipe.data import Batch
 from rlpipe.data.batch import leaves
-from rlpipe.envs import SerialEnvManager
+from rlpipe.envs import EnvDescription, SerialEnvManager
+from rlpipe.envs.teams.description import AgentGroup, TeamDescription
 from rlpipe.framework import current_task
 from rlpipe.framework.middleware import StepCollector, gae_estimator
 from rlpipe.model import Categorical, ObservationNormalizer
@@ -239,6 +241,12 @@ def test_a_curriculum_reaches_the_env_inside_pettingzoos_wrappers():
 
     done = rlpipe.train(settings(), env=simple_spread_v4.parallel_env, steps=48, middleware=[shorten])
     assert {row["episode_length"] for row in done.metrics if "episode_length" in row} == {8}
+
+
+def test_a_description_keeps_the_channel_axis_of_its_state_on_its_way_from_a_worker():
+    agents = AgentGroup(["a"], EnvDescription(None, spaces.Discrete(2), spaces.Discrete(2)))
+    team = TeamDescription("boards", [agents], spaces.Box(0, 1, (6, 7, 17))).variant(None, "last", True)
+    assert pickle.loads(pickle.dumps(team)).state_shape == (17, 6, 7)
 
 
 def play(policy, env, **options):

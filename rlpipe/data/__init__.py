@@ -1,8 +1,21 @@
 """Experience as columns of arrays: batches, returns and replay."""
 
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, holds_tensors, to_arrays
 from rlpipe.data.buffer import BufferMiddleware, ReplayBuffer
+from rlpipe.data.columns import Rollout, count_transitions, with_rows
+from rlpipe.data.memory import check_rollout_fits
 
 DequeBuffer = ReplayBuffer
 
-__all__ = ["Batch", "BufferMiddleware", "DequeBuffer", "ReplayBuffer"]
+__all__ = [
+    "Batch",
+    "BufferMiddleware",
+    "DequeBuffer",
+    "ReplayBuffer",
+    "Rollout",
+    "check_rollout_fits",
+    "count_transitions",
+    "holds_tensors",
+    "to_arrays",
+    "with_rows",
+]

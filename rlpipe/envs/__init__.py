@@ -5,11 +5,15 @@ from typing import TYPE_CHECKING
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import AtariEnv
 from rlpipe.envs.box2d import FreshWorld
+from rlpipe.envs.episode import Episode
+from rlpipe.envs.factory import configure_manager, make_manager
 from rlpipe.envs.images import ScaleImages
-from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
+from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.serial import SerialEnvManager
+from rlpipe.envs.managers.step import EnvsRestarted, Step
 from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.envs.managers.vector import VectorEnvManager
+from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.utils.lazy import lazy_exports
 
@@ -27,14 +31,19 @@ __all__ = [
     "EnvAdapter",
     "EnvDescription",
     "EnvManager",
+    "EnvOptions",
     "EnvSupervisor",
     "EnvsRestarted",
+    "Episode",
     "EvalEpisodeReturnWrapper",
     "FreshWorld",
     "ScaleImages",
     "SerialEnvManager",
+    "Step",
     "SubprocessEnvManager",
     "SubprocessEnvManagerV2",
     "VectorEnvManager",
+    "configure_manager",
+    "make_manager",
 ]
 __getattr__ = lazy_exports(__name__, {"rlpipe.ding.envs": ["EnvSupervisor", "EvalEpisodeReturnWrapper"]})

@@ -1,7 +1,7 @@
 """Adapt a single env to the Gymnasium API."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 
@@ -9,6 +9,7 @@ from rlpipe.envs.guards import no_exit
 from rlpipe.envs.legacy import LegacyEnv, is_legacy
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
+from rlpipe.envs.teams.description import TeamDescription
 from rlpipe.envs.teams.parallel import TeamEnv, is_multi_agent
 from rlpipe.utils.errors import UsageError
 
@@ -23,12 +24,15 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(
         self, env: Any, cfg: Mapping[str, Any] | None = None, *, obs_keys: Sequence[str] | None = None
     ) -> None:
-        wrappers: Any = (cfg or {}).get("env_wrapper") or "default"
-        if (cfg or {}).get("rew_clip"):  # its other keys change nothing here, where actions are always scaled
+        cfg = cfg or {}
+        if cfg.get("rew_clip"):  # its other keys change nothing here, where actions are always scaled
             raise UsageError("cfg has rew_clip, which is not applied; wrap the env in gymnasium.wrappers.ClipReward")
-        if wrappers != "default" and (isinstance(wrappers, str) or not all(map(callable, wrappers))):
+        wrappers = cfg.get("env_wrapper") or []
+        if wrappers == "default":
+            wrappers = []
+        if isinstance(wrappers, str) or not all(map(callable, wrappers)):
             raise UsageError(f"env_wrapper is {wrappers!r}; give a list of functions from an env to an env")
-        for wrap in () if wrappers == "default" else wrappers:
+        for wrap in wrappers:
             env = wrap(env)
         if is_legacy(env):
             env = LegacyEnv(env)
@@ -40,12 +44,27 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
         spec = env.unwrapped.spec
         if missing := [name for name in ("observation_space", "action_space") if not hasattr(env, name)]:
             raise UsageError(f"{env} has no {missing[0]}; set it in the env's __init__")
-        if isinstance(env.unwrapped, TeamEnv):
-            self.description: EnvDescription = env.unwrapped.team
+        self._team = env.unwrapped if isinstance(env.unwrapped, TeamEnv) else None
+        if self._team:
+            self.description: EnvDescription = self._team.team
         else:
             seen = with_keys(env.observation_space, obs_keys)
             self.description = EnvDescription(spec.id if spec else None, seen, env.action_space)
         _ = self.description.observations, self.description.masked  # refuse an unsupported space now
+
+    @property
+    def identity(self) -> int:
+        """The id of the innermost env, by which a manager notices that it was given one env twice."""
+        return id(self._team.env if self._team else self.env.unwrapped)
+
+    def adopt(self, description: EnvDescription) -> None:
+        """Give observations as a manager's variant of `description` has them."""
+        if self._team:
+            self._team.team = cast(TeamDescription, description)
+
+    def episode_info(self) -> dict[str, float]:
+        """The episode's values so far for `description.episode_keys`."""
+        return self._team.returns_by_agent if self._team else {}
 
     def close(self) -> None:
         """Close the env. A `sys.exit` inside it becomes a `RunError`."""

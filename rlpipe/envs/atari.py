@@ -31,7 +31,7 @@ def is_atari(settings: EnvSettings) -> bool:
         return False
     if _ATARI_ID.fullmatch(env_id):
         return True
-    if settings.compat_0_1 or not PLAIN_ID.fullmatch(env_id):
+    if not PLAIN_ID.fullmatch(env_id):
         return False
     if env_id not in gymnasium.registry and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")  # which registers its ids
@@ -179,7 +179,7 @@ def make_vector_atari(settings: EnvSettings, count: int) -> gymnasium.vector.Vec
 def _max_steps(settings: EnvSettings) -> int | None:
     """The limit on a game's steps. Gymnasium applies it with a wrapper, which `_make_console` strips."""
     steps = settings.kwargs.get("max_episode_steps")
-    return None if settings.compat_0_1 or steps == -1 else steps
+    return None if steps == -1 else steps
 
 
 def _make_console(settings: EnvSettings) -> Any:

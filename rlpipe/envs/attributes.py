@@ -100,9 +100,9 @@ class ChangeLog:
 
     def since(self, number: int) -> list[Request]:
         """The changes after that one, less those that can be neither saved nor sent to another node."""
-        return (
-            list(self._savable([each for each in self.requests if each.number > number])) if number < self.count else []
-        )
+        if number >= self.count:
+            return []
+        return list(self._savable([each for each in self.requests if each.number > number]))
 
     def forget_overwritten(self, before_step: int) -> None:
         """Of the changes before that step, drop each value that was set again with no call in between."""

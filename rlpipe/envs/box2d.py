@@ -1,12 +1,14 @@
 """Make BipedalWalker's episodes independent of one another, so that a resume can replay one."""
 
+import sys
 from typing import Any
 
 import gymnasium
 
 
 def is_bipedal_walker(env: gymnasium.Env[Any, Any]) -> bool:
-    return type(getattr(env, "unwrapped", env)).__module__ == "gymnasium.envs.box2d.bipedal_walker"
+    module = sys.modules.get("gymnasium.envs.box2d.bipedal_walker")  # importing it would need Box2D
+    return module is not None and type(getattr(env, "unwrapped", env)) is module.BipedalWalker
 
 
 class FreshWorld(gymnasium.Wrapper[Any, Any, Any, Any]):

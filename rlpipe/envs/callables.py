@@ -40,7 +40,9 @@ def as_env_id(value: Any) -> Any:
     name = f"<{path.rpartition('.')[2].strip('<>')}>"
     with suppress(AttributeError, KeyError):
         if reduce(getattr, path.split("."), sys.modules[module or ""]) == value:
-            name = f"{module}:{path}" + "()" * bool(_specs_named(path))  # which sets it apart from that id
+            name = f"{module}:{path}"
+            if _specs_named(path):
+                name += "()"  # to set it apart from the registered id of that name
     env_id = FactoryId(name)
     env_id.factory = value
     return env_id

@@ -1,57 +1,51 @@
 """What is reported of a finished episode."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from rlpipe.utils.arrays import register
 
+RETURN = "return/"
+"""The prefix of the keys in an episode's `info` that hold a part of its return, such as one agent's."""
+
 
 class Episode(NamedTuple):
-    """The return and length of a finished episode. For Atari it is a whole game, with its unclipped score."""
+    """A finished episode. For Atari it is a whole game, with its unclipped score."""
 
     score: float
+    """The undiscounted return."""
     length: int
-
-    @property
-    def info(self) -> Mapping[str, float]:
-        """Each of `env.info_keys` reduced over the episode, and `is_success` if its last info had that."""
-        info: Mapping[str, float] = getattr(self, "_info", {})
-        return info
-
-
-class EpisodeWithInfo(Episode):
-    """An `Episode` with `info`. It stays a 2-tuple, since programs unpack episodes."""
-
-    _info: Mapping[str, float]
-
-    @classmethod
-    def of(cls, score: float, length: int, info: Mapping[str, float]) -> Episode:
-        if not info:
-            return Episode(score, length)
-        episode = cls(score, length)
-        episode._info = info
-        return episode
+    """The number of env steps."""
+    info: Mapping[str, float]
+    """Each of `env.info_keys` reduced over the episode, and `is_success` if its last info had that."""
 
 
 register(Episode, "Episode", list, Episode._make)
-register(EpisodeWithInfo, "EpisodeWithInfo", lambda x: [*x, x.info], lambda parts: EpisodeWithInfo.of(*parts))
 
 
 def episodes_of(scores: Any, lengths: Any) -> list[Episode]:
-    """Episodes from two arrays, with no Python run for each."""
-    return list(map(tuple.__new__, repeat(Episode), zip(scores.tolist(), lengths.tolist(), strict=True)))
+    """Make episodes with no info from two arrays. Thousands may end in a step, so the loop runs in C."""
+    infos = map(dict[str, float].copy, repeat({}, len(scores)))
+    fields = zip(scores.tolist(), lengths.tolist(), infos, strict=True)
+    return list(map(tuple.__new__, repeat(Episode), fields))
 
 
 def info_values(episodes: Iterable[Episode]) -> dict[str, list[float]]:
     """Each key's value in every episode that has it."""
     values: dict[str, list[float]] = {}
-    for episode in filter(partial(type.__instancecheck__, EpisodeWithInfo), episodes):  # no Python runs for the others
+    for episode in filter(attrgetter("info"), episodes):
         for key, value in episode.info.items():
             values.setdefault(key, []).append(value)
     return values
 
 
 def mean_info(episodes: Iterable[Episode]) -> dict[str, float]:
+    """Each key's mean over the episodes that have it."""
     return {key: sum(values) / len(values) for key, values in info_values(episodes).items()}
+
+
+def metric_name(source: str, key: str) -> str:
+    """The metric for a key of episodes' `info`, such as `episode_info/cost` or `eval_return/agent_0`."""
+    return f"{source}_{key}" if key.startswith(RETURN) else f"{source}_info/{key}"

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -18,12 +19,13 @@ from rlpipe.envs.atari import PLAIN_ID, AtariEnv, is_atari, make_vector_atari
 from rlpipe.envs.box2d import FreshWorld, is_bipedal_walker
 from rlpipe.envs.callables import FactoryId, call_factory, takes, with_factory
 from rlpipe.envs.guards import no_exit, time_limit
-from rlpipe.envs.managers.autoreset import Vector
 from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.managers.driver import Vector
 from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.envs.managers.vector import VectorEnvManager
-from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.options import EnvOptions, options_of
+from rlpipe.envs.settings import EnvSettings, ManagerSettings, Section, evaluation_env
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.teams.parallel import PREFIX, is_multi_agent
 from rlpipe.envs.wrappers import Env, wrapper
@@ -37,64 +39,91 @@ log = logging.getLogger(__name__)
 _EXTRAS = {"Box2D": "box2d", "MuJoCo": "mujoco"}  # as Gymnasium names what is missing
 
 
-def make_env(cfg: Mapping[str, Any]) -> EnvAdapter:
+def make_manager(cfg: Section, count: int | None = None, *, evaluation: bool = False) -> EnvManager:
+    """Make a manager of `count` envs from the config's `env` section, of the type that `env.manager.type` names.
+
+    They are envs for collecting, by default `collector_env_num` of them. With `evaluation` they are by default
+    `evaluator_env_num`, and `eval_env_id` applies, but not Atari's reward clipping and episodic life.
+    """
+    settings = evaluation_env(cfg) if evaluation else EnvSettings.parse(cfg, "env")
+    settings = with_callable(settings).model_copy(update={"is_train": not evaluation})
+    if count is None and evaluation:
+        count = min(settings.evaluator_env_num, settings.n_evaluator_episode)
+    elif count is None:
+        count = settings.collector_env_num
+    elif not isinstance(count, int) or count < 1:
+        raise UsageError(f"count is {count!r}, but it should be a number of envs, of at least 1")
+    kind, options = _manager_type(settings, count), options_of(settings)
+    if kind != "vector":
+        manager = SubprocessEnvManager if kind == "subprocess" else SerialEnvManager
+        return manager([_single_factory(settings)] * count, settings.manager, options=options)
+    settings.manager.refuse_restarts()
+    if settings.wrappers:
+        raise UsageError("env.wrappers wrap single envs; set env.manager.type to base or subprocess")
+    clips = settings.is_train and is_atari(settings)
+    return VectorEnvManager(partial(_make_vector, settings), count, clip_rewards=clips, options=options)
+
+
+def configure_manager(envs: EnvManager, cfg: Section, *, state: bool = False) -> EnvManager:
+    """Give a manager that a script made the options of the config's `env` section, and return it.
+
+    `state` asks a multi-agent env for its global state.
+    """
+    if not isinstance(envs, EnvManager):
+        raise UsageError(f"Expected an env manager, such as SerialEnvManager([make_env] * 8), but got {envs!r}")
+    options = options_of(EnvSettings.parse(cfg, "env"), state)
+    if replace(envs.options, state=state) not in (EnvOptions(state=state), options):
+        log.warning("The manager's %s give way to the config's env section, which has %s", envs.options, options)
+    envs.reopen(options)
+    return envs
+
+
+def make_env(cfg: Section) -> EnvAdapter:
     """Make one env in this process. An env meant for workers is first tried in one, which can be killed if it hangs."""
-    settings = EnvSettings.parse(cfg := with_callable(cfg), "env")
-    if settings.manager.type == "subprocess" or settings.manager.max_restarts:
-        with closing(SubprocessEnvManager([partial(_make_single, cfg)], cfg.get("manager"))) as trial:
+    settings = with_callable(cfg)
+    make = _single_factory(settings)
+    if settings.manager.asks_for_workers:
+        with closing(SubprocessEnvManager([make], settings.manager)) as trial:
             _ = trial.description
     who = f"While being made, {settings.env_id}"
     with time_limit(who, settings.manager.timeout_in_process), no_exit(who):
-        return _make_single(cfg)
+        return make()
 
 
 @contextmanager
-def trial_env(cfg: Mapping[str, Any]) -> Iterator[EnvDescription]:
+def trial_env(cfg: Section) -> Iterator[EnvDescription]:
     """Make an env for the length of the block, to learn its spaces."""
-    is_vector = has_only_vector_form(EnvSettings.parse(cfg := with_callable(cfg), "env"))
-    with closing(make_manager(cfg, 1) if is_vector else make_env(cfg)) as env:
+    settings = with_callable(cfg)
+    with closing(make_manager(settings, 1) if has_only_vector_form(settings) else make_env(settings)) as env:
         yield env.description
 
 
-def make_manager(cfg: Mapping[str, Any], count: int, *, training: bool = False) -> EnvManager:
-    """Make the manager that `env.manager.type` names. `training` turns on Atari's reward clipping and episodic life."""
-    manager = _manager({**with_callable(cfg), "is_train": training}, count, training)
-    manager.configure(EnvSettings.parse(cfg, "env"))
-    return manager
-
-
-def with_callable(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
+def with_callable(cfg: Section) -> EnvSettings:
     """Resolve the `env` section's callable in this process, since a worker has neither the script nor the notebook."""
     settings = EnvSettings.parse(cfg, "env")
     if settings.env_id is None:
-        return cfg
+        return settings
     module = settings.env_id.removeprefix(PREFIX).rpartition(":")[0]
-    has_workers = settings.manager.type == "subprocess" or settings.manager.max_restarts  # which can be killed
-    if module and not isinstance(settings.env_id, FactoryId) and not has_workers:
+    # An import may hang, so it is left to the workers if there are any, which can be killed.
+    if module and not isinstance(settings.env_id, FactoryId) and not settings.manager.asks_for_workers:
         who = f"While being made, {settings.env_id}"
         with time_limit(who, settings.manager.timeout_in_process), no_exit(who), _making(settings):
             importlib.import_module(module)
-    return {**cfg, "env_id": with_factory(settings.env_id), "eval_env_id": None}
+    return settings.model_copy(update={"env_id": with_factory(settings.env_id), "eval_env_id": None})
 
 
-def _manager(cfg: Mapping[str, Any], count: int, training: bool) -> EnvManager:
-    settings = EnvSettings.parse(cfg, "env")
-    kind, atari = settings.manager.type, is_atari(settings)
-    if atari and settings.compat_0_1 and "max_episode_steps" in settings.kwargs:
-        log.warning(
-            "Atari ignores env.kwargs.max_episode_steps, as in version 0.1; set env.compat_0_1 to false to use it"
-        )
-    if kind == "vector" or (kind == "auto" and has_only_vector_form(settings)):
-        settings.manager.refuse_restarts()
-        if settings.wrappers:
-            raise UsageError("env.wrappers wrap single envs; set env.manager.type to base or subprocess")
-        make = partial(_make_vector, settings)
-        return VectorEnvManager(make, count, clip_rewards=atari and training, obs_keys=settings.obs_keys)
-    if kind == "auto":
-        pays = atari and count > 1 and usable_cores() > 1 and os.name == "posix"
-        kind = "subprocess" if pays or settings.manager.max_restarts else "base"
-    manager = SubprocessEnvManager if kind == "subprocess" else SerialEnvManager
-    return manager([partial(_make_single, cfg)] * count, cfg.get("manager"))
+def in_this_process(settings: EnvSettings) -> EnvSettings:
+    """The same env, with the default manager settings: no workers and no time limit."""
+    return settings.model_copy(update={"manager": ManagerSettings()})
+
+
+def _manager_type(settings: EnvSettings, count: int) -> str:
+    if settings.manager.type != "auto":
+        return settings.manager.type
+    if has_only_vector_form(settings):
+        return "vector"
+    workers_pay = is_atari(settings) and count > 1 and usable_cores() > 1 and os.name == "posix"
+    return "subprocess" if workers_pay or settings.manager.max_restarts else "base"
 
 
 def has_only_vector_form(settings: EnvSettings) -> bool:
@@ -104,8 +133,12 @@ def has_only_vector_form(settings: EnvSettings) -> bool:
     return spec is not None and spec.entry_point is None
 
 
-def _make_single(cfg: Mapping[str, Any]) -> EnvAdapter:
-    settings = EnvSettings.parse(with_callable({**cfg, "manager": {}}), "env")
+def _single_factory(settings: EnvSettings) -> Callable[[], EnvAdapter]:
+    return partial(_make_single, in_this_process(settings))
+
+
+def _make_single(settings: EnvSettings) -> EnvAdapter:
+    settings = with_callable(settings)
     wrappers = _wrappers(settings)
     if has_only_vector_form(settings):
         raise UsageError(
@@ -120,11 +153,13 @@ def _make_single(cfg: Mapping[str, Any]) -> EnvAdapter:
                 env = call_factory(env_id, settings.kwargs)
             else:
                 env = gymnasium.make(env_id, **settings.kwargs)
-    if is_bipedal_walker(env) and not settings.compat_0_1:
+    if is_bipedal_walker(env):
         env = FreshWorld(env)
     for wrap in wrappers:
         env = wrap(env)
-    return EnvAdapter(env, obs_keys=settings.obs_keys)
+    adapter = EnvAdapter(env, obs_keys=settings.obs_keys)
+    adapter.description.set_channel_axis(settings.channel_axis)
+    return adapter
 
 
 def _wrappers(settings: EnvSettings) -> list[Callable[[Env], Env]]:

@@ -42,7 +42,8 @@ def warn_of_unscaled_images(env: EnvDescription, normalized: bool) -> None:
         log.warning(
             "Images of %s in %s reach the network unscaled, since only uint8 up to 255 is scaled to [0, 1]. "
             "Unless your model scales them, add rlpipe.envs:ScaleImages to env.wrappers, or wrap the env in it",
-            *(env.name, images[0]),
+            env.name,
+            images[0],
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rlpipe.envs.episode import Episode, EpisodeWithInfo
+from rlpipe.envs.episode import Episode
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import UsageError
 
@@ -26,7 +26,7 @@ _FOLDS: dict[str, Callable[[Array, Array], Array]] = {
 def read_infos(infos: Sequence[Mapping[str, Any]], keys: Iterable[str], any_ended: bool) -> Columns:
     """Read `keys` from the infos of single envs, as one array per key."""
     columns = {key: np.array([_number(key, info.get(key)) for info in infos]) for key in keys}
-    if any_ended and SUCCESS not in columns and any(info and SUCCESS in info for info in infos):
+    if any_ended and SUCCESS not in columns and any(SUCCESS in info for info in filter(None, infos)):
         try:
             columns |= read_infos(infos, [SUCCESS], False)
         except UsageError:  # nobody asked for it, so it may mean something else
@@ -51,11 +51,12 @@ def read_batched(
         return where(like(source[f"_{key}"]) != 0, values, blank) if f"_{key}" in source else values
 
     columns, keys = {}, list(keys)
-    for key in keys + [SUCCESS] * (SUCCESS not in keys and (SUCCESS in info or SUCCESS in (final or ()))):
+    has_success = SUCCESS in info or (final is not None and SUCCESS in final)
+    for key in [*keys, SUCCESS] if has_success and SUCCESS not in keys else keys:
         try:
             columns[key] = column(info, key) if final is None else where(over, column(final, key), column(info, key))
         except UsageError:
-            if key in keys:
+            if key in keys:  # nobody asked for is_success, so it may mean something else
                 raise
     return columns
 
@@ -63,7 +64,7 @@ def read_batched(
 def join_columns(parts: Sequence[Columns], sizes: Sequence[int]) -> Columns:
     """Concatenate the info columns of consecutive groups of envs."""
     keys = dict.fromkeys(key for part in parts for key in part)
-    blanks = [np.full(size, np.nan) for size in sizes] if keys else []
+    blanks = [np.full(size, np.nan) for size in sizes]
     return {key: np.concatenate([x.get(key, blank) for x, blank in zip(parts, blanks, strict=True)]) for key in keys}
 
 
@@ -86,7 +87,9 @@ class Tally:
         return finished
 
     def clear(self, indices: list[int]) -> None:
-        for key in self.reductions if indices else ():
+        if not indices:
+            return
+        for key in self.reductions:
             self.totals[key][indices], self.counts[key][indices] = np.nan, 0
 
     def info_of(self, index: int) -> dict[str, float]:
@@ -103,7 +106,7 @@ class Tally:
         info = {**episode.info, **self.info_of(index)}
         if SUCCESS in columns and SUCCESS not in self.reductions and not np.isnan(columns[SUCCESS][index]):
             info[SUCCESS] = float(columns[SUCCESS][index])
-        return EpisodeWithInfo.of(*episode, info)
+        return episode._replace(info=info)
 
 
 def _number(key: str, value: Any) -> float:

@@ -1,6 +1,7 @@
 """Adapt envs of legacy `gym` 0.25 and 0.26 to the Gymnasium API."""
 
 import inspect
+import sys
 from typing import Any
 
 import gymnasium
@@ -11,7 +12,8 @@ from rlpipe.envs.spaces.records import Space
 
 
 def is_legacy(env: object) -> bool:
-    return any(kind.__module__ == "gym.core" for kind in type(env).__mro__)
+    gym = sys.modules.get("gym")
+    return gym is not None and isinstance(env, gym.Env)
 
 
 class LegacyEnv(gymnasium.Env[Any, Any]):
@@ -61,17 +63,17 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
 
 def _converted(space: Any) -> Space:
     """Convert a `gym` space to Gymnasium's. An unsupported one is returned as it is, for the codec to report."""
-    kinds = {kind.__name__ for kind in type(space).__mro__ if kind.__module__.startswith("gym.")}
-    if "Box" in kinds:
+    old = sys.modules["gym"].spaces
+    if isinstance(space, old.Box):
         return spaces.Box(space.low, space.high, space.shape, space.dtype)
-    if "Discrete" in kinds:
+    if isinstance(space, old.Discrete):
         return spaces.Discrete(space.n, start=space.start)
-    if "MultiDiscrete" in kinds:
+    if isinstance(space, old.MultiDiscrete):
         return spaces.MultiDiscrete(space.nvec, space.dtype)
-    if "MultiBinary" in kinds:
+    if isinstance(space, old.MultiBinary):
         return spaces.MultiBinary(space.n)
-    if "Tuple" in kinds:
+    if isinstance(space, old.Tuple):
         return spaces.Tuple(map(_converted, space.spaces))
-    if "Dict" in kinds:
+    if isinstance(space, old.Dict):
         return spaces.Dict([(key, _converted(part)) for key, part in space.spaces.items()])
     return space  # type: ignore[no-any-return]

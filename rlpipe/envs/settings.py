@@ -8,6 +8,7 @@ from pydantic import Field, PlainSerializer, WrapValidator, field_validator
 from rlpipe.envs.callables import FactoryId, as_env_id
 from rlpipe.envs.infos import Reduction
 from rlpipe.envs.spaces.observations import ChannelAxis
+from rlpipe.envs.teams.parallel import PREFIX
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Settings
 
@@ -52,6 +53,11 @@ class ManagerSettings(Settings):
         """`reset_timeout`, if the user has changed it: the limit takes over SIGALRM, which is not ours by default."""
         return None if self.reset_timeout == _RESET_TIMEOUT else self.reset_timeout
 
+    @property
+    def asks_for_workers(self) -> bool:
+        """Whether the envs are to run in worker processes, whichever envs they are."""
+        return self.type == "subprocess" or self.max_restarts > 0
+
     def refuse_restarts(self) -> None:
         if self.max_restarts:
             raise UsageError("env.manager.max_restarts needs envs in workers; set env.manager.type to subprocess")
@@ -92,8 +98,8 @@ class EnvSettings(Settings):
     """The step limit of an evaluation episode. A longer one is truncated, with a warning."""
     stop_value: Number | None = None
     """The run ends when an evaluation's mean return reaches this."""
-    compat_0_1: bool = False
-    """Make and seed envs as version 0.1 did. Resuming or evaluating a run of that version sets it."""
+    allow_running_statistics: bool = False
+    """Only warn of a `NormalizeObservation` wrapper, whose statistics no checkpoint holds. Left out, it is refused."""
     manager: ManagerSettings = Field(default_factory=ManagerSettings)
 
     @field_validator("kwargs", "wrappers", mode="before")
@@ -109,12 +115,21 @@ class EnvSettings(Settings):
         return value
 
     @property
-    def seed_bits(self) -> int:
-        return 32 if self.compat_0_1 else 31
+    def named_code(self) -> list[str]:
+        """The envs and wrappers that this section names. Those in a user's module have the form `module:Name`."""
+        names = []
+        for env_id in filter(None, (self.env_id, self.eval_env_id)):
+            names.append(f"{env_id.removeprefix(PREFIX)}:parallel_env" if env_id.startswith(PREFIX) else env_id)
+        return names + [entry if isinstance(entry, str) else next(iter(entry), "") for entry in self.wrappers]
 
 
-def evaluation_env(cfg: Mapping[str, Any]) -> dict[str, Any]:
-    """The `env` section with which to make the envs of an evaluation."""
-    if cfg.get("eval_env_id") is None:
-        return dict(cfg)
-    return {**cfg, "env_id": cfg["eval_env_id"], "kwargs": {}, "eval_env_id": None}
+Section = EnvSettings | Mapping[str, Any]
+"""The config's `env` section, or the same keys as a user wrote them."""
+
+
+def evaluation_env(section: Section) -> EnvSettings:
+    """The settings with which to make the envs of an evaluation."""
+    settings = EnvSettings.parse(section, "env")
+    if settings.eval_env_id is None:
+        return settings
+    return settings.model_copy(update={"env_id": settings.eval_env_id, "kwargs": {}, "eval_env_id": None})

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from rlpipe.data.batch import to_arrays
-from rlpipe.envs.managers.base import EnvManager, EnvsRestarted
+from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.managers.step import EnvsRestarted
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.pacing import Reminder
@@ -24,7 +25,7 @@ def random_actions(envs: EnvManager, obs: Any, rng: np.random.Generator) -> Arra
 
 def check_info_keys(envs: EnvManager) -> None:
     """Play until each of the manager's `info_keys` has appeared. The envs must be reset afterwards."""
-    if not (absent := set(envs.info_keys)):
+    if not (absent := set(envs.options.info_keys)):
         return
     rng, reminder, episodes = np.random.default_rng(0), Reminder(), 0
     obs = envs.reset(range(envs.num_envs))
@@ -35,9 +36,9 @@ def check_info_keys(envs: EnvManager) -> None:
         except EnvsRestarted as restart:
             obs = restart.obs
             continue
-        obs, episodes = step.obs, episodes + len(step.episodes) + len(envs.catch_up())
+        obs, episodes = step.obs, episodes + len(step.episodes)
         seen |= _keys_of_info(envs)
-        absent = {key for key in absent - seen if np.isnan(to_arrays(envs.info[key])).all()}
+        absent = {key for key in absent - seen if np.isnan(step.info[key]).all()}
         if not absent:
             return
         if episodes >= _EPISODES:
@@ -48,9 +49,9 @@ def check_info_keys(envs: EnvManager) -> None:
     if not episodes:
         log.warning("%s in %d random steps, in which no episode ended", found, _STEPS)
         return
-    others = sorted(seen)
+    others = f"; it has {sorted(seen)}" if seen else ""
     raise UsageError(
-        f"{found} in {episodes} episodes of random play{f'; it has {others}' * bool(others)}. "
+        f"{found} in {episodes} episodes of random play{others}. "
         "Check the name. If the key is only rare, have reset() give it too, with any value"
     )
 

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from rlpipe.compute.tensors import network_input
+from rlpipe.compute.tensors import network_input, to_tensors
+from rlpipe.compute.threads import torch_threads
 from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.policy.action_values import (
     action_value,
@@ -12,9 +13,12 @@ from rlpipe.policy.action_values import (
     mean_values,
     q_network_problem,
 )
+from rlpipe.policy.actor import Actor
 from rlpipe.policy.actor_critic import HasValues, actor_critic_outputs, estimate_advantages
-from rlpipe.policy.base import Policy
+from rlpipe.policy.base import Policy, policy_of
 from rlpipe.policy.batches import agreed, as_sequences, minibatches, replay_loss, valid_rows
+from rlpipe.policy.checks import check_actions, check_envs
+from rlpipe.policy.episodes import play_episodes
 from rlpipe.policy.protocols import actor_critic_problem, ensemble_problem, twin_critic_problem
 from rlpipe.policy.settings import (
     ClippedLearnSettings,
@@ -66,6 +70,7 @@ if TYPE_CHECKING:  # the algorithms import this package, as a user's do
     )
 
 __all__ = [
+    "Actor",
     "BCPolicy",
     "C51Policy",
     "CQLPolicy",
@@ -118,6 +123,8 @@ __all__ = [
     "agreed",
     "as_sequences",
     "best_action",
+    "check_actions",
+    "check_envs",
     "ensemble_problem",
     "epsilon_greedy",
     "estimate_advantages",
@@ -125,8 +132,12 @@ __all__ = [
     "mean_values",
     "minibatches",
     "network_input",
+    "play_episodes",
+    "policy_of",
     "q_network_problem",
     "replay_loss",
+    "to_tensors",
+    "torch_threads",
     "twin_critic_problem",
     "valid_rows",
 ]

@@ -6,17 +6,44 @@ from typing import Any
 
 import torch
 
-from rlpipe.compute.tensors import to_tensors
+from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.data.batch import Batch, leaves
+from rlpipe.envs.images import warn_of_unscaled_images
+from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.description import EnvDescription
-from rlpipe.envs.teams.actions import TEAM
+from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
+from rlpipe.envs.trial import check_info_keys
 from rlpipe.model.base import BundledModel
 from rlpipe.policy.base import Policy, label
+from rlpipe.policy.protocols import action_problem
 from rlpipe.policy.registry import algorithms
 from rlpipe.policy.settings import OfflineSettings
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
+
+
+def check_envs(cfg: EnvSettings, policy: Policy[Any], envs: EnvManager, *, training: bool = False) -> None:
+    """Check that the policy can act in these envs, and that they give each of `env.info_keys`. Reset them afterwards.
+
+    `cfg` is the config's `env` section. With `training`, also warn of what would harm learning.
+    """
+    env = envs.description
+    if not cfg.allow_running_statistics:
+        refuse_running_statistics(env)
+    check_env(policy, env)
+    check_info_keys(envs)
+    if training:
+        warn_of_running_statistics(env)
+        warn_of_unscaled_images(env, getattr(policy.settings.model, "normalize_obs", False))
+
+
+def check_actions(policy: Policy[Any], envs: EnvManager, outputs: dict[str, Any]) -> None:
+    """Check that what the policy's `collect_mode` returned holds an action of the right form for each stream."""
+    tensors = dict(to_tensors(Batch(outputs), CPU).items())
+    if problem := action_problem(tensors, envs.num_streams, envs.description):
+        raise UsageError(f"{type(policy).__name__}.explore does not suit {envs.description.name}: {problem}")
 
 
 def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
@@ -27,9 +54,9 @@ def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
         problem = f"needs {' or '.join(kind.action_kinds)} actions, but {env.name} takes {env.action_space}"
         if kind.action_kinds == ("discrete",) and env.actions.choices:
             problem = f"needs a single discrete choice, but {env.name} takes {env.action_space}"
-        if env.actions.kind == TEAM:
+        if env.multi_agent:
             problem, able = f"is for a single agent, but {env.name} is a multi-agent env", able or ["ippo", "mappo"]
-        elif kind.action_kinds == (TEAM,):
+        elif kind.action_kinds == ("team",):
             problem = f"is for a PettingZoo env, such as pettingzoo:mpe2.simple_spread_v4, but {env.name} has one agent"
         raise UsageError(f"{label(kind)} {problem}; use one of {', '.join(able)}")
 
@@ -72,5 +99,6 @@ def _warn_of_networks_outside(policy: Policy[Any], inputs: Batch) -> None:
         log.warning(
             "%s acts with a %s that is not part of its model, so saved weights, exports and collectors lack what that "
             "has learned; make it a submodule of the model",
-            *(type(policy).__name__, type(used[0]).__name__),
+            type(policy).__name__,
+            type(used[0]).__name__,
         )

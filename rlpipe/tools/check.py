@@ -19,7 +19,6 @@ from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces import records
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import statistics_problems
-from rlpipe.envs.teams.description import TeamDescription
 from rlpipe.envs.trial import check_info_keys, random_actions
 from rlpipe.tools.overrides import with_env_overrides
 from rlpipe.utils.errors import RunError, UsageError
@@ -74,9 +73,7 @@ def check_env(
     settings, report = EnvSettings.parse(section, "env"), EnvCheck()
 
     def new_env() -> closing[EnvManager]:
-        envs = make_manager(section, 1)
-        envs.configure(settings)
-        return closing(envs)
+        return closing(make_manager(settings, 1, evaluation=True))
 
     try:
         with time_limit("The env", 4 * seconds + _PATIENCE, "check it for more seconds"):
@@ -91,7 +88,7 @@ def _check(report: EnvCheck, new_env: Callable[[], closing[EnvManager]], seconds
         env = envs.description
         report.facts += [
             f"Observations: {env.observation_space}",
-            f"Actions: {env.action_space}{', masked' * env.masked}",
+            f"Actions: {env.action_space}{', masked' if env.masked else ''}",
         ]
         report.warnings += statistics_problems(env)
         check_info_keys(envs)
@@ -99,7 +96,7 @@ def _check(report: EnvCheck, new_env: Callable[[], closing[EnvManager]], seconds
     report.steps_per_second = len(play.rewards) / play.seconds
     report.facts.append(f"{report.steps_per_second:,.0f} steps/s in one env, over {len(play.rewards):,} random steps")
     if play.episodes:
-        score, length = np.mean(play.episodes, 0)
+        score, length = np.mean([(each.score, each.length) for each in play.episodes], 0)
         report.facts.append(f"{len(play.episodes):,} episodes, with a mean return of {score:.4g} in {length:.1f} steps")
     report.warnings += [*_bounds(env, play), *_scale(play), *_endings(play)]
     report.warnings += _repetition(new_env, min(len(play.rewards) // 4 + 1, max(_COMPARED_STEPS, _longest(play) * 2)))
@@ -128,7 +125,7 @@ def _play(envs: EnvManager, seed: int, seconds: float = np.inf, steps: float = n
 
 
 def _bounds(env: EnvDescription, play: _Play) -> Iterator[str]:
-    if isinstance(env, TeamDescription):  # an absent agent's rows are zeros, whatever its bounds
+    if env.multi_agent:  # an absent agent's rows are zeros, whatever its bounds
         return
     limits = [records.pack_batch(env.observation_space, _limit(env.observation_space, x), 1) for x in ("low", "high")]
     lows, highs = (leaves(Batch(obs=env.observations.encode(rows))) for rows in limits)
@@ -189,5 +186,5 @@ def _repetition(new_env: Callable[[], closing[EnvManager]], steps: int) -> Itera
                 "resume exactly. Call super().reset(seed=seed), and draw only from self.np_random"
             )
         elif problem := resumed.replay(first.state_dict(), one.last_obs):
-            advice = "" if first.state_dict() is None else "; have reset() set all of its state"
+            advice = "" if first.state_dict()["envs"] is None else "; have reset() set all of its state"
             yield f"A resume would start new episodes, and so not be exact: {problem}{advice}"

@@ -15,16 +15,17 @@ from rlpipe.config.dump import as_data
 from rlpipe.data.batch import Batch
 from rlpipe.data.datasets.minari import check_vacant, write_dataset
 from rlpipe.envs.atari import is_atari
-from rlpipe.envs.factory import make_env
+from rlpipe.envs.factory import in_this_process, make_env
+from rlpipe.envs.managers.base import SEED_BITS
 from rlpipe.envs.managers.player import Player
+from rlpipe.envs.options import options_of
 from rlpipe.envs.recorded.origin import OF_THE_TASK
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit
-from rlpipe.envs.teams.description import TeamDescription
 from rlpipe.framework.session.display import Progress, log_to_stderr
 from rlpipe.run.folder import Run
-from rlpipe.tools.evaluate import check_counts, env_section
+from rlpipe.tools.evaluate import check_counts, env_settings
 from rlpipe.tools.overrides import with_env_overrides
 from rlpipe.tools.trained import TrainedPolicy, load_policy
 from rlpipe.utils.errors import RunError, UsageError
@@ -61,14 +62,14 @@ def collect(
     stop = StopRequest()
     with log_to_stderr(), stop.listening("Stopping; no dataset is written."):
         if run is None:
-            trained, section = None, with_env_overrides({"env_id": env}, overrides or {})
+            trained, settings = None, EnvSettings.parse(with_env_overrides({"env_id": env}, overrides or {}), "env")
         else:
             run = Run.open(run.path if isinstance(run, Run) else run)
             trained = load_policy(run, checkpoint=checkpoint, model=model, seed=seed)
-            section = env_section(run, trained, env, overrides or {})
-        settings = EnvSettings.parse(section, "env")
+            settings = env_settings(run, trained, env, overrides or {})
+        settings = in_this_process(settings).model_copy(update={"is_train": False})
         seed_global_generators(seed)
-        with closing(Player(partial(make_env, {**section, "is_train": False, "manager": {}}))) as player:
+        with closing(Player(partial(make_env, settings), options_of(settings))) as player:
             recorder = _Recorder(player, settings, trained, epsilon, sample, seed, stop)
             spaces = recorder.env.observation_space, recorder.env.action_space
             task = as_data({"env": settings.model_dump(include=set(OF_THE_TASK))})["env"]
@@ -94,8 +95,8 @@ class _Recorder:
         self._epsilon, self._stop = 1.0 if trained is None else epsilon, stop
         self._seeds, actions = seed_sequence(seed, "collect a dataset").spawn(2)
         self._rng = np.random.default_rng(actions)
-        self.env = player.probe(settings.mask_method and not settings.compat_0_1)
-        if isinstance(self.env, TeamDescription):
+        self.env = player.probe()
+        if self.env.multi_agent:
             raise UsageError(f"{self.env.name} has several agents, and a Minari dataset holds one; choose another env")
         player.adopt(self.env)
         if trained:
@@ -106,7 +107,7 @@ class _Recorder:
     def play(self, count: int) -> Iterator[dict[str, Any]]:
         steps, total = 0, 0.0
         with Progress(0, count, unit="episode") as progress:
-            for number, seed in enumerate(integer_seeds(self._seeds, count, self._settings.seed_bits), 1):
+            for number, seed in enumerate(integer_seeds(self._seeds, count, SEED_BITS), 1):
                 yield (episode := self._episode(seed))
                 steps, total = steps + len(episode["rewards"]), total + episode["rewards"].sum()
                 self.totals = steps, total / number

@@ -15,11 +15,11 @@ from rlpipe.config.stored import keep_stored_defaults
 from rlpipe.envs.episode import Episode, info_values
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.managers.base import EnvManager
-from rlpipe.envs.settings import EnvSettings, evaluation_env
+from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.statistics import warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework.session.display import log_to_stderr
-from rlpipe.policy.episodes import play
+from rlpipe.policy.episodes import play_episodes
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.tools.overrides import with_env_overrides
@@ -87,13 +87,12 @@ def evaluate(
     with log_to_stderr():
         run = Run.open(run.path if isinstance(run, Run) else run)
         trained = load_policy(run, checkpoint=checkpoint, model=model)
-        env_cfg = env_section(run, trained, env, overrides or {})
-        settings = EnvSettings.parse(env_cfg, "env")
-        with closing(make_manager(env_cfg, min(episodes, settings.evaluator_env_num))) as envs:
+        settings = env_settings(run, trained, env, overrides or {})
+        with closing(make_manager(settings, min(episodes, settings.evaluator_env_num), evaluation=True)) as envs:
             played = _play(trained, envs, settings, episodes, seed)
         if film:
-            with filmed_env(env_cfg, film) as envs:
-                (episode,) = _play(trained, envs, settings.model_copy(update={"info_keys": {}}), 1, seed)
+            with filmed_env(settings, film) as envs:
+                (episode,) = _play(trained, envs, settings, 1, seed)
             log.info("%s shows an episode of %d steps with return %.1f", film.path, episode.length, episode.score)
     return EvaluationResult([each.score for each in played], [each.length for each in played], info_values(played))
 
@@ -106,16 +105,16 @@ def check_counts(episodes: int, seed: int) -> None:
 
 def _play(trained: TrainedPolicy, envs: EnvManager, settings: EnvSettings, episodes: int, seed: int) -> list[Episode]:
     """Play greedy episodes, with the envs seeded and their images read as in the policy's run."""
-    envs.configure(settings)
     trained.env.adapt(envs.description, "The policy")
     warn_of_running_statistics(envs.description)
     check_info_keys(envs)
     seed_global_generators(seed)
     seeds = seed_sequence(seed, "final evaluation")
-    return play(trained.policy.eval_mode, envs, episodes, seeds, settings.max_evaluator_steps)
+    return play_episodes(trained.policy.eval_mode, envs, episodes, seeds, settings.max_evaluator_steps)
 
 
-def env_section(run: Run, trained: TrainedPolicy, env: object, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def env_settings(run: Run, trained: TrainedPolicy, env: object, overrides: Mapping[str, Any]) -> EnvSettings:
+    """The env in which to play a run's policy: `env`, or else the one on which the run was evaluated."""
     config = load_config(run.config_path) if run.config_path.is_file() else {}
     keep_stored_defaults(config, run.path)
     with suppress(UsageError):
@@ -123,19 +122,20 @@ def env_section(run: Run, trained: TrainedPolicy, env: object, overrides: Mappin
     section = dict(config.get("env", {}))
     section["env_id"] = section.get("env_id") or trained.env.env_id
     env_id = EnvSettings.parse({"env_id": env}, "env").env_id
-    if env_id is None:
-        section = evaluation_env(section)
-    elif _is_same_env(env_id, [trained.env.env_id, section["env_id"]]):
-        section |= {"env_id": env_id, "eval_env_id": None}
-    else:
+    if env_id is not None and _is_same_env(env_id, [trained.env.env_id, section["env_id"]]):
+        section["env_id"] = env_id
+    elif env_id is not None:
         if section.get("kwargs"):
             log.info("The run's env.kwargs, %s, are not passed to %s", section["kwargs"], env_id)
-        section = evaluation_env({**section, "eval_env_id": env_id})
+        section |= {"env_id": env_id, "kwargs": {}}
+    elif section.get("eval_env_id") is not None:
+        section |= {"env_id": section["eval_env_id"], "kwargs": {}}
+    section["eval_env_id"] = None
     if section["env_id"] is None:
         raise UsageError(
             f"{run.path} was trained on a dataset, or on an env that has no Gymnasium id; name one with --env, or env="
         )
-    return with_env_overrides(section, overrides)
+    return EnvSettings.parse(with_env_overrides(section, overrides), "env")
 
 
 def _is_same_env(env_id: str, names: list[str | None]) -> bool:

@@ -12,10 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.data.batch import Batch, tree_map
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Space, is_composite, parts
-from rlpipe.envs.teams.description import TeamDescription
 from rlpipe.policy.base import Policy
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.files import write_atomically
@@ -27,7 +25,7 @@ def export_onnx(policy: Policy[Any], env: EnvDescription, path: str | os.PathLik
     if path.suffix.lower() != ".onnx":
         raise UsageError(f"Cannot export to {path}: the file's name must end in .onnx")
     require("onnxscript", "onnx")
-    graph = (_TeamGraph(policy, env) if isinstance(env, TeamDescription) else _Graph(policy, env)).eval()
+    graph = _Graph(policy, env).eval()
     batch = torch.export.Dim.DYNAMIC
     try:
         with _quietly():
@@ -55,56 +53,30 @@ class _Graph(nn.Module):
     def __init__(self, policy: Policy[Any], env: EnvDescription) -> None:
         super().__init__()
         self.model, self._policy, self._env = policy.model, policy, env
-        memory = policy.eval_mode.first_memory(2)
-        self.examples = _examples(env) | {name: torch.from_numpy(array) for name, array in memory.items()}
-        self.output_names = [name for name, _ in _leaves(env.action_space, "action")] + ["next_state"] * len(memory)
+        self.examples: dict[str, Tensor] = {}
+        self.output_names: list[str] = []
+        for suffix, member in env.members.items():
+            self.examples |= _examples(member, suffix)
+            self.output_names += [name for name, _ in _leaves(member.action_space, f"action{suffix}")]
+        if policy.state_size:
+            self.examples["state"] = torch.zeros(2, policy.state_size)
+            self.output_names.append("next_state")
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        given = iter(tensors)
-        rows = _nested(self._env.raw_space, given)
-        inputs = self._env.inputs(self._env.encode(rows, torch.tensor))
-        outputs = self._policy.greedy(Batch(inputs | dict(zip(["state"], given, strict=False))))
-        actions = self._env.actions.values(outputs.pop("action"), torch.tensor)
-        return [*_flat(self._env.action_space, actions), *outputs.values()]
+        given, members = iter(tensors), self._env.members.values()
+        own = [member.inputs(member.encode(_nested(member.raw_space, given), torch.tensor)) for member in members]
+        inputs = self._env.join_members(own, torch)
+        if self._policy.state_size:
+            inputs.state = next(given)
+        outputs, results = self._policy.greedy(inputs), []
+        for member, action in zip(members, self._env.split_members(outputs["action"]), strict=True):
+            results += _flat(member.action_space, member.actions.values(action, torch.tensor))
+        if self._policy.state_size:
+            results.append(outputs["next_state"])
+        return results
 
 
-class _TeamGraph(nn.Module):
-    """Each agent has its own inputs and outputs, such as `obs.AGENT` and `action.AGENT`."""
-
-    def __init__(self, policy: Policy[Any], team: TeamDescription) -> None:
-        super().__init__()
-        self.model, self._policy, self._team = policy.model, policy, team
-        self._members = [(number, env) for number, (agents, env) in enumerate(team.groups) for _ in agents]
-        pairs = zip(team.agents, self._members, strict=True)
-        self.examples = {name: x for agent, (_, env) in pairs for name, x in _examples(env, f".{agent}").items()}
-        self.output_names = [name for name, _ in _leaves(team.action_space, "action")]
-
-    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        given, team = iter(tensors), self._team
-        own = [env.inputs(env.encode(_nested(env.raw_space, given), torch.tensor)) for _, env in self._members]
-        blanks = {
-            number: tree_map(torch.zeros_like, x["obs"]) for (number, _), x in zip(self._members, own, strict=True)
-        }
-        rows = []
-        for index, ((number, _), inputs) in enumerate(zip(self._members, own, strict=True)):
-            obs = Batch({f"group{group}": x for group, x in (blanks | {number: inputs["obs"]}).items()})
-            obs.agent = (torch.arange(team.streams) == index).expand(tensors[0].shape[0], -1)
-            rows.append(Batch(obs=obs))
-            if team.masked:
-                mask = inputs.get("action_mask", obs.agent[:, :1] | True).float()
-                rows[-1].action_mask = (
-                    nn.functional.pad(mask, (0, team.actions.choices[0] - mask.shape[1]), value=1) > 0
-                )
-        action = self._policy.greedy(tree_map(lambda *parts: torch.stack(parts, 1).flatten(0, 1), *rows))["action"]
-        columns = (action if action.ndim > 1 else action[:, None]).unflatten(0, (-1, team.streams)).unbind(1)
-        outputs = []
-        for (_, env), column in zip(self._members, columns, strict=True):
-            values = env.actions.values(column[:, 0] if env.actions.kind == "discrete" else column, torch.tensor)
-            outputs += _flat(env.action_space, values)
-        return outputs
-
-
-def _examples(env: EnvDescription, suffix: str = "") -> dict[str, Tensor]:
+def _examples(env: EnvDescription, suffix: str) -> dict[str, Tensor]:
     """A batch of two for each input that an observation takes."""
     parts = _leaves(env.observation_space, f"obs{suffix}")
     examples = {name: np.zeros((2, *(space.shape or ())), space.dtype) for name, space in parts}

@@ -17,11 +17,10 @@ from torch import Tensor, nn
 from rlpipe.compute.tensors import to_tensors
 from rlpipe.config.paths import lookup
 from rlpipe.data.batch import Batch
-from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
-from rlpipe.envs.teams.description import TeamDescription, description_from_json
+from rlpipe.envs.stored import description_from_json
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm, find_code
 from rlpipe.policy.settings import EpsilonSettings
@@ -43,12 +42,14 @@ _acting = threading.Lock()  # a tape has one set of buffers, and a server calls 
 
 
 class TrainedPolicy:
-    """A trained policy for inference, which maps raw observations to env actions. It is thread-safe."""
+    """A trained policy for inference, which maps raw observations to env actions. It is thread-safe.
+
+    For a multi-agent env, observations, infos and actions are dicts by agent, for the agents that are to act.
+    """
 
     def __init__(self, policy: Policy[Any], env: EnvDescription, seed: int | None = None) -> None:
         self.policy, self.env = policy, env
         self._noise = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
-        self._warned = False
         self.reset()
 
     def reset(self) -> None:
@@ -106,7 +107,8 @@ class TrainedPolicy:
         with _acting:
             inputs = self._inputs("inspect", [observation], [info], [self._state if state is None else state])
             outputs = self._run(self.policy.inspect, inputs)
-        return {name: rows[0] if rows.ndim > 1 else rows[0].item() for name, rows in outputs.items()}
+        first = {name: rows[0] if rows.ndim > 1 else rows[0].item() for name, rows in outputs.items()}
+        return self.env.served_outputs(first, observation)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write this policy as an ONNX graph, with its normalisation and its action mapping inside."""
@@ -124,17 +126,12 @@ class TrainedPolicy:
         rows = np.empty(len(observations), env.record_type)
         try:
             for index, (observation, info) in enumerate(zip(observations, infos, strict=True)):
-                if not records.fits(env.observation_space, observation):
-                    needed = "a list of observations" if caller == "act_batch" else "one observation"
-                    found = f"a {type(observation).__name__} of {records.outline(observation)}"
-                    raise UsageError(f"{caller}() takes {needed} from {env.observation_space}, but got {found}")
-                rows[index] = env.record(observation, self._with_mask(info))
+                rows[index] = env.served_record(observation, info, caller)
             env.check_values(rows)
         except Misfit as misfit:
-            raise UsageError(f"{caller}() got {misfit}; pass an observation as {env.name} returns it") from None
+            raise UsageError(f"{caller}() got {misfit}; pass observations as {env.name} returns them") from None
         encoded = env.encode(rows)
-        if len(env.stuck(encoded)):
-            raise UsageError("The action mask allows nothing; act only while an episode goes on")
+        env.refuse_stuck(encoded)
         inputs = Batch(env.inputs(encoded))
         if size := self.policy.state_size:
             if not all(isinstance(x, np.ndarray) and x.shape == (size,) and x.dtype.kind == "f" for x in states):
@@ -148,22 +145,6 @@ class TrainedPolicy:
             inputs.eps = np.asarray(EpsilonSettings.parse(schedule).end)
         return inputs
 
-    def _with_mask(self, info: Info) -> Mapping[str, Any]:
-        env = self.env
-        if not env.mask_in_info:
-            return {}
-        if env.mask_from_method and masks.KEY not in (info or ()):  # programs written for 0.1 pass none
-            if not self._warned:
-                self._warned = True
-                log.warning(
-                    "This policy was trained with the env's action_masks(), and may act illegally without; "
-                    'call act(observation, {"action_mask": env.action_masks()})'
-                )
-            return {masks.KEY: np.ones(sum(env.actions.choices), bool)}
-        if info is None:
-            raise UsageError(f"{env.name} says in its info which actions are legal; call act(observation, info)")
-        return info
-
     def _run(self, function: Callable[[Batch], dict[str, Tensor]], inputs: Batch) -> dict[str, Any]:
         self.policy.compute_backend.set_training(False)
         with torch.no_grad():
@@ -171,50 +152,10 @@ class TrainedPolicy:
         return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
 
     def _actions(self, chosen: Mapping[str, Any], states: Sequence[Array], observations: Sequence[Any]) -> list[Any]:
-        for state, following in zip(states, chosen["next_state"] if self.policy.state_size else (), strict=False):
-            state[:] = following
-        return [records.unpack(self.env.action_space, row) for row in self.env.actions.decode(chosen["action"])]
-
-
-class _TrainedTeam(TrainedPolicy):
-    """A multi-agent policy. Observations, infos and actions are dicts by agent, for the agents that are to act."""
-
-    env: TeamDescription
-
-    def inspect(self, observation: Any, info: Info = None, *, state: Array | None = None) -> dict[Any, Any]:
-        found: dict[Any, Any] = {agent: {} for agent in self.env.agents}
-        for key, value in super().inspect(observation, info).items():
-            number, _, name = key.partition("/")
-            found[self.env.agents[int(number)]][name] = value
-        return {agent: found[agent] for agent in observation}
-
-    def _inputs(
-        self, caller: str, observations: Sequence[Any], infos: Sequence[Info], states: Sequence[Array]
-    ) -> Batch:
-        env = self.env
-        rows = np.empty(len(observations), env.record_type)
-        try:
-            for index, (by_agent, info) in enumerate(zip(observations, infos, strict=True)):
-                if not isinstance(by_agent, Mapping) or by_agent.keys() - set(env.agents):
-                    found = list(by_agent) if isinstance(by_agent, Mapping) else f"a {type(by_agent).__name__}"
-                    raise UsageError(f"{caller}() takes a dict of observations by agent, of {env.agents}, not {found}")
-                if not isinstance(info, Mapping | None):
-                    raise UsageError(f"{caller}() takes a dict of infos by agent, not a {type(info).__name__}")
-                if not info and any(group.env.mask_in_info for group in env.groups):
-                    raise UsageError(f"{env.name} says in its infos which actions are legal; pass those too")
-                env.pack(by_agent, dict[Any, Any](info or {}), record := env.blank_record((), {}, by_agent))
-                rows[index] = record
-            env.check_values(rows)
-        except Misfit as misfit:
-            raise UsageError(f"{caller}() got {misfit}; pass observations as {env.name} returns them") from None
-        if len(stuck := env.stuck(encoded := env.encode(rows))):
-            agent = env.agents[stuck[0] % env.streams]
-            raise UsageError(f"The action mask of {agent} allows nothing; leave out agents that have ended")
-        return Batch(env.inputs(encoded))
-
-    def _actions(self, chosen: Mapping[str, Any], states: Sequence[Array], observations: Sequence[Any]) -> list[Any]:
-        teams = map(self.env.unpack_actions, self.env.actions.decode(chosen["action"]))
-        return [{agent: team[agent] for agent in asked} for team, asked in zip(teams, observations, strict=True)]
+        if self.policy.state_size:
+            for state, following in zip(states, chosen["next_state"], strict=True):
+                state[:] = following
+        return list(map(self.env.served_action, self.env.actions.decode(chosen["action"]), observations))
 
 
 def load_policy(
@@ -251,8 +192,7 @@ def load_policy(
         policy.model.load_state_dict(weights)
     except RuntimeError as error:
         raise UsageError(f"The model is not built like the one in {path}: {error}") from None
-    env = description_from_json(header["env"])
-    return (_TrainedTeam if isinstance(env, TeamDescription) else TrainedPolicy)(policy, env, seed)
+    return TrainedPolicy(policy, description_from_json(header["env"]), seed)
 
 
 def _is_trained(path: Path) -> bool:

@@ -6,19 +6,21 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.callables import FactoryId, takes
-from rlpipe.envs.factory import make_env, with_callable
+from rlpipe.envs.factory import in_this_process, make_env, with_callable
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.serial import SerialEnvManager
+from rlpipe.envs.options import options_of
+from rlpipe.envs.settings import EnvSettings
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.lazy import missing_extra, require
 
@@ -109,22 +111,19 @@ class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 @contextmanager
-def filmed_env(env_cfg: Mapping[str, Any], video: Video) -> Iterator[EnvManager]:
+def filmed_env(settings: EnvSettings, video: Video) -> Iterator[EnvManager]:
     """A manager of one env, whose first episode goes to `video`."""
-    env_id = with_callable({**env_cfg, "manager": {}})["env_id"]
-    mode = (
-        {"render_mode": "rgb_array"}
-        if not isinstance(env_id, FactoryId) or takes(env_id.factory, "render_mode")
-        else {}
-    )
+    env_id, kwargs = with_callable(in_this_process(settings)).env_id, dict(settings.kwargs)
+    if not isinstance(env_id, FactoryId) or takes(env_id.factory, "render_mode"):
+        kwargs["render_mode"] = "rgb_array"
     try:
-        env = make_env({**env_cfg, "kwargs": {**env_cfg.get("kwargs", {}), **mode}, "is_train": False}).env
+        env = make_env(settings.model_copy(update={"kwargs": kwargs, "is_train": False})).env
     except UsageError as error:
         raise UsageError(f"A video needs an env that takes render_mode='rgb_array'. {error}") from None
     if hasattr(env.unwrapped, "mujoco_renderer"):
         _check_opengl()
-    adapted = EnvAdapter(_Filmed(env, video), obs_keys=env_cfg.get("obs_keys"))
-    with video, closing(SerialEnvManager([lambda: adapted])) as envs:
+    filmed, options = _Filmed(env, video), replace(options_of(settings), info_keys={})
+    with video, closing(SerialEnvManager([lambda: filmed], options=options)) as envs:
         yield envs
 
 

@@ -16,6 +16,6 @@ def trajectory(envs, steps, seed=0):
 def assert_same_trajectory(ours, theirs):
     np.testing.assert_array_equal(ours[0], theirs[0], strict=True)
     for step, other in zip(ours[1], theirs[1], strict=True):
-        assert step.episodes == other.episodes
-        for array, expected in zip(step[:-1], other[:-1], strict=True):
+        assert step.episodes == other.episodes and step.valid is other.valid is None
+        for array, expected in zip(step[:5], other[:5], strict=True):
             assert array.dtype == expected.dtype and np.array_equal(array, expected)

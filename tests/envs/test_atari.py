@@ -12,7 +12,7 @@ import rlpipe
 from rlpipe import UsageError
 from rlpipe.config import compile_config, load_config
 from rlpipe.data import Batch, ReplayBuffer
-from rlpipe.envs import AtariEnv
+from rlpipe.envs import AtariEnv, EnvOptions
 from rlpipe.envs.factory import make_env, make_manager
 from rlpipe.envs.managers.player import Player
 from tests.envs.helpers import assert_same_trajectory, trajectory
@@ -21,7 +21,7 @@ PONG, BREAKOUT, INVADERS = (f"{game}NoFrameskip-v4" for game in ("Pong", "Breako
 
 
 def manager(env_id, kind="base", count=1, training=False, **more):
-    return make_manager({"env_id": env_id, "manager": {"type": kind}, **more}, count, training=training)
+    return make_manager({"env_id": env_id, "manager": {"type": kind}, **more}, count, evaluation=not training)
 
 
 @pytest.mark.parametrize(
@@ -59,14 +59,14 @@ def test_training_clips_rewards_and_ends_at_each_life_but_reports_the_whole_true
     assert [step.reward[0] for step in train[:end]] == np.sign(rewards).tolist()
     assert [sum(step.terminated[0] for step in steps[:end]) for steps in (train, evaluate)] == [3, 1]
     for steps in (train, evaluate):
-        assert [step.episodes for step in steps[:end] if step.episodes] == [{0: (rewards.sum(), end)}]
+        assert [step.episodes for step in steps[:end] if step.episodes] == [{0: (rewards.sum(), end, {})}]
     assert all(
         np.array_equal(a.next_obs[0, -1], b.next_obs[0, -1]) for a, b in zip(train[: end - 1], evaluate, strict=False)
     )
 
 
 def test_only_a_reset_after_the_last_life_is_real_and_no_stack_crosses_a_life():
-    player, between_lives = Player(lambda: AtariEnv({"env_id": BREAKOUT, "is_train": True})), []
+    player, between_lives = Player(lambda: AtariEnv({"env_id": BREAKOUT, "is_train": True}), EnvOptions()), []
     player.reset(0)
     while len(between_lives) < 6:
         final, *_, over = player.step(1)
@@ -175,10 +175,8 @@ def test_max_episode_steps_cuts_each_game(kind):
     assert [step.episodes[0].length for step in steps if step.episodes] == [100, 100]
 
 
-def test_a_run_of_version_0_1_keeps_its_uncut_games_and_its_raw_screens(caplog):
-    _, steps = trajectory(manager(PONG, kwargs={"max_episode_steps": 5}, compat_0_1=True), 6)
-    assert not any(step.truncated[0] for step in steps) and "ignores env.kwargs.max_episode_steps" in caplog.text
-    assert make_env({"env_id": "Pong-v4", "compat_0_1": True}).observation_space.shape == (210, 160, 3)
+def test_an_id_under_ale_pys_env_module_is_its_raw_game():
+    assert make_env({"env_id": "ale_py.env:Pong-v4"}).observation_space.shape == (210, 160, 3)
 
 
 def test_a_plain_id_is_atari_in_a_process_that_has_not_imported_ale_py():

@@ -38,7 +38,7 @@ for name in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1"):
     envs, ours = play(lambda: DingEnvWrapper(gym.make(name, max_episode_steps=20)), 70)
     _, theirs = play(lambda: gymnasium.make(name, max_episode_steps=20), 70)
     found[name] = {
-        "same": all(np.allclose(a, b, atol=1e-4) for x, y in zip(ours, theirs) for a, b in zip(x[:-1], y[:-1])),
+        "same": all(np.allclose(a, b, atol=1e-4) for x, y in zip(ours, theirs) for a, b in zip(x[:5], y[:5])),
         "terminates": any(step.terminated[0] for step in ours),
         "truncates": any(step.truncated[0] for step in ours),
         "replay problem": envs.replay(envs.state_dict(), ours[-1].obs),

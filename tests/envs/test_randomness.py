@@ -1,9 +1,7 @@
 """Envs with other random generators than Gymnasium's, with limits on seeds, or with state across episodes."""
 
 import logging
-import shutil
 from contextlib import closing
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -12,7 +10,6 @@ from gymnasium.vector import AsyncVectorEnv
 
 import rlpipe
 from rlpipe.envs import SubprocessEnvManager, VectorEnvManager
-from rlpipe.envs.factory import make_manager
 from tests.envs.helpers import trajectory
 from tests.envs.unruly import Global, SometimesGlobal
 from tests.framework.resuming import PPO, config, crashed, outcome
@@ -88,13 +85,3 @@ def test_seeds_fit_a_signed_32_bit_integer(manager):
         overrides |= {"policy.eval.evaluator.eval_freq": 0}
     run = rlpipe.train(settings("dqn", overrides), steps=16)
     assert rlpipe.evaluate(run.path).mean_return == 3
-
-
-def test_a_run_of_version_0_1_keeps_its_envs_through_every_resume():
-    path = shutil.copytree(Path(__file__).parents[1] / "run" / "format1" / "dqn", "dqn")
-    for steps in (200, 240):
-        assert rlpipe.config.load_config(rlpipe.resume(path, steps=steps).config_path).env.compat_0_1
-    with closing(make_manager({"env_id": "BipedalWalker-v3", "compat_0_1": True}, 1)) as envs:
-        ours = [envs.reset([seed])[0] for seed in range(3)]
-    with gymnasium.make("BipedalWalker-v3") as env:
-        assert np.array_equal(ours, [env.reset(seed=seed)[0] for seed in range(3)])

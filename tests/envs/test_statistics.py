@@ -1,4 +1,3 @@
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -64,10 +63,8 @@ def test_normalize_reward_gets_a_warning(caplog):
     assert caplog.text.count("set policy.reward_norm") == 1
 
 
-def test_a_run_of_version_0_1_goes_on_with_a_warning(caplog):
-    path = shutil.copytree(Path(__file__).parents[1] / "run" / "format1" / "dqn", Path("dqn"))
-    stored = path / "config.yaml"
-    stored.write_text(stored.read_text().replace("wrappers: []", "wrappers: [NormalizeObservation]"))
-    rlpipe.evaluate(path, episodes=1)
-    assert rlpipe.resume(path, steps=240).summary["env_step"] == 240
+def test_allow_running_statistics_leaves_only_a_warning(caplog):
+    allowed = {"env.wrappers": ["NormalizeObservation"], "env.allow_running_statistics": True}
+    trained = rlpipe.train(settings("dqn", allowed), steps=8)
+    rlpipe.evaluate(trained, episodes=1)
     assert caplog.text.count("set policy.model.normalize_obs") == 2

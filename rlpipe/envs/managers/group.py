@@ -1,16 +1,18 @@
 """Step several envs in sequence: all those of the serial manager, or those of one worker process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from rlpipe.envs.attributes import Request
 from rlpipe.envs.guards import exit_error, no_exit, time_limit
-from rlpipe.envs.infos import Columns, read_infos
-from rlpipe.envs.managers.base import Step
+from rlpipe.envs.infos import read_infos
+from rlpipe.envs.managers.autoreset import Autoreset, Outcome
 from rlpipe.envs.managers.player import EnvFactory, Player
+from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
@@ -23,70 +25,45 @@ def check_factories(env_fn: Sequence[EnvFactory]) -> list[EnvFactory]:
     return list(env_fn)
 
 
-class Group:
+class Group(Autoreset):
     """Envs that are created lazily and stepped in sequence, indexed from `first`. `description` is that of env 0.
 
     `timeout` is the seconds that an env may take to be made, or to answer anything but `step`.
     """
 
+    mode = AutoresetMode.DISABLED
+
     def __init__(
         self,
         factories: Sequence[EnvFactory],
+        options: EnvOptions,
         first: int = 0,
         description: EnvDescription | None = None,
-        new_player: Callable[[EnvFactory, int], Player] = lambda factory, index: Player(factory),
         timeout: float | None = None,
     ) -> None:
-        self._factories, self._first, self._description, self._new_player = factories, first, description, new_player
-        self._timeout = timeout
+        self._factories, self._options, self._first = factories, options, first
+        self._description, self._timeout = description, timeout
         self._players: list[Player] = []
         self._made: set[int] = set()  # the ids of the players' unwrapped envs
         self._steps = 0  # since `reset`, for error messages
-        self._info_keys: Sequence[str] = ()
+        self._row_type: np.dtype[Any] | None = None  # known once the envs have been reset
 
-    def describe(self, reads_mask_method: bool = True, reads_state: bool = False) -> EnvDescription:
+    def describe(self) -> EnvDescription:
         if self._description is None:
             self._make(1)
-            self._description = self._call(0, "probe", reads_mask_method, reads_state)
+            self._description = self._call(0, "probe")
             self._players[0].adopt(self._description)
         return self._description
 
-    def reset(self, seeds: Sequence[int], info_keys: Sequence[str], changes: Sequence[Request]) -> Any:
-        self._info_keys = info_keys
+    def reset(self, seeds: Sequence[int], changes: Sequence[Request]) -> Array:
         if changes:
             self.ask("catch_up", [(self._first + index, changes) for index in range(len(seeds))])
-        obs, self._steps = np.empty(len(self._factories), self.describe().record_type), 0
+        obs = np.empty(len(seeds), self.describe().record_type)
         for index, first in enumerate(self.ask("reset", [(seed,) for seed in seeds])):
             obs[index] = first
+        self._steps, self._row_type = 0, self.describe().record_type
+        self._begin(obs, np.zeros(len(seeds), bool))
         return obs
-
-    def step(self, actions: Array) -> tuple[Step, Columns]:
-        players, count = self._players, len(self._factories)
-        if len(players) < count:
-            raise UsageError("The envs have not started; call reset before step")
-        next_obs = np.empty(count, self.describe().record_type)
-        reward, terminated, truncated = np.empty(count, np.float32), np.empty(count, bool), np.empty(count, bool)
-        episodes, ended, index, columns = {}, [], 0, {}
-        self._steps += 1
-        try:
-            for index, action in enumerate(actions):
-                next_obs[index], reward[index], terminated[index], truncated[index], over = players[index].step(action)
-                if over:
-                    ended.append(index)
-            if ended or self._info_keys:
-                columns = read_infos([player.info for player in players], self._info_keys, bool(ended))
-            obs = next_obs.copy() if ended else next_obs
-            for index in ended:
-                if episode := players[index].finished():
-                    episodes[self._first + index] = episode
-                obs[index] = players[index].reset()
-        except UsageError:
-            raise
-        except Misfit as misfit:
-            raise RunError(misfit.report(self._name(index), self._steps)) from None
-        except (Exception, SystemExit) as error:
-            raise self._blame(index, error) from error
-        return Step(next_obs, reward, terminated, truncated, obs, episodes), columns
 
     def ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call a method of every `Player`, each with its own arguments."""
@@ -96,9 +73,44 @@ class Group:
 
     def close(self) -> None:
         self._made.clear()
+        self._row_type = None
         with ExitStack() as stack:
             while self._players:
                 stack.callback(self._players.pop().close)
+
+    def _advance(self, actions: Array) -> Outcome:
+        if self._row_type is None:
+            raise UsageError("The envs have not started; call reset before step")
+        players, count = self._players, len(self._players)
+        obs = np.empty(count, self._row_type)
+        reward, terminated, truncated = np.empty(count, np.float32), np.zeros(count, bool), np.zeros(count, bool)
+        episodes, any_over, index, info = {}, False, 0, {}
+        self._steps += 1
+        try:
+            for index, player in enumerate(players):
+                obs[index], reward[index], terminates, truncates, over = player.step(actions[index])
+                if over:
+                    terminated[index], truncated[index], any_over = terminates, truncates, True
+                    if not player.between_lives:
+                        episodes[self._first + index] = player.episode()
+            if any_over or self._options.info_keys:
+                info = read_infos([player.info for player in players], self._options.info_keys, any_over)
+        except (Exception, SystemExit) as error:
+            self._fail(index, error)
+        ended = terminated | truncated if any_over else self._none_over
+        return obs, reward, terminated, truncated, ended, episodes, info
+
+    def _restart(self, over: Array, obs: Array) -> Array:
+        obs = obs.copy()
+        for index in over.nonzero()[0].tolist():
+            try:
+                obs[index] = self._players[index].reset()
+            except (Exception, SystemExit) as error:
+                self._fail(index, error)
+        return obs
+
+    def _new_player(self, factory: EnvFactory, index: int) -> Player:
+        return Player(factory, self._options)
 
     def _make(self, count: int) -> None:
         for index in range(len(self._players), count):
@@ -129,6 +141,14 @@ class Group:
                 raise UsageError(misfit.report(self._name(index), 0)) from None
             except (Exception, SystemExit) as error:
                 raise self._blame(index, error) from error
+
+    def _fail(self, index: int, error: Exception | SystemExit) -> NoReturn:
+        """Raise an error from a step as one that names the env."""
+        if isinstance(error, UsageError):
+            raise error
+        if isinstance(error, Misfit):
+            raise RunError(error.report(self._name(index), self._steps)) from None
+        raise self._blame(index, error) from error
 
     def _blame(self, index: int, error: Exception | SystemExit) -> BaseException:
         if isinstance(error, SystemExit):

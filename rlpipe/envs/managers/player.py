@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -11,12 +11,11 @@ import numpy as np
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.attributes import Request, mask_owner, owner_of
-from rlpipe.envs.episode import Episode, EpisodeWithInfo
+from rlpipe.envs.episode import Episode
+from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import running_statistics
-from rlpipe.envs.teams.description import TeamDescription
-from rlpipe.envs.teams.parallel import TeamEnv
 from rlpipe.utils.errors import UsageError
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
@@ -38,12 +37,10 @@ class Score:
 class Player:
     """Steps and resets one env, and records the current episode's actions so that a resume can replay them."""
 
-    def __init__(self, factory: EnvFactory) -> None:
+    def __init__(self, factory: EnvFactory, options: EnvOptions) -> None:
         env = factory()
-        adapter = env if isinstance(env, EnvAdapter) else EnvAdapter(env)
-        self.env, self.close = adapter.env, adapter.close
-        self._team = self.env.unwrapped if isinstance(self.env.unwrapped, TeamEnv) else None
-        self.identity = id(self._team.env if self._team else self.env.unwrapped)
+        self._adapter = adapter = env if isinstance(env, EnvAdapter) else EnvAdapter(env, obs_keys=options.obs_keys)
+        self.env, self.close, self.identity, self._options = adapter.env, adapter.close, adapter.identity, options
         self.adopt(adapter.description)
         game = getattr(self.env.unwrapped, "game", None)
         self._game = game if isinstance(game, Score) else None
@@ -51,28 +48,27 @@ class Player:
         self._origin: int | Mapping[str, Any] = 0  # the last full reset's seed, or the RNG state before it
         self._actions: list[Any] = []
         self._has_reset = False
-        self._changes = 0  # the number of the last that it has made
+        self._changes = 0  # the number of the last attribute change that it has made
         self.info: Mapping[str, Any] = {}
         """The `info` of the last `step` or `reset`."""
 
-    def probe(self, reads_mask_method: bool, reads_state: bool = False) -> EnvDescription:
+    def probe(self) -> EnvDescription:
         """Return the env's full description. This may reset the env, to see whether its info has an action mask."""
-        if isinstance(team := self.description, TeamDescription):
-            return TeamDescription(team.title, team.groups, team.state_space, reads_state)
-        may_mask = self._game is None and self.description.may_have_mask_in_info
-        masked = may_mask and masks.KEY in self._checked(self.env.reset(seed=0))[1]
-        by_method = may_mask and not masked and reads_mask_method and mask_owner(self.env) is not None
-        found = replace(self.description, mask_in_info=masked or by_method)
-        found.mask_from_method = by_method
+        options = self._options
+        found = self.description.variant(options.obs_keys, options.channel_axis, options.state)
+        if self._game is None and found.may_have_mask_in_info:
+            in_info = masks.KEY in self._checked(self.env.reset(seed=0))[1]
+            found.mask_from_method = not in_info and options.mask_method and mask_owner(self.env) is not None
+            found.mask_in_info = in_info or found.mask_from_method
         found.running_statistics = running_statistics(self.env)
         return found
 
     def adopt(self, description: EnvDescription) -> None:
+        """Use the description that `probe` found, in this env or in another of its manager."""
         self.description = description
+        self._adapter.adopt(description)
         self._shape, self._dtype = description.raw_space.shape, description.raw_space.dtype  # None if it has parts
-        if self._team and isinstance(description, TeamDescription):
-            self._team.team = description
-        self._plain_action = bool(self._team) or not records.is_composite(description.action_space)
+        self._plain_action = not records.is_composite(description.action_space)
         self._box_action = isinstance(description.action_space, gymnasium.spaces.Box)
         self._mask_owner = owner_of(self.env, masks.METHOD) if description.mask_from_method else None
 
@@ -102,11 +98,11 @@ class Player:
         return obs if self._is_plain(obs, self.info) else self._record(obs, False, False)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, bool]:
-        """Step once. If the last item is true, the caller copies the observation and calls `finished`, then `reset`."""
+        """Step once. If the last item is true, the caller copies the observation and then calls `reset`."""
         if len(self._actions) <= MAX_HISTORY:
             self._actions.append(action.copy() if type(action) is np.ndarray else action)  # the env may mutate it
         if not self._plain_action or (self._box_action and type(action) is not np.ndarray):
-            action = records.unpack(self.description.action_space, action)
+            action = self.description.unpack_action(action)
         obs, reward, terminated, truncated, self.info = self.env.step(action)
         if type(reward) is not float:
             reward = float(np.asarray(reward).item())
@@ -120,11 +116,11 @@ class Player:
     def keys_of_info(self) -> list[str]:
         return list(map(str, self.info or ()))
 
-    def finished(self) -> Episode | None:
-        """Return the episode that has just ended, or None if only a life was lost and the game continues."""
+    def episode(self) -> Episode:
+        """Return the episode that is under way or has just ended. Where lives are episodes, that is the whole game."""
         if self._game is None:
-            return EpisodeWithInfo.of(self._score, self._length, self._team.returns_by_agent if self._team else {})
-        return None if self._game.goes_on else Episode(self._game.total, self._game.length)
+            return Episode(self._score, self._length, self._adapter.episode_info())
+        return Episode(self._game.total, self._game.length, {})
 
     def history(self) -> dict[str, Any] | None:
         """Return what `replay` needs to restore this episode, or None if it is longer than `MAX_HISTORY` steps."""

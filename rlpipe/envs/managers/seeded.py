@@ -16,12 +16,12 @@ class SeededGroup(Group):
 
     _made_unseeded = False
 
-    def reset(self, seeds: Sequence[int], info_keys: Sequence[str], changes: Sequence[Request]) -> Any:
+    def reset(self, seeds: Sequence[int], changes: Sequence[Request]) -> Any:
         if self._made_unseeded:
             self.close()
             self._made_unseeded = False
         seed_global_generators(seeds[0])
-        return super().reset(seeds, info_keys, changes)
+        return super().reset(seeds, changes)
 
     def ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         answers = super().ask(method, arguments)

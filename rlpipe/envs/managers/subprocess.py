@@ -5,7 +5,6 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -13,11 +12,12 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
-from rlpipe.envs.infos import Columns, join_columns
-from rlpipe.envs.managers.base import EnvManager, EnvsRestarted, Step, join_steps
+from rlpipe.envs.managers.base import SEED_BITS, EnvManager
 from rlpipe.envs.managers.group import check_factories
 from rlpipe.envs.managers.player import EnvFactory
 from rlpipe.envs.managers.process import WorkerProcess, end_all
+from rlpipe.envs.managers.step import EnvsRestarted, Step, join_steps
+from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.settings import ManagerSettings
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
@@ -39,32 +39,27 @@ class SubprocessEnvManager(EnvManager):
     the workers with cloudpickle, so lambdas work.
     """
 
-    def __init__(self, env_fn: Sequence[EnvFactory], cfg: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        env_fn: Sequence[EnvFactory],
+        cfg: ManagerSettings | Mapping[str, Any] | None = None,
+        *,
+        options: EnvOptions | None = None,
+    ) -> None:
         if os.name != "posix":
             raise UsageError("Subprocess envs need Linux or macOS; set env.manager.type to base or vector")
         self._factories = check_factories(env_fn)
         self.settings = ManagerSettings.parse(cfg, "env.manager")
-        self.num_envs = len(env_fn)
+        super().__init__(len(env_fn), options)
         count = min(self.num_envs, self.settings.workers or usable_cores())
         self.spare_cores = max(0, usable_cores() - count)
         self._shares = [Share(*edges) for edges in pairwise(self.num_envs * i // count for i in range(count + 1))]
         self._workers: dict[Share, WorkerProcess] = {}
         self._seeds: Sequence[int] = ()
         self._obs: dict[Share, Any] = {}  # each worker's current observations
-        self._stepped: dict[
-            Share, tuple[Step, Columns]
-        ] = {}  # finished steps, held until restarted envs have stepped too
+        self._stepped: dict[Share, Step] = {}  # finished steps, held until restarted envs have stepped too
         self._restarts = 0
         weakref.finalize(self, _end, self._workers, _GRACE)
-
-    @cached_property
-    def description(self) -> EnvDescription:
-        with self._closing_on_failure():
-            self._start(self._shares[:1], None)
-            worker = self._workers[self._shares[0]]
-            worker.request("describe", self.reads_mask_method, self.reads_state)
-            description: EnvDescription = worker.reply(self.settings.reset_timeout, "reset_timeout")
-            return description
 
     def ask_players(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
         given = arguments or [()] * self.num_envs
@@ -79,7 +74,15 @@ class SubprocessEnvManager(EnvManager):
         self._obs, self._stepped = {}, {}
         _end(self._workers, _GRACE)
 
-    def _reset(self, seeds: Sequence[int]) -> Any:
+    def _describe(self) -> EnvDescription:
+        with self._closing_on_failure():
+            self._start(self._shares[:1], None)
+            worker = self._workers[self._shares[0]]
+            worker.request("describe")
+            description: EnvDescription = worker.reply(self.settings.reset_timeout, "reset_timeout")
+            return description
+
+    def _reset(self, seeds: Sequence[int], tensors: bool) -> Any:
         self._seeds, self._stepped = list(seeds), {}
         with self._closing_on_failure():
             self._restart(self._reset_shares(self._shares, self._seeds))
@@ -97,9 +100,8 @@ class SubprocessEnvManager(EnvManager):
             obs = self._encode(np.concatenate([self._obs[share] for share in self._shares]))
             self._tally.clear(restarted := [index for share in failures for index in share])
             raise EnvsRestarted(restarted, obs)
-        parts, columns = zip(*(self._stepped.pop(share) for share in self._shares), strict=True)
+        parts = [self._stepped.pop(share) for share in self._shares]
         self._obs = {share: step.obs for share, step in zip(self._shares, parts, strict=True)}
-        self._columns = join_columns(columns, list(map(len, self._shares))) if any(columns) else {}
         return join_steps(parts)
 
     def _exchange(
@@ -125,8 +127,7 @@ class SubprocessEnvManager(EnvManager):
 
     def _reset_shares(self, shares: list[Share], seeds: Sequence[int]) -> dict[Share, RunError]:
         self._start(shares, self.description)
-        setup = list(self.info_keys), self.changes.requests
-        obs, failures = self._exchange(shares, "reset", lambda share: (_part(seeds, share), *setup))
+        obs, failures = self._exchange(shares, "reset", lambda share: (_part(seeds, share), self.changes.requests))
         self._obs.update(obs)
         return failures
 
@@ -138,7 +139,7 @@ class SubprocessEnvManager(EnvManager):
                 log.warning("Restarting the worker of envs %d to %d. %s", share[0], share[-1], error)
                 self._workers.pop(share).end(_GRACE_AFTER_FAILURE)
             sequences = [seed_sequence(seed, "restart", self._restarts) for seed in self._seeds]
-            seeds = [integer_seeds(sequence, 1, self.seed_bits)[0] for sequence in sequences]
+            seeds = [integer_seeds(sequence, 1, SEED_BITS)[0] for sequence in sequences]
             failures = self._reset_shares(list(failures), seeds)
 
     def _start(self, shares: list[Share], description: EnvDescription | None) -> None:
@@ -148,7 +149,7 @@ class SubprocessEnvManager(EnvManager):
         for share in absent:
             self._workers[share] = WorkerProcess(share)
         for share in absent:
-            self._workers[share].request("open", _part(factories, share), specs, share[0], description)
+            self._workers[share].request("open", _part(factories, share), specs, self.options, share[0], description)
         for share in absent:
             self._workers[share].reply(self.settings.reset_timeout, "reset_timeout")
 

@@ -1,37 +1,42 @@
 """The env manager for native Gymnasium vector envs."""
 
-import logging
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from rlpipe.data.batch import to_arrays
 from rlpipe.envs.attributes import Request
 from rlpipe.envs.episode import Episode, episodes_of
 from rlpipe.envs.guards import exit_error, no_exit
-from rlpipe.envs.infos import join_columns
-from rlpipe.envs.managers.autoreset import Driver, Vector, driver_for
-from rlpipe.envs.managers.base import EnvManager, Step, join_steps
-from rlpipe.envs.managers.tensors import TensorDriver
+from rlpipe.envs.infos import Columns
+from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.managers.driver import Driver, Vector, driver_for
+from rlpipe.envs.managers.formats import DeviceFormat
+from rlpipe.envs.managers.step import Step
+from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import RunError, UsageError
 
-log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+class _Unfetched(NamedTuple):
+    """What a step on a device leaves there for `fetch_episodes`. Each tensor has an entry for each env."""
+
+    over: Any
+    scores: Any
+    lengths: Any
+    faulty: Any
+    info: Columns
 
 
 class VectorEnvManager(EnvManager):
     """Drives a `gymnasium.vector.VectorEnv`, in any autoreset mode. `env_fn(n)` makes one that holds `n` envs.
 
     `clip_rewards` clips the learner's rewards to their sign; reported episode returns stay unclipped.
-    `obs_keys` are the parts of a Dict that the policy sees.
     """
 
     def __init__(
@@ -40,137 +45,151 @@ class VectorEnvManager(EnvManager):
         num_envs: int,
         *,
         clip_rewards: bool = False,
-        obs_keys: Sequence[str] | None = None,
+        options: EnvOptions | None = None,
     ) -> None:
         if not callable(env_fn) or not isinstance(num_envs, int) or num_envs < 1:
             raise UsageError(
                 "Expected a function from a count to a vector env, and a positive num_envs, as in "
                 "VectorEnvManager(lambda n: gymnasium.make_vec('CartPole-v1', n), 8)"
             )
-        self._env_fn, self.num_envs, self._clip_rewards = env_fn, num_envs, clip_rewards
-        self._obs_keys = obs_keys
-        self._drivers: list[Driver] = []
-        self._started: list[tuple[Any, dict[str, Any]]] = []
-        self._on_device: TensorDriver | None = None
-        self._scores, self._lengths = np.zeros(num_envs), np.zeros(num_envs, int)
-
-    @cached_property
-    def description(self) -> EnvDescription:
-        self._start()
-        with no_exit("The vector env"):
-            return self._drivers[0].description
-
-    def close(self) -> None:
-        self._on_device = self.valid = None
-        with no_exit("While closing, the vector env"), ExitStack() as stack:
-            while self._drivers:
-                stack.callback(self._drivers.pop().env.close)
-
-    def reset(self, seeds: Sequence[int]) -> Any:
-        self._start()
-        if not (self._drivers[0].keeps_in_step or self.may_mark_rows):
-            self._split()
-        self._on_device, self.valid = None, None
-        self._begin()
-        self._make_changes()
-        for driver in self._drivers:
-            driver.info_keys = list(self.info_keys)
-        self._started = self._drive(lambda driver, part: driver.start(part), seeds, 0)
-        if not (self.may_give_tensors and self.may_mark_rows and self._drivers[0].tensor is not None):
-            return super().reset(seeds)
-        arguments = *self._started[0], self._clip_rewards, self._tally
-        [self._on_device] = self._drive(lambda driver, _: TensorDriver(driver, *arguments), seeds, 0)
-        return self._on_device.obs
+        super().__init__(num_envs, options)
+        self._env_fn, self._clip_rewards = env_fn, clip_rewards
+        self._driver: Driver | None = None
+        self._device: DeviceFormat | None = None
+        self._unfetched: list[_Unfetched] = []
 
     def step(self, actions: Array) -> Step:
-        if (on_device := self._on_device) is None:
+        if self._device is None:
             return super().step(actions)
+        step, over, scores, lengths = self._counted_step(actions)
         self._steps += 1
-        [step] = self._drive(lambda _, part: on_device.step(part), actions, self._steps)
-        self.valid, self._columns = on_device.valid, on_device.columns
-        return step
+        obs, faulty = self._device.encode(step.obs)
+        next_obs, final_is_faulty = self._device.encode(step.next_obs, step.terminated)
+        reward: Any = step.reward
+        faulty = ~reward.isfinite() | faulty | final_is_faulty
+        self._unfetched.append(_Unfetched(over, scores, lengths, faulty, step.info))
+        reward = reward.sign() if self._clip_rewards else reward
+        info = {key: step.info[key] for key in self.options.info_keys}
+        return step._replace(next_obs=next_obs, reward=reward, obs=obs, info=info)
 
-    def catch_up(self) -> list[Episode]:
-        return self._on_device.catch_up() if self._on_device else []
+    def fetch_episodes(self) -> list[Episode]:
+        steps, self._unfetched = self._unfetched, []
+        if not steps:
+            return []
+        *tensors, infos = zip(*steps, strict=True)
+        over, scores, lengths, faulty = map(sys.modules["torch"].stack, tensors)
+        if faulty.any():
+            step, index = np.argwhere(to_arrays(faulty))[0]
+            raise self._fault(index, self._steps - len(steps) + step + 1)
+        episodes = episodes_of(scores[over], lengths[over])
+        if episodes:
+            self._opened().warn_of_guesses()
+        if not any(infos):
+            return episodes
+        remaining, with_info = iter(episodes), list[Episode]()
+        for ended, info in zip(to_arrays(over), infos, strict=True):
+            by_env = {index: next(remaining) for index in np.flatnonzero(ended).tolist()}
+            with_info += self._tally.add({key: to_arrays(each) for key, each in info.items()}, by_env).values()
+        return with_info
 
-    def _reset(self, seeds: Sequence[int]) -> Any:
-        self._scores[:] = self._lengths[:] = 0
-        started = iter(self._started)
-        return np.concatenate(self._drive(lambda driver, _: driver.first_rows(*next(started)), seeds, 0))
+    def close(self) -> None:
+        driver, self._driver, self._device = self._driver, None, None
+        if driver:
+            with no_exit("While closing, the vector env"):
+                driver.env.close()
+
+    def _describe(self) -> EnvDescription:
+        driver = self._opened()
+        with no_exit("The vector env"):
+            return driver.description
+
+    def _reset(self, seeds: Sequence[int], tensors: bool) -> Any:
+        self._make_changes()
+        driver = self._opened()
+        try:
+            rows = driver.reset(seeds, tensors)
+        except (Exception, SystemExit) as error:
+            self._fail(error, 0)
+        self._device = driver.format if isinstance(driver.format, DeviceFormat) else None
+        self._unfetched = []
+        self._lengths = driver.over * 0
+        self._scores = self._lengths.double() if self._device else self._lengths.astype(float)
+        return rows
 
     def _step(self, actions: Array) -> Step:
-        if not self._drivers:
-            raise UsageError("The envs have not started; call reset before step")
-        results = self._drive(lambda driver, part: driver.step(part), actions, self._steps + 1)
-        step, over = join_steps([step for step, _ in results]), np.concatenate([over for _, over in results])
-        self.valid = self._drivers[0].valid
-        self._columns = join_columns([x.columns for x in self._drivers], [x.env.num_envs for x in self._drivers])
-        self._scores += step.reward
-        self._lengths += 1 if self.valid is None else self.valid
-        ended = np.flatnonzero(over)
-        episodes = dict(zip(ended.tolist(), episodes_of(self._scores[ended], self._lengths[ended]), strict=True))
-        self._scores[ended] = self._lengths[ended] = 0
+        step, over, scores, lengths = self._counted_step(actions)
+        ended = over.nonzero()[0]
+        if len(ended):
+            step.episodes.update(zip(ended.tolist(), episodes_of(scores[ended], lengths[ended]), strict=True))
+            self._opened().warn_of_guesses()
         reward = np.sign(step.reward) if self._clip_rewards else step.reward
-        return step._replace(reward=reward.astype(np.float32), episodes=episodes)
+        return step._replace(reward=reward.astype(np.float32))
+
+    def _counted_step(self, actions: Any) -> tuple[Step, Any, Any, Any]:
+        """Step the envs. Also return which episodes ended, and each episode's score and length with this step."""
+        driver = self._driver
+        if driver is None or not driver.has_started:
+            raise UsageError("The envs have not started; call reset before step")
+        try:
+            step = driver.step(actions)
+        except (Exception, SystemExit) as error:
+            self._fail(error, self._steps + 1)
+        scores, lengths = self._scores + step.reward, self._lengths + (1 if step.valid is None else step.valid)
+        goes_on = ~driver.over
+        self._scores, self._lengths = scores * goes_on, lengths * goes_on
+        return step, driver.over, scores, lengths
+
+    def _encode(self, rows: Any, terminated: Array | None = None) -> Any:
+        if self._device is None:
+            return super()._encode(rows, terminated)
+        obs, faulty = self._device.encode(rows)
+        if len(indices := np.flatnonzero(to_arrays(faulty))):
+            raise self._fault(indices[0], 0)
+        return obs
+
+    def _running_episode(self, index: int) -> Episode:
+        return Episode(float(self._scores[index]), int(self._lengths[index]), {})
 
     def _serve(self, request: Request) -> list[Any]:
-        self._start()
-        return self._answers(request, self._drivers)
+        with no_exit(f"The vector env of {self.description.name}"):
+            return self._opened().serve(request)
 
     def _make_changes(self) -> None:
-        self._start()
         for change in self.changes.requests:
-            self._answers(change, [driver for driver in self._drivers if driver.changes < change.number])
+            if change.number > self._opened().changes:
+                self._serve(change)
 
-    def _answers(self, request: Request, drivers: list[Driver]) -> list[Any]:
-        if len(self._drivers) > 1:  # each has one env
-            drivers = [driver for driver in drivers if request.is_for(self._drivers.index(driver))]
-            request = replace(request, indices=None)
-        with no_exit(f"The vector env of {self.description.name}"):
-            return [answer for driver in drivers for answer in driver.serve(request)]
+    def _opened(self) -> Driver:
+        if self._driver is None:
+            with no_exit("While being made, the vector env"):
+                env = self._env_fn(count := self.num_envs)
+            if not isinstance(env, VectorEnv) or env.num_envs != count:
+                raise UsageError(
+                    f"env_fn({count}) must return a gymnasium.vector.VectorEnv of {count} envs, not {env!r}"
+                )
+            self._driver = driver_for(env, self.options)
+        return self._driver
 
-    def _drive(self, call: Callable[[Driver, Any], T], values: Any, step: int) -> list[T]:
-        """Call each driver with its envs' share of `values`, and name the env in any failure."""
-        name, is_split = self.description.name, len(self._drivers) > 1
-        results: list[T] = []
-        try:
-            for index, driver in enumerate(self._drivers):
-                results.append(call(driver, values[index : index + 1] if is_split else values))
-        except UsageError:
-            raise
-        except Misfit as misfit:
-            row = len(results) if is_split else misfit.row
-            who = f"The vector env of {name}" if row is None else f"Env {row} of {name}"
-            raise (RunError if step else UsageError)(misfit.report(who, step)) from None
-        except (EOFError, ConnectionError) as error:
-            self._drivers[len(results)].kill_workers()
+    def _fault(self, index: int, step: int) -> RunError:
+        return RunError(
+            f"Env {index} of {self.description.name}, by step {step}, returned NaN, infinity, a value outside a "
+            "discrete space or a mask that allows nothing; set policy.storage to host to see the value"
+        )
+
+    def _fail(self, error: Exception | SystemExit, step: int) -> NoReturn:
+        """Raise an error from the vector env as one that says where it happened."""
+        who = f"The vector env of {self.description.name}"
+        if isinstance(error, UsageError):
+            raise error
+        if isinstance(error, Misfit):
+            who = who if error.row is None else f"Env {error.row} of {self.description.name}"
+            raise (RunError if step else UsageError)(error.report(who, step)) from None
+        if isinstance(error, SystemExit):
+            raise exit_error(who, error) from error
+        if isinstance(error, EOFError | ConnectionError):
+            self._opened().kill_workers()
             raise RunError(
-                f"The vector env of {name}, at step {step}, lost a worker or a connection: {error!r}. "
+                f"{who}, at step {step}, lost a worker or a connection: {error!r}. "
                 "An env may have crashed or called sys.exit; set env.manager.type to base to debug it in this process."
             ) from error
-        except SystemExit as request:
-            raise exit_error(f"The vector env of {name}", request) from request
-        except Exception as error:
-            raise RunError(f"The vector env of {name}, at step {step}, raised {error!r}") from error
-        return results
-
-    def _start(self) -> None:
-        if not self._drivers:
-            self._add(self.num_envs)
-
-    def _split(self) -> None:
-        log.warning(
-            "%s cannot reset one env without stepping the others, so each env gets a vector env of its own. "
-            "To step them together, set may_mark_rows on the manager, and skip the rows that are not valid.",
-            type(self._drivers[0].env).__name__,
-        )
-        self.close()
-        for _ in range(self.num_envs):
-            self._add(1)
-
-    def _add(self, count: int) -> None:
-        with no_exit("While being made, the vector env"):
-            env = self._env_fn(count)
-        if not isinstance(env, VectorEnv) or env.num_envs != count:
-            raise UsageError(f"env_fn({count}) must return a gymnasium.vector.VectorEnv of {count} envs, not {env!r}")
-        self._drivers.append(driver_for(env, self._obs_keys, self.reads_mask_method))
+        raise RunError(f"{who}, at step {step}, raised {error!r}") from error

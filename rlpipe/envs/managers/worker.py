@@ -18,9 +18,9 @@ from typing import Any
 import gymnasium
 
 from rlpipe.envs.managers.channel import Channel
-from rlpipe.envs.managers.group import Group
 from rlpipe.envs.managers.player import EnvFactory, Player
 from rlpipe.envs.managers.seeded import SeededGroup
+from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.utils.errors import RunError, UsageError
 
@@ -28,10 +28,10 @@ from rlpipe.utils.errors import RunError, UsageError
 class _TrackedPlayer(Player):
     """Records its index before each call to the env, so that the manager can name the env that crashed or hung."""
 
-    def __init__(self, channel: Channel, factory: EnvFactory, index: int) -> None:
+    def __init__(self, channel: Channel, factory: EnvFactory, options: EnvOptions, index: int) -> None:
         self._channel, self._index = channel, index
         channel.busy_env = index
-        super().__init__(factory)
+        super().__init__(factory, options)
 
     def reset(self, seed: int | None = None) -> Any:
         self._channel.busy_env = self._index
@@ -56,15 +56,25 @@ def _make_env(pickled: bytes, specs: dict[str, bytes]) -> Any:
     return factory()
 
 
-def _open(
-    channel: Channel, factories: list[bytes], specs: dict[str, bytes], first: int, description: EnvDescription | None
-) -> Group:
-    makers = [partial(_make_env, factory, specs) for factory in factories]
-    return SeededGroup(makers, first, description, partial(_TrackedPlayer, channel))
+class _WorkerGroup(SeededGroup):
+    def __init__(
+        self,
+        channel: Channel,
+        factories: list[bytes],
+        specs: dict[str, bytes],
+        options: EnvOptions,
+        first: int,
+        description: EnvDescription | None,
+    ) -> None:
+        super().__init__([partial(_make_env, factory, specs) for factory in factories], options, first, description)
+        self._channel = channel
+
+    def _new_player(self, factory: EnvFactory, index: int) -> Player:
+        return _TrackedPlayer(self._channel, factory, self._options, index)
 
 
 def _serve(channel: Channel) -> None:
-    group = _open(channel, *channel.receive()[1])
+    group = _WorkerGroup(channel, *channel.receive()[1])
     with closing(group):
         channel.send((None, None))
         while True:

@@ -69,8 +69,9 @@ def describe_dataset(dataset: Dataset, settings: EnvSettings) -> EnvDescription:
 
 
 def _check_counts(dataset: Dataset, path: str, space: Space) -> None:
-    for _, key, part in parts(space) if is_composite(space) else ():
-        _check_counts(dataset, f"{path}/{key}", part)
+    if is_composite(space):
+        for _, key, part in parts(space):
+            _check_counts(dataset, f"{path}/{key}", part)
     if (count := np.max(getattr(space, "nvec", getattr(space, "n", 0)))) > _MOST_CATEGORIES:
         raise UsageError(
             f"The column {path} of the dataset {dataset.name} holds integers, which would be {count:,} categories; "
@@ -90,8 +91,8 @@ def _infer(dataset: Dataset, first: Columns, path: str) -> Space:
             return spaces.Box(0, 255, shape, np.uint8)
         if shape or dtype.kind == "f":
             return spaces.Box(-np.inf, np.inf, shape, np.float32)
-        following = [f"next_{path}"] * (f"next_{path}" in first)
-        lows, highs, _ = zip(*(_extent(dataset, each) for each in (path, *following)), strict=True)
+        extents = [_extent(dataset, each) for each in (path, f"next_{path}") if each in first]
+        lows, highs, _ = zip(*extents, strict=True)
         return spaces.Discrete(int(max(highs) - min(0, *lows)) + 1, start=int(min(0, *lows)))
     low, high, is_whole = _extent(dataset, path)
     if is_whole and (dtype.kind != "f" or (low.size == 1 and low.min() >= 0)):

@@ -36,13 +36,13 @@ class ActionCodec:
         discrete: ActionKind = "discrete" if len(self.choices) == 1 else "multi_discrete"
         continuous: ActionKind = "hybrid" if self.choices else "continuous"
         self.kind: str = continuous if self.dimensions else discrete
-        sizes = [*self.choices, *[self.dimensions] * bool(self.dimensions)]
+        sizes = [*self.choices, self.dimensions] if self.dimensions else list(self.choices)
         self.size: int | list[int] = sizes[0] if len(sizes) == 1 else sizes
         """A model's `action_shape`: the number of options in each choice, then the number of continuous dimensions."""
 
     def decode(self, actions: Array) -> Array:
         """Convert a batch of network actions to valid env actions, as rows of the space's `record_type`."""
-        if self.kind == "discrete" and type(self._space) is spaces.Discrete:
+        if type(self._space) is spaces.Discrete:
             return (actions + self._space.start if self._space.start else actions).astype(self._space.dtype, copy=False)
         return pack_batch(self._space, self.values(actions), len(actions))
 

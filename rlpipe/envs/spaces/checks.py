@@ -75,7 +75,7 @@ class ValueCheck:
     def __call__(self, rows: Array, terminal: Array | None = None) -> None:
         """Raise `Misfit`. A `terminal` row may lie outside a discrete space, since no action or target uses it."""
         for fields, part, space in self._floats:
-            values = _select(rows, fields)
+            values = _select(rows, fields) if fields else rows
             if np.count_nonzero(np.isfinite(values)) < values.size:
                 row = int(np.argwhere(~np.isfinite(values))[0, 0])
                 raise Misfit(f"is NaN or infinite: {_brief(values[row])}", space, part, row)
@@ -87,11 +87,13 @@ class ValueCheck:
                     if terminal is None or not terminal[row]:
                         raise Misfit(f"is {_brief(values[row])}", space, part, row)
 
-    def flags(self, rows: Any, like: Callable[[Any], Any]) -> Any:
-        """For tensors, which rows are faulty, or False if none can be. `like` puts a constant on their device."""
+    def flags(self, rows: Any, like: Callable[[Any], Any], terminal: Any = None) -> Any:
+        """For tensors, which rows a call would refuse, or False if none can be. `like` uploads a constant."""
         faults = [~_select(rows, fields).isfinite() for fields, _, _ in self._floats]
         for fields, _, _, low, high in self._discrete:
-            faults.append((_select(rows, fields) < like(low)) | (_select(rows, fields) > like(high)))
+            values = _select(rows, fields)
+            outside = ((values < like(low)) | (values > like(high))).reshape(len(values), -1)
+            faults.append(outside if terminal is None else outside & ~terminal[:, None])
         return reduce(or_, [each.reshape(len(each), -1).any(1) for each in faults], False)
 
 

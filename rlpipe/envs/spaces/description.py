@@ -1,8 +1,7 @@
 """`EnvDescription`: an env's id, spaces and codecs, in a form that a weights file can hold."""
 
-import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +12,10 @@ from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.actions import ActionCodec
 from rlpipe.envs.spaces.checks import ValueCheck, check_form
-from rlpipe.envs.spaces.observations import ChannelAxis, ObservationCodec, in_order, observation_codec
+from rlpipe.envs.spaces.observations import ChannelAxis, ObservationCodec, in_order, observation_codec, with_keys
 from rlpipe.envs.spaces.records import Array, Space
 from rlpipe.envs.spaces.serialization import space_from_json, space_to_json
 from rlpipe.utils.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -42,6 +39,8 @@ class EnvDescription:
 
     streams = 1
     """The rows that a policy acts on for each env: one for each agent."""
+    multi_agent = False
+    """Whether the env takes and gives values by agent."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = tuple(getattr(self, each.name) for each in fields(self) if each.init)
@@ -53,6 +52,15 @@ class EnvDescription:
         """The env's id, or "the env" if it has none, for messages."""
         return self.env_id or "the env"
 
+    @property
+    def episode_keys(self) -> list[str]:
+        """The keys that the env itself adds to each episode's `info`, such as each agent's return."""
+        return []
+
+    def variant(self, obs_keys: Sequence[str] | None, channel_axis: ChannelAxis, state: bool) -> "EnvDescription":
+        """A copy that reads the env as these fields of `EnvOptions` say."""
+        return replace(self, observation_space=with_keys(self.observation_space, obs_keys), channel_axis=channel_axis)
+
     @cached_property
     def observations(self) -> ObservationCodec:
         return observation_codec(self.observation_space, self.channel_axis)
@@ -60,27 +68,6 @@ class EnvDescription:
     def set_channel_axis(self, axis: ChannelAxis) -> None:
         self.channel_axis = axis
         vars(self).pop("observations", None)
-
-    def settle_channel_axis(self, axis: ChannelAxis, check: Callable[["EnvDescription"], None]) -> ChannelAxis:
-        """Set the channel axis, run `check` and return the axis. If `auto` fails the check, try `shorter`."""
-        self.set_channel_axis(axis)
-        try:
-            check(self)
-        except UsageError as error:
-            shape = self.observations.shape
-            self.set_channel_axis("shorter")
-            if axis != "auto" or self.observations.shape == shape:
-                raise
-            try:
-                check(self)
-            except UsageError:
-                raise error from None
-            log.warning(
-                "The model takes observations of %s as (channels, height, width) = %s, where %s is more likely; "
-                "set env.channel_axis to first or last",
-                *(self.name, self.observations.shape, shape),
-            )
-        return self.channel_axis
 
     @cached_property
     def actions(self) -> ActionCodec:
@@ -117,6 +104,57 @@ class EnvDescription:
             raise UsageError(f'{self.name} offers info["{masks.KEY}"], but this info lacks it; pass it at every step')
         mask = masks.flat_mask(info[masks.KEY], self.actions) if masks.KEY in info else True
         return records.pack(self.observation_space, observation), mask
+
+    def unpack_action(self, record: Any) -> Any:
+        """Convert a row of what `actions.decode` returns to the value that the env takes."""
+        return records.unpack(self.action_space, record)
+
+    def outcomes(self, rows: Array, *by_env: Any) -> Sequence[Any]:
+        """A step's `reward`, `terminated`, `truncated` and `valid` by stream, from its `next_obs` and those by env."""
+        return by_env
+
+    def served_record(self, observation: Any, info: Mapping[Any, Any] | None, caller: str) -> Any:
+        """Check one observation that a user passed to a trained policy's method `caller`, and `record` it."""
+        if not records.fits(self.observation_space, observation):
+            needed = "a list of observations" if caller == "act_batch" else "one observation"
+            found = f"a {type(observation).__name__} of {records.outline(observation)}"
+            raise UsageError(f"{caller}() takes {needed} from {self.observation_space}, but got {found}")
+        if not self.mask_in_info:
+            return self.record(observation, {})
+        if self.mask_from_method and masks.KEY not in (info or {}):
+            raise UsageError(
+                "This policy was trained with the env's action_masks(), and would act illegally without; "
+                'call act(observation, {"action_mask": env.action_masks()})'
+            )
+        if info is None:
+            raise UsageError(f"{self.name} says in its info which actions are legal; call act(observation, info)")
+        return self.record(observation, info)
+
+    def served_action(self, record: Any, observation: Any) -> Any:
+        """The action that a trained policy returns for `observation`, from its decoded row."""
+        return self.unpack_action(record)
+
+    def served_outputs(self, outputs: dict[str, Any], observation: Any) -> dict[Any, Any]:
+        """What a trained policy's `inspect` returns for `observation`, from the algorithm's outputs."""
+        return outputs
+
+    @property
+    def members(self) -> dict[str, "EnvDescription"]:
+        """The spaces of each stream, by the suffix that its tensors' names have in an exported graph."""
+        return {"": self}
+
+    def join_members(self, inputs: list[dict[str, Any]], torch: Any) -> Batch:
+        """For export, a policy's inputs from each member's own `inputs`. `torch` is the module."""
+        return Batch(inputs[0])
+
+    def split_members(self, action: Any) -> list[Any]:
+        """For export, each member's actions from a policy's tensor of them."""
+        return [action]
+
+    def refuse_stuck(self, encoded: Any) -> None:
+        """Refuse to serve observations whose action mask allows nothing."""
+        if len(self.stuck(encoded)):
+            raise UsageError("The action mask allows nothing; act only while an episode goes on")
 
     def refuse_unused_mask(self, observation: Any, info: Mapping[str, Any]) -> None:
         """Refuse an action mask from an env that is not `masked`, since the policy would take illegal actions."""
@@ -166,7 +204,7 @@ class EnvDescription:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvDescription":
         observations, actions = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
-        found = cls(data["env_id"], observations, actions, data["mask_in_info"], data.get("channel_axis", "shorter"))
+        found = cls(data["env_id"], observations, actions, data["mask_in_info"], data["channel_axis"])
         found.mask_from_method, found.is_inferred = data.get("mask_from_method", False), data.get("is_inferred", False)
         return found
 

@@ -43,18 +43,24 @@ class ObservationCodec(ABC):
 def with_keys(space: Space, keys: Sequence[str] | None) -> Space:
     """The parts of a Dict that `env.obs_keys` chooses, and any action mask."""
     if keys is None:
-        if isinstance(space, spaces.Dict) and (usable := [key for key in space if _is_supported(space[key])]):
-            for key in space.keys() - usable:
-                raise UsageError(
-                    f"The observation's part {key!r} is in {space[key]}, which is not supported; "
-                    f"leave it out by setting env.obs_keys to [{', '.join(map(str, usable))}]"
-                )
+        if isinstance(space, spaces.Dict):
+            _refuse_unsupported_parts(space)
         return space
     if not isinstance(space, spaces.Dict):
         raise UsageError(f"env.obs_keys chooses parts of a Dict, but observations are in {space}; remove it")
     if absent := [key for key in keys if key not in space.keys()]:  # noqa: SIM118
         raise UsageError(f"env.obs_keys names {absent[0]!r}, but the observation has {', '.join(map(str, space))}")
     return spaces.Dict([(key, part) for key, part in space.items() if key in (*keys, masks.KEY)])
+
+
+def _refuse_unsupported_parts(space: spaces.Dict) -> None:
+    """If only some parts are unsupported, say how to leave them out."""
+    usable = [key for key in space if _is_supported(space[key])]
+    if usable and (others := [key for key in space if key not in usable]):
+        raise UsageError(
+            f"The observation's part {others[0]!r} is in {space[others[0]]}, which is not supported; "
+            f"leave it out by setting env.obs_keys to [{', '.join(map(str, usable))}]"
+        )
 
 
 def _is_supported(space: Space) -> bool:

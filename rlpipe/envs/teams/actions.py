@@ -8,13 +8,11 @@ import numpy as np
 from rlpipe.envs.spaces.actions import ActionCodec
 from rlpipe.envs.spaces.records import Array, Space, record_type
 
-TEAM = "team"
-
 
 class TeamActions:
     """Stands in for `ActionCodec`. Rows come in whole teams, and are padded to the widest group's action and mask."""
 
-    kind = TEAM
+    kind = "team"
 
     def __init__(self, spaces: Sequence[Space], sizes: Sequence[int]) -> None:
         self._codecs, self._team = [ActionCodec(space) for space in spaces], sum(sizes)

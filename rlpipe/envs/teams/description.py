@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.data.batch import Batch, leaves, tree_map
+from rlpipe.envs.episode import RETURN
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
@@ -41,6 +42,8 @@ class TeamDescription(EnvDescription):
     field of its group, `group0`, `group1` and so on, with zeros in the others; and with `reads_state`, `state`.
     """
 
+    multi_agent = True
+
     def __init__(
         self, title: str, groups: Sequence[AgentGroup], state_space: Space | None, reads_state: bool = False
     ) -> None:
@@ -49,21 +52,38 @@ class TeamDescription(EnvDescription):
         self.sizes = [len(group.agents) for group in groups]
         self.streams, self.indices = len(self.agents), {agent: index for index, agent in enumerate(self.agents)}
         self._slices = [slice(*edges) for edges in pairwise(accumulate(self.sizes, initial=0))]
-        self._state = None if state_space is None else EnvDescription(None, state_space, spaces.Discrete(1))
+        axis = groups[0].env.channel_axis
+        self._state = (
+            None if state_space is None else EnvDescription(None, state_space, spaces.Discrete(1), False, axis)
+        )
         self._places = {x: (number, i) for number, group in enumerate(groups) for i, x in enumerate(group.agents)}
         self._plain = [(env.raw_space.shape, env.raw_space.dtype) for _, env in groups]
-        self._plain += [] if state_space is None else [(state_space.shape, state_space.dtype)]
+        if state_space is not None:
+            self._plain.append((state_space.shape, state_space.dtype))
         self._fields = [str(number) for number in range(len(groups))]
         observations = spaces.Dict([(str(x), env.observation_space) for agents, env in groups for x in agents])
         actions = spaces.Dict([(str(x), env.action_space) for agents, env in groups for x in agents])
-        super().__init__(None, observations, actions, channel_axis=groups[0].env.channel_axis)
+        super().__init__(None, observations, actions, channel_axis=axis)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TeamDescription, (self.title, self.groups, self.state_space, self.reads_state)
+        arguments = self.title, self.groups, self.state_space, self.reads_state
+        return TeamDescription, arguments, {"running_statistics": self.running_statistics}
 
     @property
     def name(self) -> str:
         return self.title
+
+    @property
+    def episode_keys(self) -> list[str]:
+        return [f"{RETURN}{agent}" for agent in self.agents]
+
+    @property
+    def may_have_mask_in_info(self) -> bool:
+        return False  # each group's description says that of its agents
+
+    def variant(self, obs_keys: Sequence[str] | None, channel_axis: ChannelAxis, state: bool) -> EnvDescription:
+        groups = [AgentGroup(agents, env.variant(obs_keys, channel_axis, False)) for agents, env in self.groups]
+        return TeamDescription(self.title, groups, self.state_space, state)
 
     @cached_property
     def observations(self) -> ObservationCodec:
@@ -86,7 +106,9 @@ class TeamDescription(EnvDescription):
     def record_type(self) -> np.dtype[Any]:
         fields: list[Any] = [(str(i), env.record_type, (len(agents),)) for i, (agents, env) in enumerate(self.groups)]
         fields += [(name, dtype, (self.streams,)) for name, dtype in {**OUTCOMES, "goes_on": bool}.items()]
-        return np.dtype(fields + ([("state", self._state.record_type)] if self._state and self.reads_state else []))
+        if self._state and self.reads_state:
+            fields.append(("state", self._state.record_type))
+        return np.dtype(fields)
 
     @property
     def state_shape(self) -> Any:
@@ -97,8 +119,10 @@ class TeamDescription(EnvDescription):
         return tuple(part.shape[1:] for part in in_order(state))
 
     def set_channel_axis(self, axis: ChannelAxis) -> None:
-        for each in [env for _, env in self.groups] + ([self._state] if self._state else []):
-            each.set_channel_axis(axis)
+        for _, env in self.groups:
+            env.set_channel_axis(axis)
+        if self._state:
+            self._state.set_channel_axis(axis)
         super().set_channel_axis(axis)
 
     def blank_record(self, acted: Sequence[Agent], ended: Endings, goes_on: Iterable[Agent]) -> Array:
@@ -129,7 +153,7 @@ class TeamDescription(EnvDescription):
                     raise
             columns[number][place] = obs
 
-    def unpack_actions(self, record: Any) -> dict[Agent, Any]:
+    def unpack_action(self, record: Any) -> dict[Agent, Any]:
         """What the env takes, from one of the records that `actions.decode` returns."""
         actions: dict[Agent, Any] = {}
         for name, (agents, env) in zip(self._fields, self.groups, strict=True):
@@ -152,9 +176,61 @@ class TeamDescription(EnvDescription):
     def record(self, observation: Any, info: Mapping[str, Any], ended: bool = False) -> Any:
         return observation
 
-    def outcomes(self, rows: Array) -> list[Array]:
-        """Each of `OUTCOMES`, with an entry for each stream."""
+    def outcomes(self, rows: Array, *by_env: Any) -> Sequence[Any]:
         return [rows[name].flatten() for name in OUTCOMES]
+
+    def served_record(self, observation: Any, info: Mapping[Any, Any] | None, caller: str) -> Any:
+        """Observations and infos are dicts by agent, for the agents that are to act."""
+        if not isinstance(observation, Mapping) or observation.keys() - set(self.agents):
+            found = list(observation) if isinstance(observation, Mapping) else f"a {type(observation).__name__}"
+            raise UsageError(f"{caller}() takes a dict of observations by agent, of {self.agents}, not {found}")
+        if not isinstance(info, Mapping | None):
+            raise UsageError(f"{caller}() takes a dict of infos by agent, not a {type(info).__name__}")
+        if not info and any(group.env.mask_in_info for group in self.groups):
+            raise UsageError(f"{self.name} says in its infos which actions are legal; pass those too")
+        record = self.blank_record((), {}, observation)
+        self.pack(observation, info or {}, record)
+        return record
+
+    def served_action(self, record: Any, observation: Any) -> Any:
+        actions = self.unpack_action(record)
+        return {agent: actions[agent] for agent in observation}
+
+    def served_outputs(self, outputs: dict[str, Any], observation: Any) -> dict[Any, Any]:
+        """The algorithm names each output `INDEX/name`, with the agent's index."""
+        found: dict[Agent, dict[str, Any]] = {agent: {} for agent in self.agents}
+        for key, value in outputs.items():
+            index, _, name = key.partition("/")
+            found[self.agents[int(index)]][name] = value
+        return {agent: found[agent] for agent in observation}
+
+    @property
+    def members(self) -> dict[str, EnvDescription]:
+        return {f".{agent}": env for agents, env in self.groups for agent in agents}
+
+    def join_members(self, inputs: list[dict[str, Any]], torch: Any) -> Batch:
+        fields = [f"group{self._places[agent][0]}" for agent in self.agents]
+        blanks = {name: tree_map(torch.zeros_like, own["obs"]) for name, own in zip(fields, inputs, strict=True)}
+        count, rows = in_order(inputs[0]["obs"])[0].shape[0], []
+        for index, (name, own) in enumerate(zip(fields, inputs, strict=True)):
+            obs = Batch(blanks | {name: own["obs"]}, agent=(torch.arange(self.streams) == index).expand(count, -1))
+            rows.append(Batch(obs=obs))
+            if self.masked:
+                mask = own.get("action_mask", obs.agent[:, :1] | True).float()
+                padding = 0, self.actions.choices[0] - mask.shape[1]
+                rows[-1].action_mask = torch.nn.functional.pad(mask, padding, value=1) > 0
+        joined: Batch = tree_map(lambda *parts: torch.stack(parts, 1).flatten(0, 1), *rows)
+        return joined
+
+    def split_members(self, action: Any) -> list[Any]:
+        columns = (action if action.ndim > 1 else action[:, None]).unflatten(0, (-1, self.streams)).unbind(1)
+        pairs = zip(self.members.values(), columns, strict=True)
+        return [column[:, 0] if env.actions.kind == "discrete" else column for env, column in pairs]
+
+    def refuse_stuck(self, encoded: Any) -> None:
+        if len(stuck := self.stuck(encoded)):
+            agent = self.agents[stuck[0] % self.streams]
+            raise UsageError(f"The action mask of {agent} allows nothing; leave out agents that have ended")
 
     def check_values(self, rows: Array, terminal: Array | None = None) -> None:
         unread = ~rows["goes_on"] & (rows["terminated"] | ~rows["acted"])
@@ -203,6 +279,12 @@ class TeamDescription(EnvDescription):
         state = None if self.state_space is None else space_to_json(self.state_space)
         return {"env_id": None, "title": self.title, "groups": groups, "state_space": state}
 
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> EnvDescription:
+        groups = [AgentGroup(each["agents"], EnvDescription.from_json(each["env"])) for each in data["groups"]]
+        state = data["state_space"]
+        return cls(data["title"], groups, None if state is None else space_from_json(state))
+
     def check_same_spaces(self, other: EnvDescription, ours: str, theirs: str) -> None:
         found = [group.agents for group in other.groups] if isinstance(other, TeamDescription) else "a single one"
         if not isinstance(other, TeamDescription) or found != [group.agents for group in self.groups]:
@@ -242,14 +324,6 @@ class _Streams(ObservationCodec):
 
     def zeros(self, count: int) -> Any:
         return self.encode(np.zeros(count, self._team.record_type))
-
-
-def description_from_json(data: dict[str, Any]) -> EnvDescription:
-    if "groups" not in data:
-        return EnvDescription.from_json(data)
-    groups = [AgentGroup(each["agents"], EnvDescription.from_json(each["env"])) for each in data["groups"]]
-    state = data["state_space"]
-    return TeamDescription(data["title"], groups, None if state is None else space_from_json(state))
 
 
 def _merged(teams: Array) -> Array:

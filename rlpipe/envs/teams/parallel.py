@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rlpipe.envs.episode import RETURN
 from rlpipe.envs.spaces import masks
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
@@ -20,8 +22,6 @@ from rlpipe.utils.imports import search_current_folder
 from rlpipe.utils.lazy import require
 
 PREFIX = "pettingzoo:"
-RETURN = "return/"
-"""The prefix of the keys in an episode's `info` that hold per-agent returns."""
 
 
 def parallel_env(module: str, /, render_mode: str | None = None, **kwargs: Any) -> Any:
@@ -45,8 +45,10 @@ def check_module(module: str) -> None:
 
 
 def is_multi_agent(env: object) -> bool:
-    is_pettingzoo = any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__)
-    return is_pettingzoo or (hasattr(env, "possible_agents") and callable(getattr(env, "action_space", None)))
+    pettingzoo = sys.modules.get("pettingzoo")
+    if pettingzoo and isinstance(env, pettingzoo.ParallelEnv | pettingzoo.AECEnv):
+        return True
+    return hasattr(env, "possible_agents") and callable(getattr(env, "action_space", None))
 
 
 class TeamEnv(gymnasium.Env[Any, Any]):
@@ -83,8 +85,8 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             raise UsageError(f"{self.team.name} has no agents after reset(); list those that start in its agents")
         return self._observe(observations, infos, [], {}), _MeanInfo(infos)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
-        actions, acted = self.team.unpack_actions(action), self._alive
+    def step(self, actions: ByAgent) -> tuple[Any, float, bool, bool, Any]:
+        acted = self._alive
         if len(self._listed) < len(actions):
             actions = {agent: actions[agent] for agent in self._listed}
         observations, rewards, terminations, truncations, infos = checked_step(self.env, actions, self.team)
@@ -97,8 +99,9 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         for agent in acted:
             column[indices[agent]] = reward = _number(rewards.get(agent, 0))
             returns[agent] += reward
-        for agent in returns.keys() - acted if len(returns) > len(acted) else ():
-            returns[agent] += _number(rewards.get(agent, 0))
+        if len(returns) > len(acted):
+            for agent in returns.keys() - acted:
+                returns[agent] += _number(rewards.get(agent, 0))
         before, self._score = self._score, sum(returns.values()) / len(returns)
         return record, self._score - before, False, not self._alive, _MeanInfo(infos)
 
@@ -190,7 +193,9 @@ class _MeanInfo(Mapping[str, Any]):
 
 
 def _number(value: Any) -> float:
-    return value if type(value) is float else float(value if np.isscalar(value) else np.asarray(value).item() + 0)  # type: ignore[arg-type]
+    if isinstance(value, float | int | np.number):
+        return float(value)
+    return float(np.asarray(value).item() + 0)  # adding refuses text, which `float` might parse
 
 
 def _groups(env: Any, agents: list[Agent], infos: ByAgent, keys: Sequence[str] | None) -> list[AgentGroup]:

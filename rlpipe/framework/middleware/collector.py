@@ -1,73 +1,32 @@
 """Collectors, which step the envs with the policy to gather experience."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlpipe.compute.tensors import CPU, to_tensors
-from rlpipe.compute.threads import torch_threads
-from rlpipe.data.batch import Batch, holds_tensors, to_arrays, tree_map
-from rlpipe.data.buffer.storage import Storage
-from rlpipe.data.columns import Rollout, count_transitions, put
-from rlpipe.data.memory import check_replay_fits, check_rollout_fits
-from rlpipe.envs.episode import Episode
-from rlpipe.envs.images import warn_of_unscaled_images
-from rlpipe.envs.managers.base import EnvManager, EnvsRestarted, Step
-from rlpipe.envs.settings import EnvSettings
-from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
-from rlpipe.envs.teams.actions import TEAM
-from rlpipe.envs.trial import check_info_keys
-from rlpipe.framework.context import OnlineRLContext
+from rlpipe import UsageError
+from rlpipe.data import Batch, Rollout, check_rollout_fits, count_transitions, holds_tensors, to_arrays, with_rows
+from rlpipe.envs import EnvManager, EnvsRestarted, Episode, Step, configure_manager
+from rlpipe.framework import OnlineRLContext, Role, Task
 from rlpipe.framework.middleware.base import Config, Random
-from rlpipe.framework.middleware.placement import stores_on_device
-from rlpipe.framework.runtime import Task
-from rlpipe.framework.scheduler import Role
-from rlpipe.policy.actor import Actor
-from rlpipe.policy.base import Policy, label, policy_of
-from rlpipe.policy.checks import check_env
+from rlpipe.framework.middleware.placement import check_buffers_fit, stores_on_device
+from rlpipe.policy import Actor, check_actions, check_envs, policy_of, to_tensors, torch_threads
 from rlpipe.policy.lagging import acting_copy
-from rlpipe.policy.protocols import action_problem
 from rlpipe.utils.distributed import pulse, totals
-from rlpipe.utils.errors import UsageError
-from rlpipe.utils.seeding import integer_seeds
 
 log = logging.getLogger(__name__)
 
 
-def as_manager(envs: object) -> EnvManager:
-    if not isinstance(envs, EnvManager):
-        raise UsageError(f"Expected an env manager, such as SerialEnvManager([make_env] * 8), but got {envs!r}")
-    return envs
-
-
-def check_fit(cfg: Config, policy: Policy[Any], envs: EnvManager) -> None:
-    """Apply the config's env settings to `envs`, and check that the policy fits their spaces."""
-    settings = EnvSettings.parse(cfg.env, "env")
-    envs.configure(settings)
-    if not settings.compat_0_1:
-        refuse_running_statistics(envs.description)
-    envs.description.settle_channel_axis(settings.channel_axis, partial(check_env, policy))
-    check_info_keys(envs)
-
-
-def _with_rows(old: Any, new: Any, rows: Any) -> Any:
-    """A copy of `old`, an array or a `Batch`, with these rows of `new`."""
-    mixed = tree_map(lambda each: each.clone() if holds_tensors(each) else each.copy(), old)
-    tree_map(lambda into, source: put(into, np.asarray(rows), source[rows]), mixed, new)
-    return mixed
-
-
 def _zero_if_absent(values: Any) -> Any:
-    return (
-        values.where(~values.isnan(), 0)
-        if holds_tensors(values)
-        else np.where(np.isnan(values), 0, values).astype(np.float32)
-    )
+    if holds_tensors(values):
+        return values.where(~values.isnan(), 0)
+    return np.where(np.isnan(values), 0, values).astype(np.float32)
 
 
 class _Collector(Random, ABC):
@@ -77,31 +36,28 @@ class _Collector(Random, ABC):
 
     def __init__(self, cfg: Config, policy: Actor, env: EnvManager, random_collect_size: int | None = None) -> None:
         super().__init__(cfg)
-        self.policy, self.envs = policy_of(policy), as_manager(env)
+        self.policy = policy_of(policy)
+        self.envs = configure_manager(env, cfg.env, state=self.policy.sees_state)
         self._actor = policy if isinstance(policy, Actor) else self.policy.collect_mode
         self._needs = self.policy.explores_with if self._actor.explores else ()
         self.reads = ("collect_kwargs",) if self._needs else ()
         if random_collect_size and "random_collect_size" not in self.policy.Settings.model_fields:
-            raise UsageError(f"{label(type(self.policy))} learns only from its own actions; remove random_collect_size")
+            raise UsageError(
+                f"{type(self.policy).__name__} learns only from its own actions; remove random_collect_size"
+            )
         default = getattr(self.policy.settings, "random_collect_size", 0)
         self.random_collect_size: int = default if random_collect_size is None else random_collect_size
         self._obs: Any = None
         self._has_acted = False
         self._memory: dict[str, Any] = {}
         self._streams: Any = np.zeros(0, np.int64)
-        self._on_device = False
-        self.envs.may_mark_rows, self.envs.reads_state = True, self.policy.sees_state
+        self._on_device = False  # whether experience is kept on the policy's device
+        self._takes_tensors = False  # whether an env's own tensors may stay tensors
 
     def on_start(self, task: Task) -> None:
-        check_fit(self.cfg, self.policy, self.envs)
-        if self.policy.sees_state and not getattr(self.envs.description, "reads_state", True):
-            raise UsageError("These envs have started without their state(); make the collector before using them")
-        warn_of_running_statistics(self.envs.description)
-        warn_of_unscaled_images(self.envs.description, self.cfg.policy.model.get("normalize_obs", False))
-        for stage in () if self._on_device and self.policy.device != CPU else task.active():
-            for written in getattr(stage.middleware, "writes", None) or ():
-                if isinstance(written, Storage):
-                    check_replay_fits(written.capacity, self.envs.description.observations.zeros(1)[0])
+        check_envs(self.cfg.env, self.policy, self.envs, training=True)
+        if not self._on_device or self.policy.device.type == "cpu":
+            check_buffers_fit(task, self.envs.description.observations.zeros(1)[0])
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         if missing := [name for name in self._needs if name not in ctx.collect_kwargs]:
@@ -118,10 +74,9 @@ class _Collector(Random, ABC):
         ctx.env_episode += int(episodes)
 
     def state_dict(self) -> dict[str, Any]:
-        envs = None if self._obs is None else self.envs.state_dict()
+        envs = {} if self._obs is None else self.envs.state_dict()
         memory = {name: to_arrays(value) for name, value in self._memory.items()}
-        episodes = {"obs": to_arrays(self._obs), "memory": memory, "streams": to_arrays(self._streams), "envs": envs}
-        episodes["manager"] = None if self._obs is None else self.envs.own_state(envs)
+        episodes = {"obs": to_arrays(self._obs), "memory": memory, "streams": to_arrays(self._streams), **envs}
         return {**super().state_dict(), "noise": self._noise.get_state(), **episodes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -130,7 +85,7 @@ class _Collector(Random, ABC):
             self._noise.set_state(state["noise"])
         if state["obs"] is None:
             return
-        if problem := self.envs.replay(state["envs"], state["obs"], state.get("manager")):
+        if problem := self.envs.replay(state, state["obs"]):
             log.warning("Episodes in progress start anew, so this differs from an uninterrupted run: %s", problem)
         else:
             self._obs, self._streams = self._place(state["obs"]), self._place(state["streams"])
@@ -145,7 +100,7 @@ class _Collector(Random, ABC):
 
     def _start_episodes(self, ctx: OnlineRLContext) -> None:
         purpose = f"collect from {ctx.env_step}" if ctx.env_step else "collect"
-        obs = self.envs.reset(self.envs.seeds(self.seeds(purpose)))
+        obs = self.envs.reset(self.envs.seeds(self.seeds(purpose)), tensors=self._takes_tensors)
         self._on_device |= holds_tensors(obs)
         self._obs = self._place(obs)
         count = self.envs.num_streams
@@ -154,7 +109,7 @@ class _Collector(Random, ABC):
 
     @cached_property
     def _noise(self) -> torch.Generator:
-        return torch.Generator(self.policy.device).manual_seed(integer_seeds(self.seeds("noise"), 1)[0])
+        return torch.Generator(self.policy.device).manual_seed(int(self.seeds("noise").generate_state(1)[0]))
 
     def _place(self, values: Any) -> Any:
         """Move an array or a `Batch` to the policy's device, if experience is stored there."""
@@ -172,17 +127,17 @@ class _Collector(Random, ABC):
             except EnvsRestarted as restart:
                 self._cut(rows := envs.streams_of(restart.indices), ctx)
                 anew = self._choose(ctx, self._place(restart.obs))
-                chosen = dict(_with_rows(Batch(chosen), Batch(anew), rows).items())
+                chosen = dict(with_rows(Batch(chosen), Batch(anew), rows).items())
         if self._on_device:
             step = self._upload(step)
         self._obs, self._memory = step.obs, self._actor.next_memory(chosen, step.terminated, step.truncated)
         for name, value in envs.description.inputs(step.next_obs).items():
             chosen["next_" + name] = value
         chosen.update(reward=step.reward, terminated=step.terminated, truncated=step.truncated, stream=self._streams)
-        if envs.info_keys:
-            chosen["info"] = self._place(envs.info.map(_zero_if_absent))
-        if envs.valid is not None:
-            chosen["valid"] = self._place(envs.valid)
+        if step.info:
+            chosen["info"] = self._place(Batch(step.info).map(_zero_if_absent))
+        if step.valid is not None:
+            chosen["valid"] = self._place(step.valid)
         return chosen, step.episodes
 
     def _upload(self, step: Step) -> Step:
@@ -191,9 +146,9 @@ class _Collector(Random, ABC):
         if holds_tensors(step.obs):
             next_obs = self._place(step.next_obs)
         elif step.next_obs is not step.obs:
-            next_obs = _with_rows(obs, step.next_obs, np.flatnonzero(step.terminated | step.truncated))
+            next_obs = with_rows(obs, step.next_obs, np.flatnonzero(step.terminated | step.truncated))
         reward, terminated, truncated = map(self._place, (step.reward, step.terminated, step.truncated))
-        return Step(next_obs, reward, terminated, truncated, obs, step.episodes)
+        return Step(next_obs, reward, terminated, truncated, obs, step.episodes, step.info, step.valid)
 
     def _choose(self, ctx: OnlineRLContext, obs: Any) -> dict[str, Any]:
         env = self.envs.description
@@ -201,20 +156,18 @@ class _Collector(Random, ABC):
         if ctx.env_step < self.random_collect_size:
             action = env.actions.sample(self.envs.num_streams, self.rng, to_arrays(inputs.get("action_mask")))
             return inputs | {"action": self._place(action)}
-        knobs = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
-        outputs = self._actor(Batch(inputs | knobs), self._noise)
+        exploration = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
+        outputs = self._actor(Batch(inputs | exploration), self._noise)
         if not self._has_acted:
             self._has_acted = True
-            tensors = dict(to_tensors(Batch(outputs), CPU).items())
-            if problem := action_problem(tensors, self.envs.num_streams, env):
-                raise UsageError(f"{type(self.policy).__name__}.explore does not suit {env.name}: {problem}")
+            check_actions(self.policy, self.envs, outputs)
         return inputs | outputs
 
     def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
-        """Start new trajectories (stream ids) for these envs. Returns bootstrap at the cut, as at truncation."""
+        """Start new trajectories (stream ids) in these rows. Returns bootstrap at the cut, as at truncation."""
         ids = self.seeds(f"streams from {ctx.env_step}").generate_state(len(envs), np.uint64)
         first = self._actor.first_memory(self.envs.num_streams)
-        self._memory = {name: _with_rows(self._place(x), first[name], envs) for name, x in self._memory.items()}
+        self._memory = {name: with_rows(self._place(x), first[name], envs) for name, x in self._memory.items()}
         streams = to_arrays(self._streams).copy()
         streams[envs] = ids >> 1  # at 63 random bits, no two in a job are alike
         self._streams = self._place(streams)
@@ -228,11 +181,11 @@ class StepCollector(_Collector):
 
     @property
     def _steps(self) -> int:
-        return int(-(-self.setting("collect.n_sample", self.policy) // self.envs.num_envs))
+        return math.ceil(int(self.setting("collect.n_sample", self.policy)) / self.envs.num_envs)
 
     def on_start(self, task: Task) -> None:
         self._on_device = stores_on_device(task, self.policy)
-        self.envs.may_give_tensors = self.policy.settings.storage != "host"
+        self._takes_tensors = self.policy.settings.storage != "host"
         super().on_start(task)
         check_rollout_fits(self._steps, self.envs.num_streams, self.envs.description.observations.zeros(1)[0])
 
@@ -243,7 +196,7 @@ class StepCollector(_Collector):
             step, ended = self._step(ctx)
             rollout.add(step)
             episodes += ended.values()
-        return rollout.batch, episodes + self.envs.catch_up()
+        return rollout.batch, episodes + self.envs.fetch_episodes()
 
 
 class EpisodeCollector(_Collector):
@@ -261,7 +214,7 @@ class EpisodeCollector(_Collector):
 
     def on_start(self, task: Task) -> None:
         super().on_start(task)
-        if self.envs.description.actions.kind == TEAM:
+        if self.envs.description.multi_agent:
             raise UsageError("EpisodeCollector is for a single agent; use StepCollector")
 
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:

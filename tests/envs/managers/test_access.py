@@ -13,8 +13,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rlpipe import RunError, UsageError
-from rlpipe.data.batch import to_arrays
-from rlpipe.envs import EnvsRestarted, SerialEnvManager, SubprocessEnvManager, VectorEnvManager
+from rlpipe.envs import EnvOptions, EnvsRestarted, SerialEnvManager, SubprocessEnvManager, VectorEnvManager
 from rlpipe.utils import arrays
 from tests.envs.batched import Counters
 from tests.shop import Masked, Shop
@@ -26,22 +25,24 @@ def wrapped(kind=Shop):
     return gymnasium.wrappers.TimeLimit(kind(), 99)
 
 
-def vector(kind, mode, make):
-    return VectorEnvManager(lambda count: kind([make] * count, autoreset_mode=mode), 3)
+def vector(kind, mode, make, options=None):
+    return VectorEnvManager(lambda count: kind([make] * count, autoreset_mode=mode), 3, options=options)
 
 
 MANAGERS = {
-    "serial": lambda make: SerialEnvManager([make] * 3),
-    "subprocess": lambda make: SubprocessEnvManager([make] * 3, {"workers": 2}),
+    "serial": lambda make, options=None: SerialEnvManager([make] * 3, options=options),
+    "subprocess": lambda make, options=None: SubprocessEnvManager([make] * 3, {"workers": 2}, options=options),
     **{mode: partial(vector, SyncVectorEnv, mode) for mode in ("SameStep", "NextStep", "Disabled")},
     "async": partial(vector, AsyncVectorEnv, "SameStep"),
-    "split": lambda make: VectorEnvManager(lambda n: gymnasium.vector.VectorWrapper(SyncVectorEnv([make] * n)), 3),
 }
 
 
 @pytest.fixture(params=MANAGERS)
 def manage(request, stack):
-    return lambda make=wrapped: stack.enter_context(closing(MANAGERS[request.param](make)))
+    def manager(make=wrapped, **options):
+        return stack.enter_context(closing(MANAGERS[request.param](make, EnvOptions(**options))))
+
+    return manager
 
 
 def test_attributes_are_read_set_and_called_through_wrappers(manage):
@@ -69,22 +70,20 @@ def test_indices_choose_envs(kind, stack):
 
 @pytest.mark.parametrize(("how", "cost", "tip"), [("sum", 15, 7.5), ("mean", 3, 3.75), ("max", 5, 5), ("min", 1, 2.5)])
 def test_info_is_reduced_over_each_episode(how, cost, tip):
-    envs = SerialEnvManager([Shop])
-    envs.info_keys = {"cost": how, "tip": how, "never": how}
+    envs = SerialEnvManager([Shop], options=EnvOptions(info_keys={"cost": how, "tip": how, "never": how}))
     envs.reset([0])
     episodes = [each for _ in range(10) for each in envs.step(ONES[:1]).episodes.values()]
     expected = {"cost": cost, "tip": tip, "is_success": 1} | ({"never": 0} if how == "sum" else {})
-    assert episodes == [(5, 5)] * 2 and [each.info for each in episodes] == [expected] * 2
+    assert episodes == [(5, 5, expected)] * 2
     assert arrays.decode(b"".join(arrays.encode(episodes)))[0].info == expected
 
 
 def test_every_manager_gives_the_same_info(manage):
-    envs = manage()
-    envs.info_keys = {"cost": "sum", "tip": "last"}
+    envs = manage(info_keys={"cost": "sum", "tip": "last"})
     envs.reset([0, 1, 2])
-    steps = [(envs.step(ONES), envs.info) for _ in range(10)]
-    assert [info.cost[2] for _, info in steps] == [1, 2, 3, 4, 5] * 2
-    infos = [episode.info for step, _ in steps for episode in step.episodes.values()]
+    steps = [envs.step(ONES) for _ in range(10)]
+    assert [step.info["cost"][2] for step in steps] == [1, 2, 3, 4, 5] * 2
+    infos = [episode.info for step in steps for episode in step.episodes.values()]
     assert infos == [{"cost": 15, "tip": 2.5, "is_success": 1}] * 6
 
 
@@ -96,19 +95,20 @@ def test_a_native_vector_env_gives_info_and_attributes(mode, tensors):
             obs, reward, *flags, info = super().step(actions)
             return obs, reward, *flags, {**info, "cost": 2 * reward, "is_success": self.given(self.terminates)[0]}
 
-    envs = VectorEnvManager(partial(Costly, mode=mode, tensors=tensors), 2)
-    envs.info_keys, envs.may_mark_rows, envs.may_give_tensors = {"cost": "sum"}, True, True
-    envs.reset([0, 1])
-    episodes = [each for _ in range(7) for each in envs.step(torch.zeros(2).long()).episodes.values()] + envs.catch_up()
+    envs = VectorEnvManager(
+        partial(Costly, mode=mode, tensors=tensors), 2, options=EnvOptions(info_keys={"cost": "sum"})
+    )
+    envs.reset([0, 1], tensors=True)
+    steps = [envs.step(torch.zeros(2).long()) for _ in range(7)]
+    episodes = [each for step in steps for each in step.episodes.values()] + envs.fetch_episodes()
     assert {(x.score, x.info["cost"], x.info["is_success"]) for x in episodes} == {(3, 6, 1), (6, 12, 0)}
-    assert to_arrays(envs.info).cost.shape == (2,)
+    assert {key: values.tolist() for key, values in steps[1].info.items()} == {"cost": [4, 4]}
     envs.set_attr("nan_at", 99)
     assert envs.get_attr("nan_at") == [99]
 
 
 def test_an_info_that_is_no_number_is_refused(manage):
-    envs = manage()
-    envs.info_keys = {"note": "sum"}
+    envs = manage(info_keys={"note": "sum"})
     envs.reset([0, 1, 2])
     with pytest.raises(UsageError, match=r"names 'note', but .*text.* one number"):
         envs.step(ONES)
@@ -123,7 +123,7 @@ def test_a_mask_comes_from_the_envs_method(manage):
 def test_a_restarted_worker_gets_every_change_once(stack):
     envs = SubprocessEnvManager([Shop, partial(Shop, crash_file="crash")], {"workers": 2, "max_restarts": 1})
     stack.callback(envs.close)
-    envs.info_keys = {"cost": "sum"}
+    envs.reopen(EnvOptions(info_keys={"cost": "sum"}))
     envs.reset([0, 1])
     envs.set_attr("price", 3.0)
     envs.call("promote")
@@ -144,7 +144,7 @@ def test_a_value_of_a_local_class_reaches_a_worker_and_a_lock_is_refused(stack, 
     envs = stack.enter_context(closing(SubprocessEnvManager([Shop])))
     envs.set_attr("price", Tariff(3))
     assert envs.get_attr("price") == [Tariff(3)]
-    assert envs.own_state()["requests"] == [] and "a resume will not restore it" in caplog.text
+    assert envs.state_dict()["manager"]["requests"] == [] and "a resume will not restore it" in caplog.text
     with pytest.raises(UsageError, match="cannot be sent"):
         envs.set_attr("price", threading.Lock())
 
@@ -155,7 +155,7 @@ def test_values_that_were_overwritten_before_the_present_episodes_are_forgotten(
     for step in range(52):
         envs.set_attr("price", step)
         envs.step(ONES[:1])
-    assert [each.args[0] for each in envs.own_state(envs.state_dict())["requests"]] == [49, 50, 51]
+    assert [each.args[0] for each in envs.state_dict()["manager"]["requests"]] == [49, 50, 51]
 
 
 def test_a_value_is_kept_for_a_call_that_may_have_used_it_and_a_failed_call_is_not():
@@ -170,7 +170,7 @@ def test_a_value_is_kept_for_a_call_that_may_have_used_it_and_a_failed_call_is_n
         envs.call("promote", "by text")
     with pytest.raises(UsageError, match="a method 'price'"):
         envs.call("price")
-    assert [(each.kind, each.args) for each in envs.own_state()["requests"]] == [
+    assert [(each.kind, each.args) for each in envs.state_dict()["manager"]["requests"]] == [
         ("set", (1,)),
         ("call", ()),
         ("set", (7,)),

@@ -53,7 +53,7 @@ def test_every_real_transition_is_collected_from_one_vector_env(mode, tensors, s
     counts = [8, 9, 10, 8] if mode == "NextStep" else [12] * 4
     assert [transitions(ctx.trajectories, env) for env in range(4)] == list(map(expected, range(4), counts))
     ended = [(3, 2)] * (2 * (counts[0] // 2)) + [(6, 3)] * (counts[1] // 3) + [(10, 4)] * (counts[2] // 4)
-    assert sorted(ctx.finished_episodes) == ended
+    assert sorted((each.score, each.length) for each in ctx.finished_episodes) == ended
     assert (ctx.env_step, made, caplog.messages) == (sum(counts), [4], [])
 
 

@@ -20,7 +20,7 @@ def test_an_episodes_end_gives_its_final_observation_and_the_next_ones_first():
     assert [step.obs[:, 0].tolist() for step in steps] == [[1, 1], [0, 2], [1, 0], [0, 1]]
     assert [step.terminated.tolist() for step in steps] == [[0, 0], [1, 0], [0, 0], [1, 0]]
     assert [step.truncated.tolist() for step in steps] == [[0, 0], [0, 0], [0, 1], [0, 0]]
-    assert [step.episodes for step in steps] == [{}, {0: (2, 2)}, {1: (3, 3)}, {0: (2, 2)}]
+    assert [step.episodes for step in steps] == [{}, {0: (2, 2, {})}, {1: (3, 3, {})}, {0: (2, 2, {})}]
 
 
 def test_two_seeds_give_eight_different_first_observations_and_one_seed_repeats_them():

@@ -16,7 +16,7 @@ import pytest
 from rlpipe import RunError, UsageError
 from rlpipe.envs import SerialEnvManager, SubprocessEnvManager
 from rlpipe.envs.factory import make_manager
-from rlpipe.envs.managers.base import EnvsRestarted
+from rlpipe.envs.managers.step import EnvsRestarted
 from rlpipe.framework.middleware import StepCollector, eps_greedy_handler
 from rlpipe.functional import episode_continues
 from tests.envs.faulty import Faulty
@@ -112,8 +112,8 @@ def test_a_restart_makes_up_no_transition_and_loses_none_of_other_workers(fault)
         steps = [envs.step(ZEROS) for _ in range(10)]
     assert steps[0].next_obs[:, 0].tolist() == [7, 7, 1, 1]
     assert [step.episodes for step in steps if step.episodes] == [
-        {0: (10, 10), 1: (10, 10)},
-        {2: (10, 10), 3: (10, 10)},
+        {0: (10, 10, {}), 1: (10, 10, {})},
+        {2: (10, 10, {}), 3: (10, 10, {})},
     ]
     wait_until(lambda: not survivors())
 
@@ -135,7 +135,7 @@ def test_every_player_can_be_asked(manager):
     with closing(manager([lambda: gymnasium.make("CartPole-v1")] * 3, {"workers": 2})) as envs:
         answers = envs.ask_players("reset", [(5,), (6,), (7,)])
         assert np.array_equal(answers, envs.reset([5, 6, 7]))
-        assert envs.ask_players("finished") == [(0, 0)] * 3
+        assert envs.ask_players("episode") == [(0, 0, {})] * 3
 
 
 def test_workers_start_beside_an_open_socket_and_outlive_the_thread_that_started_them():

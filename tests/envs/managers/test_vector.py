@@ -46,7 +46,7 @@ def test_every_autoreset_mode_gives_whole_episodes_and_joins_none(vector, mode):
     ours = trajectory(VectorEnvManager(lambda n: vector(COUNTERS, autoreset_mode=mode), 3), 6)
     assert [step.next_obs[0, 0] for step in ours[1]] == [1, 2, 3, 1, 2, 3]
     assert [step.obs[0, 0] for step in ours[1]] == [1, 2, 0, 1, 2, 0]
-    assert [step.episodes[0] for step in ours[1] if 0 in step.episodes] == [(3, 3), (3, 3)]
+    assert [step.episodes[0] for step in ours[1] if 0 in step.episodes] == [(3, 3, {})] * 2
     assert_same_trajectory(ours, trajectory(SerialEnvManager(COUNTERS), 6))
 
 
@@ -60,15 +60,26 @@ def test_each_env_gets_its_own_seed_and_actions(mode):
 @pytest.mark.parametrize(
     "env_fn", [Native, lambda n: gymnasium.wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv([Counter] * n))]
 )
-def test_a_next_step_env_with_no_known_partial_reset_is_split(env_fn, caplog):
-    assert_same_trajectory(trajectory(VectorEnvManager(env_fn, 2), 7), trajectory(SerialEnvManager([Counter] * 2), 7))
-    assert "a vector env of its own" in caplog.text
+def test_a_next_step_env_with_no_known_partial_reset_has_invalid_rows(env_fn, caplog):
+    assert_every_fourth_step_only_resets(VectorEnvManager(env_fn, 2))
+    assert not caplog.messages
 
 
 @pytest.mark.slow
-def test_async_workers_without_shared_memory_take_no_false_step():
+def test_async_workers_without_shared_memory_have_invalid_rows():
     envs = VectorEnvManager(lambda n: AsyncVectorEnv([Counter] * n, shared_memory=False, context="spawn"), 2)
-    assert [step.next_obs[:, 0].tolist() for step in trajectory(envs, 5)[1]] == [[n, n] for n in (1, 2, 3, 1, 2)]
+    assert_every_fourth_step_only_resets(envs)
+
+
+def assert_every_fourth_step_only_resets(envs):
+    first, steps = trajectory(envs, 8)
+    assert [step.valid.tolist() for step in steps] == [[flag] * 2 for flag in (True, True, True, False)] * 2
+    for step in steps[3::4]:
+        assert step.truncated.all() and not (step.terminated.any() or step.reward.any() or step.episodes)
+    # Without those steps, and with the first observations that they bring, it is what single envs give.
+    real = [step._replace(valid=None) for step in steps]
+    real = [*real[:2], real[2]._replace(obs=real[3].obs), *real[4:6], real[6]._replace(obs=real[7].obs)]
+    assert_same_trajectory((first, real), trajectory(SerialEnvManager([Counter] * 2), 6))
 
 
 def test_every_step_of_native_cartpole_follows_from_the_one_before(caplog):
@@ -81,7 +92,7 @@ def test_every_step_of_native_cartpole_follows_from_the_one_before(caplog):
         np.testing.assert_allclose(step.next_obs[:, 0], obs[:, 0] + 0.02 * obs[:, 1], atol=1e-6)
         assert (step.reward == 1).all() and (step.truncated == (ages == 20)).all()
         assert (abs(step.obs[ended]) <= 0.05).all() and (step.obs[~ended] == step.next_obs[~ended]).all()
-        assert step.episodes == {index: (ages[index], ages[index]) for index in np.flatnonzero(ended)}
+        assert step.episodes == {index: (ages[index], ages[index], {}) for index in np.flatnonzero(ended)}
         obs, ages[ended] = step.obs, 0
     assert any(step.terminated.any() for step in steps) and any(step.truncated.any() for step in steps)
     assert not caplog.records

@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 
 from rlpipe import UsageError
-from rlpipe.envs import SerialEnvManager
-from rlpipe.envs.managers.base import EnvsRestarted
+from rlpipe.envs import EnvsRestarted, SerialEnvManager
 from rlpipe.framework import Task
 from rlpipe.framework.middleware import EpisodeCollector, StepCollector, eps_greedy_handler, interaction_evaluator
 from rlpipe.run import Run
