@@ -57,7 +57,7 @@ def test_descriptions_survive_json():
 
 def arrays(played):
     first, steps = played
-    fields = [first, *[field for step in steps for field in step[:-1]]]
+    fields = [first, *[field for step in steps for field in step[:5]]]
     return [(path, array.tolist()) for field in fields for path, array in leaves(field)]
 
 

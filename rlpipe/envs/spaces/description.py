@@ -188,7 +188,9 @@ class EnvDescription:
 
     def stuck(self, encoded: Any) -> Array:
         """The indices of the rows whose mask allows nothing."""
-        return np.flatnonzero(masks.dead_ends(encoded.action_mask, self.actions) if self.masked else ())
+        if not self.masked:
+            return np.empty(0, int)
+        return np.flatnonzero(masks.dead_ends(encoded.action_mask, self.actions))
 
     def to_json(self) -> dict[str, Any]:
         return {
