@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=PLAYED, help="the buffer's; 1000000 needs 7.5 GB of free memory")
     size = parser.parse_args().size
     print("| Transitions | Added RSS, MB | Bytes each | Whole process, MB |\n|--:|--:|--:|--:|")
-    with closing(make_manager({"env_id": "PongNoFrameskip-v4"}, ENVS, training=True)) as envs:
+    with closing(make_manager({"env_id": "PongNoFrameskip-v4"}, ENVS)) as envs:
         steps = pong_steps(envs)
         recorded = list(itertools.islice(steps, RECORDED_STEPS if size > PLAYED else 1))
         played = itertools.islice(itertools.chain(recorded, steps), PLAYED // ENVS)

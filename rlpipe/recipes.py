@@ -25,7 +25,6 @@ from rlpipe.data.datasets.naming import ARRAYS, dataset_name
 from rlpipe.envs.callables import is_importable, with_factory
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.settings import evaluation_env
-from rlpipe.envs.teams.actions import TEAM
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework import Role, Task, launch
 from rlpipe.framework import middleware as mw
@@ -266,14 +265,14 @@ def pipeline(
         yield mw.ModelExchanger(policy.model)
     if loader:
         yield loader
-    if get_rank() == 0 and ((section := evaluation_env(cfg.env))["env_id"] or not policy.is_offline):
-        evaluator_envs = make_manager(section, min(cfg.env.evaluator_env_num, cfg.env.n_evaluator_episode))
+    if get_rank() == 0 and (evaluation_env(cfg.env).env_id or not policy.is_offline):
+        evaluator_envs = make_manager(cfg.env, evaluation=True)
         yield mw.interaction_evaluator(cfg, policy.eval_mode, evaluator_envs)
     if not policy.is_offline:
         if "eps" in policy.explores_with:
             yield mw.eps_greedy_handler(cfg)
         collector = mw.EpisodeCollector if cfg.policy.collect.get("whole_episodes") else mw.StepCollector
-        yield collector(cfg, policy.collect_mode, make_manager(cfg.env, cfg.env.collector_env_num, training=True))
+        yield collector(cfg, policy.collect_mode, make_manager(cfg.env))
     yield from middleware
     if rewards := _reward_model(cfg, policy):
         yield mw.trainer(cfg, rewards)
@@ -287,7 +286,7 @@ def pipeline(
 def _reward_model(cfg: Any, policy: Policy[Any]) -> RndRewardModel | None:
     if not policy.settings.rnd_exploration.weight:
         return None
-    if policy.is_offline or TEAM in policy.action_kinds:
+    if policy.is_offline or "team" in policy.action_kinds:
         raise UsageError(f"policy.rnd_exploration is for one agent that explores; remove it for {label(type(policy))}")
     return RndRewardModel({**cfg.policy.rnd_exploration, "obs_shape": cfg.policy.model.obs_shape}, policy.device)
 

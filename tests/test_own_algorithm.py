@@ -219,18 +219,16 @@ def test_an_encoder_of_a_dict_states_its_size():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "shape", "warns"),
+    ("overrides", "shape"),
     [
-        ({}, [6, 4, 4], False),
-        ({"env.channel_axis": "first"}, [4, 4, 6], False),
-        ({"policy.model.obs_shape": [4, 4, 6]}, [4, 4, 6], True),
+        ({}, [6, 4, 4]),
+        ({"env.channel_axis": "first"}, [4, 4, 6]),
     ],
 )
-def test_a_board_is_read_the_same_way_in_training_and_after_loading(overrides, shape, warns, caplog):
+def test_a_board_is_read_the_same_way_in_training_and_after_loading(overrides, shape):
     run = rlpipe.train(settings("ppo", {"env.env_id": "tests.toys:Board-v0", **overrides}), steps=8)
     policy = rlpipe.load_policy(run)
     assert policy.policy.model.settings.obs_shape == list(policy.env.observations.shape) == shape
     board = gymnasium.make("Board-v0").reset(seed=0)[0]
     planes = torch.tensor(board if shape == [4, 4, 6] else board.transpose(2, 0, 1))
     assert policy.act(board) == policy.policy.model(planes[None])[0].mode().item()
-    assert caplog.text.count("set env.channel_axis") == warns

@@ -124,12 +124,11 @@ def _complete_model(settings: Any, policy: type[Policy[Any]], recorded: EnvDescr
     if "action_space" in type(model).model_fields and model.action_space is None:
         model.action_space = getattr(settings.policy, "action_space", None)  # where DI-engine has it too
     if recorded or settings.env.env_id is not None:
-        with nullcontext(recorded) if recorded else trial_env(settings.env.model_dump()) as env:
+        with nullcontext(recorded) if recorded else trial_env(settings.env) as env:
             check_action_space(policy, env)
-            settings.env.channel_axis = env.settle_channel_axis(settings.env.channel_axis, model.check_env)
+            model.check_env(env)
             for key, value in model.implied_by(env).items():
                 setattr(model, key, value)
             if settings.env.eval_env_id is not None:
-                with trial_env(evaluation_env(settings.env.model_dump())) as held_out:
-                    held_out.set_channel_axis(env.channel_axis)
+                with trial_env(evaluation_env(settings.env)) as held_out:
                     env.check_same_spaces(held_out, "A policy for the env", f"eval_env, {settings.env.eval_env_id},")

@@ -11,7 +11,14 @@ RESUME_VARIABLE = "RLPIPE_RESUME"
 AUTO = "auto"
 """A value of RLPIPE_RESUME: resume the folder that `exp_name` names, if it holds a run."""
 
-_ADDED = ("env.channel_axis", "env.compat_0_1", "policy.learn.kl_guard", "policy.compile", "policy.storage")
+_ADDED = (
+    "env.channel_axis",
+    "env.mask_method",
+    "env.allow_running_statistics",
+    "policy.learn.kl_guard",
+    "policy.compile",
+    "policy.storage",
+)
 """The keys whose default is not what runs of version 0.1 did."""
 
 _UNUSED_IN_0_1: dict[str, Any] = {"policy.learn.optimizer": "adam", "policy.device": None, "policy.precision": "fp32"}
@@ -26,7 +33,8 @@ def stored_config(path: Path) -> dict[str, Any]:
     """A run's `config.yaml`. If version 0.1 wrote it, keys are added that say how that version behaved."""
     config: dict[str, Any] = load_config(path)
     if not has(config, "env.channel_axis"):
-        earlier = {"env.channel_axis": "shorter", "env.compat_0_1": True, **_UNUSED_IN_0_1}
+        earlier = {"env.channel_axis": "shorter", "env.mask_method": False, **_UNUSED_IN_0_1}
+        earlier["env.allow_running_statistics"] = True
         is_ppo = has(config, "policy.learn.clip_schedule") and not has(config, "policy.learn.kl_guard")
         config = load_config(config, earlier | ({"policy.learn.kl_guard": None} if is_ppo else {}))
     return config

@@ -31,6 +31,13 @@ def put(column: Any, rows: Any, values: Any) -> None:
         column[like(column, rows)] = like(column, values).to(column.dtype)
 
 
+def with_rows(old: Any, new: Any, rows: Any) -> Any:
+    """A copy of `old`, which is an array, a tensor or a `Batch`, with these rows of `new`."""
+    mixed = tree_map(lambda each: each.clone() if holds_tensors(each) else each.copy(), old)
+    tree_map(lambda into, source: put(into, np.asarray(rows), source[rows]), mixed, new)
+    return mixed
+
+
 def zeros(count: int, example: Any) -> Any:
     """A column of `count` rows like `example`. On the host, its memory is taken only as it is written."""
     if not holds_tensors(example):

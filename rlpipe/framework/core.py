@@ -5,7 +5,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
+from rlpipe.envs.managers.access import EnvAccess
 from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.managers.views import IdleEnvs, QueuedEnvs
 from rlpipe.framework.context import Context, OnlineRLContext
 from rlpipe.framework.scheduler import Middleware, Role, Stage, as_role, run_stages
 from rlpipe.utils.errors import UsageError
@@ -26,6 +28,7 @@ class TaskCore:
         self.run_path: Path | None = None
         """The run folder's path on the learner's machine, or None before `run` begins."""
         self.roles: set[Role] = set()
+        self.queued_envs: QueuedEnvs | None = None
         self.logged: list[tuple[str, float]] = []
         """What `log` has been given in this iteration."""
         self._pipeline: list[Stage] = []
@@ -53,12 +56,13 @@ class TaskCore:
         return self.serial(middleware)
 
     @property
-    def envs(self) -> EnvManager:
+    def envs(self) -> EnvAccess:
         """The collector's env manager (vector env), with `get_attr`, `set_attr` and `call`."""
         if (envs := self.collector_envs) is None:
             raise UsageError("This task has no envs; use task.envs inside a middleware, in a pipeline with a collector")
-        envs.is_idle = not self.has_role(Role.COLLECTOR)
-        return envs
+        if not self.has_role(Role.COLLECTOR):
+            return IdleEnvs(envs)
+        return self.queued_envs or envs
 
     @property
     def collector_envs(self) -> EnvManager | None:

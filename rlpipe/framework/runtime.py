@@ -112,7 +112,8 @@ class Task(TaskCore):
                 log.info("async_mode adds nothing here, since other nodes collect while this one learns")
             return stages
         if self._overlap is None:
-            self._overlap = Stage(Overlap(self.session.policies, self.collector_envs))
+            overlap = Overlap(self.session.policies, self.collector_envs)
+            self._overlap, self.queued_envs = Stage(overlap), overlap.queued_envs
             self._stages.append(self._overlap)
         return overlapped(stages, self._overlap)
 

@@ -42,4 +42,6 @@ def load_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     weights, header = read_tensors(path)
     if "algorithm" not in header:
         raise DamagedFile(path, "it holds no weights; those are under ckpt/")
+    if header["env"] and "groups" not in header["env"]:  # stand-in for run/upgrade.py
+        header["env"].setdefault("channel_axis", "shorter")
     return weights, header

@@ -20,12 +20,11 @@ from rlpipe.envs.settings import EnvSettings, evaluation_env
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config
-from rlpipe.framework.middleware.collector import check_fit
 from rlpipe.framework.middleware.placement import stores_on_device
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.declarations import HasEnvs
 from rlpipe.policy.base import Policy, label, policy_of
-from rlpipe.policy.checks import check_env
+from rlpipe.policy.checks import check_env, check_envs
 from rlpipe.policy.settings import OffPolicySettings
 from rlpipe.utils.distributed import pulse
 from rlpipe.utils.errors import UsageError
@@ -90,15 +89,14 @@ class dataset_loader(Bundled):
         settings = EnvSettings.parse(self.cfg.env, "env")
         managers = [each.envs for each in task.find(HasEnvs) if isinstance(each.envs, EnvManager)]
         section = evaluation_env(self.cfg.env)
-        if not managers and section["env_id"] is None:
+        if not managers and section.env_id is None:
             check_env(self.policy, env := describe_dataset(self._dataset, settings))
             return env
-        with nullcontext(managers[0]) if managers else closing(make_manager(section, 1)) as envs:
-            check_fit(self.cfg, self.policy, envs)
+        with nullcontext(managers[0]) if managers else closing(make_manager(section, 1, evaluation=True)) as envs:
+            check_envs(self.cfg.env, self.policy, envs)
             env = envs.description
         if self._dataset.spaces:
             recorded = describe_dataset(self._dataset, settings)
-            recorded.set_channel_axis(env.channel_axis)
             recorded.check_same_spaces(env, f"A policy for the dataset {self._dataset.name}", env.name)
         return env
 

@@ -7,15 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from rlpipe.envs.episode import mean_info
+from rlpipe.envs.factory import configure_manager
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config
-from rlpipe.framework.middleware.collector import as_manager, check_fit
 from rlpipe.framework.runtime import Task, current_task
 from rlpipe.framework.scheduler import Role
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
-from rlpipe.policy.episodes import play
+from rlpipe.policy.checks import check_envs
+from rlpipe.policy.episodes import play_episodes
 from rlpipe.policy.settings import EvaluatorSettings
 from rlpipe.run.clock import UNITS
 from rlpipe.utils.pacing import Every
@@ -35,7 +36,7 @@ class interaction_evaluator(Bundled):
 
     def __init__(self, cfg: Config, policy: Actor, env: EnvManager) -> None:
         super().__init__(cfg)
-        self.policy, self.envs = policy_of(policy), as_manager(env)
+        self.policy, self.envs = policy_of(policy), configure_manager(env, cfg.env)
         self.counter, period = EvaluatorSettings.parse(cfg.policy.eval.evaluator).pace
         self.counter = "train_iter" if self.policy.is_offline else self.counter
         self._due, self._scored_at = Every(period, last=-1), -1
@@ -48,7 +49,7 @@ class interaction_evaluator(Bundled):
         return (self._due.last // period + 1) * period if period else math.inf
 
     def on_start(self, task: Task) -> None:
-        check_fit(self.cfg, self.policy, self.envs)
+        check_envs(self.cfg.env, self.policy, self.envs)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         if self._due(getattr(ctx, self.counter)):
@@ -86,7 +87,9 @@ class interaction_evaluator(Bundled):
     def _play(self, env_step: int, train_iter: int) -> Evaluation:
         env, seeds = self.cfg.env, seed_sequence(self.cfg.seed, "evaluate", train_iter)
         with self.policy.compute_backend.undisturbed():
-            episodes = play(self.policy.eval_mode, self.envs, env.n_evaluator_episode, seeds, env.max_evaluator_steps)
+            episodes = play_episodes(
+                self.policy.eval_mode, self.envs, env.n_evaluator_episode, seeds, env.max_evaluator_steps
+            )
         returns, lengths = [each.score for each in episodes], [each.length for each in episodes]
         return Evaluation(returns, lengths, env_step, train_iter, self.policy.weights(), mean_info(episodes))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from rlpipe.compute.tensors import CPU
 from rlpipe.data.buffer.storage import Storage
+from rlpipe.data.memory import check_replay_fits
 from rlpipe.framework.middleware.base import Bundled
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.scheduler import Role
@@ -30,6 +31,14 @@ def stores_on_device(task: Task, policy: Policy[Any]) -> bool:
             names[0],
         )
     return not names
+
+
+def check_buffers_fit(task: Task, obs: Any) -> None:
+    """Refuse a replay buffer that the host's memory cannot hold. `obs` is one observation."""
+    for stage in task.active():
+        for written in getattr(stage.middleware, "writes", None) or ():
+            if isinstance(written, Storage):
+                check_replay_fits(written.capacity, obs)
 
 
 def _needs_arrays(middleware: Any) -> bool:

@@ -11,7 +11,6 @@ from rlpipe.data.batch import Batch
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.envs.factory import has_only_vector_form, make_env, with_callable
-from rlpipe.envs.settings import EnvSettings
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Config, Random
 from rlpipe.framework.middleware.hindsight import HindsightReplay
@@ -36,13 +35,12 @@ def as_buffer(buffer: object) -> ReplayBuffer:
 
 
 def _hindsight(cfg: Config, buffer: ReplayBuffer) -> HindsightReplay:
-    if cfg.env.env_id is None or has_only_vector_form(EnvSettings.parse(with_callable(cfg.env), "env")):
+    if cfg.env.env_id is None or has_only_vector_form(with_callable(cfg.env)):
         raise UsageError(
             "policy.her needs a single env to compute rewards, and the config names none; in a pipeline of your own, "
             "call buffer.use(HindsightReplay(buffer, env, **cfg.policy.other.hindsight)) before making the learner"
         )
     with closing(make_env(cfg.env)) as env:
-        env.description.set_channel_axis(cfg.env.channel_axis)
         return HindsightReplay(buffer, env, **cfg.policy.other.hindsight)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium.spaces import Box
 
 from rlpipe.envs.spaces.description import EnvDescription
-from rlpipe.envs.teams.description import description_from_json
+from rlpipe.envs.stored import description_from_json
 from rlpipe.policy.base import Policy
 from rlpipe.run.folder import Run
 from rlpipe.run.weights import describe, load_weights

@@ -18,6 +18,7 @@ from typing import Any
 
 from rlpipe.compute.capture.captured import before_recording
 from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.managers.views import QueuedEnvs
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.scheduler import Role, SkipRest, Stage, run_stages
 from rlpipe.framework.session.state import savable
@@ -56,9 +57,10 @@ class Overlap:
 
     def __init__(self, policies: Sequence[Policy[Any]], envs: EnvManager | None) -> None:
         self.stages: list[Stage] = []
-        self._copies, self._envs = [LaggingCopy(policy) for policy in policies], envs
+        self._copies = [LaggingCopy(policy) for policy in policies]
         self._in_hand: dict[str, Any] | None = None
         self._thread = _SideThread()
+        self.queued_envs = QueuedEnvs(envs, self._thread.done) if envs else None
         self._side = Sideline({})
         self._reported: set[str] = set()
 
@@ -107,8 +109,6 @@ class Overlap:
         vars(own).update({name: copy.deepcopy(getattr(ctx, name)) for name in kept})
         self._side = Sideline({id(each.source): each.refreshed() for each in self._copies})
         self._thread.start(partial(self._collect, own, kept, self._side))
-        if self._envs:
-            self._envs.lend(self._thread.done.wait)
 
     def _collect(self, ctx: OnlineRLContext, kept: dict[str, int], side: Sideline) -> None:
         """This runs on the second thread, with its own copies of the context variables."""
@@ -143,17 +143,17 @@ class Overlap:
 
     def _finish(self) -> None:
         self._thread.join()
-        if self._envs:
-            self._envs.take_back()
+        if self.queued_envs:
+            self.queued_envs.flush()
 
     def _abandon(self) -> None:
         """The envs are about to be closed, so have the collector leave them after its present step."""
         self._side.is_cancelled = True
         if not self._thread.done.wait(_GRACE_SECONDS):
             log.warning("The collector has not stopped within %g s; the run ends without it", _GRACE_SECONDS)
-        elif self._envs:
+        elif self.queued_envs:
             with suppress(UsageError):  # the first error is the one to report
-                self._envs.take_back()
+                self.queued_envs.flush()
 
 
 def _kept_data(ctx: OnlineRLContext) -> dict[str, int]:

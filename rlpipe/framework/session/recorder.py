@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.envs.teams.parallel import RETURN
+from rlpipe.envs.episode import metric_name
 from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.session.trackers import Trackers
 from rlpipe.run.folder import Run
@@ -75,7 +75,7 @@ class Recorder:
     def add_info(self, key: str, total: float, count: float) -> None:
         """Count the values that one key of `info` had in ended episodes."""
         if count:
-            self._means.add(_metric("episode", key), total, count)
+            self._means.add(metric_name("episode", key), total, count)
 
     def add_logged(self, name: str, value: float) -> None:
         name = self._rename(name) if name in _OWN_NAMES else name
@@ -90,7 +90,7 @@ class Recorder:
         row = {"eval_return": mean_return}
         if isinstance(result, Evaluation):
             row |= {"eval_return_std": float(np.std(result.returns)), "eval_length": float(np.mean(result.lengths))}
-            row |= {_metric("eval", key): value for key, value in result.info.items()}
+            row |= {metric_name("eval", key): value for key, value in result.info.items()}
         self._write(result, row, seconds)
         if self.best_eval_return is None or mean_return > self.best_eval_return:
             self.best_eval_return = mean_return
@@ -107,8 +107,3 @@ class Recorder:
         if self.trackers:
             step = getattr(counters, self.clock)
             self.trackers.log(step, {**values, "train_iter": counters.train_iter, "wall_seconds": seconds})
-
-
-def _metric(source: str, key: str) -> str:
-    """The name of a key of episodes' `info`, or of an agent's return, such as `episode_return/agent_0`."""
-    return f"{source}_{key}" if key.startswith(RETURN) else f"{source}_info/{key}"

@@ -19,9 +19,6 @@ from rlpipe.envs.episode import info_values
 from rlpipe.envs.infos import SUCCESS
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.spaces.description import EnvDescription
-from rlpipe.envs.teams.actions import TEAM
-from rlpipe.envs.teams.description import TeamDescription
-from rlpipe.envs.teams.parallel import PREFIX, RETURN
 from rlpipe.framework.context import Context, Evaluation, OnlineRLContext
 from rlpipe.framework.core import TaskCore
 from rlpipe.framework.router import node
@@ -164,8 +161,8 @@ class Session:
             check_pipeline()
             self._start_middleware()
             self._info_keys = list(dict.fromkeys([*self.settings.env.info_keys, SUCCESS]))
-            if any(TEAM in policy.action_kinds for policy in self._policies) and isinstance(self.env, TeamDescription):
-                self._info_keys += [f"{RETURN}{agent}" for agent in self.env.agents]
+            if self.env:
+                self._info_keys += self.env.episode_keys
             self._began = time.perf_counter()
             notice = "" if node.current.is_active else "Stopping after this iteration; a second signal stops at once"
             stack.enter_context(self.stop.listening(notice))
@@ -320,10 +317,7 @@ class Session:
     def _code(self) -> dict[str, Any] | None:
         """Where the user's modules are, for a command that is typed in another folder."""
         code, env = next(map(locate_code, self._policies), None) or {"class": None, "folders": {}}, self.settings.env
-        names = [
-            f"{x.removeprefix(PREFIX)}:" if x and x.startswith(PREFIX) else x for x in (env.env_id, env.eval_env_id)
-        ]
-        names += [next(iter(x), "") if isinstance(x, dict) else x for x in (*env.wrappers, *self.settings.trackers)]
+        names = env.named_code + [next(iter(x), "") if isinstance(x, dict) else x for x in self.settings.trackers]
         folders = code["folders"] | folders_of(names)
         return {**code, "folders": folders} if folders else None
 

@@ -75,7 +75,7 @@ EFFECTIVE = {
     "env.n_evaluator_episode": 3,
     "env.max_evaluator_steps": 2,
     "env.stop_value": 1,
-    "env.compat_0_1": (True, {"policy.eval.evaluator.eval_freq": 2}),
+    "env.allow_running_statistics": (True, {"policy.eval.evaluator.eval_freq": 2}),
     "env.manager.type": "vector",
     "policy.reward_norm": True,
     "policy.precision": ("bf16", {"policy.model.encoder_hidden_size_list": [32, 32]}),

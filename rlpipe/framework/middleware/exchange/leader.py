@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from rlpipe.envs.managers.views import IdleEnvs
 from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.middleware.exchange.agreement import build_of, describe_differences, shared_settings
 from rlpipe.framework.middleware.exchange.ledger import Ledger
@@ -51,7 +52,8 @@ class Leader(Side):
         asked = (getattr(policy.settings.collect, "batches_ahead", 0) for policy in task.session.policies)
         self._window = max(asked, default=0) or (1 if self._on_policy else _OFF_POLICY_WINDOW)
         self._collects_itself = task.has_role(Role.COLLECTOR)
-        self._idle_envs = None if self._collects_itself else task.collector_envs
+        envs = None if self._collects_itself else task.collector_envs
+        self._idle_envs = IdleEnvs(envs) if envs else None
         self._learned = self._over = False
 
     def iteration(self, ctx: OnlineRLContext) -> Iterator[None]:
@@ -93,7 +95,7 @@ class Leader(Side):
         state = {"ledger": self.ledger.state_dict(), "batches": batches, "evaluations": self._evaluations}
         return {
             **state,
-            "envs": self._idle_envs.own_state() if self._idle_envs and self._idle_envs.changes.count else None,
+            "envs": self._idle_envs.state_dict() if self._idle_envs else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -101,7 +103,7 @@ class Leader(Side):
         self._batches = deque((node_id, None, report) for node_id, report in state["batches"])
         self._evaluations = state["evaluations"]
         if self._idle_envs and state.get("envs"):
-            self._idle_envs.replay(None, None, state["envs"])
+            self._idle_envs.load_state_dict(state["envs"])
 
     def handle(self, link: Link, kind: str, message: dict[str, Any]) -> None:
         member = self._members.get(link)
