@@ -155,9 +155,8 @@ def _replace_retired_env(cfg: Config) -> None:
 def _fit_to_env(cfg: Config, kind: type[Policy[Any]], env: EnvDescription) -> None:
     check_action_space(kind, env)
     model = cfg.policy.model
-    cfg.env.channel_axis = env.settle_channel_axis(cfg.env.channel_axis, model.check_env)
+    model.check_env(env)
     model.update(model.implied_by(env))
     if cfg.env.eval_env_id is not None:
         with trial_env(evaluation_env(cfg.env)) as held_out:
-            held_out.set_channel_axis(env.channel_axis)
             env.check_same_spaces(held_out, "A policy for the env", f"eval_env, {cfg.env.eval_env_id},")

@@ -1,6 +1,7 @@
 """The algorithms, and the parts from which they are written. The bundled ones use nothing that is not public."""
 
-from rlpipe.compute.tensors import network_input
+from rlpipe.compute.tensors import network_input, to_tensors
+from rlpipe.compute.threads import torch_threads
 from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.policy.acting import (
     Acting,
@@ -18,6 +19,7 @@ from rlpipe.policy.action_values import (
     mean_values,
     q_network_problem,
 )
+from rlpipe.policy.actor import Actor
 from rlpipe.policy.actor_critic import HasValues, actor_critic_loss, estimate_advantages
 from rlpipe.policy.algorithms.bc import BCPolicy
 from rlpipe.policy.algorithms.c51 import C51Policy
@@ -37,9 +39,11 @@ from rlpipe.policy.algorithms.sac import SACPolicy
 from rlpipe.policy.algorithms.td3 import TD3Policy
 from rlpipe.policy.algorithms.td3bc import TD3BCPolicy
 from rlpipe.policy.algorithms.tqc import TQCPolicy
-from rlpipe.policy.base import Policy
+from rlpipe.policy.base import Policy, policy_of
 from rlpipe.policy.batches import agreed, as_sequences, minibatches, replay_loss, valid_rows
+from rlpipe.policy.checks import check_actions, check_envs
 from rlpipe.policy.ding import QRDQNPolicy
+from rlpipe.policy.episodes import play_episodes
 from rlpipe.policy.losses import (
     next_q_value,
     q_learning_losses,
@@ -84,6 +88,7 @@ from rlpipe.policy.temperature import SoftLearnSettings, Temperature
 
 __all__ = [
     "Acting",
+    "Actor",
     "BCPolicy",
     "C51Policy",
     "CQLPolicy",
@@ -144,6 +149,8 @@ __all__ = [
     "agreed",
     "as_sequences",
     "best_action",
+    "check_actions",
+    "check_envs",
     "ensemble_problem",
     "epsilon_greedy",
     "estimate_advantages",
@@ -153,6 +160,8 @@ __all__ = [
     "network_input",
     "next_q_value",
     "normalize_targets",
+    "play_episodes",
+    "policy_of",
     "ppo_epochs",
     "ppo_loss",
     "q_learning_losses",
@@ -161,6 +170,8 @@ __all__ = [
     "smoothed_next_value",
     "soft_actor_loss",
     "squared_td_loss",
+    "to_tensors",
+    "torch_threads",
     "twin_critic_problem",
     "twin_q_values",
     "valid_rows",

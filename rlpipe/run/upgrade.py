@@ -106,7 +106,8 @@ _IGNORED_BY_0_1: Tree = {
     "async_mode": False,
     "trackers": [],
     "env.channel_axis": "shorter",
-    "env.compat_0_1": True,
+    "env.mask_method": False,
+    "env.allow_running_statistics": True,
 }
 """0.1 stored unknown keys without using them. These are set to what it did, whatever its config says."""
 _ADDED_IN_0_2: Tree = {"env.eval_env_id": None, "env.info_keys": {}, "env.obs_keys": None, "env.mask_method": True}
