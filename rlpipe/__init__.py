@@ -1,20 +1,11 @@
 """Reinforcement learning as a list of middleware."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import lazy_loader
 
 from rlpipe.utils import resuming
-from rlpipe.utils.errors import RunError, UsageError
-from rlpipe.utils.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from rlpipe.recipes import resume, train
-    from rlpipe.tools.check import check_env
-    from rlpipe.tools.collect import collect
-    from rlpipe.tools.evaluate import evaluate
-    from rlpipe.tools.report.files import report
-    from rlpipe.tools.sweep.experiment import sweep
-    from rlpipe.tools.trained import load_policy
 
 # By default torch's idle threads spin 30 times as long, which starves other runs.
 if "OMP_WAIT_POLICY" not in os.environ:
@@ -29,28 +20,5 @@ def _keep_stored_settings(config: dict[str, Any], folder: str) -> None:
 
 resuming.keep_stored_settings = _keep_stored_settings
 
-__version__ = "0.2.0"
-__all__ = [
-    "RunError",
-    "UsageError",
-    "check_env",
-    "collect",
-    "evaluate",
-    "load_policy",
-    "report",
-    "resume",
-    "sweep",
-    "train",
-]
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "rlpipe.recipes": ["resume", "train"],
-        "rlpipe.tools.check": ["check_env"],
-        "rlpipe.tools.collect": ["collect"],
-        "rlpipe.tools.evaluate": ["evaluate"],
-        "rlpipe.tools.report.files": ["report"],
-        "rlpipe.tools.sweep.experiment": ["sweep"],
-        "rlpipe.tools.trained": ["load_policy"],
-    },
-)
+__version__ = "0.3.0"
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # torch alone takes over a second

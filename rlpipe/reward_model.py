@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe import UsageError
 from rlpipe.data import Batch
 from rlpipe.functional import distillation_error
 from rlpipe.model import ModelSettings, ObservationNormalizer, make_encoder
 from rlpipe.policy import LearnSettings, Metrics, RNDSettings, UpdateStep, minibatches, network_input
+from rlpipe.utils.errors import UsageError
 
 __all__ = ["RndRewardModel"]
 
@@ -28,7 +28,7 @@ class RndRewardModel:
     """Random network distillation (RND): an intrinsic reward from the error in predicting a fixed random network.
 
     `config` has the keys of `policy.rnd_exploration`, and `obs_shape`. DI-engine's `reward_model` section works too.
-    `trainer(cfg, reward_model)` trains it, and `reward_estimator` or `OffPolicyLearner` adds its bonus to the rewards.
+    `reward_trainer` trains it, and `reward_estimator` or `OffPolicyLearner` adds its bonus to the rewards.
     """
 
     def __init__(self, config: Mapping[str, Any], device: str | torch.device = "cpu") -> None:
@@ -57,7 +57,7 @@ class RndRewardModel:
         """Each row's intrinsic reward: `weight` times the ratio of `next_obs`'s error to the mean, capped at 10."""
         if not self._update.steps:
             raise UsageError(
-                "Nothing has trained this RndRewardModel; add trainer(cfg, reward_model) after the collector"
+                "Nothing has trained this RndRewardModel; add reward_trainer(cfg, reward_model) after the collector"
             )
         relative = self.error(batch.next_obs) / self.networks.get_buffer("mean_error").clamp(min=1e-12)
         return self.settings.weight * relative.clamp(max=_LARGEST_BONUS)

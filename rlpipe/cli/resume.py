@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from rlpipe.config.loading import parse_assignment
-    from rlpipe.recipes import resume
+    from rlpipe.tools.train import resume
 
     options = {name: getattr(args, name) for name in ("steps", "updates", "dataset")}
     print_outcome(resume(args.run, overrides=dict(map(parse_assignment, args.set)), **options))

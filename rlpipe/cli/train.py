@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from rlpipe.config.ending import add_ending
     from rlpipe.framework.session.display import log_to_stderr
-    from rlpipe.recipes import train
+    from rlpipe.tools.train import train
 
     config = config_from(args)
     if args.config is None and args.steps is None and args.updates is None:
@@ -57,12 +57,12 @@ def run(args: argparse.Namespace) -> None:
 def print_outcome(result: Any) -> None:
     if launched_rank() != 0:
         return
-    from rlpipe.run.clock import UNITS, clock_of
+    from rlpipe.utils.clock import clock_of
 
     summary = result.summary
     best, clock = summary["best_eval_return"], clock_of([summary])
     print(
-        f"{summary['status'].capitalize()} after {summary[clock]:,} {UNITS[clock]} in {summary['wall_seconds']:.1f} s"
-        + ("" if best is None else f"; best evaluation return {best:.1f}")
+        f"{summary['status'].capitalize()} after {summary[clock.counter]:,} {clock.unit}s "
+        f"in {summary['wall_seconds']:.1f} s" + ("" if best is None else f"; best evaluation return {best:.1f}")
     )
     print_path(result.path)

@@ -71,7 +71,7 @@ class Compute:
         self.steps: list[Step] = []
         self.targets: list[Target] = []
         self.period: object = None
-        """A token for an `undisturbed` block. While it is unchanged no user code runs, so each guard checks once."""
+        """A token for a `frozen` block. While it is unchanged no user code runs, so each guard checks once."""
 
         self.layers = [] if model is None else list(model.modules())
         self._layers_guard = Guard() if model is None else Guard.on_layers(model)
@@ -119,7 +119,7 @@ class Compute:
             _active.reset(token)
 
     @contextmanager
-    def undisturbed(self) -> Iterator[None]:
+    def frozen(self) -> Iterator[None]:
         """Declare that in this block, no code changes the policy's settings, numbers or layers."""
         self.period = object()
         try:

@@ -20,15 +20,15 @@ def add_ending(config: dict[str, Any]) -> None:
     A key that is there as null asks for a run without an end. A run that collects nothing gets only the budget.
     """
     schema = algorithm(config["policy"]["type"]).Settings
-    budget = schema.run_budget
-    if has(config, budget.key) or (schema.collects and has(config, "env.stop_value")):
+    clock = schema.clock
+    if has(config, clock.key) or (schema.collects and has(config, "env.stop_value")):
         return
-    assign(config, budget.key, budget.default)
-    ending = f"after {budget.default:,} {budget.unit}"
+    assign(config, clock.key, clock.default_budget)
+    ending = f"after {clock.default_budget:,} {clock.unit}s"
     if schema.collects and (threshold := _reward_threshold(config)) is not None:
         assign(config, "env.stop_value", float(threshold))
         ending += f", or at the env's reward threshold of {threshold:g}"
-    log.info("This run ends %s; %s sets another budget", ending, budget.flag)
+    log.info("This run ends %s; %s sets another budget", ending, clock.flag)
 
 
 def _reward_threshold(config: dict[str, Any]) -> float | None:

@@ -94,7 +94,7 @@ def schema_for(policy: type[PolicySettings]) -> type[Config]:
 
 
 def budget_of(config: Mapping[str, Any]) -> int | None:
-    """The limit that a raw or compiled config sets on its run, in the unit of its algorithm's `run_budget`."""
+    """The limit that a raw or compiled config sets on its run, in the unit of its algorithm's `clock`."""
     schema = algorithm(as_name(lookup(config, "policy.type"))).Settings
-    budget: int | None = lookup(config, schema.run_budget.key)
+    budget: int | None = lookup(config, schema.clock.key)
     return budget

@@ -1,8 +1,8 @@
 """Experience as columns of arrays: batches, returns and replay."""
 
-from rlpipe.data.batch import Batch, holds_tensors, to_arrays
+from rlpipe.data.batch import Batch, holds_tensors, leaves, to_arrays
 from rlpipe.data.buffer import BufferMiddleware, ReplayBuffer
-from rlpipe.data.columns import Rollout, count_transitions, with_rows
+from rlpipe.data.columns import Rollout, count_transitions, like, with_rows
 from rlpipe.data.ding import DequeBuffer
 from rlpipe.data.memory import check_rollout_fits
 
@@ -15,6 +15,8 @@ __all__ = [
     "check_rollout_fits",
     "count_transitions",
     "holds_tensors",
+    "leaves",
+    "like",
     "to_arrays",
     "with_rows",
 ]

@@ -1,10 +1,15 @@
 """Envs, their spaces, and the managers that step many at once. Nothing here imports torch."""
 
-from typing import TYPE_CHECKING
-
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import AtariEnv
 from rlpipe.envs.box2d import FreshWorld
+from rlpipe.envs.ding import (
+    BaseEnvManagerV2,
+    DingEnvWrapper,
+    EnvSupervisor,
+    EvalEpisodeReturnWrapper,
+    SubprocessEnvManagerV2,
+)
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.factory import configure_manager, make_manager
 from rlpipe.envs.images import ScaleImages
@@ -14,15 +19,8 @@ from rlpipe.envs.managers.step import EnvsRestarted, Step
 from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.envs.managers.vector import VectorEnvManager
 from rlpipe.envs.options import EnvOptions
+from rlpipe.envs.recorded.experience import RecordedExperience
 from rlpipe.envs.spaces.description import EnvDescription
-from rlpipe.utils.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from rlpipe.ding.envs import EnvSupervisor, EvalEpisodeReturnWrapper
-
-DingEnvWrapper = EnvAdapter
-BaseEnvManagerV2 = SerialEnvManager
-SubprocessEnvManagerV2 = SubprocessEnvManager
 
 __all__ = [
     "AtariEnv",
@@ -37,6 +35,7 @@ __all__ = [
     "Episode",
     "EvalEpisodeReturnWrapper",
     "FreshWorld",
+    "RecordedExperience",
     "ScaleImages",
     "SerialEnvManager",
     "Step",
@@ -46,4 +45,3 @@ __all__ = [
     "configure_manager",
     "make_manager",
 ]
-__getattr__ = lazy_exports(__name__, {"rlpipe.ding.envs": ["EnvSupervisor", "EvalEpisodeReturnWrapper"]})

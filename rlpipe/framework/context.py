@@ -1,10 +1,11 @@
 """The context, through which middleware pass data to each other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs.episode import Episode
+from rlpipe.envs.episode import Episode, mean_info
 from rlpipe.utils.arrays import register
 
 __all__ = ["Context", "OnlineRLContext"]  # DI-engine's scripts import them from here
@@ -68,8 +69,15 @@ class Evaluation:
     info: dict[str, float] = field(default_factory=dict)
     """The mean over its episodes of each of `env.info_keys`, and of `is_success`."""
 
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], weights: dict[str, Any], env_step: int, train_iter: int) -> Self:
+        """Summarise the episodes that `policy.weights()` played at these counters."""
+        returns, lengths = [each.score for each in episodes], [each.length for each in episodes]
+        return cls(returns, lengths, env_step, train_iter, weights, mean_info(episodes))
+
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return sum(self.returns) / len(self.returns)
 
 

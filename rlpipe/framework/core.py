@@ -1,18 +1,18 @@
 """The base class of `Task`: its middleware, context and roles. `runtime.Task` adds the loop."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from rlpipe.envs.managers.access import EnvAccess
-from rlpipe.envs.managers.base import EnvManager
-from rlpipe.envs.managers.views import IdleEnvs, QueuedEnvs
 from rlpipe.framework.context import Context, OnlineRLContext
-from rlpipe.framework.scheduler import Middleware, Role, Stage, as_role, run_stages
+from rlpipe.framework.hooks import Hooks, Middleware, Role, as_role
+from rlpipe.framework.scheduler import run_stages
+from rlpipe.framework.stage import Stage
 from rlpipe.utils.errors import UsageError
 
 Wrapper = Callable[[Middleware], Middleware]
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -25,14 +25,16 @@ class TaskCore:
         """The context of the current iteration."""
         self.finish = False
         """Set this to end the run after the present iteration."""
+        self.solved = False
+        """Set this with `finish` if the run has reached its goal. Its status is then `solved`."""
         self.run_path: Path | None = None
         """The run folder's path on the learner's machine, or None before `run` begins."""
         self.roles: set[Role] = set()
-        self.queued_envs: QueuedEnvs | None = None
         self.logged: list[tuple[str, float]] = []
         """What `log` has been given in this iteration."""
+        self.stages: list[Stage] = []
+        """Every middleware of any role, with its `name`, `role` and `middleware`, including those inside others."""
         self._pipeline: list[Stage] = []
-        self._stages: list[Stage] = []  # those, and the ones that are only called through a composed pipeline
         self._wrappers: list[Wrapper] = []
 
     def use(self, middleware: Middleware) -> Self:
@@ -43,7 +45,7 @@ class TaskCore:
     def use_wrapper(self, wrapper: Wrapper) -> Self:
         """Wrap every middleware, including those added later, as `wrapper(middleware)`. The last is outermost."""
         self._wrappers.append(wrapper)
-        for stage in self._stages:
+        for stage in self.stages:
             stage.call = wrapper(stage.call)
         return self
 
@@ -55,19 +57,9 @@ class TaskCore:
         """Register a middleware for another middleware to call, so that it is wrapped, timed and closed too."""
         return self.serial(middleware)
 
-    @property
-    def envs(self) -> EnvAccess:
-        """The collector's env manager (vector env), with `get_attr`, `set_attr` and `call`."""
-        if (envs := self.collector_envs) is None:
-            raise UsageError("This task has no envs; use task.envs inside a middleware, in a pipeline with a collector")
-        if not self.has_role(Role.COLLECTOR):
-            return IdleEnvs(envs)
-        return self.queued_envs or envs
-
-    @property
-    def collector_envs(self) -> EnvManager | None:
-        held = (getattr(stage.middleware, "envs", None) for stage in self._stages if stage.role is Role.COLLECTOR)
-        return next((envs for envs in held if isinstance(envs, EnvManager)), None)
+    def inner(self, holder: object) -> "Pipeline":
+        """Return the `inner_middleware` of `holder` as one middleware, for it to call."""
+        return Pipeline(self, next(stage.inner for stage in self.stages if stage.middleware is holder))
 
     def log(self, name: str, value: Any) -> None:
         """Record a metric. Its mean since the last row goes to the display, `metrics.jsonl` and TensorBoard."""
@@ -84,27 +76,36 @@ class TaskCore:
 
     def active(self, stages: Iterable[Stage] | None = None) -> list[Stage]:
         """The stages whose role this node has."""
-        return [s for s in (self._stages if stages is None else stages) if s.role is None or self.has_role(s.role)]
+        return [s for s in (self.stages if stages is None else stages) if s.role is None or self.has_role(s.role)]
 
-    def find(self, kind: Callable[..., T]) -> list[T]:
-        """The middleware, of any role, that are instances of a class or of a runtime-checkable protocol."""
-        return [cast(T, stage.middleware) for stage in self._stages if isinstance(stage.middleware, cast(type, kind))]
+    def find(self, kind: type[T]) -> list[T]:
+        """The middleware, of any role, that are instances of a class."""
+        return [stage.middleware for stage in self.stages if isinstance(stage.middleware, kind)]
+
+    def call_hook(
+        self, hook: Callable[Concatenate[Hooks[Any], P], T | None], *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        """Call a method of `Hooks` on each middleware of this node's roles. Return the results that are not None."""
+        results = [stage.call_hook(hook, *args, **kwargs) for stage in distinct(self.active())]
+        return [result for result in results if result is not None]
 
     def close(self) -> None:
         """Close every middleware in reverse order, even if some raise."""
-        stages, self._stages, self._pipeline = self._stages, [], []
+        stages, self.stages, self._pipeline = self.stages, [], []
         with ExitStack() as stack:
-            for each in {id(stage.middleware): stage.middleware for stage in stages}.values():
-                if hasattr(each, "close"):
-                    stack.callback(each.close)
+            for stage in distinct(stages):
+                stack.callback(stage.call_hook, Hooks.close)
 
     def _adopt(self, middleware: Middleware) -> list[Stage]:
         if isinstance(middleware, Pipeline) and middleware.task is self:
             return middleware.stages
+        if isinstance(middleware, Stage) and middleware in self.stages:
+            return [middleware]
         stage = Stage(middleware)
         for wrapper in self._wrappers:
             stage.call = wrapper(stage.call)
-        self._stages.append(stage)
+        stage.inner = self.serial(*stage.inner_middleware).stages
+        self.stages.append(stage)
         return [stage]
 
 
@@ -117,5 +118,18 @@ class Pipeline:
     def __init__(self, task: TaskCore, stages: list[Stage]) -> None:
         self.task, self.stages = task, stages
 
-    def __call__(self, ctx: Context) -> None:
-        run_stages(self.task.active(self.stages), ctx)
+    def __call__(self, ctx: Context) -> bool:
+        """Run them, and return whether all ran: False if one raised `SkipRest`."""
+        return run_stages(self.task.active(self.stages), ctx)
+
+
+def distinct(stages: Iterable[Stage]) -> list[Stage]:
+    """One stage for each middleware, since a pipeline may use one twice."""
+    return list({id(stage.middleware): stage for stage in stages}.values())
+
+
+def unnested(stages: Iterable[Stage]) -> Iterator[Stage]:
+    """Each stage, and then those inside it."""
+    for stage in stages:
+        yield stage
+        yield from unnested(stage.inner)

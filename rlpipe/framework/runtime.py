@@ -6,22 +6,31 @@ This module is not called `task`, because `rlpipe.framework.task` is the default
 import fnmatch
 import logging
 import math
+import os
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Self, cast
+from pathlib import Path
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
-from rlpipe.framework.context import Context
-from rlpipe.framework.core import TaskCore
+from rlpipe.envs.managers.access import EnvAccess
+from rlpipe.envs.managers.views import IdleEnvs
+from rlpipe.framework.context import Context, Evaluation
+from rlpipe.framework.core import TaskCore, unnested
 from rlpipe.framework.events import Arguments, Events, Handler
+from rlpipe.framework.hooks import Role, as_role
+from rlpipe.framework.overlap import overlapped
 from rlpipe.framework.router import node
-from rlpipe.framework.scheduler import Role, SkipRest, Stage, as_role, check_order, run_stages
-from rlpipe.framework.session.overlap import Overlap, overlapped
+from rlpipe.framework.scheduler import SkipRest, check_order, run_stages
+from rlpipe.framework.session.checkpoints import Checkpoints
 from rlpipe.framework.session.session import Session
+from rlpipe.framework.session.setup import Setup
+from rlpipe.policy.base import Policy
+from rlpipe.run.folder import Run
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.out_of_memory import note_out_of_memory
@@ -42,6 +51,10 @@ class Task(TaskCore):
         self._open = False
         self._reset(None, ())
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A script's function travels to a worker with copies of its globals. `task` must be the worker's own."""
+        return "task" if self is task else super().__reduce_ex__(protocol)
+
     def _reset(self, ctx: Context | None, labels: Iterable[str]) -> None:
         self._clear(ctx)
         self._labels = {labels} if isinstance(labels, str) else set(labels)
@@ -49,7 +62,9 @@ class Task(TaskCore):
         self._events = Events()
         self._streams: Counter[str] = Counter()
         self._last_step = math.inf
-        self._is_async, self._overlap = False, cast(Stage | None, None)
+        self._is_async = False
+        self._envs: EnvAccess | None = None
+        self._gathered_from = 0  # the number of stages that `session.setup` covers
 
     @property
     def router(self) -> node.Router:
@@ -81,41 +96,91 @@ class Task(TaskCore):
 
     def run(self, max_step: int | None = None) -> None:
         """Run until `finish` is set, the config's step budget is spent, or `max_step` more iterations have passed."""
-        stages = self.active(self._pipeline)
-        if not stages:
+        if not self.active(self._pipeline):
             raise UsageError("There is nothing to run; add middleware with task.use(...) inside `with task.start()`")
-        if not self.roles and not self.router.place.alone and any(stage.role for stage in self._stages):
+        if not self.roles and not self.router.place.alone and any(stage.role for stage in self.stages):
             raise UsageError(
                 "This job has several workers, but this one has no role, so each would train by itself; "
                 "call task.add_role(...) according to task.router.node_id"
             )
         # A resumed script repeats its earlier calls, and their iterations are already in the restored counter.
         self._last_step = min(self.ctx.total_step, self._last_step) + (math.inf if max_step is None else max_step)
-        on_this_thread = self._with_overlap(stages)
-        with self._current(), _refusing_stray_skips(), self.session.supervise(lambda: check_order(stages, self.ctx)):
-            while not (self.finish or self.session.stopping) and self.ctx.total_step < self._last_step:
+        if self._is_async or self.setup.cfg.async_mode:
+            self._overlap_collecting()
+        stages, session = self.active(self._pipeline), self.session
+        self._gather_setup()
+        in_order = self.active(unnested(stages))
+        with self._current(), _refusing_stray_skips(), session.supervise(lambda: check_order(in_order, self.ctx)):
+            while not (self.finish or session.stopping) and self.ctx.total_step < self._last_step:
                 self.dispatch_events()
-                run_stages(on_this_thread, self.ctx)
+                run_stages(stages, self.ctx)
                 self.ctx.total_step += 1
                 finished, self.ctx = self.ctx, self.ctx.renew()
-                self.session.after_iteration(finished)
+                session.after_iteration(finished)
 
     def close(self) -> None:
         self._open = False
         super().close()
 
-    def _with_overlap(self, stages: list[Stage]) -> list[Stage]:
-        if not (self._is_async or self.session.settings.async_mode):
-            return stages
-        if not (self.has_role(Role.LEARNER) and self.has_role(Role.COLLECTOR)):
-            if self.has_role(Role.LEARNER):
-                log.info("async_mode adds nothing here, since other nodes collect while this one learns")
-            return stages
-        if self._overlap is None:
-            overlap = Overlap(self.session.policies, self.collector_envs)
-            self._overlap, self.queued_envs = Stage(overlap), overlap.queued_envs
-            self._stages.append(self._overlap)
-        return overlapped(stages, self._overlap)
+    def _overlap_collecting(self) -> None:
+        if self.has_role(Role.LEARNER) and self.has_role(Role.COLLECTOR):
+            self._pipeline = self.serial(*overlapped(self._pipeline)).stages
+        elif self.has_role(Role.LEARNER):
+            log.info("async_mode adds nothing here, since other nodes collect while this one learns")
+
+    # What the run is made of, and what it keeps
+
+    @property
+    def setup(self) -> Setup:
+        """The run's config, policies, envs and clock, from the `uses` of its middleware."""
+        if len(self.stages) > self._gathered_from:
+            self._gather_setup()
+        return self.session.setup
+
+    def _gather_setup(self) -> None:
+        self.session.setup, self._gathered_from = Setup(self.stages), len(self.stages)
+
+    @property
+    def envs(self) -> EnvAccess:
+        """The collector's envs, with `get_attr`, `set_attr` and `call`. A middleware may put a view in their place."""
+        if self._envs is not None:
+            return self._envs
+        if (envs := self.setup.envs) is None:
+            raise UsageError("This task has no envs; use task.envs inside a middleware, in a pipeline with a collector")
+        return envs if self.has_role(Role.COLLECTOR) else IdleEnvs(envs)
+
+    @envs.setter
+    def envs(self, view: EnvAccess) -> None:
+        self._envs = view
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether Ctrl-C or SIGTERM has asked the run to stop. A middleware that waits should then return."""
+        return bool(self.session.stop.signal)
+
+    def output_dir(self, name: str | os.PathLike[str] | None = None) -> Path | None:
+        """The folder in which to write files, or None on all processes but the learner's rank 0.
+
+        It is the run folder if `name` is left out or equals the config's `exp_name`, and otherwise `name`.
+        """
+        if get_rank() != 0 or not self.has_role(Role.LEARNER):
+            return None
+        archive, exp_name = self.session.store.archive, Path(self.setup.cfg.exp_name)
+        folder = exp_name if name is None else Path(name)
+        if archive is None or folder != exp_name:
+            return folder
+        archive.replace_lost_folder()
+        return archive.run.path
+
+    def checkpoints(self, policy: Policy[Any], save_dir: str | os.PathLike[str] | None = None) -> Checkpoints:
+        """The policy's weights files, in `ckpt/` under `output_dir(save_dir)`."""
+        folder = self.output_dir(save_dir)
+        run = None if folder is None else Run(folder)
+        return Checkpoints(policy, run, self.session.store.archive, self.setup.description)
+
+    def report_evaluation(self, result: Evaluation) -> None:
+        """Record an evaluation that was made outside an iteration. Inside one, set `ctx.eval_output`."""
+        self.session.report_evaluation(result)
 
     # Roles and labels
 
@@ -197,7 +262,7 @@ class Task(TaskCore):
         """
         self._streams[purpose] += 1
         place = get_rank(), self.router.node_id, self.router.incarnation, self._streams[purpose]
-        return seed_sequence(self.session.settings.seed if seed is None else seed, purpose, *place)
+        return seed_sequence(self.setup.cfg.seed if seed is None else seed, purpose, *place)
 
     @contextmanager
     def _current(self) -> Iterator[None]:

@@ -39,9 +39,9 @@ from rlpipe.policy.algorithms.sac import SACPolicy
 from rlpipe.policy.algorithms.td3 import TD3Policy
 from rlpipe.policy.algorithms.td3bc import TD3BCPolicy
 from rlpipe.policy.algorithms.tqc import TQCPolicy
-from rlpipe.policy.base import Policy, policy_of
+from rlpipe.policy.base import Policy, algorithm_name, policy_of
 from rlpipe.policy.batches import agreed, as_sequences, minibatches, replay_loss, valid_rows
-from rlpipe.policy.checks import check_actions, check_envs
+from rlpipe.policy.checks import check_actions, check_env, check_envs
 from rlpipe.policy.ding import QRDQNPolicy
 from rlpipe.policy.episodes import play_episodes
 from rlpipe.policy.losses import (
@@ -85,6 +85,7 @@ from rlpipe.policy.settings import (
 )
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.temperature import SoftLearnSettings, Temperature
+from rlpipe.policy.updates import finish_updates
 
 __all__ = [
     "Acting",
@@ -147,13 +148,16 @@ __all__ = [
     "adapt_value_scale",
     "adopt_value_scale",
     "agreed",
+    "algorithm_name",
     "as_sequences",
     "best_action",
     "check_actions",
+    "check_env",
     "check_envs",
     "ensemble_problem",
     "epsilon_greedy",
     "estimate_advantages",
+    "finish_updates",
     "inspect_values",
     "mean_values",
     "minibatches",

@@ -1,5 +1,7 @@
 """The actor: a policy's `collect_mode` and `eval_mode`."""
 
+from contextlib import AbstractContextManager
+from threading import get_ident
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,7 +11,8 @@ from rlpipe.compute.backend import Compute, Function
 from rlpipe.data.batch import Batch
 from rlpipe.data.columns import like
 from rlpipe.envs.spaces.records import Array
-from rlpipe.policy.lagging import acting_copy
+from rlpipe.utils.errors import UsageError
+from rlpipe.utils.side_thread import on_side_thread
 
 
 class Owner(Protocol):
@@ -17,6 +20,7 @@ class Owner(Protocol):
 
     compute_backend: Compute
     state_size: int
+    acting_copies: dict[int, Any]
 
     @property
     def collect_mode(self) -> "Actor": ...
@@ -33,9 +37,13 @@ class Actor:
 
     def __call__(self, inputs: Batch, generator: torch.Generator = torch.default_generator) -> dict[str, Any]:
         """The `action` for each row of `inputs.obs`, and what else the policy records."""
-        if (policy := acting_copy(self.policy)) is not self.policy:
+        if (policy := self._on_this_thread()) is not self.policy:
             return (policy.collect_mode if self.explores else policy.eval_mode)(inputs, generator)
         return policy.compute_backend.act(self._choose, generator, inputs, self.explores)
+
+    def frozen(self) -> AbstractContextManager[None]:
+        """Declare that nothing changes the policy in this block, such as a rollout. Acting is then faster."""
+        return self._on_this_thread().compute_backend.frozen()
 
     def first_memory(self, count: int) -> dict[str, Array]:
         """The recurrent `state` with which `count` episodes start. Without a recurrent model, nothing."""
@@ -48,3 +56,12 @@ class Actor:
             return {}
         state = outputs["next_state"]
         return {"state": state * like(state, ~(terminated | truncated))[:, None]}
+
+    def _on_this_thread(self) -> Owner:
+        """The policy itself, or under `async_mode` the copy that acts in its place."""
+        if not on_side_thread():
+            return self.policy
+        if (copy := self.policy.acting_copies.get(get_ident())) is None:
+            raise UsageError("Under async_mode, a middleware that acts must declare its policy: uses=Uses(policy=...)")
+        found: Owner = copy
+        return found

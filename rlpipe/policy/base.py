@@ -25,7 +25,7 @@ from rlpipe.policy.actor import Actor
 from rlpipe.policy.batches import agreed, end_to_end, valid_rows
 from rlpipe.policy.live import LiveSettings
 from rlpipe.policy.rewards import RewardScale
-from rlpipe.policy.settings import OfflineSettings, PolicySettings
+from rlpipe.policy.settings import PolicySettings
 from rlpipe.policy.state import PolicyState
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
@@ -145,8 +145,7 @@ class Policy(ABC, Generic[S]):
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
         """Load pretrained weights, for `init_from`, and copy them to the target networks."""
         self.model.load_state_dict(without_unused_value(weights, self.model))
-        for target in self.compute_backend.targets:
-            target.copy_source()
+        self.sync_targets()
 
     # What an algorithm may call.
 
@@ -162,7 +161,11 @@ class Policy(ABC, Generic[S]):
 
     def separate_networks(self, *names: str, protocol: str | None = None) -> list[nn.Module]:
         """Return the named submodules, after checking that they share no parameter, so each can have an optimiser."""
-        children, algorithm, both = dict(self.model.named_children()), label(type(self)).upper(), " and ".join(names)
+        children, algorithm, both = (
+            dict(self.model.named_children()),
+            algorithm_name(type(self)).upper(),
+            " and ".join(names),
+        )
         if not children.keys() >= set(names):
             advice = f"; see rlpipe.model.{protocol}" if protocol else ""
             raise UsageError(f"{algorithm}'s model needs submodules {both}{advice}")
@@ -172,10 +175,6 @@ class Policy(ABC, Generic[S]):
         return [children[name] for name in names]
 
     # What middleware use.
-
-    @property
-    def is_offline(self) -> bool:
-        return isinstance(self.settings, OfflineSettings)
 
     @property
     def collect_mode(self) -> Actor:
@@ -194,12 +193,14 @@ class Policy(ABC, Generic[S]):
 
     def learning(self) -> AbstractContextManager[None]:
         """A context for one iteration's calls of `train_on`. With `static_graph`, layers are checked once in it."""
-        return self.compute_backend.undisturbed() if self.static_graph else nullcontext()
+        return self.compute_backend.frozen() if self.static_graph else nullcontext()
 
-    def train_on(self, data: Batch, rng: np.random.Generator, remaining: float = 1.0) -> list[Metrics]:
-        """Run `learn` on arrays or tensors, with the fraction `remaining` of the step budget left."""
+    def train_on(self, data: Batch, rng: np.random.Generator, remaining: float | None = None) -> list[Metrics]:
+        """Run `learn` on arrays or tensors, and return each update's metrics. A task keeps `remaining` up to date."""
         compute = self.compute_backend
-        self.remaining = compute.schedule.remaining = remaining
+        if remaining is not None:
+            self.remaining = remaining
+        compute.schedule.remaining = self.remaining
         self.snapshot_state.begin()
         compute.check_model(self.model)
         compute.set_training(True)
@@ -229,6 +230,11 @@ class Policy(ABC, Generic[S]):
                         stride += 1
                     rows = rows[::stride]
                 layer.observe(network_input(to_tensors(rows.obs, self.device)))
+
+    def sync_targets(self) -> None:
+        """Copy each online network to its target network."""
+        for target in self.compute_backend.targets:
+            target.copy_source()
 
     def weights(self) -> dict[str, Tensor]:
         """A copy of the model's state, which is all that acting needs."""
@@ -294,16 +300,16 @@ def _check_acting(policy: Policy[Any]) -> None:
             raise UsageError(f"{kind.__name__} lacks {name}; define it, or set acting, such as to EpsilonGreedy()")
 
 
-def label(kind: type[Policy[Any]]) -> str:
+def algorithm_name(kind: type[Policy[Any]]) -> str:
     """The algorithm's name in messages."""
     return str(next(iter(vars(kind).get("names", ())), kind.__name__))
 
 
-def policy_of(half: object) -> Policy[Any]:
+def policy_of(mode: object) -> Policy[Any]:
     """The policy behind `policy.collect_mode`, `policy.eval_mode` or `policy.learn_mode`."""
-    policy = half.policy if isinstance(half, Actor) else half
+    policy = mode.policy if isinstance(mode, Actor) else mode
     if not isinstance(policy, Policy):
         raise UsageError(
-            f"Expected a policy or its collect_mode, eval_mode or learn_mode, but got {type(half).__name__}"
+            f"Expected a policy or its collect_mode, eval_mode or learn_mode, but got {type(mode).__name__}"
         )
     return policy

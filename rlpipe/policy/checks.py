@@ -15,7 +15,7 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.model.base import BundledModel
-from rlpipe.policy.base import Policy, label
+from rlpipe.policy.base import Policy, algorithm_name
 from rlpipe.policy.protocols import action_problem
 from rlpipe.policy.registry import algorithms
 from rlpipe.policy.settings import OfflineSettings
@@ -50,7 +50,7 @@ def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
     if env.actions.kind not in kind.action_kinds:
         is_offline = issubclass(kind.Settings, OfflineSettings)
         peers = [each for each in algorithms().values() if issubclass(each.Settings, OfflineSettings) == is_offline]
-        able = sorted({label(each) for each in peers if env.actions.kind in each.action_kinds})
+        able = sorted({algorithm_name(each) for each in peers if env.actions.kind in each.action_kinds})
         problem = f"needs {' or '.join(kind.action_kinds)} actions, but {env.name} takes {env.action_space}"
         if kind.action_kinds == ("discrete",) and env.actions.choices:
             problem = f"needs a single discrete choice, but {env.name} takes {env.action_space}"
@@ -58,7 +58,7 @@ def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
             problem, able = f"is for a single agent, but {env.name} is a multi-agent env", able or ["ippo", "mappo"]
         elif kind.action_kinds == ("team",):
             problem = f"is for a PettingZoo env, such as pettingzoo:mpe2.simple_spread_v4, but {env.name} has one agent"
-        raise UsageError(f"{label(kind)} {problem}; use one of {', '.join(able)}")
+        raise UsageError(f"{algorithm_name(kind)} {problem}; use one of {', '.join(able)}")
 
 
 def check_env(policy: Policy[Any], env: EnvDescription) -> None:

@@ -9,7 +9,7 @@ from rlpipe.envs.episode import Episode
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.step import EnvsRestarted
 from rlpipe.policy.actor import Actor
-from rlpipe.utils.distributed import pulse
+from rlpipe.utils.distributed import report_progress
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def play_episodes(
             obs, seeds = envs.reset(envs.seeds(seeds)), seeds.spawn(1)[0]
             lengths, playing = np.zeros(envs.num_envs, int), owed > 0
             memory = actor.first_memory(envs.num_streams)
-        pulse.beats += 1
+        report_progress()
         chosen = actor(Batch(envs.description.inputs(obs) | memory))
         try:
             step = envs.step(chosen["action"])

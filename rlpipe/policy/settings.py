@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator, model_validator
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from rlpipe.compute.settings import Compiles, Device, GradClipType, Precision, UpdateSettings
 from rlpipe.data.datasets.naming import dataset_name
 from rlpipe.model.base import ModelSettings
+from rlpipe.utils.clock import ENV_STEPS, UPDATES, Clock
 from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Rule, Settings
 
 
@@ -124,11 +125,6 @@ class EvaluatorSettings(Settings):
     eval_every_steps: PositiveCount | None = None
     """Env steps between evaluations, or gradient updates in an offline run. It overrides `eval_freq`."""
 
-    @property
-    def pace(self) -> tuple[str, int]:
-        """The name of the counter that schedules evaluations, and their period."""
-        return ("env_step", self.eval_every_steps) if self.eval_every_steps else ("train_iter", self.eval_freq)
-
 
 class EvalSettings(Settings):
     evaluator: EvaluatorSettings = Field(default_factory=EvaluatorSettings)
@@ -227,25 +223,11 @@ DatasetName = Annotated[
 ]
 
 
-class Budget(NamedTuple):
-    """What limits a run, and what its schedules and curves are measured in."""
-
-    key: str
-    """The dotted config key that holds the limit."""
-    counter: str
-    """The field of the context that counts towards the limit."""
-    unit: str
-    flag: str
-    """The command-line flag that sets `key`."""
-    default: int
-    """The limit of a run that is started without a config."""
-
-
 class PolicySettings(Settings):
     """The `policy` section, with what every algorithm has."""
 
-    run_budget: ClassVar[Budget] = Budget("max_env_step", "env_step", "env steps", "--steps", 1_000_000)
-    """What limits a run of this algorithm."""
+    clock: ClassVar[Clock] = ENV_STEPS
+    """What a run of this algorithm counts."""
     collects: ClassVar[bool] = True
     """Whether the algorithm collects experience. If not, a run needs an env only to evaluate."""
 
@@ -260,7 +242,7 @@ class PolicySettings(Settings):
     precision: Annotated[Precision, Rule.AT_START] = "fp32"
     """Numeric precision of the hidden layers. `auto` is `bf16` for a large model on hardware that supports it."""
     storage: Annotated[Literal["auto", "host", "device"], Rule.AT_START, Rule.LOCAL] = "auto"
-    """Where experience is kept: `host` (NumPy) or `device` (tensors). `auto` is `device` for GPUs and tensor envs."""
+    """Where experience is kept: `host` (NumPy) or `device` (tensors). `auto` follows what the env gives."""
     num_threads: Annotated[PositiveCount | None, Rule.AT_START, Rule.LOCAL] = None
     """Torch's CPU threads. Left out, a small model gets one, and a large one torch's default."""
     tape: Annotated[bool, Rule.AT_START, Rule.LOCAL] = True
@@ -317,7 +299,7 @@ class OffPolicySettings(PolicySettings):
 class OfflineSettings(OffPolicySettings):
     """The `policy` section of an offline RL algorithm, which learns from `dataset`. Runs count gradient updates."""
 
-    run_budget: ClassVar[Budget] = Budget("policy.max_updates", "train_iter", "updates", "--updates", 100_000)
+    clock: ClassVar[Clock] = UPDATES
     collects: ClassVar[bool] = False
 
     max_updates: Annotated[PositiveCount | None, Rule.AT_START] = None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.run.clock import UNITS, clock_of
+from rlpipe.utils.clock import Clock, clock_of
 
 _CURVES = {"episode_return": ("training return", "#56b4e9"), "eval_return": ("evaluation return", "#d55e00")}
 _FIGURES = {"best_eval_return": "best evaluation", "wall_seconds": "seconds"}
@@ -16,14 +16,14 @@ _MOST_POINTS = 400
 
 def run_card(name: str, summary: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> str:
     clock = clock_of([summary, *rows])
-    labels = {clock: UNITS[clock], **_FIGURES}
+    labels = {clock.counter: f"{clock.unit}s", **_FIGURES}
     figures = [f"{label} {round(summary[key], 1):,}" for key, label in labels.items() if summary.get(key) is not None]
     words = ", ".join([str(summary.get("status", "running or killed")), *figures])
     return f"<div><b>{escape(name)}</b><br>{escape(words)}<br>{_chart(rows, clock)}</div>"
 
 
-def _chart(rows: Sequence[Mapping[str, Any]], clock: str) -> str:
-    points = {name: [(row[clock], row[name]) for row in rows if row.get(name) is not None] for name in _CURVES}
+def _chart(rows: Sequence[Mapping[str, Any]], clock: Clock) -> str:
+    points = {name: [(row[clock.counter], row[name]) for row in rows if row.get(name) is not None] for name in _CURVES}
     curves = {name: np.array(each, float) for name, each in points.items() if each}
     if not curves:
         return ""
@@ -33,7 +33,7 @@ def _chart(rows: Sequence[Mapping[str, Any]], clock: str) -> str:
         f'<path d="M{_LEFT},{_TOP} v{_HEIGHT} h{_WIDTH}" fill="none" stroke="gray"/>',
         _text(_LEFT - 5, _TOP + 4, f"{high:.4g}"),
         _text(_LEFT - 5, _TOP + _HEIGHT + 4, f"{low:.4g}"),
-        _text(_LEFT + _WIDTH, _TOP + _HEIGHT + 16, f"{last:,.0f} {UNITS[clock]}"),
+        _text(_LEFT + _WIDTH, _TOP + _HEIGHT + 16, f"{last:,.0f} {clock.unit}s"),
     ]
     for number, (name, curve) in enumerate(curves.items()):
         label, colour = _CURVES[name]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from rlpipe.utils import arrays
 from rlpipe.utils.errors import RunError
+from rlpipe.utils.side_thread import on_side_thread
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ _AVAILABLE = dist.is_available()
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     """This rank's heartbeat, which the watchdog of `DistContext` monitors."""
 
     beats: int = 0
@@ -42,10 +42,12 @@ class Pulse:
             self.beats += 1
 
 
-pulse = Pulse()
+heartbeat = Heartbeat()
 
-apart_from_ranks: ContextVar[bool] = ContextVar("apart_from_ranks", default=False)
-"""Set on a second thread to skip all-reduce there, since all ranks must run collectives in the same order."""
+
+def report_progress() -> None:
+    """Tell the DDP watchdog that this rank is working. Call it in long loops, so that other ranks keep waiting."""
+    heartbeat.beats += 1
 
 
 def get_rank() -> int:
@@ -64,13 +66,13 @@ def in_group() -> bool:
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """Replace `tensor` by its sum over all ranks, and return it."""
-    if get_world_size() > 1 and not apart_from_ranks.get():
+    if get_world_size() > 1 and not on_side_thread():
         _together(dist.all_reduce, tensor)
     return tensor
 
 
 def totals(*numbers: float) -> list[float]:
-    """Each number, summed over all ranks."""
+    """Return each number summed over all DDP ranks. Every rank must call this at the same point."""
     if get_world_size() == 1:
         return list(numbers)
     return sum_over_ranks(torch.tensor(numbers, dtype=torch.float64)).tolist()
@@ -105,15 +107,21 @@ def from_rank_zero(value: T) -> T:
     return shared
 
 
+def sync_state(part: Any) -> None:
+    """Give every DDP rank the `state_dict` that rank 0 has of a policy, a model or another part."""
+    if get_world_size() > 1:
+        part.load_state_dict(from_rank_zero(part.state_dict()))
+
+
 def _together(collective: Callable[[Tensor], Any], tensor: Tensor) -> None:
     try:
-        with pulse.awaiting_ranks():
+        with heartbeat.awaiting_ranks():
             if tensor.is_cpu and dist.get_backend() == "nccl":  # a group that the user opened, with no CPU backend
                 collective(on_gpu := tensor.cuda())
                 tensor.copy_(on_gpu)
             else:
                 collective(tensor)
             if tensor.is_cuda:
-                pulse.enqueued = torch.cuda.current_stream(tensor.device).record_event()
+                heartbeat.enqueued = torch.cuda.current_stream(tensor.device).record_event()
     except RuntimeError as error:
         raise RunError(f"Rank {get_rank()} has lost another rank, whose own output says why ({error})") from None

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from rlpipe.utils.command import launched_processes, launched_rank
-from rlpipe.utils.distributed import get_rank, get_world_size, in_group, pulse
+from rlpipe.utils.distributed import get_rank, get_world_size, heartbeat, in_group
 from rlpipe.utils.errors import RunError, UsageError
 
 _POLL_SECONDS = 0.01
@@ -102,7 +102,7 @@ class DistContext:
         store = open_store(self._timeout)
         watchdog = _Watchdog(open_store(self._timeout), rank, size, self._timeout)
         try:
-            with pulse.awaiting_ranks():
+            with heartbeat.awaiting_ranks():
                 dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=never)
         except BaseException:
             watchdog.stop()
@@ -117,9 +117,6 @@ class DistContext:
             self._watchdog = None
             if not (failure and torch.cuda.is_initialized()):  # NCCL would wait for a collective that never comes
                 dist.destroy_process_group()
-
-
-DDPContext = DistContext
 
 
 class _Watchdog:
@@ -143,7 +140,7 @@ class _Watchdog:
 
     def stop(self) -> None:
         _Watchdog.running -= 1
-        pulse.enqueued = None
+        heartbeat.enqueued = None
         self._done.set()
         for thread in self._threads:
             thread.join(5)
@@ -152,10 +149,10 @@ class _Watchdog:
         store, beats = self._store, -1
         with suppress(RuntimeError):  # the store has gone with its host; what it last said stands
             while not self._done.wait(self._interval):
-                before, beats = beats, pulse.beats
+                before, beats = beats, heartbeat.beats
                 progress = store.add("progress", int(beats != before))
                 if progress == self._progress:
-                    if pulse.waiting:
+                    if heartbeat.waiting:
                         store.set(f"{progress}/waiting/{self._rank}", "")
                     self._waiting = beats, {rank for rank in self._ranks if store.check([f"{progress}/waiting/{rank}"])}
                 self._progress = progress
@@ -163,10 +160,10 @@ class _Watchdog:
     def _keep_time(self) -> None:
         seen, still = None, 0.0  # counting intervals, not the clock, forgives a job that was suspended as a whole
         while not self._done.wait(self._interval):
-            now = pulse.beats, self._progress
+            now = heartbeat.beats, self._progress
             seen, still = now, still + self._interval if now == seen else 0.0
             beats, waiting = self._waiting
-            waiting = (waiting if beats == pulse.beats else set()) | ({self._rank} if pulse.waiting else set())
+            waiting = (waiting if beats == heartbeat.beats else set()) | ({self._rank} if heartbeat.waiting else set())
             if waiting and still >= self._timeout:
                 self._abort([rank for rank in self._ranks if rank not in waiting])
 

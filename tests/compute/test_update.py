@@ -152,10 +152,10 @@ def test_a_wrong_optimiser_or_option_is_refused_with_its_fix(model, learn, messa
 )
 def test_learning_goes_on_after_others_replace_the_models_tensors(model, disturb):
     twin = copy.deepcopy(model)
-    update, undisturbed = UpdateStep(model, LearnSettings()), UpdateStep(twin, LearnSettings())
+    update, frozen = UpdateStep(model, LearnSettings()), UpdateStep(twin, LearnSettings())
     for x in torch.randn(3, 8, 2, 3, 3):
         step(update, model, x)
-        step(undisturbed, twin, x)
+        step(frozen, twin, x)
         disturb(model)
     assert_close(model.state_dict(), twin.state_dict())
 

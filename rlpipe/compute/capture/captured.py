@@ -3,7 +3,6 @@
 import logging
 import random
 from collections.abc import Callable, Hashable
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import FunctionType
@@ -22,6 +21,7 @@ from rlpipe.compute.settings import Compiles
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.threads import SecondCore
 from rlpipe.data.batch import Batch, leaves
+from rlpipe.utils.side_thread import wait_for_side_threads
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,6 @@ _FIRST_AUDIT = 1024  # calls
 # With `auto`, the nominal seconds of replays after which a build starts, and after which it is waited for and used.
 _BUILD_AFTER, _NATIVE_AFTER = 0.04, 0.4
 _STEADY = 8  # calls in a row with one shape
-
-before_recording: ContextVar[Callable[[], object] | None] = ContextVar("before_recording", default=None)
-"""Waits until no other thread runs an env, whose draws from `np.random` would be taken for the function's."""
 
 
 @dataclass
@@ -215,8 +212,7 @@ class Captured:
             self.slow_because = "the batch is so large that arithmetic takes the time"
             return None
 
-        if wait := before_recording.get():
-            wait()
+        wait_for_side_threads()  # an env's draws from `np.random` there would be taken for the function's
         first = Recording()
         try:
             if any(each.requires_grad for each in tensors):

@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 from rlpipe.data.batch import Batch
 from rlpipe.data.buffer.storage import Storage
 from rlpipe.data.columns import Rows
+from rlpipe.data.memory import check_replay_fits
 from rlpipe.utils.errors import UsageError
+
+_BYTES_AT_ONCE = 2**18
 
 
 class BufferMiddleware(Protocol):
@@ -133,14 +136,20 @@ class ReplayBuffer:
             middleware.sampled(batch)
         return batch
 
-    @property
-    def is_uniform(self) -> bool:
-        """Whether this view has no middleware, so that its batches are independent and can be drawn ahead."""
-        return not self._middleware
+    def batches_per_take(self, size: int) -> int:
+        """How many batches of `size` rows to `take` in one call, which is faster. With middleware it is 1."""
+        if self._middleware or not len(self):
+            return 1
+        return max(1, _BYTES_AT_ONCE // (size * self.storage.row_bytes))
 
     @property
     def middleware(self) -> tuple[BufferMiddleware, ...]:
+        """This view's middleware."""
         return tuple(self._middleware)
+
+    def check_memory(self, obs: Any) -> None:
+        """Raise `UsageError` if the full buffer cannot fit in the host's memory. `obs` is one observation."""
+        check_replay_fits(self.size, obs)
 
     def learned(self, batch: Batch) -> None:
         """Pass a batch that has been trained on to the middleware, for example to update priorities."""

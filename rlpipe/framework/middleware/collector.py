@@ -10,15 +10,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlpipe import UsageError
-from rlpipe.data import Batch, Rollout, check_rollout_fits, count_transitions, holds_tensors, to_arrays, with_rows
-from rlpipe.envs import EnvManager, EnvsRestarted, Episode, Step, configure_manager
-from rlpipe.framework import OnlineRLContext, Role, Task
-from rlpipe.framework.middleware.base import Config, Random
-from rlpipe.framework.middleware.placement import check_buffers_fit, stores_on_device
-from rlpipe.policy import Actor, check_actions, check_envs, policy_of, to_tensors, torch_threads
-from rlpipe.policy.lagging import acting_copy
-from rlpipe.utils.distributed import pulse, totals
+from rlpipe.compute.tensors import to_tensors
+from rlpipe.compute.threads import torch_threads
+from rlpipe.config.schema import Config
+from rlpipe.data.batch import Batch, holds_tensors, to_arrays
+from rlpipe.data.columns import Rollout, count_transitions, with_rows
+from rlpipe.data.memory import check_rollout_fits
+from rlpipe.envs.episode import Episode
+from rlpipe.envs.factory import configure_manager
+from rlpipe.envs.managers.base import EnvManager
+from rlpipe.envs.managers.step import EnvsRestarted, Step
+from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.hooks import Role
+from rlpipe.framework.middleware.base import Seeded
+from rlpipe.framework.runtime import Task
+from rlpipe.framework.session.setup import Uses
+from rlpipe.policy.actor import Actor
+from rlpipe.policy.base import policy_of
+from rlpipe.policy.checks import check_actions, check_envs
+from rlpipe.utils.distributed import report_progress, totals
+from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +40,16 @@ def _zero_if_absent(values: Any) -> Any:
     return np.where(np.isnan(values), 0, values).astype(np.float32)
 
 
-class _Collector(Random, ABC):
+class _Collector(Seeded, ABC):
     role = Role.COLLECTOR
     writes = ("trajectories", "finished_episodes", "env_step", "env_episode")
     purpose = "explore"
 
     def __init__(self, cfg: Config, policy: Actor, env: EnvManager, random_collect_size: int | None = None) -> None:
-        super().__init__(cfg)
-        self.policy = policy_of(policy)
+        self.cfg, self.policy = cfg, policy_of(policy)
+        default = self.policy.settings.get("random_collect_size", 0)
+        random_steps = default if random_collect_size is None else random_collect_size
+        self.uses = Uses(cfg=cfg, policy=self.policy, envs=env, random_steps=random_steps)
         self.envs = configure_manager(env, cfg.env, state=self.policy.sees_state)
         self._actor = policy if isinstance(policy, Actor) else self.policy.collect_mode
         self._needs = self.policy.explores_with if self._actor.explores else ()
@@ -45,19 +58,15 @@ class _Collector(Random, ABC):
             raise UsageError(
                 f"{type(self.policy).__name__} learns only from its own actions; remove random_collect_size"
             )
-        default = getattr(self.policy.settings, "random_collect_size", 0)
-        self.random_collect_size: int = default if random_collect_size is None else random_collect_size
         self._obs: Any = None
         self._has_acted = False
         self._memory: dict[str, Any] = {}
         self._streams: Any = np.zeros(0, np.int64)
         self._on_device = False  # whether experience is kept on the policy's device
-        self._takes_tensors = False  # whether an env's own tensors may stay tensors
+        self._keeps_tensors = False  # whether an env's own tensors may stay tensors
 
     def on_start(self, task: Task) -> None:
         check_envs(self.cfg.env, self.policy, self.envs, training=True)
-        if not self._on_device or self.policy.device.type == "cpu":
-            check_buffers_fit(task, self.envs.description.observations.zeros(1)[0])
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         if missing := [name for name in self._needs if name not in ctx.collect_kwargs]:
@@ -66,7 +75,7 @@ class _Collector(Random, ABC):
             self._start_episodes(ctx)
         spare = self.envs.spare_cores  # after acting, torch's other threads spin on cores that the workers need
         threads = nullcontext() if spare is None else torch_threads(min(torch.get_num_threads(), 1 + spare))
-        with threads, acting_copy(self.policy).compute_backend.undisturbed():
+        with threads, self._actor.frozen():
             ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
         collected = count_transitions(ctx.trajectories, self.envs.description.streams)
         steps, episodes = totals(collected, len(ctx.finished_episodes))
@@ -100,7 +109,7 @@ class _Collector(Random, ABC):
 
     def _start_episodes(self, ctx: OnlineRLContext) -> None:
         purpose = f"collect from {ctx.env_step}" if ctx.env_step else "collect"
-        obs = self.envs.reset(self.envs.seeds(self.seeds(purpose)), tensors=self._takes_tensors)
+        obs = self.envs.reset(self.envs.seeds(self.seeds(purpose)), tensors=self._keeps_tensors)
         self._on_device |= holds_tensors(obs)
         self._obs = self._place(obs)
         count = self.envs.num_streams
@@ -117,8 +126,7 @@ class _Collector(Random, ABC):
 
     def _step(self, ctx: OnlineRLContext) -> tuple[dict[str, Any], dict[int, Episode]]:
         """Step every env once. Return the transitions, and the episodes that ended."""
-        pulse.beats += 1
-        acting_copy(self.policy)  # which raises on a second thread whose run has failed
+        report_progress()
         envs, chosen = self.envs, self._choose(ctx, self._obs)
         while True:
             try:
@@ -153,7 +161,7 @@ class _Collector(Random, ABC):
     def _choose(self, ctx: OnlineRLContext, obs: Any) -> dict[str, Any]:
         env = self.envs.description
         inputs = env.inputs(obs) | self._memory
-        if ctx.env_step < self.random_collect_size:
+        if ctx.env_step < self.uses.random_steps:
             action = env.actions.sample(self.envs.num_streams, self.rng, to_arrays(inputs.get("action_mask")))
             return inputs | {"action": self._place(action)}
         exploration = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
@@ -181,11 +189,12 @@ class StepCollector(_Collector):
 
     @property
     def _steps(self) -> int:
-        return math.ceil(int(self.cfg.policy.collect.n_sample) / self.envs.num_envs)
+        return math.ceil(self.cfg.policy.collect.n_sample / self.envs.num_envs)
 
     def on_start(self, task: Task) -> None:
-        self._on_device = stores_on_device(task, self.policy)
-        self._takes_tensors = self.policy.settings.storage != "host"
+        storage = self.policy.settings.storage
+        self._on_device = storage == "device" and task.has_role(Role.LEARNER)  # messages carry arrays
+        self._keeps_tensors = storage != "host"
         super().on_start(task)
         check_rollout_fits(self._steps, self.envs.num_streams, self.envs.description.observations.zeros(1)[0])
 

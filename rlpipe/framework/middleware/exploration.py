@@ -1,8 +1,10 @@
 """Exploration schedules."""
 
+from rlpipe.config.schema import Config
 from rlpipe.framework.context import OnlineRLContext
-from rlpipe.framework.middleware.base import Bundled, Config
-from rlpipe.framework.scheduler import Role
+from rlpipe.framework.hooks import Role
+from rlpipe.framework.middleware.base import Bundled
+from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.settings import EpsilonSettings
 
 
@@ -13,7 +15,7 @@ class eps_greedy_handler(Bundled):
     writes = ("collect_kwargs",)
 
     def __init__(self, cfg: Config) -> None:
-        super().__init__(cfg)
+        self.uses = Uses(cfg=cfg)
         self._schedule = EpsilonSettings.parse(cfg.policy.get("other", {}).get("eps"), "policy.other.eps")
 
     def __call__(self, ctx: OnlineRLContext) -> None:

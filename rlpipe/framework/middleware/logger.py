@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled
-from rlpipe.framework.middleware.learner import format_metrics
 from rlpipe.utils.pacing import Every
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,6 @@ class online_logger(Bundled):
     """
 
     def __init__(self, record_train_iter: bool = False, train_show_freq: int | None = None) -> None:
-        super().__init__(None)
         self._by_updates = train_show_freq is not None
         self._due = Every(train_show_freq) if self._by_updates else Every(5, last=-1)
 
@@ -29,3 +27,7 @@ class online_logger(Bundled):
             log.info("step %d  evaluation returned %.1f", (ctx.eval_output or ctx).env_step, ctx.eval_value)
         if ctx.train_output and self._due(ctx.train_iter if self._by_updates else int(time.monotonic())):
             log.info("step %d  update %d  %s", ctx.env_step, ctx.train_iter, format_metrics(ctx.train_output))
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())

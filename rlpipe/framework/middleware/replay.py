@@ -2,28 +2,27 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from typing import Any
 
 import numpy as np
 
+from rlpipe.config.schema import Config
 from rlpipe.data.batch import Batch
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.priority import PriorityReplay
-from rlpipe.envs.factory import has_only_vector_form, make_env, with_callable
 from rlpipe.framework.context import OnlineRLContext
-from rlpipe.framework.middleware.base import Bundled, Config, Random
-from rlpipe.framework.middleware.hindsight import HindsightReplay
+from rlpipe.framework.middleware.base import Bundled, Seeded
+from rlpipe.framework.middleware.sampling import sampling_rules
 from rlpipe.framework.runtime import Task
-from rlpipe.framework.session.declarations import CollectsAtRandom
-from rlpipe.utils.distributed import in_group, on_any_rank
+from rlpipe.framework.session.setup import Uses
+from rlpipe.policy.batches import agreed
+from rlpipe.utils.distributed import get_world_size
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 Buffers = ReplayBuffer | Mapping[str, ReplayBuffer]
 
-_BYTES_AT_ONCE = 2**18
 _PATIENCE = 1000  # fetches in a row that find too few rows and no growth, before a warning
 
 
@@ -33,54 +32,37 @@ def as_buffer(buffer: object) -> ReplayBuffer:
     return buffer
 
 
-def _hindsight(cfg: Config, buffer: ReplayBuffer) -> HindsightReplay:
-    if cfg.env.env_id is None or has_only_vector_form(with_callable(cfg.env)):
-        raise UsageError(
-            "policy.her needs a single env to compute rewards, and the config names none; in a pipeline of your own, "
-            "call buffer.use(HindsightReplay(buffer, env, **cfg.policy.other.hindsight)) before making the learner"
-        )
-    with closing(make_env(cfg.env)) as env:
-        return HindsightReplay(buffer, env, **cfg.policy.other.hindsight)
-
-
 class data_pusher(Bundled):
     """Pushes `ctx.trajectories` to a replay buffer."""
 
     reads = ("trajectories",)
 
     def __init__(self, cfg: Config, buffer_: ReplayBuffer) -> None:
-        super().__init__(cfg)
-        self.buffers = [as_buffer(buffer_)]
-        self.writes = (self.buffers[0].storage,)
+        self.uses, self._buffer = Uses(cfg=cfg), as_buffer(buffer_)
+        self.shared, self.writes = {"buffers": [buffer_]}, (buffer_.storage,)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        self.buffers[0].push(self.trajectories(ctx))
+        self._buffer.push(self.trajectories(ctx))
 
 
-class offpolicy_data_fetcher(Random):
+class offpolicy_data_fetcher(Seeded):
     """Samples `policy.learn.batch_size` transitions from replay into `ctx.train_data`, or None if there are too few.
 
     Given a dict of buffers, it samples each, and `ctx.train_data` has a field of each name.
-    With `policy.priority`, it adds `PriorityReplay` to a buffer that has none. `policy.her` adds `HindsightReplay`.
+    It follows `policy.priority` and `policy.her`, even in a script whose list lacks their middleware.
     """
 
     writes = ("train_data",)
     purpose = "replay"
 
     def __init__(self, cfg: Config, buffer_: Buffers) -> None:
-        super().__init__(cfg)
+        self.uses, self._cfg = Uses(cfg=cfg), cfg
         self.views = tuple(buffer_) if isinstance(buffer_, Mapping) else ()
         given = buffer_.values() if isinstance(buffer_, Mapping) else [buffer_]
         self.buffers = [as_buffer(each) for each in given]
-        """The policy that learns from these batches, whose settings may change during the run."""
+        self.shared = {"buffers": self.buffers}
         self._first_step: int = cfg.policy.get("random_collect_size", 0)
         self._held = self._misses = self._enough_for = 0
-        for buffer in self.buffers:
-            if cfg.policy.get("priority") and not buffer.uses(PriorityReplay):
-                replay = cfg.policy.other.replay_buffer
-                buffer.use(PriorityReplay(buffer, replay.alpha, replay.beta, replay.anneal_step))
-            if cfg.policy.get("her") and not buffer.uses(HindsightReplay):
-                buffer.use(_hindsight(cfg, buffer))
         if (reach := min(buffer.reach for buffer in self.buffers)) < self._size:
             raise UsageError(
                 f"The replay buffer offers at most {reach} rows, but policy.learn.batch_size is {self._size}, "
@@ -89,7 +71,7 @@ class offpolicy_data_fetcher(Random):
 
     @property
     def _size(self) -> int:
-        return int(self.cfg.policy.learn.batch_size)
+        return int(self._cfg.policy.learn.batch_size)
 
     @property
     def reads(self) -> tuple[object, ...]:  # type: ignore[override]
@@ -97,7 +79,12 @@ class offpolicy_data_fetcher(Random):
         return tuple(buffer.storage for buffer in self.buffers if len(buffer) < self._size)
 
     def on_start(self, task: Task) -> None:
-        self._first_step = max((each.random_collect_size for each in task.find(CollectsAtRandom)), default=0)
+        self._first_step = task.setup.random_steps
+        for buffer in self.buffers:
+            for rule in sampling_rules(self._cfg, buffer):
+                rule.on_start(task)
+            if task.setup.description and self._cfg.policy.storage != "device":
+                buffer.check_memory(task.setup.description.observations.zeros(1)[0])
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
         for _ in self.fetch(ctx):
@@ -108,20 +95,18 @@ class offpolicy_data_fetcher(Random):
         ctx.train_data = None
         if ctx.env_step < self._first_step:
             return
-        size, nstep = self._size, self.cfg.policy.get("nstep", 1)
-        gamma = self.cfg.policy.get("discount_factor", 1.0) if nstep > 1 else 1.0
+        size, nstep = self._size, self._cfg.policy.get("nstep", 1)
+        gamma = self._cfg.policy.get("discount_factor", 1.0) if nstep > 1 else 1.0
         while count:
             together = min(count, self._batches_at_once)
             drawn: list[Any] = [[buffer.draw(size, self.rng) for _ in range(together)] for buffer in self.buffers]
-            if size != self._enough_for and on_any_rank(any(rows[0] is None for rows in drawn)):
+            if size != self._enough_for and agreed(any(rows[0] is None for rows in drawn)):
                 ctx.train_data = None
                 self._note_miss()
                 return
             self._misses, count = 0, count - together
-            if in_group() and all(
-                type(each) is PriorityReplay for buffer in self.buffers for each in buffer.middleware
-            ):
-                self._enough_for = size  # such buffers never shrink, so the ranks need not agree again
+            if get_world_size() > 1 and self._never_shrink():
+                self._enough_for = size  # so the ranks need not agree again
             pairs = zip(self.buffers, drawn, strict=True)
             taken = [buffer.take(np.concatenate(rows), nstep=nstep, gamma=gamma) for buffer, rows in pairs]
             for start in range(0, together * size, size):
@@ -134,10 +119,12 @@ class offpolicy_data_fetcher(Random):
     @property
     def _batches_at_once(self) -> int:
         """How many batches to read in one call, which is faster for small ones and gives the same samples."""
-        buffer = self.buffers[0]
-        if self.views or not buffer.is_uniform or not len(buffer) or (in_group() and self._enough_for != self._size):
+        if self.views or (get_world_size() > 1 and self._enough_for != self._size):
             return 1
-        return max(1, _BYTES_AT_ONCE // (self._size * buffer.storage.row_bytes))
+        return self.buffers[0].batches_per_take(self._size)
+
+    def _never_shrink(self) -> bool:
+        return all(type(each) is PriorityReplay for buffer in self.buffers for each in buffer.middleware)
 
     def why_idle(self, ctx: OnlineRLContext) -> str:
         """Why no batch has been given yet."""

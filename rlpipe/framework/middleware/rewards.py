@@ -8,18 +8,21 @@ import torch
 
 from rlpipe.compute.tensors import to_tensors
 from rlpipe.compute.update import Metrics
+from rlpipe.config.schema import Config
 from rlpipe.data.batch import Batch
 from rlpipe.data.columns import like
 from rlpipe.framework.context import OnlineRLContext
-from rlpipe.framework.middleware.base import Bundled, Config
-from rlpipe.framework.runtime import current_task
+from rlpipe.framework.middleware.base import Bundled, Seeded
+from rlpipe.framework.runtime import Task, current_task
+from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.batches import agreed, valid_rows
+from rlpipe.utils.distributed import sync_state
 from rlpipe.utils.errors import UsageError
 
 
 @runtime_checkable
 class RewardModel(Protocol):
-    """The interface of an intrinsic reward model, such as RND, for `trainer`, `reward_estimator` and the learner."""
+    """The interface of an intrinsic reward model, such as RND."""
 
     device: torch.device
     """The device to which batches are moved for `learn` and `bonus`."""
@@ -43,17 +46,32 @@ def as_reward_model(model: object) -> RewardModel:
     return model
 
 
-def train_reward_model(model: RewardModel, trajectories: Batch, rng: np.random.Generator) -> None:
-    rows = valid_rows(to_tensors(trajectories.flatten(), model.device))
-    for metrics in () if agreed(not len(rows)) else model.learn(rows, rng):
-        for name, value in metrics.items():
-            current_task().log(name, float(value))
-
-
 def add_bonus(model: RewardModel, batch: Batch, rows: Batch) -> None:
     """Add the intrinsic reward to `batch.reward`. `rows` is the same batch, flattened."""
     bonus = model.bonus(to_tensors(rows, model.device))
     batch.reward = batch.reward + like(batch.reward, bonus).reshape(batch.reward.shape)
+
+
+class reward_trainer(Seeded):
+    """Trains a reward model on `ctx.trajectories`, and logs its metrics."""
+
+    reads = ("trajectories",)
+    purpose = "learn rewards"
+
+    def __init__(self, cfg: Config | None, reward_model: RewardModel) -> None:
+        self._model = as_reward_model(reward_model)
+        self.uses, self.shared = Uses(cfg=cfg), {"reward_model": reward_model}
+
+    def on_start(self, task: Task) -> None:
+        sync_state(self._model)
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        rows = valid_rows(to_tensors(self.trajectories(ctx).flatten(), self._model.device))
+        if agreed(not len(rows)):
+            return
+        for metrics in self._model.learn(rows, self.rng):
+            for name, value in metrics.items():
+                current_task().log(name, float(value))
 
 
 class reward_estimator(Bundled):
@@ -62,8 +80,9 @@ class reward_estimator(Bundled):
     reads = ("trajectories",)
 
     def __init__(self, cfg: Config, reward_model: RewardModel) -> None:
-        super().__init__(cfg)
-        self.reward_model = as_reward_model(reward_model)
+        self._model = as_reward_model(reward_model)
+        self.uses, self.shared = Uses(cfg=cfg), {"reward_model": reward_model}
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        add_bonus(self.reward_model, steps := self.trajectories(ctx), steps.flatten())
+        steps = self.trajectories(ctx)
+        add_bonus(self._model, steps, steps.flatten())

@@ -1,12 +1,10 @@
 """Starting a job's processes on one machine, restarting those that crash, and leaving none behind."""
 
-import io
 import json
 import logging
 import math
 import os
 import pickle
-import pkgutil
 import signal
 import subprocess
 import sys
@@ -50,22 +48,11 @@ def run_workers(main: Callable[[], Any] | str, options: LaunchOptions, path: lis
         return [worker.facts.get("result") for worker in workers]
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        """A script's function travels with copies of its globals. Ours, such as `task`, must be the worker's own."""
-        if (module := str(type(value).__module__)).startswith("rlpipe."):
-            for name, each in vars(sys.modules[module]).items():
-                if each is value:
-                    return pkgutil.resolve_name, (f"{module}:{name}",)
-        return super().reducer_override(value)
-
-
 def _pickled(main: Callable[[], Any]) -> bytes:
     try:
-        _Pickler(file := io.BytesIO()).dump(main)
+        return bytes(cloudpickle.dumps(main))
     except (pickle.PicklingError, TypeError) as error:
         raise UsageError(f"main cannot be sent to its workers: {error}; make that object inside main") from None
-    return file.getvalue()
 
 
 class _Worker:

@@ -1,23 +1,28 @@
 """Create, resume and write the run folder, on the one process that owns it."""
 
+import copy
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from rlpipe.config.dump import as_data, as_yaml
-from rlpipe.config.schema import Config, budget_of
+from rlpipe.config.schema import Config
 from rlpipe.framework.session.changes import Changes, changes_since, task_of
 from rlpipe.framework.session.recorder import Recorder
+from rlpipe.framework.session.setup import Setup
 from rlpipe.framework.session.trackers import Trackers, tracker_classes
+from rlpipe.policy.registry import locate_code
 from rlpipe.run.folder import Run, is_vacant
-from rlpipe.run.origin import Origin
+from rlpipe.run.origin import Origin, TrainCall
 from rlpipe.run.superseded import set_aside
+from rlpipe.utils.clock import ENV_STEPS
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
+from rlpipe.utils.imports import folders_of
 from rlpipe.utils.resuming import AUTO, RESUME_VARIABLE
 from rlpipe.utils.terminal import write_stderr
 
@@ -36,42 +41,33 @@ _MADE_AT_THE_START = {
 }
 
 
-def folder_to_resume(config: dict[str, Any], resume: str | None) -> str | None:
+def folder_to_resume(exp_name: str, resume: str | None) -> str | None:
     """The folder that `resume` or else RLPIPE_RESUME names, or None for a new run."""
     resume = resume or os.environ.get(RESUME_VARIABLE)
     if resume == AUTO:
-        return None if is_vacant(Path(config["exp_name"]).expanduser()) else config["exp_name"]
+        return None if is_vacant(Path(exp_name).expanduser()) else exp_name
     return resume
 
 
 class Archive:
-    """Makes a new run folder, or opens the one that `resume` names.
+    """Makes a new run folder, or opens the one that `resume` names."""
 
-    `fixed` has the algorithm's own keys that cannot change on resume.
-    """
-
-    def __init__(self, cfg: Config, origin: Origin, resume: str | None, fixed: Iterable[str] = ()) -> None:
-        config = as_data(cfg)
-        self._config, self._origin = config, origin
-        tracker_classes(config.get("trackers", ()))  # to refuse one before the folder is made
+    def __init__(self, setup: Setup, train_call: TrainCall | None, resume: str | None) -> None:
+        cfg = _resolved_config(setup)
+        self._config, self._clock = as_data(cfg), setup.clock
+        self._origin = Origin.of_this_process(train_call, _locate_code(setup), self._config)
+        tracker_classes(self._config["trackers"])  # to refuse one before the folder is made
         self.resumes = bool(resume)
         self._changes: Changes = {}
-        self._writing: tuple[ExitStack, int] | None = None  # and a descriptor that follows the folder's files
+        self._writing: tuple[ExitStack, int] | None = None  # and a descriptor of the open metrics file
         if resume:
-            self._run = Run.open(resume)
-            self._changes = changes_since(self._run, cfg, fixed)
+            self.run = Run.open(resume)
+            self._changes = changes_since(self.run, cfg, _fixed_keys(setup))
         else:
-            self._run = Run.create(config["exp_name"], as_yaml(config))
+            self.run = Run.create(cfg.exp_name, as_yaml(self._config))
             self._prepare()
         self.task, self.earlier_task = task_of(cfg), task_of(cfg, self._changes)
-        self.recorder = Recorder(config["metrics"]["every_steps"])
-
-    @property
-    def run(self) -> Run:
-        """The folder, where it is now: a run follows its folder if that is moved."""
-        if self._writing and not _is_same_file(self._writing[1], self._run.metrics_path):
-            self._relocate(*self._writing)
-        return self._run
+        self.recorder = Recorder(setup.clock, cfg.metrics.every_steps)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -79,7 +75,7 @@ class Archive:
         try:
             with ExitStack() as stack:
                 self._open_metrics(stack)
-                self.recorder.trackers = Trackers(self._run.path, self._config)
+                self.recorder.trackers = Trackers(self.run.path, self._config)
                 yield
         finally:
             self._writing = None
@@ -100,9 +96,8 @@ class Archive:
         """Restart a run that died before its first snapshot. Raise `UsageError` if it had finished."""
         run = self.run
         summary = run.summary if run.summary_path.exists() else {}
-        key = "max_env_step" if self.recorder.clock == "env_step" else "policy.max_updates"
-        budget = self._changes.get(key, [budget_of(self._config)])[0]
-        is_spent = summary.get(self.recorder.clock, 0) >= (budget or 2**63)
+        budget = self._changes.get(self._clock.key, [self._clock.budget])[0]
+        is_spent = budget is not None and summary.get(self._clock.counter, 0) >= budget
         ended = summary.get("status") in ("solved", "finished") or is_spent
         if ended or (run.checkpoint_dir.exists() and not run.snapshot_dir.exists()):
             raise UsageError(f"{run.path} has no snapshot to resume from; start a new run in another folder")
@@ -110,16 +105,14 @@ class Archive:
         self.rewind(None)
 
     def conclude(self, status: str, ctx: Any, error: BaseException | None, more: dict[str, Any]) -> None:
-        summary = {
-            "status": status,
-            "env_step": getattr(ctx, "env_step", 0),
-            "train_iter": getattr(ctx, "train_iter", 0),
-            "best_eval_return": self.recorder.best_eval_return,
-        }
-        summary |= {name: value for name, value in more.items() if name not in summary}
+        """Write the last metrics and `summary.json`. `more` has the times, and the fields of middleware."""
+        counters = {name: getattr(ctx, name, 0) for name in ("env_step", "train_iter")}
+        own = {"status": status, **counters}
+        summary = own | {"best_eval_return": self.recorder.highest_return} | more | own
         if status == "failed":
             summary["error"] = f"{type(error).__name__}: {error}"
         try:
+            self.replace_lost_folder()
             self.recorder.flush(ctx, more["wall_seconds"])
             self.run.write_summary(summary)
         except OSError as problem:
@@ -132,43 +125,71 @@ class Archive:
         if status == "stopped" and self._config["snapshot"]["enabled"]:
             # Not a log line: a logging set-up must not hide it, nor wrap it.
             write_stderr(f"Stopped. To go on:\n  {self._origin.resume_command(self.run.path)}\n")
+        if isinstance(error, UsageError) and not (ctx.total_step or counters["train_iter"]):
+            self._discard()
 
-    def discard(self) -> None:
+    def replace_lost_folder(self) -> None:
+        """If the folder has been removed or moved during the run, make a new one in its place."""
+        if self._writing is None or _is_same_file(self._writing[1], self.run.metrics_path):
+            return
+        log.warning(
+            "%s has been removed, moved or replaced during the run. The rest of the run goes to a new folder of that "
+            "name, which lacks the earlier metrics",
+            self.run.metrics_path if self.run.path.exists() else self.run.path,
+        )
+        self.run.path.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.run.config_path, as_yaml(self._config).encode())
+        self._prepare()
+        self._open_metrics(self._writing[0])
+
+    def _discard(self) -> None:
         """Delete a new run folder after a usage error in the first iteration, so that its name can be reused."""
         path = self.run.path
         if not self.resumes and {each.name for each in path.iterdir()} <= _MADE_AT_THE_START:
             for each in path.iterdir():
-                shutil.rmtree(each, ignore_errors=True) if each.is_dir() else each.unlink()
+                if each.is_dir():
+                    shutil.rmtree(each, ignore_errors=True)
+                else:
+                    each.unlink()
             if path != Path.cwd():
                 with suppress(OSError):  # it may be a mount point
                     path.rmdir()
 
     def _prepare(self) -> None:
-        self._origin.write(self._run)
+        self._origin.write(self.run)
         if self._config["snapshot"]["enabled"]:
-            self._run.snapshot_dir.mkdir(exist_ok=True)
+            self.run.snapshot_dir.mkdir(exist_ok=True)
 
     def _open_metrics(self, stack: ExitStack) -> None:
-        stack.enter_context(self.recorder.opened(self._run))
-        self._writing = stack, stack.enter_context(self._run.metrics_path.open("rb")).fileno()
+        stack.enter_context(self.recorder.opened(self.run))
+        self._writing = stack, stack.enter_context(self.run.metrics_path.open("rb")).fileno()
 
-    def _relocate(self, stack: ExitStack, descriptor: int) -> None:
-        before = self._run.path
-        with suppress(OSError):  # only Linux tells where an open file is
-            moved = Run(Path(f"/proc/self/fd/{descriptor}").readlink().parent)
-            if _is_same_file(descriptor, moved.metrics_path) and moved.config_path.exists():
-                log.warning("The run folder %s has been moved; the run goes on in %s", before, moved.path)
-                self._run = moved
-                return
-        log.warning(
-            "%s has been removed or replaced during the run. The rest of the run goes to a new folder of that name, "
-            "which lacks the earlier metrics",
-            self._run.metrics_path if before.exists() else before,
-        )
-        before.mkdir(parents=True, exist_ok=True)
-        write_atomically(self._run.config_path, as_yaml(self._config).encode())
-        self._prepare()
-        self._open_metrics(stack)
+
+def _resolved_config(setup: Setup) -> Config:
+    """The config, with what a script decided outside it."""
+    cfg = copy.deepcopy(setup.cfg)
+    cfg.max_env_step = setup.clock.budget if setup.clock.key == ENV_STEPS.key else None
+    if setup.description is not None and not cfg.env.env_id:
+        cfg.env.env_id = setup.description.env_id
+    return cfg
+
+
+def _fixed_keys(setup: Setup) -> list[str]:
+    """The keys that cannot change on resume because of the algorithm."""
+    keys = [f"policy.{key}" for policy in setup.policies for key in policy.fixed_settings]
+    if not all(policy.on_policy for policy in setup.policies):
+        keys.append("env.info_keys")  # they are columns of the replay buffer
+    return keys
+
+
+def _locate_code(setup: Setup) -> dict[str, Any] | None:
+    """Where the user's modules are, for a command that is typed in another folder."""
+    cfg = setup.cfg
+    code = next(map(locate_code, setup.policies), None) or {"class": None, "folders": {}}
+    trackers = [next(iter(entry), "") if isinstance(entry, dict) else entry for entry in cfg.trackers]
+    recipes = [cfg.recipe, *(type(policy).recipe for policy in setup.policies)]
+    folders = code["folders"] | folders_of([*cfg.env.named_code, *trackers, *recipes])
+    return {**code, "folders": folders} if folders else None
 
 
 def _is_same_file(descriptor: int, path: Path) -> bool:

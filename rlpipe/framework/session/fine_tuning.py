@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def weights_file(source: str) -> Path:
-    """That file, or that run's default weights."""
+    """Return the weights file for a path, which may be a file or a run folder."""
     path = Path(source).expanduser()
     try:
         return path if path.is_file() else Run.open(path).weights_path()

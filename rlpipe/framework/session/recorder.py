@@ -1,7 +1,7 @@
 """Log metrics from the context of each iteration."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from numbers import Real
 from typing import Any
@@ -13,6 +13,7 @@ from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.session.trackers import Trackers
 from rlpipe.run.folder import Run
 from rlpipe.run.metrics import Means, MetricsWriter
+from rlpipe.utils.clock import Clock
 from rlpipe.utils.pacing import Every
 
 log = logging.getLogger(__name__)
@@ -24,14 +25,14 @@ _OWN_NAMES |= {"eval_return", "eval_return_std", "eval_length"}
 class Recorder:
     """Writes a row of metrics for each evaluation, and a row of means every `every_steps` of the run's clock."""
 
-    def __init__(self, every_steps: int) -> None:
+    def __init__(self, clock: Clock, every_steps: int) -> None:
         self._due = Every(every_steps)
-        self.clock = "env_step"
+        self._clock = clock
         self._means = Means()
         self._keep: int | None = None
         self._renamed: set[str] = set()
         self.trackers: Trackers | None = None
-        self.best_eval_return: float | None = None
+        self.highest_return: float | None = None
         self.latest: dict[str, float] = {}
         """The newest value of each metric."""
         self.logged: dict[str, None] = {}
@@ -40,62 +41,69 @@ class Recorder:
     @contextmanager
     def opened(self, run: Run) -> Iterator[None]:
         keep, self._keep = self._keep, None
-        with closing(MetricsWriter(run, keep, self.clock)) as self._writer:
+        with closing(MetricsWriter(run, keep, self._clock.counter)) as self._writer:
             yield
 
     def state_dict(self) -> dict[str, Any]:
         progress = {"last_row": self._due.last, "totals": self._means.totals, "latest": self.latest}
-        return {"bytes": self._writer.sync(), "best": self.best_eval_return, **progress}
+        return {"bytes": self._writer.sync(), "best": self.highest_return, **progress}
 
     def rewind(self, state: dict[str, Any] | None) -> None:
         """Go back to `state`, or to the start. Later rows are dropped when the files are next opened."""
         self._keep = state["bytes"] if state else 0
         if state:
-            self.best_eval_return, self.latest = state["best"], state["latest"]
+            self.highest_return, self.latest = state["best"], state["latest"]
             self._due.last, self._means.totals = state["last_row"], state["totals"]
 
-    def record(self, ctx: OnlineRLContext, episodes: Sequence[float], seconds: float) -> None:
-        """Record one iteration. `episodes` is the count, total return and total length of all ranks' ended episodes."""
-        if ctx.eval_value is not None:
-            self.record_evaluation(ctx.eval_output or ctx, float(ctx.eval_value), seconds)
-        count, score, length = episodes
-        if count:
-            self.latest.setdefault("episode_return", score / count)  # something to show before the first row
-            self._means.add("episode_return", score, count)
-            self._means.add("episode_length", length, count)
+    def record(
+        self,
+        ctx: OnlineRLContext,
+        episodes: Mapping[str, tuple[float, float]],
+        logged: Iterable[tuple[str, float]],
+        seconds: float,
+    ) -> None:
+        """Record one iteration. `episodes` has the total and the count of each metric of all ranks' ended episodes."""
+        if ctx.eval_output is not None:
+            self.record_evaluation(ctx.eval_output, seconds)
+        elif ctx.eval_value is not None:
+            self._write_evaluation(ctx, {"eval_return": float(ctx.eval_value)}, seconds)
+        for name, (total, count) in episodes.items():
+            self._means.add(name, total, count)
+            if name == "episode_return":
+                self.latest.setdefault(name, total / count)  # something to show before the first row
+        for name, value in logged:
+            self._means.add(self._user_name(name), value)
+            self.logged[self._user_name(name)] = None
         if ctx.policy_lag is not None:
             self._means.add("policy_lag", ctx.policy_lag)
         for metrics in (ctx.train_output, ctx.collect_kwargs):
             for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
                 if type(value) is float or isinstance(value, Real) or getattr(value, "ndim", None) == 0:
-                    self._means.add(self._rename(name) if name in _OWN_NAMES else name, float(value))
-        if self._due(getattr(ctx, self.clock)):
+                    self._means.add(self._user_name(name), float(value))
+        if self._due(self._clock.now(ctx)):
             self.flush(ctx, seconds)
-
-    def add_info(self, key: str, total: float, count: float) -> None:
-        """Count the values that one key of `info` had in ended episodes."""
-        if count:
-            self._means.add(metric_name("episode", key), total, count)
-
-    def add_logged(self, name: str, value: float) -> None:
-        name = self._rename(name) if name in _OWN_NAMES else name
-        self._means.add(name, value)
-        self.logged[name] = None
 
     def flush(self, ctx: Any, seconds: float) -> None:
         if means := self._means.take():
             self._write(ctx, means, seconds)
 
-    def record_evaluation(self, result: Evaluation | OnlineRLContext, mean_return: float, seconds: float) -> None:
-        row = {"eval_return": mean_return}
-        if isinstance(result, Evaluation):
-            row |= {"eval_return_std": float(np.std(result.returns)), "eval_length": float(np.mean(result.lengths))}
-            row |= {metric_name("eval", key): value for key, value in result.info.items()}
-        self._write(result, row, seconds)
-        if self.best_eval_return is None or mean_return > self.best_eval_return:
-            self.best_eval_return = mean_return
+    def record_evaluation(self, result: Evaluation, seconds: float) -> None:
+        row = {
+            "eval_return": result.mean_return,
+            "eval_return_std": float(np.std(result.returns)),
+            "eval_length": float(np.mean(result.lengths)),
+        }
+        row |= {metric_name("eval", key): value for key, value in result.info.items()}
+        self._write_evaluation(result, row, seconds)
 
-    def _rename(self, name: str) -> str:
+    def _write_evaluation(self, counters: Evaluation | OnlineRLContext, row: dict[str, float], seconds: float) -> None:
+        self._write(counters, row, seconds)
+        if self.highest_return is None or row["eval_return"] > self.highest_return:
+            self.highest_return = row["eval_return"]
+
+    def _user_name(self, name: str) -> str:
+        if name not in _OWN_NAMES:
+            return name
         if name not in self._renamed:
             self._renamed.add(name)
             log.warning("The run has its own metric %s, so yours is recorded as user/%s", name, name)
@@ -105,5 +113,5 @@ class Recorder:
         self.latest |= values
         self._writer.write(counters.env_step, counters.train_iter, {**values, "wall_seconds": round(seconds, 3)})
         if self.trackers:
-            step = getattr(counters, self.clock)
+            step = self._clock.now(counters)
             self.trackers.log(step, {**values, "train_iter": counters.train_iter, "wall_seconds": seconds})

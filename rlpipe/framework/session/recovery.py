@@ -26,7 +26,7 @@ class Snapshots:
 
     def __init__(self, run_path: Path, settings: SnapshotSettings, state: TaskState) -> None:
         self._slots, self._settings, self._state = slots(run_path, get_rank()), settings, state
-        self._run_path, self._serial = run_path, 0
+        self._serial = 0
         self._damage: list[str] = []
         self.seconds = 0.0
         """The total time spent taking snapshots."""
@@ -36,11 +36,9 @@ class Snapshots:
     def due(self) -> bool:
         return self._settings.enabled and time.monotonic() >= self._next
 
-    def take(self, run_path: Path, run: dict[str, Any]) -> bool:
+    def take(self, run: dict[str, Any]) -> bool:
         """Save this rank's state, with the caller's own state as `run`. Return whether every rank succeeded."""
         began, failed = time.monotonic(), False
-        if run_path != self._run_path:  # the folder has been moved
-            self._run_path, self._slots = run_path, slots(run_path, get_rank())
         state = {**self._state.gather(), "run": run, "snapshot_seconds": self.seconds}
         label = from_rank_zero({"serial": self._serial, "ranks": get_world_size(), "id": secrets.token_hex(8)})
         try:
@@ -116,5 +114,7 @@ def _announce_new_ranks(before: int) -> None:
         log.warning(
             "The number of ranks changes from %d to %d. The weights, optimiser and counters are kept. "
             "%s episodes, replay, random streams and middleware state.",
-            *(before, now, others),
+            before,
+            now,
+            others,
         )

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from rlpipe.data.buffer.storage import DatasetChanged
-from rlpipe.framework.core import TaskCore
-from rlpipe.framework.scheduler import Stage
+from rlpipe.framework.core import TaskCore, distinct
+from rlpipe.framework.session.setup import uses_of
+from rlpipe.framework.stage import Stage
 from rlpipe.policy.base import Policy
 from rlpipe.utils import arrays
 from rlpipe.utils.errors import UsageError
@@ -81,11 +82,14 @@ class TaskState:
                 ) from error
 
     def _parts(self) -> dict[str, Any]:
-        own = {id(stage.middleware): (stage.name, stage.middleware) for stage in self._task.active()}
+        stages = distinct(self._task.active())
         shared: dict[int, tuple[str, Any]] = {}
-        for _, middleware in own.values():
-            _find_shared(middleware, shared)
-        stateful = [pair for key, pair in own.items() if key not in shared and hasattr(pair[1], "state_dict")]
+        for stage in stages:
+            if policy := uses_of(stage).policy:
+                _add_shared({"policy": policy}, shared)
+            _add_shared(stage.shared, shared)
+        own = [(stage.name, stage.middleware) for stage in stages if id(stage.middleware) not in shared]
+        stateful = [(name, middleware) for name, middleware in own if hasattr(middleware, "state_dict")]
         parts = numbered([*((f"shared {name}", part) for name, part in shared.values()), *stateful])
         for name, part in parts.items():
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
@@ -113,11 +117,13 @@ def common_to_ranks(state: dict[str, Any]) -> dict[str, Any]:
     return {"ctx": state["ctx"], "parts": parts, "run": state["run"]}
 
 
-def _find_shared(holder: object, found: dict[int, tuple[str, Any]]) -> None:
-    shared = getattr(holder, "shared", None)
-    for name, parts in shared.items() if isinstance(shared, Mapping) else ():
+def _add_shared(shared: object, found: dict[int, tuple[str, Any]]) -> None:
+    """Add the values of a `shared` declaration to `found`, each after what it shares in turn."""
+    if not isinstance(shared, Mapping):
+        return
+    for name, parts in shared.items():
         for part in parts if isinstance(parts, list) else [parts]:
             if id(part) not in found:
                 found[id(part)] = name, part
-                _find_shared(part, found)
-                found[id(part)] = found.pop(id(part))  # what it shares is loaded first, as a buffer's rows must be
+                _add_shared(getattr(part, "shared", None), found)
+                found[id(part)] = found.pop(id(part))  # a buffer's rows must be loaded before its views

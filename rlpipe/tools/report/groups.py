@@ -13,16 +13,17 @@ from numpy.typing import NDArray
 
 from rlpipe.config.dump import flattened
 from rlpipe.config.schema import Config
-from rlpipe.run.clock import UNITS, clock_of
 from rlpipe.run.config import read_config
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.tensorfile import DamagedFile
+from rlpipe.utils.clock import ENV_STEPS, UPDATES, clock_of
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Rule
 
 Floats = NDArray[np.float64]
 
+UNITS = {clock.counter: f"{clock.unit}s" for clock in (ENV_STEPS, UPDATES)}
 SPEEDS = [f"{unit} per second" for unit in UNITS.values()]
 UNSET = "(not set)"
 
@@ -177,7 +178,7 @@ def _read(run: Run, name: str) -> Record:
             summary = run.summary
         except ValueError as error:
             raise DamagedFile(run.summary_path, error) from None
-    clock = clock_of(rows)
+    clock = clock_of(rows).counter
     curves, ordered = _curves(rows, clock), sorted(rows, key=lambda row: row[clock])
     timed = [row for row in ordered if row.get("wall_seconds") is not None and "eval_return" not in row] or ordered
     times = [0, *(row[clock] for row in timed)], [0, *(row.get("wall_seconds") or 0 for row in timed)]

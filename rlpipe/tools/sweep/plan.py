@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,13 @@ from rlpipe.config.dump import flattened
 from rlpipe.config.keys import schema_keys
 from rlpipe.config.loading import load_config
 from rlpipe.config.schema import budget_of, schema_for
+from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.trackers import tracker_classes
 from rlpipe.policy.registry import algorithm
-from rlpipe.recipes import inherit_architecture, pipeline
+from rlpipe.recipes.assembly import pipeline
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import FORMAT, DamagedFile, check_format
+from rlpipe.tools.train import inherit_architecture
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.spelling import nearest
@@ -99,18 +101,14 @@ def check_point(config: Any, point: Mapping[str, Any]) -> None:
                 raise UsageError(f"A sweep sets {key} itself; use --seeds and --out")
             if key not in known and not key.startswith(_OPEN_SECTIONS):
                 near = nearest(key, known)
-                raise UsageError(
-                    f"{key} is not a setting of {cfg.policy.type}" + f"; did you mean {near}?" * bool(near)
-                )
-        is_offline = not cfg.policy.collects
-        if budget_of(cfg) is None or (is_offline and cfg.max_env_step):
-            raise UsageError(
-                f"Each run needs a budget; {'give --updates, not --steps' if is_offline else 'add --steps'}"
-            )
+                hint = f"; did you mean {near}?" if near else ""
+                raise UsageError(f"{key} is not a setting of {cfg.policy.type}{hint}")
+        clock = cfg.policy.clock
+        if budget_of(cfg) is None or (cfg.max_env_step and clock.key != "max_env_step"):
+            raise UsageError(f"Each run needs a budget of {clock.unit}s, and no other; give {clock.flag}")
         tracker_classes(cfg.trackers)
-        with torch.random.fork_rng(devices=[]), ExitStack() as stack:
-            for stage in pipeline(cfg):
-                stack.callback(getattr(stage, "close", tuple))
+        with torch.random.fork_rng(devices=[]), Task().start() as task:
+            task.serial(*pipeline(cfg))
     except UsageError as error:
         where = ", ".join(f"{key}={value}" for key, value in point.items())
         raise UsageError(f"With {where}: {error}" if where else str(error)) from error.__cause__

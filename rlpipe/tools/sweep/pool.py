@@ -18,8 +18,8 @@ import cloudpickle
 
 from rlpipe.config.schema import budget_of
 from rlpipe.framework.session.bars import open_bar
-from rlpipe.run.clock import clock_of
 from rlpipe.tools.sweep.plan import Job
+from rlpipe.utils.clock import clock_of
 from rlpipe.utils.command import WORKER_VARIABLE
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.machine import usable_cores
@@ -154,5 +154,5 @@ def _progress(job: Job) -> float:
     with suppress(OSError, ValueError, LookupError, TypeError), job.run.metrics_path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 2**14))
         row = json.loads(file.read().split(b"\n")[-2])
-        return min(1.0, float(row[clock_of([row])]) / float(budget_of(job.config) or 1))
+        return min(1.0, float(row[clock_of([row]).counter]) / float(budget_of(job.config) or 1))
     return 0.0

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config.loading import parse_assignment
-from rlpipe.run.clock import UNITS, clock_of
 from rlpipe.tools.sweep.plan import Job, check_point, job, read_record, write_record
 from rlpipe.tools.sweep.pool import Pool
+from rlpipe.utils.clock import clock_of
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.lazy import require
 from rlpipe.utils.seeding import integer_seeds, seed_sequence
@@ -131,10 +131,10 @@ class Search:
         rows = [row for row in each.run.metrics if row.get(self._metric) is not None]
         clock = clock_of(rows)
         for check in range(len(trial["curve"]) + 1, CHECKS):
-            if row := next((row for row in rows if row[clock] >= check * (self._budget // CHECKS)), None):
+            if row := next((row for row in rows if row[clock.counter] >= check * (self._budget // CHECKS)), None):
                 trial["curve"].append(row[self._metric])
                 if self._should_prune(trial):
-                    return self._conclude(number, "pruned", f"is pruned at {UNITS[clock][:-1]} {row[clock]:,}")
+                    return self._conclude(number, "pruned", f"is pruned at {clock.unit} {row[clock.counter]:,}")
         if not has_ended:
             return False
         if failure:

@@ -14,7 +14,7 @@ from rlpipe.utils.orphans import ORPHAN_SECONDS, follow_parent
 def main(orders: Path) -> int:
     follow_parent()
     sys.path[:], pickled = pickle.loads(orders.read_bytes())  # from the sweep, in a folder that only we can read
-    from rlpipe.recipes import train
+    from rlpipe.tools.train import train
 
     try:
         config, folder = pickle.loads(pickled)

@@ -114,8 +114,8 @@ def test_a_node_id_is_refused_while_its_holder_lives_and_free_once_that_is_cut_o
         with pytest.raises(UsageError, match=f"node id {node_id} is in use; choose others with --node-ids"):
             take(rival)
         rival.close()
-    send_all(holder, ["undisturbed"])
-    assert take(listener) == "undisturbed"
+    send_all(holder, ["frozen"])
+    assert take(listener) == "frozen"
 
     proxy.close()
     heir = open_router(stack, 1, listener.place.listen)

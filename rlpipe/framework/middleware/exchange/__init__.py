@@ -15,12 +15,12 @@ from typing import Any
 
 from torch import nn
 
-from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.context import Evaluation, OnlineRLContext
+from rlpipe.framework.hooks import Role
 from rlpipe.framework.middleware.base import Bundled
 from rlpipe.framework.middleware.exchange.follower import Follower
 from rlpipe.framework.middleware.exchange.leader import Leader
 from rlpipe.framework.runtime import Task, current_task
-from rlpipe.framework.scheduler import Role
 from rlpipe.utils.errors import UsageError
 
 
@@ -34,7 +34,6 @@ class ContextExchanger(Bundled):
     role = None
 
     def __init__(self, skip_n_iter: int = 0) -> None:
-        super().__init__(None)
         self._side: Leader | Follower | None = None
 
     @property
@@ -50,12 +49,16 @@ class ContextExchanger(Bundled):
         if first.middleware is not self:
             raise UsageError(f"{first.name} runs before ContextExchanger has brought what it needs; put that first")
         models = [exchanger.model for exchanger in task.find(ModelExchanger)]
-        if task.session.policies and not models:
+        if task.setup.policies and not models:
             raise UsageError("Without ModelExchanger(model), the learner's weights would reach no other node; add it")
         self._side = (Leader if task.has_role(Role.LEARNER) else Follower)(task, models)
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None] | None:
         return self._side.iteration(ctx) if self._side else None
+
+    def on_evaluation(self, result: Evaluation) -> None:
+        if isinstance(self._side, Follower):
+            self._side.send_evaluation(result)
 
     def on_finish(self, ctx: OnlineRLContext) -> None:
         if self._side:
@@ -66,7 +69,7 @@ class ContextExchanger(Bundled):
             self._side.abort(error)
 
     @property
-    def summary_fields(self) -> dict[str, Any] | None:
+    def summary_fields(self) -> dict[str, Any] | None:  # type: ignore[override]
         return self._side.ledger.summary() if isinstance(self._side, Leader) else None
 
     def state_dict(self) -> dict[str, Any]:
@@ -86,17 +89,13 @@ class ModelExchanger(Bundled):
     role = None
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(None)
         if not isinstance(model, nn.Module):
             raise UsageError(f"ModelExchanger takes the model, an nn.Module, not {type(model).__name__}")
         self.model = model
 
     def on_start(self, task: Task) -> None:
-        if task.router.is_active and not any(isinstance(s.middleware, ContextExchanger) for s in task.active()):
+        if task.router.is_active and not task.find(ContextExchanger):
             raise UsageError("ModelExchanger's weights travel with ContextExchanger's messages; add that before it")
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         """`ContextExchanger` moves the weights, so that they always match the counters."""
-
-
-model_exchanger = ModelExchanger

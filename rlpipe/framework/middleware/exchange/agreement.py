@@ -7,33 +7,38 @@ from typing import Any
 from torch import nn
 
 from rlpipe.config.dump import as_data, flattened
-from rlpipe.framework.session.session import Session
-from rlpipe.policy.base import label
+from rlpipe.framework.session.setup import Setup
+from rlpipe.policy.base import algorithm_name
 from rlpipe.utils.settings import Rule
 
 _UNSET = "not set"
 
 
-def build_of(session: Session, models: list[nn.Module]) -> dict[str, Any]:
+def build_of(setup: Setup, models: list[nn.Module]) -> dict[str, Any]:
     """What two nodes must agree on for one to use the other's experience."""
     tensors = [(name, list(tensor.shape)) for model in models for name, tensor in model.state_dict().items()]
     build: dict[str, Any] = {"the model's checksum of shapes": zlib.crc32(repr(tensors).encode())}
-    for policy in session.policies[:1]:
-        build |= {"policy.type": label(type(policy)), "policy.collect.n_sample": policy.settings.collect.n_sample}
+    for policy in setup.policies[:1]:
+        build |= {
+            "policy.type": algorithm_name(type(policy)),
+            "policy.collect.n_sample": policy.settings.collect.n_sample,
+        }
         build["policy.model.activation"] = policy.settings.model.activation
-    if env := session.env:
+    if env := setup.description:
         build |= {"the env": env.env_id, "the spaces": f"{env.observation_space} to {env.action_space}"}
         build["the shape of an encoded observation"] = str(env.observations.shape)
     return build
 
 
-def shared_settings(session: Session) -> dict[str, str]:
+def shared_settings(setup: Setup) -> dict[str, str]:
     """The settings under `env` and `policy` by dotted key, less those that only suit a node to its machine."""
-    sections = {name: (session.cfg or {}).get(name, {}) for name in ("env", "policy")}
+    if not setup.has_config:
+        return {}
+    sections = {"env": setup.cfg.env, "policy": setup.cfg.policy}
     return {
         key: re.sub(r" at 0x\w+", "", repr(value))  # a user's object has another address in each process
         for key, value in flattened(as_data(sections)).items()
-        if not session.settings.has_rule(key, Rule.LOCAL)
+        if not setup.cfg.has_rule(key, Rule.LOCAL)
     }
 
 

@@ -9,13 +9,13 @@ from torch import nn
 
 from rlpipe.data.batch import Batch, to_arrays
 from rlpipe.data.columns import count_transitions
-from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.context import Evaluation, OnlineRLContext
+from rlpipe.framework.hooks import Hooks, Role
 from rlpipe.framework.middleware.exchange.agreement import build_of, shared_settings
 from rlpipe.framework.middleware.exchange.side import Side
 from rlpipe.framework.router.link import Link
 from rlpipe.framework.runtime import Task
-from rlpipe.framework.scheduler import Role, SkipRest
-from rlpipe.framework.session.declarations import Evaluates
+from rlpipe.framework.scheduler import SkipRest
 from rlpipe.utils.errors import RunError, UsageError
 
 log = logging.getLogger(__name__)
@@ -52,19 +52,23 @@ class Follower(Side):
         self._report(learner, ctx, ctx.env_step - began or _size(ctx.trajectories))
 
     def finish(self) -> None:
-        session = self.task.session
         if self._learner:
-            if self._owes_evaluation and not (session.solved or session.stop.signal):
-                self._evaluate_final_weights(self._learner)
+            if self._owes_evaluation and not (self.task.solved or self.task.stop_requested):
+                self._evaluate_final_weights()
             if self.task.finish and not self._dismissed:  # as in one process, any middleware may end the run
-                self.send(self._learner, "finish", solved=session.solved)
-            self.send(self._learner, "done", sent=self._sent, solved=session.solved)
+                self.send(self._learner, "finish", solved=self.task.solved)
+            self.send(self._learner, "done", sent=self._sent, solved=self.task.solved)
         if self._dismissed:  # not sooner, or the launcher would wait without limit for an evaluation that hangs
             self.router.report(job_over=True)
 
+    def send_evaluation(self, result: Evaluation) -> None:
+        """Send an evaluation that was made outside an iteration."""
+        if self._learner:
+            self.send(self._learner, "report", trajectories=None, evaluation=result, waits_for=None)
+
     def handle(self, link: Link, kind: str, message: dict[str, Any]) -> None:
         if kind == "joined":
-            build, settings = build_of(self.task.session, self.models), shared_settings(self.task.session)
+            build, settings = build_of(self.task.setup, self.models), shared_settings(self.task.setup)
             evaluates = self.task.has_role(Role.EVALUATOR) and self.pipeline_evaluates
             self.greet(link, build=build, settings=settings, evaluates=evaluates)
         elif kind == "hello" and Role.LEARNER in message["roles"]:
@@ -93,14 +97,11 @@ class Follower(Side):
             for model, state in zip(self.models, states, strict=True):
                 model.load_state_dict(state)
 
-    def _evaluate_final_weights(self, learner: Link) -> None:
-        self._owes_evaluation, ctx = False, self.task.ctx
+    def _evaluate_final_weights(self) -> None:
+        self._owes_evaluation = False
         if self._evaluated_at != self._counters:
-            self._load_update(ctx)
-            for evaluator in self.task.find(Evaluates):
-                ctx.eval_output = None
-                evaluator.evaluate(ctx)
-                self.send(learner, "report", trajectories=None, evaluation=ctx.eval_output, waits_for=None)
+            self._load_update(self.task.ctx)
+            self.task.call_hook(Hooks.on_final_weights, self.task.ctx)
 
     def _report(self, learner: Link, ctx: OnlineRLContext, size: int) -> None:
         collects = self.task.has_role(Role.COLLECTOR)
@@ -108,7 +109,6 @@ class Follower(Side):
             self._credit += 1
             if ctx.eval_output is None:
                 return
-        due = [(getattr(each, "counter", "train_iter"), each.next_evaluation) for each in self.task.find(Evaluates)]
         self._sent += 0 if ctx.trajectories is None else size
         self.send(
             learner,
@@ -120,7 +120,7 @@ class Follower(Side):
             weights_from=self._weights_from,
             logged=self.task.logged,
             evaluation=ctx.eval_output,
-            waits_for=None if collects else due or [("train_iter", 0)],
+            waits_for=None if collects else self.task.setup.next_evaluations() or [("train_iter", 0)],
         )
 
     def _take(self, update: dict[str, Any]) -> None:

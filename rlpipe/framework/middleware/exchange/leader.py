@@ -11,12 +11,13 @@ from torch import nn
 
 from rlpipe.envs.managers.views import IdleEnvs
 from rlpipe.framework.context import Evaluation, OnlineRLContext
+from rlpipe.framework.hooks import Role
 from rlpipe.framework.middleware.exchange.agreement import build_of, describe_differences, shared_settings
 from rlpipe.framework.middleware.exchange.ledger import Ledger
 from rlpipe.framework.middleware.exchange.side import COUNTERS, Side
 from rlpipe.framework.router.link import Link
 from rlpipe.framework.runtime import Task
-from rlpipe.framework.scheduler import Role, SkipRest
+from rlpipe.framework.scheduler import SkipRest
 from rlpipe.policy.actor_critic import HasValues
 from rlpipe.utils.errors import UsageError
 
@@ -48,11 +49,11 @@ class Leader(Side):
         self._members: dict[Link, _Member] = {}
         self._batches: deque[tuple[int | None, _Member | None, dict[str, Any]]] = deque()
         self._evaluations: deque[Evaluation] = deque()
-        self._on_policy = any(p.on_policy or isinstance(p, HasValues) for p in task.session.policies)
-        asked = (getattr(policy.settings.collect, "batches_ahead", 0) for policy in task.session.policies)
+        self._on_policy = any(p.on_policy or isinstance(p, HasValues) for p in task.setup.policies)
+        asked = (getattr(policy.settings.collect, "batches_ahead", 0) for policy in task.setup.policies)
         self._window = max(asked, default=0) or (1 if self._on_policy else _OFF_POLICY_WINDOW)
         self._collects_itself = task.has_role(Role.COLLECTOR)
-        envs = None if self._collects_itself else task.collector_envs
+        envs = None if self._collects_itself else task.setup.envs
         self._idle_envs = IdleEnvs(envs) if envs else None
         self._learned = self._over = False
 
@@ -72,10 +73,9 @@ class Leader(Side):
 
     def finish(self) -> None:
         """End the job. After a signal the others are not told so, and wait for a learner that resumes."""
-        session = self.task.session
-        if not session.stop.signal:
+        if not self.task.stop_requested:
             self.router.report(job_over=True)
-            if self._learned and not (session.solved or self.task.has_role(Role.EVALUATOR)):
+            if self._learned and not (self.task.solved or self.task.has_role(Role.EVALUATOR)):
                 self._have_final_weights_evaluated()
             self._over = True
             for link in self.router.links:
@@ -83,7 +83,7 @@ class Leader(Side):
             self._wait_up_to(_FAREWELL_SECONDS, lambda: not self._members, "the last reports")
         self.serve()
         while self._evaluations:
-            self.task.session.note_evaluation(self._evaluations.popleft())
+            self.task.report_evaluation(self._evaluations.popleft())
 
     def abort(self, error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -92,11 +92,8 @@ class Leader(Side):
 
     def state_dict(self) -> dict[str, Any]:
         batches = [(node_id, report) for node_id, _, report in self._batches]
-        state = {"ledger": self.ledger.state_dict(), "batches": batches, "evaluations": self._evaluations}
-        return {
-            **state,
-            "envs": self._idle_envs.state_dict() if self._idle_envs else None,
-        }
+        envs = self._idle_envs.state_dict() if self._idle_envs else None
+        return {"ledger": self.ledger.state_dict(), "batches": batches, "evaluations": self._evaluations, "envs": envs}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.ledger.load_state_dict(state["ledger"])
@@ -119,10 +116,10 @@ class Leader(Side):
             self._enqueue(member, message)
         elif kind == "finish":
             self.task.finish = True
-            self.task.session.solved |= message["solved"]
+            self.task.solved |= message["solved"]
         else:  # `done`, or the link's end
             self._count_sent(member, message.get("sent", member.sent))
-            self.task.session.solved |= message.get("solved", False)
+            self.task.solved |= message.get("solved", False)
             member.done = kind == "done"
             del self._members[link]
             if not (self.ending or self._over):
@@ -141,7 +138,7 @@ class Leader(Side):
             self.send(link, "finish")
         else:
             counts = self.ledger.nodes[link.node_id]
-            if warning := describe_differences(shared_settings(self.task.session), hello["settings"], link.node_id):
+            if warning := describe_differences(shared_settings(self.task.setup), hello["settings"], link.node_id):
                 log.warning("%s", warning)
             if Role.EVALUATOR in hello["roles"]:
                 self._warn_of_other_evaluators(link)
@@ -155,7 +152,7 @@ class Leader(Side):
     def _objection(self, hello: dict[str, Any]) -> str | None:
         if self._collects_itself and Role.COLLECTOR in hello["roles"]:
             return "the learner collects for itself; take that role from it to use other collectors"
-        for name, ours in build_of(self.task.session, self.models).items():
+        for name, ours in build_of(self.task.setup, self.models).items():
             if (theirs := hello["build"].get(name, ours)) != ours:
                 return f"{name} is {ours} on the learner, but {theirs} on the other; give both the same config"
         return None
@@ -168,13 +165,14 @@ class Leader(Side):
             log.warning(
                 "Node %d is another evaluator, beside node %d. Their results share one curve, and the highest is saved "
                 "as best; unless you mean that, give it another role",
-                *(link.node_id, others[0]),
+                link.node_id,
+                others[0],
             )
 
     def _have_final_weights_evaluated(self) -> None:
         if self.pipeline_evaluates:  # a short job can end before its evaluator has said hello
             self._wait_up_to(self.router.place.peer_timeout, self._knows_its_evaluators, "an evaluator to join")
-        evaluators, seconds = self._evaluators(), self.task.session.settings.rank_timeout
+        evaluators, seconds = self._evaluators(), self.task.setup.cfg.rank_timeout
         if self.pipeline_evaluates and not evaluators:
             log.warning("The final weights were not evaluated: the job has no evaluator")
         for member in evaluators:
@@ -183,7 +181,7 @@ class Leader(Side):
             log.info("Waiting up to %g s for node %d to evaluate the final weights", seconds, member.link.node_id)
         self._wait_up_to(seconds, lambda: not any(each.link in self._members for each in evaluators), "that evaluation")
         for member in evaluators:
-            if not (member.done or self.task.session.stop.signal):
+            if not (member.done or self.task.stop_requested):
                 why = f"took more than {seconds:g} s (rank_timeout)" if member.link in self._members else "is gone"
                 log.warning("The final weights were not evaluated: node %d %s", member.link.node_id, why)
 
@@ -195,7 +193,7 @@ class Leader(Side):
 
     def _wait_up_to(self, seconds: float, done: Callable[[], bool], what: str) -> None:
         deadline = time.monotonic() + seconds
-        self.wait_until(lambda: done() or self.task.session.stop.signal or time.monotonic() > deadline, lambda: what)
+        self.wait_until(lambda: done() or self.task.stop_requested or time.monotonic() > deadline, lambda: what)
 
     def _enqueue(self, member: _Member, report: dict[str, Any]) -> None:
         if evaluation := report.pop("evaluation"):

@@ -11,7 +11,6 @@ from torch import nn
 from rlpipe.framework.router.link import Link
 from rlpipe.framework.router.members import WATCH
 from rlpipe.framework.runtime import EVENTS, Task
-from rlpipe.framework.session.declarations import Evaluates
 from rlpipe.utils.pacing import Reminder
 
 log = logging.getLogger(__name__)
@@ -29,12 +28,12 @@ class Side(ABC):
 
     @property
     def ending(self) -> bool:
-        return self.task.finish or bool(self.task.session.stop.signal)
+        return self.task.finish or self.task.stop_requested
 
     @property
     def pipeline_evaluates(self) -> bool:
         """Whether the pipeline has an evaluator that is turned on, whichever node runs it."""
-        return any(each.next_evaluation < math.inf for each in self.task.find(Evaluates))
+        return any(due < math.inf for _, due in self.task.setup.next_evaluations())
 
     def send(self, link: Link, kind: str, **content: Any) -> None:
         self.router.send(link, WATCH, {"kind": kind, **content})

@@ -1,16 +1,21 @@
-"""DI-engine's env supervisor and episode-return wrapper."""
+"""Names of `rlpipe.envs` that exist for DI-engine's scripts."""
 
 from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium
 
+from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.legacy import LegacyEnv, is_legacy
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.player import EnvFactory
 from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.utils.errors import UsageError
+
+DingEnvWrapper = EnvAdapter
+BaseEnvManagerV2 = SerialEnvManager
+SubprocessEnvManagerV2 = SubprocessEnvManager
 
 
 def EnvSupervisor(type_: str = "process", env_fn: Sequence[EnvFactory] = (), **settings: Any) -> EnvManager:

@@ -1,41 +1,36 @@
-"""The standard pipelines, built from a config."""
+"""`train` and `resume`: run a config's recipe, in one process or as a job."""
 
 import logging
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from easydict import EasyDict
 from torch import nn
 
 from rlpipe.config.compile import compile_config
 from rlpipe.config.dump import as_data, flattened
 from rlpipe.config.loading import ConfigSource
 from rlpipe.config.paths import assign, has, lookup
-from rlpipe.data.buffer import ReplayBuffer
-from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
+from rlpipe.config.schema import Config
 from rlpipe.data.datasets.naming import ARRAYS, dataset_name
 from rlpipe.envs.callables import is_importable, with_factory
 from rlpipe.envs.factory import make_manager
-from rlpipe.envs.settings import evaluation_env
 from rlpipe.envs.trial import check_info_keys
-from rlpipe.framework import Role, Task, launch
-from rlpipe.framework import middleware as mw
-from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.hooks import Middleware, Role
+from rlpipe.framework.job import launch
 from rlpipe.framework.router.plan import LaunchOptions
-from rlpipe.framework.scheduler import Middleware
+from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.framework.session.fine_tuning import architecture, weights_file
-from rlpipe.policy.actor_critic import HasValues
-from rlpipe.policy.base import Policy, label
+from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm, find_code
-from rlpipe.policy.settings import EvaluatorSettings, OfflineSettings, PolicySettings
-from rlpipe.reward_model import RndRewardModel
+from rlpipe.policy.settings import PolicySettings
+from rlpipe.recipes.assembly import find_recipe, pipeline
 from rlpipe.run.config import keep_stored_settings, load_upgraded_config
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin, TrainCall
@@ -112,24 +107,28 @@ def train(
                 log.warning(
                     "env.kwargs.%s is a %s, which a resume or an evaluation would get as a list or as text; "
                     "pass it in env=functools.partial(...) instead",
-                    *(name, type(value).__name__),
+                    name,
+                    type(value).__name__,
                 )
     check_keywords(train, launch_options, LaunchOptions.model_fields, flattened(as_data(cfg)))
     if launch_options and not collectors:
         raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
     cfg.exp_name = _folder_name(cfg, out, resume)
     unnamed = [name for name, key in _ENV_KEYS.items() if not is_importable(cfg.env[key])]
-    unnamed += ["dataset"] * (cfg.policy.get("dataset") == ARRAYS)
+    if cfg.policy.get("dataset") == ARRAYS:
+        unnamed.append("dataset")
     if middleware:
         unnamed.append("middleware")
     call = TrainCall(collectors, launch_options, custom_model=model is not None, needs=unnamed)
-    make_policy = partial(_make_policy, algorithm(cfg.policy.type), imports.named, cfg.policy, model)
+    kind = algorithm(cfg.policy.type)
+    find_recipe(cfg, kind)  # to refuse a wrong name before any process starts
+    make_policy = partial(_make_policy, kind, imports.named, cfg.policy, model)
     node = partial(_run_node, cfg, make_policy, middleware, call, resume)
     if collectors:
         if cfg.env.info_keys:  # or only the collectors would find out, once the learner has made the folder
             with closing(make_manager(cfg.env, 1)) as envs:
                 check_info_keys(envs)
-        options, roles = _cast(cfg, collectors, launch_options)
+        options, roles = _plan_job(cfg, collectors, launch_options)
         return Run(Path(launch(partial(node, roles), **options)[0] or ""))
     with DistContext(cfg.rank_timeout):
         return Run(node({}))
@@ -177,10 +176,10 @@ def resume(
 def _check_kind_of_run(config: Any, updates: int | None, collectors: int) -> None:
     if (name := imports.as_name(lookup(config, "policy.type"))) is None:  # `compile_config` says why
         return
-    is_offline = issubclass(algorithm(name).Settings, OfflineSettings)
-    if is_offline and (collectors or config.get("async_mode")):
+    schema = algorithm(name).Settings
+    if not schema.collects and (collectors or config.get("async_mode")):
         raise UsageError(f"{name} collects nothing, so remove --collectors and async_mode; torchrun adds learners")
-    if updates is not None and not is_offline:
+    if updates is not None and schema.clock.flag != "--updates":
         raise UsageError(f"--updates is the budget of an offline algorithm, such as bc or cql; give {name} --steps")
 
 
@@ -209,13 +208,15 @@ def inherit_architecture(config: Any) -> None:
                 assign(config, f"policy.model.{key}", value)
 
 
-def _make_policy(kind: type[Policy[Any]], classes: dict[str, Any], cfg: Any, model: nn.Module | None) -> Policy[Any]:
+def _make_policy(
+    kind: type[Policy[Any]], classes: dict[str, Any], cfg: PolicySettings, model: nn.Module | None
+) -> Policy[Any]:
     imports.named.update(classes)  # a launched node cannot import those that a script or a notebook defined
     return kind(cfg, model)
 
 
 def _run_node(
-    cfg: Any,
+    cfg: Config,
     make_policy: Callable[[], Policy[Any]],
     own: Sequence[Middleware],
     call: TrainCall,
@@ -224,115 +225,35 @@ def _run_node(
 ) -> Path:
     """Run the pipeline in this process: all of it, or the part for this node's entry in `roles`."""
     with log_to_stderr(), Task().start() as task:
-        task.session.train_call, task.session.resume = call, AUTO if resumes else None
+        task.session.store.train_call = call
+        task.session.store.resume = AUTO if resumes else None
         if roles:
             task.add_role(roles[task.router.node_id])
         set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda or cfg.policy.device not in (None, "cpu"))
         policy = make_policy()
         if task.router.node_id or get_rank():  # an env in this process may draw from np.random or random
             seed_global_generators(integer_seeds(task.seeds("global generators", cfg.seed), 1)[0])
-        own = [
-            each for each in own if getattr(each, "role", None) or task.has_role(Role.LEARNER)
-        ]  # or it would act twice
         for middleware in pipeline(cfg, policy, bool(roles), own):
             task.use(middleware)
         task.run()
     return task.run_path or Path()
 
 
-def _cast(cfg: Any, collectors: int, options: dict[str, Any]) -> tuple[dict[str, Any], dict[int, Role]]:
+def _plan_job(cfg: Config, collectors: int, options: dict[str, Any]) -> tuple[dict[str, Any], dict[int, Role]]:
     """The options with which to launch a job, and the role of each node."""
     roles = [Role.COLLECTOR] * collectors
     if options.get("attach_to"):
         options = {"topology": "alone", "node_ids": 1000 * (1 + secrets.randbelow(10**6)), **options}
     else:
-        roles = [
-            Role.LEARNER,
-            *[Role.EVALUATOR] * bool(EvaluatorSettings.parse(cfg.policy.eval.evaluator).pace[1]),
-            *roles,
-        ]
+        pace = cfg.policy.eval.evaluator
+        if pace.eval_freq or pace.eval_every_steps:
+            roles.insert(0, Role.EVALUATOR)
+        roles.insert(0, Role.LEARNER)
     options = {"topology": "star", **options, "parallel_workers": len(roles)}
     return options, dict(zip(LaunchOptions.parse(options).each_node_id(), roles, strict=True))
 
 
-def pipeline(
-    cfg: Any, policy: Policy[Any] | None = None, exchanges: bool = False, middleware: Sequence[Middleware] = ()
-) -> Iterator[Middleware]:
-    """The middleware that train the algorithm of `cfg`, in order. `middleware` go between collecting and learning."""
-    policy = policy or algorithm(cfg.policy.type)(cfg.policy)
-    loader = mw.dataset_loader(cfg, policy) if policy.is_offline or cfg.policy.get("dataset") else None
-
-    if exchanges:
-        yield mw.ContextExchanger()
-        yield mw.ModelExchanger(policy.model)
-    if loader:
-        yield loader
-    if get_rank() == 0 and (evaluation_env(cfg.env).env_id or not policy.is_offline):
-        evaluator_envs = make_manager(cfg.env, evaluation=True)
-        yield mw.interaction_evaluator(cfg, policy.eval_mode, evaluator_envs)
-    if not policy.is_offline:
-        if "eps" in policy.explores_with:
-            yield mw.eps_greedy_handler(cfg)
-        collector = mw.EpisodeCollector if cfg.policy.collect.get("whole_episodes") else mw.StepCollector
-        yield collector(cfg, policy.collect_mode, make_manager(cfg.env))
-    yield from middleware
-    if rewards := _reward_model(cfg, policy):
-        yield mw.trainer(cfg, rewards)
-        if policy.on_policy or isinstance(policy, HasValues):
-            yield mw.reward_estimator(cfg, rewards)
-            rewards = None
-    yield from _on_policy(cfg, policy) if policy.on_policy else _off_policy(cfg, policy, loader, rewards)
-    yield mw.CkptSaver(policy)
-
-
-def _reward_model(cfg: Any, policy: Policy[Any]) -> RndRewardModel | None:
-    if not policy.settings.rnd_exploration.weight:
-        return None
-    if policy.is_offline or "team" in policy.action_kinds:
-        raise UsageError(f"policy.rnd_exploration is for one agent that explores; remove it for {label(type(policy))}")
-    return RndRewardModel({**cfg.policy.rnd_exploration, "obs_shape": cfg.policy.model.obs_shape}, policy.device)
-
-
-def _on_policy(cfg: Any, policy: Policy[Any]) -> Iterator[Middleware]:
-    yield mw.gae_estimator(cfg, policy.collect_mode) if isinstance(policy, HasValues) else _pass_rollout
-    yield mw.multistep_trainer(policy.learn_mode)
-
-
-@mw.middleware(role=Role.LEARNER, reads=["trajectories"], writes=["train_data"], name="pass_rollout")
-def _pass_rollout(ctx: OnlineRLContext) -> None:
-    ctx.train_data = ctx.trajectories
-
-
-def _off_policy(
-    cfg: Any, policy: Policy[Any], loader: mw.dataset_loader | None, rewards: RndRewardModel | None
-) -> Iterator[Middleware]:
-    if (replay := lookup(cfg, "policy.other.replay_buffer")) is None:
-        raise UsageError(
-            f"{label(type(policy))} would learn from replay, but has no policy.other.replay_buffer; "
-            "derive its Settings from rlpipe.policy.OffPolicySettings, or set on_policy = True"
-        )
-    if loader:
-        buffer, replay = loader.buffer, EasyDict({**replay, "replay_buffer_size": loader.buffer.size})
-    else:
-        buffer = ReplayBuffer(max(x.replay_buffer_size for x in [replay[view] for view in policy.views] or [replay]))
-    if isinstance(policy, HasValues):
-        yield mw.gae_estimator(cfg, policy.collect_mode, buffer)
-    elif not policy.is_offline:
-        yield mw.data_pusher(cfg, buffer)
-    views = {name: _view(buffer, replay[name]) for name in policy.views}
-    yield mw.OffPolicyLearner(cfg, policy.learn_mode, views or _view(buffer, replay), reward_model=rewards)
-
-
-def _view(buffer: ReplayBuffer, settings: Any) -> ReplayBuffer:
-    view = buffer.view()
-    if settings.replay_buffer_size < buffer.size:
-        view.use(sample_range_view(view, start=-settings.replay_buffer_size))
-    if settings.max_use is not None:
-        view.use(use_time_check(view, settings.max_use))
-    return view
-
-
-def _folder_name(cfg: Any, out: str | os.PathLike[str] | None, resumes: bool) -> str:
+def _folder_name(cfg: Config, out: str | os.PathLike[str] | None, resumes: bool) -> str:
     if out is None:
         if resumes:
             raise UsageError("--resume needs --out DIR, the folder of the run to start or resume")

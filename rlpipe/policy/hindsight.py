@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from contextlib import closing
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,9 @@ from rlpipe.data.buffer import BufferMiddleware, ReplayBuffer
 from rlpipe.data.buffer.episodes import EpisodeIndex
 from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.data.columns import Rows, put, take
+from rlpipe.envs.factory import has_only_vector_form, make_env, with_callable
 from rlpipe.envs.goals import ACHIEVED, DESIRED, OF_THE_OLD_GOAL, GoalTask, Infos
+from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.settings import HINDSIGHT_ALONE, HindsightSettings
 from rlpipe.utils.errors import UsageError
 
@@ -37,6 +40,17 @@ class HindsightReplay(BufferMiddleware):
         self._rng = np.random.default_rng(0)
         self._batches = self._idle = 0
         self._agrees = True
+
+    @classmethod
+    def for_env(cls, buffer: ReplayBuffer, settings: EnvSettings, strategy: str = "future", ratio: float = 0.8) -> Self:
+        """Make one for the env that a config's `env` section names."""
+        if settings.env_id is None or has_only_vector_form(with_callable(settings)):
+            raise UsageError(
+                "policy.her needs a single env to compute rewards, and the config names none; in a pipeline of your "
+                "own, call buffer.use(HindsightReplay(buffer, env, **cfg.policy.other.hindsight))"
+            )
+        with closing(make_env(settings)) as env:
+            return cls(buffer, env, strategy, ratio)
 
     def pushed(self, rows: Rows) -> None:
         """Index the new rows by episode."""
@@ -86,7 +100,9 @@ class HindsightReplay(BufferMiddleware):
             log.warning(
                 "%s's compute_reward gives %s for a step that recorded %s, so hindsight replay teaches another task; "
                 "look for a wrapper, a middleware or a curriculum that changes one and not the other",
-                *(self._task.name, computed[wrong][0], recorded[wrong][0]),
+                self._task.name,
+                computed[wrong][0],
+                recorded[wrong][0],
             )
 
     def _note_progress(self, has_finished_episode: bool) -> None:
@@ -95,7 +111,8 @@ class HindsightReplay(BufferMiddleware):
             log.warning(
                 "Hindsight replay has changed no goal in %d batches, since it waits for an episode's end; "
                 "give %s a time limit",
-                *(_PATIENCE, self._task.name),
+                _PATIENCE,
+                self._task.name,
             )
 
 

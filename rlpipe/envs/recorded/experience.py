@@ -1,0 +1,56 @@
+"""A dataset, read as the transitions that a collector would have given."""
+
+import logging
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from rlpipe.data.batch import Batch, leaves
+from rlpipe.data.buffer.replay import ReplayBuffer
+from rlpipe.data.datasets.naming import open_dataset
+from rlpipe.envs.factory import trial_env
+from rlpipe.envs.recorded.origin import describe_dataset
+from rlpipe.envs.recorded.transitions import transitions
+from rlpipe.envs.settings import EnvSettings, evaluation_env
+from rlpipe.envs.spaces.description import EnvDescription
+
+log = logging.getLogger(__name__)
+
+
+class RecordedExperience:
+    """An offline dataset by its name in `policy.dataset`. `settings` is the config's `env` section."""
+
+    def __init__(self, name: str, settings: EnvSettings) -> None:
+        self._dataset, self._settings = open_dataset(name), settings
+        self._checksums: Counter[str] = Counter()
+        self.name = self._dataset.name
+        """The dataset's name in messages."""
+        self.rows = self._dataset.rows
+        """The most transitions that it can give."""
+
+    def describe(self) -> EnvDescription:
+        """The spaces of the env that the settings name, or else those of the data."""
+        section = evaluation_env(self._settings)
+        if section.env_id is None:
+            return describe_dataset(self._dataset, self._settings)
+        with trial_env(section) as env:
+            return env
+
+    def transitions(self, env: EnvDescription, needs_final_obs: str = "") -> Iterator[Batch]:
+        """Yield the rows in chunks, encoded for `env`. `needs_final_obs` names a key that needs final observations."""
+        if self._dataset.spaces:
+            recorded = describe_dataset(self._dataset, self._settings)
+            recorded.check_same_spaces(env, f"A policy for the dataset {self.name}", env.name)
+        self._checksums.clear()
+        for rows in filter(len, transitions(self._dataset, env, needs_final_obs)):
+            for path, column in leaves(rows):
+                self._checksums[path] = zlib.crc32(np.ascontiguousarray(column).data, self._checksums[path])
+            yield rows
+        if self._dataset.unused:
+            log.info("The dataset's columns %s are not used", ", ".join(self._dataset.unused))
+
+    def leave_out_of_snapshots(self, buffer: ReplayBuffer) -> None:
+        """Declare that the buffer's rows so far are these transitions. Snapshots then keep only their checksums."""
+        buffer.storage.mark_as_dataset(self.name, self._checksums)

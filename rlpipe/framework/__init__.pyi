@@ -1,0 +1,17 @@
+from .context import Context as Context
+from .context import Evaluation as Evaluation
+from .context import OnlineRLContext as OnlineRLContext
+from .ding import ding_init as ding_init
+from .hooks import Hooks as Hooks
+from .hooks import Middleware as Middleware
+from .hooks import Role as Role
+from .job import launch as launch
+from .runtime import Task as Task
+from .runtime import current_task as current_task
+from .runtime import task as task
+from .scheduler import SkipRest as SkipRest
+from .session.checkpoints import Checkpoint as Checkpoint
+from .session.checkpoints import Checkpoints as Checkpoints
+from .session.setup import Setup as Setup
+from .session.setup import Uses as Uses
+from .session.trackers import Tracker as Tracker

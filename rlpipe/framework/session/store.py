@@ -1,0 +1,111 @@
+"""The run folder and its snapshots, as every DDP rank of the learner sees them."""
+
+import logging
+import time
+from contextlib import ExitStack
+
+from rlpipe.framework.core import TaskCore
+from rlpipe.framework.session.archive import Archive, folder_to_resume
+from rlpipe.framework.session.fine_tuning import start_from
+from rlpipe.framework.session.recovery import Snapshots
+from rlpipe.framework.session.setup import Setup
+from rlpipe.framework.session.state import TaskState
+from rlpipe.run.origin import TrainCall
+from rlpipe.utils.distributed import from_rank_zero, get_rank, sync_state
+
+log = logging.getLogger(__name__)
+
+
+class Store:
+    """Opens a new run or resumes one, and takes its snapshots. Only rank 0 has the `archive`."""
+
+    def __init__(self, task: TaskCore) -> None:
+        self._task = task
+        self.resume: str | None = None
+        """A run folder to continue, or `auto`. It takes the place of RLPIPE_RESUME."""
+        self.train_call: TrainCall | None = None
+        """How `rlpipe.train` was called, for `origin.json`."""
+        self.archive: Archive | None = None
+        self.snapshots: Snapshots | None = None
+        self.had_ended = False
+        """Whether the snapshot that was loaded is from the end of a call of `task.run`."""
+        self._recorded: dict[str, object] | None = None
+        self._earlier_seconds = self._began = 0.0
+
+    @property
+    def wall_seconds(self) -> float:
+        """The time that the run has taken, including its earlier parts."""
+        return self._earlier_seconds + time.perf_counter() - self._began
+
+    def start_timing(self) -> None:
+        self._began = time.perf_counter()
+
+    def stop_timing(self) -> float:
+        self._earlier_seconds = self.wall_seconds
+        return self._earlier_seconds
+
+    def open(self, setup: Setup, stack: ExitStack) -> bool:
+        """Lock the folder until `stack` closes. The first call makes or resumes it; True if a snapshot loaded."""
+        state, is_first = TaskState(self._task), self.snapshots is None
+        if setup.cfg.snapshot.enabled:
+            state.check_policies()
+        if is_first and get_rank() == 0:
+            resumed = folder_to_resume(setup.cfg.exp_name, self.resume)
+            if not resumed:
+                _load_initial_weights(setup)
+            self.archive = Archive(setup, self.train_call, resumed)
+        if archive := self.archive:
+            stack.enter_context(archive.run.lock())
+            log.info("The run folder is %s", archive.run.path)
+        if not is_first:
+            return False
+
+        path, resumes = from_rank_zero((archive.run.path, archive.resumes) if archive else (None, False))
+        assert path is not None
+        self._task.run_path, self.snapshots = path, Snapshots(path, setup.cfg.snapshot, state)
+        if resumes and self._restore(self.snapshots, setup):
+            return True
+        if resumes and archive:
+            archive.start_over()
+            _load_initial_weights(setup)
+        for policy in setup.policies:
+            if policy.settings.init_from:
+                sync_state(policy)
+        return False
+
+    def rewind(self) -> None:
+        """Put the folder back as it was at the snapshot that `open` loaded."""
+        if self.archive:
+            self.archive.rewind(self._recorded)
+
+    def take_snapshot(self, setup: Setup, ends: bool = False) -> bool:
+        """Save the state of every rank, and return whether all succeeded."""
+        assert self.snapshots is not None
+        if archive := self.archive:
+            archive.replace_lost_folder()
+        return self.snapshots.take(
+            {
+                "solved_at": setup.cfg.env.stop_value if self._task.solved else None,
+                "ends": ends,
+                "recorder": archive and archive.recorder.state_dict(),
+                "task": archive and archive.task,
+                "wall_seconds": self.wall_seconds,
+            }
+        )
+
+    def _restore(self, snapshots: Snapshots, setup: Setup) -> bool:
+        if (saved := snapshots.restore()) is None:
+            return False
+        self._earlier_seconds, self.had_ended, self._recorded = saved["wall_seconds"], saved["ends"], saved["recorder"]
+        same_task = from_rank_zero(self.archive is not None and saved["task"] == self.archive.task)
+        if self._recorded and not same_task:
+            self._recorded["best"] = None
+        solved_at = saved["solved_at"]
+        self._task.solved = same_task and solved_at is not None and solved_at == setup.cfg.env.stop_value
+        return True
+
+
+def _load_initial_weights(setup: Setup) -> None:
+    for policy in setup.policies:
+        if policy.settings.init_from:
+            start_from(policy.settings.init_from, policy, setup.description)

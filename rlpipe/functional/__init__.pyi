@@ -1,0 +1,17 @@
+from .distributional import categorical_projection as categorical_projection
+from .distributional import truncated_quantiles as truncated_quantiles
+from .gaussian import gaussian_log_density as gaussian_log_density
+from .gaussian import squashed_gaussian as squashed_gaussian
+from .losses import clipped_surrogate_loss as clipped_surrogate_loss
+from .losses import conservative_penalty as conservative_penalty
+from .losses import distillation_error as distillation_error
+from .losses import expectile_loss as expectile_loss
+from .losses import huber_loss as huber_loss
+from .losses import quantile_huber_loss as quantile_huber_loss
+from .losses import value_loss as value_loss
+from .returns import episode_continues as episode_continues
+from .returns import gae as gae
+from .returns import lambda_return as lambda_return
+from .returns import n_step_return as n_step_return
+from .returns import td_target as td_target
+from .returns import vtrace as vtrace

@@ -1,0 +1,29 @@
+"""The loop of an algorithm that learns from each fresh rollout."""
+
+from typing import Any
+
+from rlpipe.config.schema import Config
+from rlpipe.framework import middleware as mw
+from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.hooks import Middleware, Role
+from rlpipe.policy.actor_critic import HasValues
+from rlpipe.policy.base import Policy
+from rlpipe.recipes.parts import collection, evaluation, exploration_bonus
+
+
+def on_policy(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
+    """Evaluate, collect a rollout, estimate its advantages, learn from it, and save checkpoints."""
+    steps: list[Middleware] = []
+    if cfg.policy.get("dataset"):
+        steps.append(mw.dataset_loader(cfg, policy))  # which refuses an algorithm that cannot use one
+    steps += evaluation(cfg, policy) + collection(cfg, policy)
+    if bonus := exploration_bonus(cfg, policy):
+        steps += [mw.reward_trainer(cfg, bonus), mw.reward_estimator(cfg, bonus)]
+    steps.append(mw.gae_estimator(cfg, policy.collect_mode) if isinstance(policy, HasValues) else pass_rollout)
+    return [*steps, mw.multistep_trainer(cfg, policy.learn_mode), mw.CkptSaver(policy)]
+
+
+@mw.middleware(role=Role.LEARNER, reads=["trajectories"], writes=["train_data"])
+def pass_rollout(ctx: OnlineRLContext) -> None:
+    """Makes the rollout the training data, for an algorithm that needs no advantages."""
+    ctx.train_data = ctx.trajectories

@@ -1,0 +1,75 @@
+"""The parts from which the bundled recipes are put together. Each is a list of middleware, which may be empty."""
+
+from typing import Any
+
+from rlpipe.config.schema import Config
+from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
+from rlpipe.data.buffer.replay import ReplayBuffer
+from rlpipe.envs.factory import make_manager
+from rlpipe.framework import middleware as mw
+from rlpipe.framework.hooks import Middleware
+from rlpipe.policy.base import Policy, algorithm_name
+from rlpipe.reward_model import RndRewardModel
+from rlpipe.utils.distributed import get_rank
+from rlpipe.utils.errors import UsageError
+
+
+def evaluation(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
+    """The evaluator, with its envs. Under DDP only rank 0 has one."""
+    if get_rank() != 0:
+        return []
+    return [mw.interaction_evaluator(cfg, policy.eval_mode, make_manager(cfg.env, evaluation=True))]
+
+
+def collection(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
+    """The collector with its envs, after any exploration schedule."""
+    steps: list[Middleware] = []
+    if "eps" in policy.explores_with:
+        steps.append(mw.eps_greedy_handler(cfg))
+    collector = mw.EpisodeCollector if cfg.policy.collect.whole_episodes else mw.StepCollector
+    return [*steps, collector(cfg, policy.collect_mode, make_manager(cfg.env))]
+
+
+def replay_learning(
+    cfg: Config, policy: Policy[Any], buffer: ReplayBuffer, reward_model: mw.RewardModel | None = None
+) -> list[Middleware]:
+    """The learner on views of `buffer`, after any priorities or hindsight."""
+    settings = replay_settings(policy)
+    if policy.views:
+        views = {
+            name: _view(buffer, settings[name].max_use, settings[name].replay_buffer_size) for name in policy.views
+        }
+    else:
+        views = {"": _view(buffer, settings.max_use, buffer.size)}
+    rules = [rule for view in views.values() for rule in mw.sampling_rules(cfg, view)]
+    source = views if policy.views else views[""]
+    return [*rules, mw.OffPolicyLearner(cfg, policy.learn_mode, source, reward_model=reward_model)]
+
+
+def replay_settings(policy: Policy[Any]) -> Any:
+    """`policy.other.replay_buffer`. If the algorithm has views, it has a section for each."""
+    if (settings := policy.settings.get("other", {}).get("replay_buffer")) is None:
+        raise UsageError(
+            f"{algorithm_name(type(policy))} would learn from replay, but has no policy.other.replay_buffer; "
+            "derive its Settings from rlpipe.policy.OffPolicySettings, or set on_policy = True"
+        )
+    return settings
+
+
+def exploration_bonus(cfg: Config, policy: Policy[Any]) -> RndRewardModel | None:
+    """The reward model that `policy.rnd_exploration` asks for, if any."""
+    if not policy.settings.rnd_exploration.weight:
+        return None
+    if not policy.settings.collects or "team" in policy.action_kinds:
+        name = algorithm_name(type(policy))
+        raise UsageError(f"policy.rnd_exploration is for one agent that explores; remove it for {name}")
+    return RndRewardModel({**cfg.policy.rnd_exploration, "obs_shape": cfg.policy.model.obs_shape}, policy.device)
+
+
+def _view(buffer: ReplayBuffer, max_use: int | None, newest: int) -> ReplayBuffer:
+    view = buffer.view()
+    if newest < buffer.size:
+        view.use(sample_range_view(view, start=-newest))
+    if max_use is not None:
+        view.use(use_time_check(view, max_use))
+    return view

@@ -1,0 +1,12 @@
+from .clock import Clock as Clock
+from .ding import DDPContext as DDPContext
+from .distributed import get_rank as get_rank
+from .distributed import get_world_size as get_world_size
+from .distributed import report_progress as report_progress
+from .distributed import sync_state as sync_state
+from .distributed import totals as totals
+from .files import write_atomically as write_atomically
+from .global_rng import set_pkg_seed as set_pkg_seed
+from .pacing import Every as Every
+from .seeding import seed_sequence as seed_sequence
+from .torchrun import DistContext as DistContext

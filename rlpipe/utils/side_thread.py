@@ -1,0 +1,57 @@
+"""A thread that works beside the training loop."""
+
+import threading
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
+
+
+class SideThread(threading.Thread):
+    """Runs one job at a time for the thread that made it. It lasts a whole run, since some simulators need one thread.
+
+    Collectives skip it, because all DDP ranks must run those in the same order. A hung job does not keep Python alive.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, daemon=True)
+        self.owner = threading.current_thread()
+        self.idle = threading.Event()
+        self.idle.set()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._error: BaseException | None = None
+        self.start()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._error = None
+        self.idle.clear()
+        self._jobs.put(partial(copy_context().run, job))
+
+    def wait(self) -> None:
+        """Wait for the job, and raise what it raised."""
+        self.idle.wait()
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def run(self) -> None:
+        while job := self._jobs.get():
+            try:
+                job()
+            except BaseException as error:
+                self._error = error
+            finally:
+                self.idle.set()
+
+
+def on_side_thread() -> bool:
+    return isinstance(threading.current_thread(), SideThread)
+
+
+def wait_for_side_threads() -> None:
+    """Wait until the side threads that this thread made are idle."""
+    for thread in threading.enumerate():
+        if isinstance(thread, SideThread) and thread.owner is threading.current_thread():
+            thread.idle.wait()
