@@ -1,9 +1,8 @@
 """Reinforcement learning as a list of middleware."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from rlpipe.utils import resuming
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.lazy import lazy_exports
 
@@ -19,15 +18,6 @@ if TYPE_CHECKING:
 # By default torch's idle threads spin 30 times as long, which starves other runs.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-
-
-def _keep_stored_settings(config: dict[str, Any], folder: str) -> None:
-    from rlpipe.run.config import keep_stored_settings  # it imports torch
-
-    keep_stored_settings(config, folder)
-
-
-resuming.keep_stored_settings = _keep_stored_settings
 
 __version__ = "0.2.0"
 __all__ = [

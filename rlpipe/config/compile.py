@@ -13,18 +13,19 @@ from rlpipe.config.ding.files import translate_load_path, translate_policy
 from rlpipe.config.ding.meanings import RND_KEYS, follow_meanings
 from rlpipe.config.keys import Findings, review_keys
 from rlpipe.config.loading import name_the_file, plain_copy
-from rlpipe.config.paths import lookup
 from rlpipe.config.retired import successor
 from rlpipe.config.schema import Config, schema_for
+from rlpipe.config.stored import keep_stored_settings
 from rlpipe.envs.factory import trial_env
 from rlpipe.envs.settings import EnvSettings, evaluation_env
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.checks import check_action_space
 from rlpipe.policy.registry import algorithm
-from rlpipe.utils import resuming
+from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
+from rlpipe.utils.resuming import RESUME_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +49,8 @@ def compile_config(
         translate_policy(config, plain_copy(create_cfg))
     if seed is not None:
         config["seed"] = seed
-    if folder := os.environ.get(resuming.RESUME_VARIABLE):
-        resuming.keep_stored_settings(config, folder)
+    if folder := os.environ.get(RESUME_VARIABLE):
+        keep_stored_settings(config, folder)
     try:
         follow_meanings(config)
         translate_load_path(config)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from rlpipe.config.paths import assign, has, lookup
 from rlpipe.data.datasets.base import Dataset
 from rlpipe.data.datasets.naming import dataset_name, open_dataset
 from rlpipe.envs.factory import trial_env
@@ -14,6 +13,7 @@ from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.settings import OffPolicySettings
+from rlpipe.utils.dotted import assign, has, lookup
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)

@@ -1,46 +1,15 @@
-"""Serialise a config to plain data, dotted keys or YAML."""
+"""Write a config as YAML."""
 
 import io
-import os
 import re
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from ruamel.yaml import YAML, Node
 from ruamel.yaml.representer import SafeRepresenter
 
-from rlpipe.envs.settings import TUPLE, with_tuples
-
-
-def as_data(value: Any, prefix: str = "") -> Any:
-    """Convert `value` to types that YAML and JSON support. Any other object becomes its `str`.
-
-    `prefix` is its path in a config. A tuple that goes to an env or a wrapper is marked, to be read back as one.
-    """
-    if isinstance(value, Mapping):
-        return {str(key): as_data(item, f"{prefix}{key}.") for key, item in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, list | tuple):
-        items = [as_data(item, f"{prefix}{index}.") for index, item in enumerate(value)]
-        is_argument = re.match(r"env\.(kwargs|wrappers)\..", prefix)
-        return {TUPLE: items} if is_argument and isinstance(value, tuple) else items
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value if value is None or type(value) in (bool, int, float, str) else str(value)
-
-
-def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Flatten a nested config into a dict by dotted key."""
-    flat: dict[str, Any] = {}
-    for key, value in with_tuples(dict(config)).items():
-        if isinstance(value, Mapping):
-            flat |= flattened(value, f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = as_data(value)
-    return flat
+from rlpipe.utils.plain import as_data
 
 
 def as_yaml(config: Mapping[str, Any]) -> str:

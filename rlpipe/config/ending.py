@@ -5,11 +5,11 @@ from typing import Any
 
 import gymnasium
 
-from rlpipe.config.paths import assign, has
 from rlpipe.config.retired import successor
 from rlpipe.envs.factory import trial_env
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.registry import algorithm
+from rlpipe.utils.dotted import assign, has
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,11 @@ from rlpipe.config import formats
 from rlpipe.config.ding import files as ding_files
 from rlpipe.config.keys import is_free_form
 from rlpipe.config.limits import MAX_BYTES, TOO_DEEP, check_limits
-from rlpipe.config.paths import assign
 from rlpipe.config.yaml_reader import parse_scalar, parse_yaml
+from rlpipe.run.folder import Run
+from rlpipe.run.origin import stored_format
+from rlpipe.run.upgrade import upgrade_config, upgrade_copied_config
+from rlpipe.utils.dotted import assign
 from rlpipe.utils.errors import UsageError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -38,14 +41,16 @@ def presets() -> dict[str, Path]:
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> EasyDict:
     """Read a preset, a `.yaml`, `.json`, `.toml` or `.py` file, or a mapping. `compile_config` then validates it.
 
-    `overrides` maps dotted keys, such as `"policy.learn.batch_size"`, to new values.
+    `overrides` maps dotted keys, such as `"policy.learn.batch_size"`, to new values. A config that an earlier
+    release wrote, such as a run's `config.yaml`, is converted to the present format.
     """
     file, overridden = _origin(source)
     if isinstance(source, Mapping):
         config = plain_copy(source)
+        upgrade_copied_config(config)
     else:
         path = _locate(os.fspath(source))
-        config = _read(path)
+        config = _read_upgraded(path)
         file = None if source in presets() else path
     for key, value in (overrides or {}).items():
         assign(config, key, value)
@@ -136,7 +141,17 @@ def _locate(name: str) -> Path:
     raise UsageError(f"There is no preset {name!r}; {hint}the presets are {', '.join(known)}")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_upgraded(path: Path) -> dict[str, Any]:
+    config, run = read_file(path), Run(path.parent)
+    if path == run.config_path and run.origin_path.is_file():
+        upgrade_config(config, stored_format(run))
+    else:
+        upgrade_copied_config(config)
+    return config
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """Read a config file as it is written, in whichever release's format."""
     suffix = path.suffix.lower()
     if suffix not in (*_PARSERS, ".py"):
         raise UsageError(f"{path} is not a config file; its name should end in .yaml, .json, .toml or .py")

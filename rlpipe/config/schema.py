@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, create_model, field_validator
 
-from rlpipe.config.paths import lookup
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import PolicySettings
+from rlpipe.utils.dotted import lookup
 from rlpipe.utils.imports import as_name
 from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount, Rule, Settings, declared_keys
 

@@ -10,22 +10,10 @@ from rlpipe.envs.infos import Reduction
 from rlpipe.envs.spaces.observations import ChannelAxis
 from rlpipe.envs.teams.parallel import PREFIX
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.plain import with_tuples
 from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Rule, Settings
 
-TUPLE = "__tuple__"
-"""A config file has no tuples, so in `env.kwargs` and `env.wrappers` it writes one as `{__tuple__: [1, 2]}`."""
 _RESET_TIMEOUT = 300.0
-
-
-def with_tuples(value: Any) -> Any:
-    """Replace each `{__tuple__: [...]}` in nested dictionaries and lists with its tuple."""
-    if type(value) is list:
-        return [with_tuples(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {TUPLE} and isinstance(value[TUPLE], list):
-        return tuple(with_tuples(value[TUPLE]))
-    return {key: with_tuples(item) for key, item in value.items()}
 
 
 def _keep_factory(value: Any, as_text: Callable[[Any], str | None]) -> str | None:

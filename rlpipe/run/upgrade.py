@@ -14,12 +14,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rlpipe.config.dump import flattened
-from rlpipe.config.loading import load_config, plain_copy
-from rlpipe.config.paths import assign, has, lookup
+from ruamel.yaml import YAML, YAMLError
+
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import FORMAT, read_tensors
+from rlpipe.utils.dotted import assign, has, lookup
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.plain import flattened
 
 Tree = dict[str, Any]
 
@@ -166,7 +167,10 @@ def _config_as_of_0_2(run: Run) -> Tree:
     """The run's `config.yaml`, or nothing if the run was killed before it had written one."""
     if not run.has_config:
         return {}
-    config = plain_copy(load_config(run.config_path))
+    try:
+        config: Tree = dict(YAML(typ="safe", pure=True).load(run.config_path))
+    except (YAMLError, TypeError, ValueError) as error:
+        raise UsageError(f"Cannot read {run.config_path}: {error}") from None
     if not has(config, "env.channel_axis"):
         _config_from_0_1(config)
     return config

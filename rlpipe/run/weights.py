@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rlpipe.config.dump import as_data
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.base import BundledModel
 from rlpipe.policy.base import Policy
@@ -14,6 +13,7 @@ from rlpipe.policy.registry import locate_code, type_name
 from rlpipe.run.tensorfile import DamagedFile, read_tensors, write_tensors
 from rlpipe.run.upgrade import upgrade_weights
 from rlpipe.utils.errors import RunError
+from rlpipe.utils.plain import as_data
 
 
 def describe(policy: Policy[Any], env: EnvDescription | None) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from rlpipe.config.dump import as_data
 from rlpipe.data.batch import Batch
 from rlpipe.data.datasets.minari import check_vacant, write_dataset
 from rlpipe.envs.atari import is_atari
@@ -29,6 +28,7 @@ from rlpipe.tools.evaluate import check_counts, env_settings
 from rlpipe.tools.overrides import with_env_overrides
 from rlpipe.tools.trained import TrainedPolicy, load_policy
 from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.plain import as_data
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators, seed_sequence
 from rlpipe.utils.signals import StopRequest
 

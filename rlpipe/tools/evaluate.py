@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from rlpipe.config.stored import read_config
 from rlpipe.envs.episode import Episode, info_values
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.managers.base import EnvManager
@@ -18,7 +19,6 @@ from rlpipe.envs.statistics import warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.policy.episodes import play_episodes
-from rlpipe.run.config import read_config
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.tools.overrides import with_env_overrides

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.compute.tensors import to_tensors
-from rlpipe.config.paths import lookup
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
@@ -28,6 +27,7 @@ from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.weights import load_weights
 from rlpipe.tools.export import export_onnx
+from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Rule
 

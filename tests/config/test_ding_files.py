@@ -9,9 +9,9 @@ import rlpipe
 from rlpipe import UsageError
 from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
-from rlpipe.config.paths import lookup
 from rlpipe.config.retired import successor
 from rlpipe.model import QAC
+from rlpipe.utils.dotted import lookup
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is out of date")
 

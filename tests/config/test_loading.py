@@ -12,8 +12,9 @@ import yaml
 from rlpipe import UsageError
 from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
-from rlpipe.config.dump import as_data, as_yaml, flattened
+from rlpipe.config.dump import as_yaml
 from rlpipe.config.loading import parse_assignment, plain_copy
+from rlpipe.utils.plain import as_data, flattened
 
 
 @pytest.mark.parametrize("name", ["cartpole_dqn", "cartpole_ppo", "cartpole_ppg", "pendulum_ppo"])

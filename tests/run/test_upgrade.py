@@ -13,13 +13,13 @@ import pytest
 import rlpipe
 from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
-from rlpipe.config.dump import flattened
+from rlpipe.config.stored import read_config
 from rlpipe.policy import PPOPolicy
 from rlpipe.run import Run
-from rlpipe.run.config import read_config
 from rlpipe.run.origin import Origin, TrainCall
 from rlpipe.run.tensorfile import FORMAT, read_tensors
 from rlpipe.run.upgrade import OLDEST_FORMAT, upgrade_config
+from rlpipe.utils.plain import flattened
 from rlpipe.utils.settings import Fraction
 from tests.run.format1 import cases
 

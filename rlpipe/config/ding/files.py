@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config.ding.meanings import mark_dialect
-from rlpipe.config.paths import assign, fill, lookup, move, take
+from rlpipe.utils.dotted import assign, fill, lookup, move, take
 from rlpipe.utils.errors import UsageError
 
 ENV_IDS = {

@@ -6,8 +6,8 @@ This runs when the config is compiled, not when it is loaded, so that it sees th
 from collections.abc import Mapping
 from typing import Any
 
-from rlpipe.config.paths import assign, fill, has, lookup, take
 from rlpipe.policy.settings import DelayedLearnSettings, PriorityReplaySettings
+from rlpipe.utils.dotted import assign, fill, has, lookup, take
 
 _DIALECT = "ding_dialect"  # a temporary config key, from loading to compiling
 _ALPHA, _THETA = "policy.other.replay_buffer.alpha", "policy.learn.target_theta"

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlpipe.config.dump import flattened
 from rlpipe.config.schema import Config
+from rlpipe.config.stored import read_config
 from rlpipe.run.clock import UNITS, clock_of
-from rlpipe.run.config import read_config
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.plain import flattened
 from rlpipe.utils.settings import Rule
 
 Floats = NDArray[np.float64]

@@ -10,10 +10,8 @@ from typing import Any
 from rlpipe.config.compile import compile_config
 from rlpipe.config.dump import as_yaml
 from rlpipe.config.loading import ConfigSource, load_config
-from rlpipe.config.paths import lookup
 from rlpipe.config.schema import budget_of
 from rlpipe.framework.session.display import log_to_stderr
-from rlpipe.run.config import load_upgraded_config
 from rlpipe.run.folder import Run
 from rlpipe.tools.report.groups import read_groups
 from rlpipe.tools.report.scores import compare
@@ -22,6 +20,7 @@ from rlpipe.tools.sweep.plan import MOST_RUNS, Job, check_point, check_seeds, cl
 from rlpipe.tools.sweep.pool import Pool
 from rlpipe.tools.sweep.search import CHECKS, Search, Space, describe
 from rlpipe.utils.command import launched_processes
+from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.files import write_atomically
 
@@ -81,7 +80,7 @@ def sweep(
     sources = [config] if isinstance(config, str | os.PathLike | Mapping) else list(config)
     budgets = {"max_env_step": steps, "policy.max_updates": updates}
     changes = {**(overrides or {}), **{key: budget for key, budget in budgets.items() if budget is not None}}
-    configs = {config_name(source): load_upgraded_config(source, changes) for source in sources}
+    configs = {config_name(source): load_config(source, changes) for source in sources}
     if not sources or len(configs) < len(sources) or (search and len(configs) > 1):
         raise UsageError("A sweep takes presets or files of different names, and a search takes one")
     with log_to_stderr():

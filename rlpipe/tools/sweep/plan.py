@@ -16,7 +16,6 @@ import filelock
 import torch
 
 from rlpipe.config.compile import compile_config
-from rlpipe.config.dump import flattened
 from rlpipe.config.keys import schema_keys
 from rlpipe.config.loading import load_config
 from rlpipe.config.schema import budget_of, schema_for
@@ -27,6 +26,7 @@ from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import FORMAT, DamagedFile, check_format
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
+from rlpipe.utils.plain import flattened
 from rlpipe.utils.spelling import nearest
 
 MOST_RUNS = 10_000

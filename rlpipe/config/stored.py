@@ -7,18 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.dump import flattened
-from rlpipe.config.loading import ConfigSource, load_config
-from rlpipe.config.paths import assign, has, lookup
+from rlpipe.config.loading import read_file
 from rlpipe.config.schema import schema_for
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin, stored_format
 from rlpipe.run.tensorfile import DamagedFile
-from rlpipe.run.upgrade import upgrade_config, upgrade_copied_config
+from rlpipe.run.upgrade import upgrade_config
+from rlpipe.utils.dotted import assign, has, lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
+from rlpipe.utils.plain import flattened
 from rlpipe.utils.resuming import AUTO
 from rlpipe.utils.settings import Settings
 
@@ -29,7 +29,7 @@ def read_config(run: Run) -> dict[str, Any]:
     """Return the run's `config.yaml` in the present format, with any edits. It is empty if the run has none."""
     if not run.has_config:
         return {}
-    config: dict[str, Any] = load_config(run.config_path)
+    config = read_file(run.config_path)
     upgrade_config(config, stored_format(run))
     return config
 
@@ -39,17 +39,6 @@ def last_config(run: Run) -> dict[str, Any]:
     with suppress(DamagedFile):
         return Origin.read(run).config
     return read_config(run)
-
-
-def load_upgraded_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Do as `load_config`, but convert a config that an earlier release wrote, such as a run's `config.yaml`."""
-    if run := _run_of(source):
-        config = read_config(run)
-    else:
-        config = load_config(source)
-        upgrade_copied_config(config)
-    loaded: dict[str, Any] = load_config(config, overrides)
-    return loaded
 
 
 def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str]) -> None:
@@ -64,22 +53,13 @@ def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str])
     stored = read_config(run)
     if not stored or (kind := _same_algorithm(config, stored)) is None:
         return
-    _repeat_upgrade(config, load_config(run.config_path), stored)
+    _repeat_upgrade(config, read_file(run.config_path), stored)
     for key, default in _defaults(schema_for(kind.Settings)):
         if default not in (None, [], {}) and has(stored, key) and not has(config, key):
             value = lookup(stored, key)
             assign(config, key, value)
             if value != default:
                 log.info("%s stays %s, as in the run; the default is %s", key, value, default)
-
-
-def _run_of(source: ConfigSource) -> Run | None:
-    """Return the run whose `config.yaml` is `source`, if there is one."""
-    if isinstance(source, Mapping):
-        return None
-    path = Path(source).expanduser()
-    run = Run(path.parent)
-    return run if path == run.config_path and run.has_config and run.origin_path.is_file() else None
 
 
 def _same_algorithm(config: Mapping[str, Any], stored: Mapping[str, Any]) -> type[Policy[Any]] | None:
