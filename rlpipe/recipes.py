@@ -14,9 +14,8 @@ from easydict import EasyDict
 from torch import nn
 
 from rlpipe.config.compile import compile_config
-from rlpipe.config.dump import as_data, flattened
-from rlpipe.config.loading import ConfigSource
-from rlpipe.config.paths import assign, has, lookup
+from rlpipe.config.loading import ConfigSource, load_config
+from rlpipe.config.stored import keep_stored_settings
 from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
 from rlpipe.data.datasets.naming import ARRAYS, dataset_name
@@ -36,15 +35,16 @@ from rlpipe.policy.base import Policy, label
 from rlpipe.policy.registry import algorithm, find_code
 from rlpipe.policy.settings import EvaluatorSettings, OfflineSettings, PolicySettings
 from rlpipe.reward_model import RndRewardModel
-from rlpipe.run.config import keep_stored_settings, load_upgraded_config
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin, TrainCall
 from rlpipe.run.weights import load_weights
 from rlpipe.utils import imports
 from rlpipe.utils.command import launched_rank
 from rlpipe.utils.distributed import get_rank
+from rlpipe.utils.dotted import assign, has, lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import set_pkg_seed
+from rlpipe.utils.plain import as_data, flattened
 from rlpipe.utils.resuming import AUTO, RESUME_VARIABLE
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators
 from rlpipe.utils.spelling import check_keywords
@@ -99,7 +99,7 @@ def train(
     given |= {"policy.init_from": init_from, "policy.dataset": dataset_name(dataset), "policy.max_updates": updates}
     given = {key: value for key, value in given.items() if value is not None}
     with log_to_stderr():
-        loaded = load_upgraded_config(config, {**(overrides or {}), **given})
+        loaded = load_config(config, {**(overrides or {}), **given})
         if out is not None and (resume or os.environ.get(RESUME_VARIABLE) == AUTO):
             keep_stored_settings(loaded, out)
         inherit_architecture(loaded)
@@ -159,7 +159,7 @@ def resume(
         raise UsageError(f"A script of your own made this run; resume it with\n  {origin.resume_command(run.path)}")
     passed: dict[str, Any] = {"env": env, "eval_env": eval_env, "middleware": middleware, "dataset": dataset}
     _check_passed_again(run, origin, [name for name in origin.train.needs if passed[name] is None])
-    configs = origin.config, load_upgraded_config(run.config_path, overrides)
+    configs = origin.config, load_config(run.config_path, overrides)
     before, now = (imports.as_name(lookup(each, "policy.type")) for each in configs)
     find_code(before, origin.code)
     if now != before and algorithm(now) is not algorithm(before):  # before its keys are judged by the other's schema

@@ -14,10 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from rlpipe.config.compile import compile_config
-    from rlpipe.config.dump import as_data, as_yaml
+    from rlpipe.config.dump import as_yaml
     from rlpipe.config.loading import presets
     from rlpipe.model.base import BundledModel
     from rlpipe.policy.registry import algorithm
+    from rlpipe.utils.plain import as_data
 
     if not (args.config or args.algo or args.env or args.dataset or args.set):
         print(json.dumps(list(presets())) if args.json else "\n".join(presets()))

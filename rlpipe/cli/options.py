@@ -74,11 +74,10 @@ def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
 def config_from(args: argparse.Namespace) -> Any:
     """The config that the arguments of `add_config_arguments` describe."""
     from rlpipe.config.loading import load_config
-    from rlpipe.run.config import load_upgraded_config
     from rlpipe.utils.errors import UsageError
 
     if args.config is not None:
-        return load_upgraded_config(args.config, overrides_from(args))
+        return load_config(args.config, overrides_from(args))
     if not (args.algo and (args.env or args.dataset)):
         raise UsageError("Give a CONFIG (`rlpipe config` lists the presets), or both --algo and --env or --dataset")
     names = args.env or PurePath(args.dataset).stem, args.algo

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.dump import as_data, as_yaml
+from rlpipe.config.dump import as_yaml
 from rlpipe.config.schema import Config, budget_of
 from rlpipe.framework.session.changes import Changes, changes_since, task_of
 from rlpipe.framework.session.recorder import Recorder
@@ -18,6 +18,7 @@ from rlpipe.run.origin import Origin
 from rlpipe.run.superseded import set_aside
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
+from rlpipe.utils.plain import as_data
 from rlpipe.utils.resuming import AUTO, RESUME_VARIABLE
 from rlpipe.utils.terminal import write_stderr
 

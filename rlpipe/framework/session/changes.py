@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from rlpipe.config.dump import as_data, flattened
 from rlpipe.config.schema import Config
+from rlpipe.config.stored import last_config
 from rlpipe.envs.callables import is_importable
-from rlpipe.run.config import last_config
 from rlpipe.run.folder import Run
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.plain import as_data, flattened
 from rlpipe.utils.settings import Rule, is_under
 
 Changes = dict[str, tuple[Any, Any]]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.dump import flattened
+from rlpipe.utils.plain import flattened
 
 
 class WeightsAndBiases:

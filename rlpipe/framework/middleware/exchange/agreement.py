@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from rlpipe.config.dump import as_data, flattened
 from rlpipe.framework.session.session import Session
 from rlpipe.policy.base import label
+from rlpipe.utils.plain import as_data, flattened
 from rlpipe.utils.settings import Rule
 
 _UNSET = "not set"
