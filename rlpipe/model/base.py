@@ -1,10 +1,10 @@
 """The base class and shared settings of the bundled models."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError, model_serializer
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 from torch import nn
 
 from rlpipe.envs.spaces.description import EnvDescription
@@ -41,6 +41,10 @@ def _obs_shape(shape: Any) -> Any:
     return as_sizes(shape)
 
 
+def is_unset(value: Any) -> bool:
+    return value is None or value == {}
+
+
 def _activation_name(activation: Any) -> Any:
     name = type(activation).__name__ if isinstance(activation, nn.Module) else activation
     return name.lower() if isinstance(name, str) else name
@@ -49,11 +53,12 @@ def _activation_name(activation: Any) -> Any:
 Activation = Annotated[Literal["relu", "tanh", "elu", "gelu", "silu"], BeforeValidator(_activation_name)]
 
 
-_OMITTED_IF_EMPTY = ("encoder", "encoder_kwargs", "value_scale")
-
-
 class ModelSettings(Settings):
-    """`policy.model`: the keyword arguments of the model."""
+    """`policy.model`: the keyword arguments of the model.
+
+    A key with `exclude_if` is left out of `**cfg.policy.model` until it is set. So a caller can pass `encoder=` beside
+    those keys, and a user's model need not accept it.
+    """
 
     obs_shape: Annotated[Any, AfterValidator(lambda x: x if x is None else _obs_shape(x)), Rule.FROM_ENV] = None
     """The observation shape, channels first; for a Dict, a list or dict of shapes. Left out, it comes from the env."""
@@ -65,15 +70,10 @@ class ModelSettings(Settings):
     """The activation after every hidden layer."""
     normalize_obs: bool = False
     """Standardise observations by their running mean and standard deviation, except images in a Dict or Tuple."""
-    encoder: Annotated[Any, BeforeValidator(as_name)] = None
+    encoder: Annotated[Any, BeforeValidator(as_name)] = Field(default=None, exclude_if=is_unset)
     """Your own encoder as `module:Class`, built as `Class(obs_shape, **encoder_kwargs)`. It keeps the bundled heads."""
-    encoder_kwargs: dict[str, Any] = Field(default_factory=dict)
+    encoder_kwargs: dict[str, Any] = Field(default_factory=dict, exclude_if=is_unset)
     """Keyword arguments for `encoder`."""
-
-    @model_serializer(mode="wrap")
-    def _without_unused(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        """Omit empty optional keys, so that a user's model built from `**cfg.policy.model` need not accept them."""
-        return {key: x for key, x in dump(self).items() if key not in _OMITTED_IF_EMPTY or not (x is None or x == {})}
 
     def __iter__(self) -> Iterator[str]:  # type: ignore[override]
         return iter(self.model_dump())

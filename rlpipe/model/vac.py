@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Protocol
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from rlpipe.envs.spaces.actions import ActionKind
-from rlpipe.model.base import BundledModel, ModelSettings
+from rlpipe.model.base import BundledModel, ModelSettings, is_unset
 from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Joint
 from rlpipe.model.layers import encoder, head, init_orthogonal
 from rlpipe.model.recurrent import Recurrent
@@ -55,7 +56,7 @@ class VACSettings(ActorCriticSettings):
     """One encoder for actor and critic, rather than one each."""
     rnn: Literal["gru", "lstm"] | None = None
     """Recurrent policy: add a GRU or LSTM after each encoder, for partially observable tasks."""
-    value_scale: Annotated[Positive | None, Rule.INITIAL_VALUE] = None
+    value_scale: Annotated[Positive | None, Rule.INITIAL_VALUE] = Field(default=None, exclude_if=is_unset)
     """The factor from the critic's output to reward units. PPO's `learn.value_norm` adapts it. Left out, 1."""
 
 
