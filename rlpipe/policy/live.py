@@ -25,7 +25,8 @@ class _LastUse:
     """How a `policy` section stood when a policy was last built from it, or ended a run with it."""
 
     values: Values
-    changed_by_run: list[str] = field(default_factory=list)
+    before_runs: Values = field(default_factory=dict)
+    """The first value of each key that a run has changed."""
     is_running: bool = False
 
 
@@ -45,11 +46,11 @@ class LiveSettings:
         if isinstance(source, Settings) and source is not settings:
             source.replace_with(settings)
         self._sections = _sections(settings)
+        self._undo_earlier_runs()
         self._initial = values = _values(settings)  # taken again when its first run begins
         self._expected = values  # as they were when it was built, or last began or ended a run
         self._followed = values  # in a copy: those of its source at the last `follow`
         self._has_run = self._is_running = False
-        self._warn_of_earlier_run()
         self._last_use().values = self._initial
 
     @contextmanager
@@ -67,7 +68,10 @@ class LiveSettings:
             self._check_containers()
         finally:
             at_start, self._expected = self._expected, _values(self._settings)
-            use.values, use.changed_by_run = self._expected, _changed(at_start, self._expected)
+            use.values = self._expected
+            for key in _changed(at_start, self._expected):
+                if key in at_start:
+                    use.before_runs.setdefault(key, at_start[key])
             use.is_running = self._is_running = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -106,20 +110,20 @@ class LiveSettings:
     def _last_use(self) -> _LastUse:
         key = id(self._settings)
         if key not in _last_uses:
-            _last_uses[key] = _LastUse(self._expected)
+            _last_uses[key] = _LastUse(_values(self._settings))
             weakref.finalize(self._settings, _last_uses.pop, key)
         return _last_uses[key]
 
-    def _warn_of_earlier_run(self) -> None:
-        use = self._last_use()
-        for key in use.changed_by_run:
-            if not (use.is_running or differs(use.values.get(key), self._initial.get(key))):
-                log.warning(
-                    "This policy starts with policy.%s at %r, where an earlier run left it; for a fresh start, %s",
-                    key,
-                    self._initial.get(key),
-                    _OWN_COPY,
-                )
+    def _undo_earlier_runs(self) -> None:
+        """Start afresh, and not where another policy's run left a key. A key that was assigned since then stays."""
+        use, values = self._last_use(), _values(self._settings)
+        if use.is_running:
+            return
+        for key, first in use.before_runs.items():
+            if not differs(use.values.get(key), values.get(key)):
+                log.info("policy.%s is %r again; an earlier run had changed it to %r", key, first, values.get(key))
+                self._assign(key, first)
+        use.before_runs = {}
 
     def _check_still_its_own(self) -> None:
         """Refuse to run with a change that was meant for another policy, or that came too late for this one."""

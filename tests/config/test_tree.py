@@ -125,13 +125,23 @@ def test_a_policy_does_not_run_with_a_change_that_was_made_for_a_second_one():
 
 
 def test_one_config_serves_one_policy_after_another(caplog):
+    caplog.set_level("INFO")
     cfg = compile_config(settings())
     for rate in (0.1, 0.2):
         cfg.exp_name, cfg.policy.learn.learning_rate, cfg.policy.model.dueling = f"run_{rate}", rate, rate == 0.1
         run(*pipeline(cfg), lambda ctx: cfg.policy.learn.update(learning_rate=0.5))
+        assert cfg.policy.learn.learning_rate == 0.5
     assert "earlier run" not in caplog.text
+    assert DQNPolicy(cfg.policy).settings.learn.learning_rate == 0.2
+    assert "policy.learn.learning_rate is 0.2 again; an earlier run had changed it to 0.5" in caplog.messages
+
+
+def test_a_policy_cannot_go_on_once_a_new_one_has_undone_its_changes():
+    cfg, first = build()
+    run(*pipeline(cfg, first), lambda ctx: cfg.policy.learn.update(learning_rate=0.5))
     DQNPolicy(cfg.policy)
-    assert "starts with policy.learn.learning_rate at 0.5, where an earlier run left it" in caplog.text
+    with pytest.raises(UsageError, match=r"Two policies share one cfg\.policy.*this one had 0\.5"):
+        run(*pipeline(cfg, first))
 
 
 @pytest.mark.parametrize(("section", "name", "value"), [("learn", "optimizer", "sgd"), (None, "learn", {})])
