@@ -82,9 +82,11 @@ def _resolve(config: dict[str, Any]) -> Config:
     """Fill in what depends on the dataset and the env: the env's id, the algorithm's form and the model's shapes."""
     kind = _algorithm(config)
     recorded = follow_dataset(config, kind)
-    if kind.discrete_form and _action_kind(config, recorded) in algorithm(kind.discrete_form).action_kinds:
-        config["policy"]["type"] = kind.discrete_form
-        kind = _algorithm(config)
+    if kind.discrete_form:
+        found = recorded or describe_env(config)
+        if found and found.actions.kind in algorithm(kind.discrete_form).action_kinds:
+            config["policy"]["type"] = kind.discrete_form
+            kind = _algorithm(config)
     cfg, findings = _parse(config, config["policy"]["type"])
     if cfg is None:
         raise UsageError("\n".join(findings.errors))
@@ -126,15 +128,14 @@ def _algorithm(config: dict[str, Any]) -> type[Policy[Any]]:
     return algorithm(as_name(name))
 
 
-def _action_kind(config: dict[str, Any], recorded: EnvDescription | None) -> str | None:
-    if recorded:
-        return recorded.actions.kind
+def describe_env(config: Mapping[str, Any]) -> EnvDescription | None:
+    """Describe the env that a config names, or its successor if it is retired. Return None if it names none."""
     settings = EnvSettings.parse(config.get("env"), "env")
     if settings.env_id is None:
         return None
     settings.env_id = successor(settings.env_id) or settings.env_id
     with trial_env(settings) as env:
-        return env.actions.kind
+        return env
 
 
 def _warn_of_unused(cfg: Config, unused: list[str]) -> None:

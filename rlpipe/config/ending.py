@@ -5,9 +5,7 @@ from typing import Any
 
 import gymnasium
 
-from rlpipe.config.retired import successor
-from rlpipe.envs.factory import trial_env
-from rlpipe.envs.settings import EnvSettings
+from rlpipe.config.compile import describe_env
 from rlpipe.policy.registry import algorithm
 from rlpipe.utils.dotted import assign, has
 
@@ -32,10 +30,8 @@ def add_ending(config: dict[str, Any]) -> None:
 
 
 def _reward_threshold(config: dict[str, Any]) -> float | None:
-    settings = EnvSettings.parse(config.get("env"), "env")
-    if settings.env_id is None:  # the env comes from a dataset
+    env = describe_env(config)  # first, since `module:Id` is registered only by making it
+    if env is None:  # the env comes from a dataset
         return None
-    settings.env_id = successor(settings.env_id) or settings.env_id
-    with trial_env(settings) as env:  # `module:Id` is registered only by making it
-        spec = gymnasium.registry.get(env.env_id or "")
+    spec = gymnasium.registry.get(env.env_id or "")
     return spec.reward_threshold if spec else None

@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 named: dict[str, Any] = {}
 """The definitions that `name_of` has named, since those of a script, a notebook or a function cannot be imported."""
 
+_ALWAYS_IMPORTABLE = ("__main__", "rlpipe", "torch")
+"""Whoever reads a run has these, so storing their folders would only put this machine's paths into shared files."""
+
 
 def name_of(definition: Any) -> str:
     """The `module:Name` of a class or a function, for `import_name`."""
@@ -67,7 +70,7 @@ def folders_of(names: Iterable[object]) -> dict[str, str]:
         module = name.partition(":")[0] if isinstance(name, str) and ":" in name else "__main__"
         file = getattr(sys.modules.get(module), "__file__", None)
         top = module.partition(".")[0]
-        if file and top not in ("__main__", "rlpipe", "torch"):
+        if file and top not in _ALWAYS_IMPORTABLE:
             depth = module.count(".") + (Path(file).stem == "__init__")
             folders[top] = str(Path(file).absolute().parents[depth])
     return folders

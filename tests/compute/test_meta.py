@@ -71,6 +71,6 @@ def test_the_check_itself_sees_a_stray_tensor_and_a_look_at_a_value():
 def test_replay_is_sampled_where_it_lives_with_no_look_at_a_value():
     buffer = ReplayBuffer(50)
     buffer.push(experience("dqn", np.random.default_rng(0)))
-    buffer.storage._meet(rollout("dqn"))
+    buffer.storage._to_common_device(rollout("dqn"))
     batch = buffer.sample(8, nstep=3, gamma=0.9)
     assert all(batch[name].is_meta for name in ("obs", "next_obs", "action", "reward", "discount", "terminated"))
