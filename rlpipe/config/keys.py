@@ -6,8 +6,14 @@ from typing import Any
 
 from rlpipe.config.ding import keys as ding_keys
 from rlpipe.config.schema import TOP_LEVEL_KEYS
-from rlpipe.utils.settings import Settings, folded
+from rlpipe.utils.settings import Settings, folded, is_section
 from rlpipe.utils.spelling import keys_named, nearest
+
+RAN_WITH = "keys_that_the_run_had"
+"""A temporary config key, from `keep_stored_settings` to `review_keys`: the unknown keys that a resumed run has had.
+
+They are no errors, even if a setting with such a name has been added since.
+"""
 
 
 @dataclass
@@ -22,7 +28,8 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
     """Check each key of `config` that `schema` lacks, and remove DI-engine's unused keys from `policy.model`."""
     findings = Findings()
     known = list(schema_keys(schema))
-    for path, section, siblings in list(_unknown_keys(config, schema)):
+    ran_with = config.pop(RAN_WITH, ())
+    for path, section, siblings in list(unknown_keys(config, schema)):
         prefix, _, key = path.rpartition(".")
         value = section[key]
         allowed = ding_keys.ONLY_VALUES.get(path)
@@ -33,6 +40,9 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
                 findings.unused.append(path)
             if prefix == "policy.model":
                 del section[key]
+        elif path in ran_with:
+            if prefix and prefix != "policy.model":
+                findings.unused.append(path)
         elif (near := nearest(key, siblings)) and (prefix or _is_top_level_typo(key, value, near, schema)):
             findings.errors.append(f"{path} is not a setting; did you mean {path.removesuffix(key)}{near}?")
         elif places := _right_places(path, value, known):
@@ -61,10 +71,10 @@ def is_free_form(path: str) -> bool:
 
 def _section(schema: type[Settings], name: str) -> type[Settings] | None:
     kind = schema.model_fields[name].annotation
-    return kind if isinstance(kind, type) and issubclass(kind, Settings) else None
+    return kind if is_section(kind) else None
 
 
-def _unknown_keys(
+def unknown_keys(
     values: dict[str, Any], schema: type[Settings], prefix: str = ""
 ) -> Iterator[tuple[str, dict[str, Any], list[str]]]:
     """Yield the dotted path of each key that `schema` lacks, its section, and the keys that the section may have."""
@@ -72,7 +82,7 @@ def _unknown_keys(
         if key not in schema.model_fields:
             yield prefix + key, values, list(schema.model_fields)
         elif (section := _section(schema, key)) and isinstance(value, dict):
-            yield from _unknown_keys(value, section, f"{prefix}{key}.")
+            yield from unknown_keys(value, section, f"{prefix}{key}.")
 
 
 def _is_top_level_typo(key: str, value: Any, near: str, schema: type[Settings]) -> bool:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlpipe.config.ding.meanings import follow_meanings
+from rlpipe.config.keys import RAN_WITH, unknown_keys
 from rlpipe.config.loading import read_file
 from rlpipe.config.schema import schema_for
 from rlpipe.policy.base import Policy
@@ -15,12 +17,12 @@ from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin, stored_format
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.upgrade import upgrade_config
-from rlpipe.utils.dotted import assign, has, lookup
+from rlpipe.utils.dotted import assign, has, lookup, take
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
-from rlpipe.utils.plain import flattened
+from rlpipe.utils.plain import as_data, flattened
 from rlpipe.utils.resuming import AUTO
-from rlpipe.utils.settings import Settings
+from rlpipe.utils.settings import Settings, is_section
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +55,11 @@ def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str])
     stored = read_config(run)
     if not stored or (kind := _same_algorithm(config, stored)) is None:
         return
+    schema = schema_for(kind.Settings)
+    _keep_over_dialect(config, stored)
     _repeat_upgrade(config, read_file(run.config_path), stored)
-    for key, default in _defaults(schema_for(kind.Settings)):
+    config[RAN_WITH] = [path for path, _, _ in unknown_keys(last_config(run), schema)]
+    for key, default in _defaults(schema):
         if default not in (None, [], {}) and has(stored, key) and not has(config, key):
             value = lookup(stored, key)
             assign(config, key, value)
@@ -72,11 +77,28 @@ def _same_algorithm(config: Mapping[str, Any], stored: Mapping[str, Any]) -> typ
     return None
 
 
+def _keep_over_dialect(config: dict[str, Any], stored: Mapping[str, Any]) -> None:
+    """Follow DI-engine's implicit behaviour in `config` only as far as the run did."""
+    stated = flattened(config)
+    has_new_reward_model = as_data(config.get("reward_model")) != stored.get("reward_model")
+    follow_meanings(config)
+    for key, implied in flattened(config).items():
+        if implied == stated.get(key) or (has_new_reward_model and key.startswith("policy.rnd_exploration.")):
+            continue
+        if not has(stored, key):
+            take(config, key)
+        elif stated.get(key) in (None, lookup(stored, key)):
+            assign(config, key, lookup(stored, key))
+
+
 def _repeat_upgrade(config: dict[str, Any], written: Mapping[str, Any], upgraded: Mapping[str, Any]) -> None:
-    """Where `config` repeats a stored value that the upgrade replaces, replace it there too."""
+    """Where `config` repeats a stored value that the upgrade replaces or removes, do the same there."""
     for key in flattened(written):
-        value = lookup(written, key)
-        if has(upgraded, key) and lookup(upgraded, key) != value and has(config, key) and lookup(config, key) == value:
+        if not has(written, key) or not has(config, key) or lookup(config, key) != lookup(written, key):
+            continue
+        if not has(upgraded, key):
+            take(config, key)
+        elif lookup(upgraded, key) != lookup(written, key):
             assign(config, key, lookup(upgraded, key))
 
 
@@ -84,7 +106,7 @@ def _defaults(schema: type[Settings], section: Settings | None = None, prefix: s
     """Yield each dotted key of `schema` with its default. `section` is the default that the enclosing schema gives."""
     for name, field in schema.model_fields.items():
         default = field.get_default(call_default_factory=True) if section is None else getattr(section, name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+        if is_section(field.annotation):
             yield from _defaults(field.annotation, None if field.is_required() else default, f"{prefix}{name}.")
         else:
             yield prefix + name, default

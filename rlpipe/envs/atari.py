@@ -29,9 +29,12 @@ def is_atari(settings: EnvSettings) -> bool:
     env_id = settings.env_id or ""
     if isinstance(env_id, FactoryId):
         return False
-    if _ATARI_ID.fullmatch(env_id):
-        return True
-    if not PLAIN_ID.fullmatch(env_id):
+    return bool(_ATARI_ID.fullmatch(env_id)) or is_plain_atari_id(env_id)
+
+
+def is_plain_atari_id(env_id: str) -> bool:
+    """Whether it is an id such as `Pong-v4`, which only the registry can tell from another env's."""
+    if _ATARI_ID.fullmatch(env_id) or not PLAIN_ID.fullmatch(env_id):
         return False
     if env_id not in gymnasium.registry and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")  # which registers its ids

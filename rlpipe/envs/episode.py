@@ -22,7 +22,7 @@ class Episode(NamedTuple):
     """Each of `env.info_keys` reduced over the episode, and `is_success` if its last info had that."""
 
 
-register(Episode, "EpisodeWithInfo", list, Episode._make)  # the name that these three fields have in files
+register(Episode, "Episode", list, Episode._make)
 
 
 def episodes_of(scores: Any, lengths: Any) -> list[Episode]:

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rlpipe.run.tensorfile import FORMAT, DamagedFile, check_format
 from rlpipe.run.upgrade import OLDEST_FORMAT, upgrade_origin
 from rlpipe.utils.command import command_line
 from rlpipe.utils.files import write_atomically
+from rlpipe.utils.plain import as_data
 from rlpipe.utils.resuming import RESUME_VARIABLE
 
 _TORCHRUN_WORDS = 4  # the program and the flags that `_torchrun_command` puts before its arguments
@@ -50,9 +52,11 @@ class Origin:
     """The settings that the run last had, against which an edited `config.yaml` is compared."""
 
     @classmethod
-    def of_this_process(cls, train: TrainCall | None, code: dict[str, Any] | None, config: dict[str, Any]) -> "Origin":
+    def of_this_process(
+        cls, train: TrainCall | None, code: dict[str, Any] | None, config: Mapping[str, Any]
+    ) -> "Origin":
         command = _torchrun_command() if "TORCHELASTIC_RUN_ID" in os.environ else command_line()
-        return cls(train, command, str(Path.cwd()), code, config)
+        return cls(train, command, str(Path.cwd()), code, as_data(config))
 
     @classmethod
     def read(cls, run: Run) -> "Origin":

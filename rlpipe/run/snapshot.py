@@ -17,7 +17,7 @@ import torch
 
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import DamagedFile, read_tensors, write_tensors
-from rlpipe.run.upgrade import upgrade_snapshot
+from rlpipe.run.upgrade import upgrade_encoded_snapshot, upgrade_snapshot
 from rlpipe.utils import arrays
 from rlpipe.utils.files import sync_folder, write_atomically
 
@@ -82,6 +82,7 @@ class Slot:
             else:
                 arrays.raw_bytes(array)[:] = small[: array.nbytes]
                 small = small[array.nbytes :]
+        upgrade_encoded_snapshot(index["tree"], header["format"])
         state = arrays.join(index["tree"], found)
         upgrade_snapshot(state, header["format"], self._run)
         return state

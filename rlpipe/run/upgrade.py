@@ -16,9 +16,11 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from rlpipe.envs.atari import is_atari, is_plain_atari_id
+from rlpipe.envs.settings import EnvSettings
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import FORMAT, read_tensors
-from rlpipe.utils.dotted import assign, has, lookup
+from rlpipe.utils.dotted import assign, has, lookup, take
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.plain import flattened
 
@@ -29,7 +31,7 @@ OLDEST_FORMAT = 1
 
 def upgrade_config(config: Tree, version: int) -> None:
     """Convert a run's config. Each key that is newer than the run gets the value that does what the run did."""
-    if version == 1:
+    if version == 1 and not _is_converted(config):
         if not has(config, "env.channel_axis"):
             _config_from_0_1(config)
         _config_from_format_1(config)
@@ -59,6 +61,12 @@ def upgrade_weights(weights: Tree, header: Tree) -> None:
     header["format"] = FORMAT
 
 
+def upgrade_encoded_snapshot(tree: Any, version: int) -> None:
+    """Convert the types in one rank's state, as `arrays.split` encoded it, so that `arrays.join` can build them."""
+    if version == 1:
+        _episodes_from_format_1(tree)
+
+
 def upgrade_snapshot(state: Tree, version: int, run: Run) -> None:
     """Convert one rank's state."""
     if version == 1:
@@ -70,16 +78,48 @@ def upgrade_snapshot(state: Tree, version: int, run: Run) -> None:
 # From format 1, as 0.2 wrote it, to format 2.
 
 
+_RENAMED_IN_CAPTURES = {
+    "Policy.__explore": "Policy._explore_no_grad",
+    "Policy.__greedy": "Policy._greedy_no_grad",
+    "MAPPOPolicy.loss": "MAPPOPolicy.guarded_loss",
+}
+_MAPPO_IN_0_2: Tree = {
+    "policy.learn.value_norm": False,
+    "policy.learn.clip_schedule": "constant",
+    "policy.learn.target_kl": None,
+    "policy.learn.kl_guard": None,
+}
+"""PPO's keys that MAPPO and IPPO lacked. These are set to what they did, whatever a config says."""
+
+
+def _is_converted(config: Tree) -> bool:
+    return has(config, "env.allow_running_statistics") and not has(config, "env.compat_0_1")
+
+
 def _config_from_format_1(config: Tree) -> None:
-    _add(config, {"recipe": None})
-    _policy_from_format_1(config, str(lookup(config, "policy.type")))
+    _replace(config, {"recipe": None})
+    if take(config, "env.compat_0_1"):
+        _keep_envs_of_0_1(config)
+        take(config, "policy.load_path")  # which was ignored, and now means `init_from`
+    _add(config, {"env.allow_running_statistics": False})
+    _policy_from_format_1(config)
 
 
-def _policy_from_format_1(config: Tree, algorithm: str) -> None:
-    """Convert the `policy` section of a config or a header. `algorithm` is a bundled name, or a user's own."""
-    _add(config, {"policy.model.encoder": None, "policy.model.encoder_kwargs": {}})  # 0.2 left them out if empty
-    if has(config, "policy.model.rnn"):  # as only VAC's settings do
-        _add(config, {"policy.model.value_scale": None})
+def _keep_envs_of_0_1(config: Tree) -> None:
+    """Say with today's keys what `env.compat_0_1` said, apart from its 32-bit seeds."""
+    _replace(config, {"env.mask_method": False, "env.allow_running_statistics": True})
+    for key in ("env.env_id", "env.eval_env_id"):
+        env_id = lookup(config, key)
+        if isinstance(env_id, str) and is_plain_atari_id(env_id):  # it was ale-py's own env, with no preprocessing
+            assign(config, key, f"ale_py.env:{env_id}")
+    if is_atari(EnvSettings.parse({"env_id": lookup(config, "env.env_id")}, "env")):
+        take(config, "env.kwargs.max_episode_steps")  # which was ignored
+
+
+def _policy_from_format_1(config: Tree) -> None:
+    """Convert the `policy` section of a config or a header. Algorithms are told by their keys, not by name."""
+    if has(config, "policy.model.share_networks") and has(config, "policy.learn.adv_norm"):  # MAPPO and IPPO
+        _replace(config, _MAPPO_IN_0_2)
 
 
 def _origin_from_format_1(origin: Tree) -> None:
@@ -90,7 +130,7 @@ def _origin_from_format_1(origin: Tree) -> None:
 
 
 def _weights_from_format_1(weights: Tree, header: Tree) -> None:
-    _policy_from_format_1(header, header["algorithm"])
+    _policy_from_format_1(header)
     if env := header["env"]:
         descriptions = [group["env"] for group in env["groups"]] if "groups" in env else [env]
         for description in descriptions:
@@ -99,6 +139,30 @@ def _weights_from_format_1(weights: Tree, header: Tree) -> None:
 
 def _snapshot_from_format_1(state: Tree) -> None:
     state["run"].setdefault("task", None)  # only rank 0 has one
+    for part in _nested_dicts(state["parts"]):
+        if part.keys() == {"kl_factor", "captures"}:  # the compute backend of a policy, or of its acting copy
+            # A digest sums the numbers that the old code read. A different one would count as a change of settings.
+            part["captures"] = {_capture_name(name): each | {"digest": None} for name, each in part["captures"].items()}
+
+
+def _capture_name(name: str) -> str:
+    """The present name of a captured function. An update's has the form `STEP on LOSS`."""
+    step, on, function = name.rpartition(" on ")
+    return step + on + _RENAMED_IN_CAPTURES.get(function, function)
+
+
+def _episodes_from_format_1(tree: Any) -> None:
+    """An episode was an `Episode` of two fields, or an `EpisodeWithInfo` of three."""
+    if isinstance(tree, list):
+        for item in tree:
+            _episodes_from_format_1(item)
+    elif isinstance(tree, dict):  # its one key is the name of a type
+        if "Episode" in tree:
+            tree["Episode"].append({"dict": []})
+        elif "EpisodeWithInfo" in tree:
+            tree["Episode"] = tree.pop("EpisodeWithInfo")
+        else:
+            _episodes_from_format_1(list(tree.values()))
 
 
 # From the layout of 0.1 to that of 0.2.
@@ -107,8 +171,7 @@ _IGNORED_BY_0_1: Tree = {
     "async_mode": False,
     "trackers": [],
     "env.channel_axis": "shorter",
-    "env.mask_method": False,
-    "env.allow_running_statistics": True,
+    "env.compat_0_1": True,
 }
 """0.1 stored unknown keys without using them. These are set to what it did, whatever its config says."""
 _ADDED_IN_0_2: Tree = {"env.eval_env_id": None, "env.info_keys": {}, "env.obs_keys": None, "env.mask_method": True}
@@ -197,7 +260,9 @@ def _header_from_0_1(header: Tree) -> None:
 
 
 def _snapshot_from_0_1(state: Tree, run: Run) -> None:
-    state["run"] |= {"ends": False, "task": _task_in_0_2(_config_as_of_0_2(run))}
+    config = _config_as_of_0_2(run)
+    upgrade_config(config, OLDEST_FORMAT)  # the task is compared with that of the converted config
+    state["run"] |= {"ends": False, "task": _task_in_0_2(config)}
     for part in _nested_dicts(state["parts"]):
         _part_from_0_1(part)
 

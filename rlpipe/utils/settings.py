@@ -114,8 +114,8 @@ class Settings(BaseModel, MutableMapping[str, Any]):
                 return folded(value)
             if type(None) in options and folded(value) in ("null", "none"):
                 return None
-        is_section = get_origin(kind) is dict or _is_section(kind)
-        return {} if value is None and is_section else value
+        may_be_empty = get_origin(kind) is dict or is_section(kind)
+        return {} if value is None and may_be_empty else value
 
     @classmethod
     def parse(cls, values: Mapping[str, Any] | None, section: str = "") -> Self:
@@ -273,7 +273,7 @@ class Settings(BaseModel, MutableMapping[str, Any]):
 def declared_keys(schema: type[Settings]) -> Iterator[str]:
     """The dotted key of every setting of `schema`, without its sections."""
     for name, declared in schema.model_fields.items():
-        if _is_section(declared.annotation):
+        if is_section(declared.annotation):
             yield from (f"{name}.{key}" for key in declared_keys(declared.annotation))
         else:
             yield name
@@ -287,7 +287,7 @@ def _rules_of(schema: type[Settings], key: str) -> frozenset[Rule]:
     for base in schema.__mro__:
         if issubclass(base, Settings) and (declared := base.model_fields.get(name)):
             rules.update(_rules_in([declared.annotation, *declared.metadata]))
-            if rest and _is_section(declared.annotation):
+            if rest and is_section(declared.annotation):
                 rules |= _rules_of(declared.annotation, rest)
     return frozenset(rules)
 
@@ -310,7 +310,7 @@ def changed_too_late(key: str, old: Any, new: Any) -> UsageError:
     )
 
 
-def _is_section(annotation: Any) -> TypeGuard[type[Settings]]:
+def is_section(annotation: Any) -> TypeGuard[type[Settings]]:
     return isinstance(annotation, type) and issubclass(annotation, Settings)
 
 

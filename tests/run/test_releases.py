@@ -45,13 +45,19 @@ def test_it_acts_as_it_did(stored, caplog):
 @pytest.mark.parametrize("stored", IN_ONE_PROCESS)
 def test_it_resumes_as_its_release_resumed_it(stored, caplog):
     name, expected = copied(stored)
+    evaluations = cases.progress(name)["eval_return"]
     cases.resume(name)
     assert warnings(caplog) == []
     found, expected = cases.progress(name) | cases.behaviour(name), expected["resumed"]
-    if stored.startswith("0.1"):  # it did not evaluate the final weights, which may now become `best`
-        expected["eval_return"].append(found["eval_return"][-1])
-        expected["best_eval_return"] = max(expected["eval_return"])
-        del expected["best weights"], expected["best actions"]
+    if "0.1" in stored or "0_1" in stored:
+        # Evaluations now draw 31-bit seeds, so later returns differ, and with them `best`. Training is still the same.
+        made_by_0_1 = stored.startswith("0.1")  # which did not evaluate the final weights
+        assert len(found["eval_return"]) == len(expected["eval_return"]) + made_by_0_1
+        kept = evaluations if made_by_0_1 else evaluations[:-1]  # a resume drops the closing evaluation
+        assert found["eval_return"][: len(kept)] == kept
+        assert found["best_eval_return"] == max(found["eval_return"])
+        for key in ("eval_return", "best_eval_return", "best weights", "best actions"):
+            del expected[key]
     assert_agrees(found, expected)
 
 

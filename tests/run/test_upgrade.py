@@ -14,9 +14,11 @@ import rlpipe
 from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
 from rlpipe.config.stored import read_config
+from rlpipe.envs import Episode
 from rlpipe.policy import PPOPolicy
 from rlpipe.run import Run
 from rlpipe.run.origin import Origin, TrainCall
+from rlpipe.run.snapshot import slots
 from rlpipe.run.tensorfile import FORMAT, read_tensors
 from rlpipe.run.upgrade import OLDEST_FORMAT, upgrade_config
 from rlpipe.utils.plain import flattened
@@ -126,6 +128,106 @@ def test_a_repeated_command_keeps_what_the_older_release_did():
     assert (learn["kl_guard"], learn["optimizer"]) == (None, "adam")
     rlpipe.train(cases.config("ppo"), out=run.path, resume=True, steps=240, overrides={"policy.reward_norm": False})
     assert read_config(run)["policy"]["learn"]["kl_guard"] is None  # though the folder now has the present format
+
+
+def edit(run, old, new):
+    text = run.config_path.read_text()
+    assert old in text
+    run.config_path.write_text(text.replace(old, new, 1))
+
+
+@pytest.mark.parametrize("stored", ["0.1/priorities", "0.2/begun_in_0_1"])
+def test_a_run_of_0_1_still_ignores_masks_and_accepts_running_statistics(stored):
+    env = load_config(cases.HERE / stored / "config.yaml").env
+    assert (env.mask_method, env.allow_running_statistics, "compat_0_1" in env) == (False, True, False)
+
+
+@pytest.mark.parametrize(
+    ("compat", "env_id", "converted", "has_limit"),
+    [
+        (True, "Pong-v4", "ale_py.env:Pong-v4", True),
+        (True, "PongNoFrameskip-v4", "PongNoFrameskip-v4", False),
+        (True, "CartPole-v0", "CartPole-v0", True),
+        (False, "Pong-v4", "Pong-v4", True),
+    ],
+)
+def test_an_atari_run_of_0_1_keeps_its_env(compat, env_id, converted, has_limit):
+    pytest.importorskip("ale_py")
+    env = load_config({"env": {"env_id": env_id, "compat_0_1": compat, "kwargs": {"max_episode_steps": 9}}}).env
+    assert (env.env_id, "max_episode_steps" in env.kwargs) == (converted, has_limit)
+
+
+def test_a_mappo_run_does_not_gain_ppos_guard_even_if_its_config_named_one():
+    run = copied("0.2/mappo")
+    edit(run, "  learn:\n", "  learn:\n    kl_guard: 0.001\n")
+    assert read_config(run)["policy"]["learn"]["kl_guard"] is None
+    assert rlpipe.load_policy(run).policy.settings.learn.kl_guard is None
+
+
+def newest_state(run):
+    written = [slot for slot in slots(run.path, 0) if slot.path.exists()]
+    return max(written, key=lambda slot: slot.label()["serial"]).read()
+
+
+@pytest.mark.parametrize("name", ["mappo", "overlapped"])
+def test_a_resume_goes_on_counting_the_calls_of_each_captured_function(name):
+    def captures(run):
+        states = cases.dicts(newest_state(run))
+        return [history for each in states if "captures" in each for history in sorted(each["captures"].items())]
+
+    run = copied(f"0.2/{name}")
+    before, after = captures(run), captures(rlpipe.resume(run, steps=cases.MORE_STEPS))
+    assert [name for name, _ in before] == [name for name, _ in after]
+    assert sum(each["calls"] for _, each in after) > sum(each["calls"] for _, each in before)
+    assert {each["changes"] for _, each in after} == {0}
+
+
+@pytest.mark.parametrize(
+    ("name", "episode"),
+    [("overlapped", Episode(12.0, 12, {})), ("overlapped_infos", Episode(2.3503819892033206, 11, {"cost": 0.6}))],
+)
+def test_both_older_forms_of_an_episode_are_read(name, episode):
+    """The figures are those in the JSON of these snapshots."""
+    states = cases.dicts(newest_state(Run(cases.HERE / "0.2" / name)))
+    assert episode in [each for state in states for each in state.get("finished_episodes", ())]
+
+
+def test_a_key_that_0_2_only_warned_of_is_an_error_only_where_it_is_new(caplog):
+    run = copied("0.2/ppo")
+    edit(run, "  learn:\n", "  learn:\n    optimiser: sgd\n")
+    edit(run, "seed: 0\n", "seed: 0\ndevice: mine\n")
+    with pytest.raises(rlpipe.UsageError, match=r"did you mean policy\.learn\.optimizer"):
+        rlpipe.resume(run, steps=160)
+
+    origin = json.loads(run.origin_path.read_text())  # now it is as if 0.2 had run with them
+    origin["config"]["policy"]["learn"]["optimiser"], origin["config"]["device"] = "sgd", "mine"
+    run.origin_path.write_text(json.dumps(origin))
+    assert len(rlpipe.evaluate(run, episodes=1).returns) == 1
+    rlpipe.report([run.path], out="report.html")
+    for steps in (160, 192):
+        assert rlpipe.resume(run, steps=steps).summary["env_step"] == steps
+    assert warnings(caplog) == ["rlpipe does not use these settings: policy.learn.optimiser"] * 2
+    assert flattened(read_config(run)).items() >= {"policy.learn.optimizer": "adam", "device": "mine"}.items()
+    with pytest.raises(rlpipe.UsageError, match=r"did you mean policy\.learn\.optimizer"):
+        rlpipe.train(run.config_path, out="new")
+
+
+def test_a_script_in_di_engines_dialect_resumes_with_the_runs_own_values(monkeypatch):
+    """0.1 neither doubled `alpha`, nor limited CliffWalking's episodes, nor followed `reward_model`."""
+    config = load_config(cases.config("priorities"), {"policy.other.replay_buffer.alpha": 0.6})
+    create = {"env": {"type": "cliffwalking"}, "reward_model": {"type": "rnd"}}
+    del config["env"]["env_id"]
+
+    def implied():
+        cfg = compile_config(config, create)
+        return cfg.policy.other.replay_buffer.alpha, cfg.env.kwargs, cfg.policy.rnd_exploration.weight
+
+    assert implied() == (1.2, {"max_episode_steps": 300}, 0.01)
+    monkeypatch.setenv("RLPIPE_RESUME", str(cases.HERE / "0.1" / "priorities"))
+    assert implied() == (0.6, {}, 0)
+    config["policy"]["other"]["replay_buffer"]["alpha"] = 0.2
+    config["reward_model"] = {"intrinsic_reward_weight": 0.3}
+    assert implied() == (0.4, {}, 0.3)
 
 
 def release_with(decay):

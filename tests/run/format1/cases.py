@@ -125,7 +125,7 @@ def progress(name):
     for metric in ("episode_return", "eval_return", "episode_info/cost"):
         found[metric] = [row[metric] for row in run.metrics if metric in row]
     newest = max((slot for slot in slots(run.path, 0) if slot.path.exists()), key=lambda slot: slot.label()["serial"])
-    states = list(_dicts(newest.read()))
+    states = list(dicts(newest.read()))
     found["optimiser steps"] = sorted(each["steps"] for each in states if {"steps", "mean"} <= each.keys())
     found["replay rows"] = [each["stop"] for each in states if {"stop", "capacity"} <= each.keys()]
     return found
@@ -140,8 +140,8 @@ def numbers(value):
     return np.ravel(value).tolist()
 
 
-def _dicts(state):
+def dicts(state):
     if isinstance(state, dict):
         yield state
         for each in state.values():
-            yield from _dicts(each)
+            yield from dicts(each)
