@@ -32,7 +32,7 @@ def measure(preset: str, seconds: float, overrides: dict, folder: str) -> str:
         return whole
 
     def stop(ctx):
-        task.finish = task.session.wall_seconds >= seconds
+        task.finish = task.session.store.wall_seconds >= seconds
 
     with patch.object(Snapshots, "take", timed), task.start():
         for middleware in [*pipeline(cfg), stop]:

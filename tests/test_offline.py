@@ -110,7 +110,7 @@ def test_an_online_run_starts_from_an_offline_runs_weights(offline, online):
 
     def note(ctx):
         inputs = rlpipe.data.Batch(obs=np.ones((1, 3), np.float32))
-        acted.append(2 * rlpipe.framework.current_task().session.policies[0].eval_mode(inputs)["action"].item())
+        acted.append(2 * rlpipe.framework.current_task().setup.policies[0].eval_mode(inputs)["action"].item())
 
     cfg = {"env": PENDULUM, "policy": {"type": online, "collect": {"n_sample": 8}}}
     rlpipe.train(cfg, init_from=first.weights_path("last"), steps=8, middleware=[note])

@@ -240,7 +240,7 @@ def test_two_ranks_pool_their_info_and_start_from_the_same_weights(stack):
         "from tests.test_own_env import *\nfrom rlpipe.utils.command import launched_rank\n"
         "changes = {'policy.learn.learning_rate': 1e-12, 'policy.learn.value_norm': False}\n"
         "run = train(COST, changes, env=lambda: Shop(launched_rank()), init_from='first', out='run', "
-        "middleware=[lambda ctx: torch.save(current_task().session.policies[0].weights(), f'{launched_rank()}.pt')])"
+        "middleware=[lambda ctx: torch.save(current_task().setup.policies[0].weights(), f'{launched_rank()}.pt')])"
     )
     assert Torchrun(stack, "--nproc-per-node", 2, "ranks.py").status() == 0
     assert set(values(Run(Path("run")), "episode_info/is_success")) == {0.5}

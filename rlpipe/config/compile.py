@@ -13,18 +13,19 @@ from rlpipe.config.ding.files import translate_load_path, translate_policy
 from rlpipe.config.ding.meanings import RND_KEYS, follow_meanings
 from rlpipe.config.keys import Findings, review_keys
 from rlpipe.config.loading import name_the_file, plain_copy
-from rlpipe.config.paths import lookup
 from rlpipe.config.retired import successor
 from rlpipe.config.schema import Config, schema_for
+from rlpipe.config.stored import keep_stored_settings
 from rlpipe.envs.factory import trial_env
 from rlpipe.envs.settings import EnvSettings, evaluation_env
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.checks import check_action_space
 from rlpipe.policy.registry import algorithm
-from rlpipe.utils import resuming
+from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
+from rlpipe.utils.resuming import RESUME_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +49,8 @@ def compile_config(
         translate_policy(config, plain_copy(create_cfg))
     if seed is not None:
         config["seed"] = seed
-    if folder := os.environ.get(resuming.RESUME_VARIABLE):
-        resuming.keep_stored_settings(config, folder)
+    if folder := os.environ.get(RESUME_VARIABLE):
+        keep_stored_settings(config, folder)
     try:
         follow_meanings(config)
         translate_load_path(config)
@@ -81,9 +82,11 @@ def _resolve(config: dict[str, Any]) -> Config:
     """Fill in what depends on the dataset and the env: the env's id, the algorithm's form and the model's shapes."""
     kind = _algorithm(config)
     recorded = follow_dataset(config, kind)
-    if kind.discrete_form and _action_kind(config, recorded) in algorithm(kind.discrete_form).action_kinds:
-        config["policy"]["type"] = kind.discrete_form
-        kind = _algorithm(config)
+    if kind.discrete_form:
+        found = recorded or describe_env(config)
+        if found and found.actions.kind in algorithm(kind.discrete_form).action_kinds:
+            config["policy"]["type"] = kind.discrete_form
+            kind = _algorithm(config)
     cfg, findings = _parse(config, config["policy"]["type"])
     if cfg is None:
         raise UsageError("\n".join(findings.errors))
@@ -125,15 +128,14 @@ def _algorithm(config: dict[str, Any]) -> type[Policy[Any]]:
     return algorithm(as_name(name))
 
 
-def _action_kind(config: dict[str, Any], recorded: EnvDescription | None) -> str | None:
-    if recorded:
-        return recorded.actions.kind
+def describe_env(config: Mapping[str, Any]) -> EnvDescription | None:
+    """Describe the env that a config names, or its successor if it is retired. Return None if it names none."""
     settings = EnvSettings.parse(config.get("env"), "env")
     if settings.env_id is None:
         return None
     settings.env_id = successor(settings.env_id) or settings.env_id
     with trial_env(settings) as env:
-        return env.actions.kind
+        return env
 
 
 def _warn_of_unused(cfg: Config, unused: list[str]) -> None:

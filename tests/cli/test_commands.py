@@ -63,7 +63,7 @@ def test_train_takes_an_algorithm_and_an_env_from_the_current_folder(rlpipe, mon
 def test_only_a_bare_algorithm_and_env_get_a_default_ending(rlpipe, monkeypatch, caplog, options, ending):
     trained = []
     monkeypatch.setattr("sys.path", list(sys.path))
-    monkeypatch.setattr("rlpipe.recipes.train", lambda config, **_: trained.append(config) or sys.exit())
+    monkeypatch.setattr("rlpipe.tools.train.train", lambda config, **_: trained.append(config) or sys.exit())
     caplog.set_level("INFO")
     rlpipe(f"train --algo ppo {options}")
     assert (trained[0].get("max_env_step"), trained[0].env.get("stop_value")) == ending

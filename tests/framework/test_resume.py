@@ -13,14 +13,14 @@ import pytest
 import torch
 
 import rlpipe
-from rlpipe import UsageError
+from rlpipe import UsageError, resume
 from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
 from rlpipe.envs.factory import make_manager
 from rlpipe.framework import Task
 from rlpipe.framework import middleware as mw
 from rlpipe.policy import PPOPolicy
-from rlpipe.recipes import pipeline, resume
+from rlpipe.recipes import pipeline
 from rlpipe.run.weights import load_weights
 from rlpipe.utils import set_pkg_seed
 from tests.framework.resuming import (

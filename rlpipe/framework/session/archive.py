@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.dump import as_data, as_yaml
+from rlpipe.config.dump import as_yaml
 from rlpipe.config.schema import Config
 from rlpipe.framework.session.changes import Changes, changes_since, task_of
 from rlpipe.framework.session.recorder import Recorder
@@ -23,6 +23,7 @@ from rlpipe.utils.clock import ENV_STEPS
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.imports import folders_of
+from rlpipe.utils.plain import as_data
 from rlpipe.utils.resuming import AUTO, RESUME_VARIABLE
 from rlpipe.utils.terminal import write_stderr
 

@@ -23,7 +23,7 @@ def first_state(cfg, **arguments):
     seen = []
 
     def look(ctx):
-        policy = current_task().session.policies[0]
+        policy = current_task().setup.policies[0]
         seen.append((policy.weights(), copy.deepcopy(policy.state_dict())))
 
     rlpipe.train(cfg, middleware=[look], **arguments)

@@ -17,11 +17,10 @@ import pytest
 import torch
 
 import rlpipe
-from rlpipe import RunError, UsageError
+from rlpipe import RunError, UsageError, resume
 from rlpipe.cli import main
 from rlpipe.config.schema import SnapshotSettings
 from rlpipe.framework.session.recovery import Snapshots
-from rlpipe.recipes import resume
 from rlpipe.run import Run
 from rlpipe.run.snapshot import slots
 from rlpipe.run.tensorfile import read_tensors, write_tensors

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from rlpipe.config.dump import as_data, flattened
 from rlpipe.framework.session.setup import Setup
 from rlpipe.policy.base import algorithm_name
+from rlpipe.utils.plain import as_data, flattened
 from rlpipe.utils.settings import Rule
 
 _UNSET = "not set"
