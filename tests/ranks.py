@@ -26,7 +26,7 @@ from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import pipeline
 from rlpipe.utils import DistContext, get_rank, get_world_size, set_pkg_seed
-from rlpipe.utils.distributed import pulse
+from rlpipe.utils.distributed import heartbeat
 from tests.kit import build, counters, run, same_weights, settings
 from tests.toys import Counter
 
@@ -237,7 +237,7 @@ def a_gpu_never_finishes_its_collective():
     with DistContext():
         dist.barrier()
     with DistContext(TIMEOUT):
-        pulse.enqueued = Mock(query=lambda: False)
+        heartbeat.enqueued = Mock(query=lambda: False)
         threading.Event().wait()
 
 

@@ -11,7 +11,6 @@ from rlpipe.compute.tensors import to_tensors
 from rlpipe.config import compile_config, load_config
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.framework import Task
-from rlpipe.framework.middleware import middleware
 from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import pipeline
 from rlpipe.run import Run
@@ -65,14 +64,15 @@ def test_a_graph_draws_new_noise_at_each_replay():
 
 @pytest.mark.parametrize("case", ["dqn-priorities-quantiles", "dqn-masks", "ppo-recurrent", "ppg", "sac"])
 def test_experience_stays_on_the_gpu_and_a_run_resumes_there(case):
-    cfg = compile_config(config(ALGORITHMS[case], CUDA))
+    on_device = config(ALGORITHMS[case], CUDA, {"policy.storage": "device"})
+    cfg = compile_config(on_device)
     with Task().start() as task:
         seen = []
-        for each in (*pipeline(cfg), middleware(takes_tensors=True)(lambda ctx: seen.append(ctx.trajectories))):
+        for each in (*pipeline(cfg), lambda ctx: seen.append(ctx.trajectories)):
             task.use(each)
         task.run(2)
     assert all(leaf.is_cuda for _, leaf in leaves(seen[-1]))
-    stopped = rlpipe.train(config(ALGORITHMS[case], CUDA), steps=160)
+    stopped = rlpipe.train(on_device, steps=160)
     assert rlpipe.resume(stopped, steps=320).summary["env_step"] == 320
 
 

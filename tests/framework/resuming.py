@@ -158,7 +158,7 @@ def at_step(env_step, action):
     original, pending = Session.after_iteration, [action]
 
     def after_iteration(self, ctx):
-        if self.now >= env_step and pending:
+        if self.setup.clock.now(ctx) >= env_step and pending:
             pending.pop()()
         original(self, ctx)
 

@@ -14,9 +14,8 @@ import torch
 import rlpipe
 from rlpipe.config.dump import as_yaml
 from rlpipe.data import Batch
-from rlpipe.framework import Task
-from rlpipe.framework.middleware import ContextExchanger, ModelExchanger, model_exchanger
-from rlpipe.framework.scheduler import middleware
+from rlpipe.framework import Task, Uses
+from rlpipe.framework.middleware import ContextExchanger, ModelExchanger, middleware, model_exchanger
 from rlpipe.run import Run
 from rlpipe.utils.errors import RunError, UsageError
 from tests.framework.middleware.nodes import BATCH
@@ -112,7 +111,7 @@ def configured(step, overrides=None):
     def copy(ctx):
         step(ctx)
 
-    copy.cfg = build(overrides=overrides)[0]
+    copy.uses = Uses(cfg=build(overrides=overrides)[0])
     return copy
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rlpipe
-from rlpipe.framework import current_task
+from rlpipe.framework import Uses, current_task
 from rlpipe.framework.context import Evaluation
 from rlpipe.framework.middleware import ModelExchanger
 from rlpipe.run.weights import load_weights
@@ -22,17 +22,22 @@ class Scorer:
     role = "evaluator"
 
     def __init__(self, model, before=lambda ctx: None):
-        self.model, self.before, self.next_evaluation, self.scores = model, before, 0, []
+        self.model, self.before, self.scores = model, before, []
 
     def __call__(self, ctx):
         if not self.scores:
-            self.evaluate(ctx)
-            self.next_evaluation = 1000
+            ctx.eval_output = self.evaluate(ctx)
+
+    def next_evaluation(self):
+        return "train_iter", 1000 if self.scores else 0
+
+    def on_final_weights(self, ctx):
+        current_task().report_evaluation(self.evaluate(ctx))
 
     def evaluate(self, ctx):
         self.before(ctx)
         self.scores.append(self.model.bias.item())
-        ctx.eval_output = Evaluation(self.scores[-1:], [1], ctx.env_step, ctx.train_iter, {})
+        return Evaluation(self.scores[-1:], [1], ctx.env_step, ctx.train_iter, {})
 
 
 class Job:
@@ -51,7 +56,9 @@ class Job:
 
         def idle_until_started(ctx): ...
 
-        learn.cfg = build(overrides={"rank_timeout": timeout})[0]
+        self.evaluations = []
+        learn.uses = Uses(cfg=build(overrides={"rank_timeout": timeout})[0])
+        learn.on_evaluation = self.evaluations.append
         idle_until_started.on_start = lambda _: until(lambda: not late or self.learner.ctx.train_iter == 5)
         self.learner = Node(stack, 0, "learner", ModelExchanger(theirs), Scorer(theirs), learn, steps=5)
         dial = [self.learner.address]
@@ -59,24 +66,24 @@ class Job:
         until(lambda: self.learner.router.links if late else self.evaluator.ctx.total_step)
         Node(stack, 2, "collector", ModelExchanger(idle), collect, dial=dial)
         self.learner.outcome.exception(60)
-        self.session = self.learner.session
+        self.run = self.learner.session.store.archive.run
 
 
 @pytest.mark.parametrize(("late", "scores"), [(False, [0, 5]), (True, [5])])
 def test_the_evaluator_scores_the_final_weights_once_even_if_it_is_slow_to_start(stack, late, scores):
     job = Job(stack, late=late)
     assert job.scorer.scores == scores
-    assert (job.session.best.mean_return, job.session.best.train_iter, job.session.best.env_step) == (5, 5, 20)
-    assert [row["eval_return"] for row in job.session.run.metrics if "eval_return" in row] == scores
+    assert (job.evaluations[-1].mean_return, job.evaluations[-1].train_iter, job.evaluations[-1].env_step) == (5, 5, 20)
+    assert [row["eval_return"] for row in job.run.metrics if "eval_return" in row] == scores
 
 
 def test_the_final_evaluation_may_solve_the_run(stack):
-    job = Job(stack, before=lambda ctx: setattr(current_task().session, "solved", ctx.train_iter == 5))
-    assert job.session.run.summary["status"] == "solved"
+    job = Job(stack, before=lambda ctx: setattr(current_task(), "solved", ctx.train_iter == 5))
+    assert job.run.summary["status"] == "solved"
 
 
 def test_a_solved_run_needs_no_final_evaluation(stack):
-    job = Job(stack, last=lambda task: setattr(task.session, "solved", True))
+    job = Job(stack, last=lambda task: setattr(task, "solved", True))
     job.evaluator.outcome.result(60)
     assert job.scorer.scores == [0]
 
@@ -89,7 +96,7 @@ def test_the_wait_for_the_final_evaluation_is_logged_and_bounded(stack, caplog, 
     released.set()
     assert "Waiting up to 0.2 s for node 1 to evaluate the final weights" in caplog.text
     assert "The final weights were not evaluated: node 1 took more than 0.2 s" in caplog.text
-    assert (job.session.run.summary["status"], job.session.best.mean_return) == ("finished", 0)
+    assert (job.run.summary["status"], job.evaluations[-1].mean_return) == ("finished", 0)
 
 
 def test_an_evaluator_that_fails_at_the_end_costs_only_that_evaluation(stack, caplog):
@@ -100,7 +107,7 @@ def test_an_evaluator_that_fails_at_the_end_costs_only_that_evaluation(stack, ca
 
     job = Job(stack, before=fail)
     assert "The final weights were not evaluated: node 1 is gone" in caplog.text
-    assert job.session.run.summary["status"] == "finished"
+    assert job.run.summary["status"] == "finished"
 
 
 @pytest.mark.slow

@@ -114,16 +114,15 @@ def test_an_edit_of_the_config_is_treated_as_an_override_is(stored, old, new, ke
     assert "policy.discount_factor changes from 0.99 to 0.5" in caplog.messages
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells where an open file is")
-def test_a_run_follows_its_folder_when_that_is_moved(caplog):
+def test_a_run_whose_folder_is_moved_loses_no_metrics_and_no_state(caplog):
     cfg = config(DQN, {"max_env_step": 320})
-    rlpipe.train(cfg, out="whole")
+    whole = rlpipe.train(cfg, out="whole")
     with at_step(96, lambda: os.rename("first", "second")):  # noqa: PTH104
-        assert rlpipe.train(cfg, out="first").path.name == "second"
-    assert not Path("first").exists()
-    assert outcome("second") == outcome("whole")
+        rest = rlpipe.train(cfg, out="first")
     (warning,) = warnings(caplog)
-    assert "has been moved" in warning
+    assert "removed, moved or replaced" in warning
+    assert len(Run(Path("second")).metrics + rest.metrics) == len(whole.metrics)
+    assert same_weights(*(load_weights(run.weights_path("last"))[0] for run in (rest, whole)))
 
 
 def test_a_run_whose_folder_is_removed_says_so_and_can_still_be_resumed(caplog):
@@ -131,7 +130,7 @@ def test_a_run_whose_folder_is_removed_says_so_and_can_still_be_resumed(caplog):
     with at_step(96, lambda: shutil.rmtree("run")):
         rlpipe.train(cfg, out="run")
     (warning,) = warnings(caplog)
-    assert "removed or replaced" in warning
+    assert "removed, moved or replaced" in warning
     assert rlpipe.resume("run", steps=192).summary["env_step"] == Run(Path("run")).metrics[-1]["env_step"] == 192
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rlpipe.framework import Task, ding_init, init_run
+from rlpipe.framework import Task, ding_init
 from rlpipe.framework.middleware import StepCollector, middleware
 from rlpipe.framework.session.display import log_to_stderr, time_table
 from rlpipe.run import Run
@@ -18,10 +18,9 @@ def collector(overrides=None):
 
 
 def test_a_task_without_a_config_writes_nothing():
-    init_run(build()[0])
+    ding_init(build()[0])
     run(lambda ctx: None)
     assert list(Path().iterdir()) == []
-    assert ding_init is init_run
 
 
 def test_a_node_that_is_no_learner_writes_nothing():

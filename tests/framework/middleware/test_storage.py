@@ -6,16 +6,15 @@ import torch
 
 import rlpipe
 from rlpipe.config import compile_config
-from rlpipe.data import Batch, BufferMiddleware, ReplayBuffer
+from rlpipe.data import Batch
 from rlpipe.data.batch import leaves, to_arrays
-from rlpipe.framework import Task, current_task
-from rlpipe.framework import middleware as mw
-from rlpipe.framework.middleware import collector, middleware
+from rlpipe.framework import Task
+from rlpipe.framework.middleware import collector
 from rlpipe.policy import actor_critic, estimate_advantages
 from rlpipe.recipes import pipeline
 from tests.compute.helpers import experience, make
 from tests.framework.resuming import ALGORITHMS, DQN, config
-from tests.kit import build, counters, same_weights
+from tests.kit import build, run, same_weights
 
 DEVICE = {"policy.storage": "device"}
 PONG = {"env.env_id": "PongNoFrameskip-v4", "env.manager.type": "base", "env.kwargs.max_episode_steps": 20}
@@ -40,36 +39,11 @@ def test_a_run_may_move_between_the_host_and_the_device():
     assert same_weights(last(moved), last(rlpipe.train(cfg, steps=480)))
 
 
-def kinds_seen(*more, buffer_middleware=None):
-    cfg, policy = build("dqn", DEVICE)
-    buffer, seen = ReplayBuffer(100), set()
-    if buffer_middleware:
-        buffer.use(buffer_middleware)
-
-    @middleware(takes_tensors=True)
-    def look(ctx):
-        seen.update(type(leaf) for path, leaf in leaves(Batch(a=ctx.trajectories, b=ctx.train_data)) if path != "b.row")
-        current_task().finish = True
-
-    stages = [mw.eps_greedy_handler(cfg), mw.StepCollector(cfg, policy.collect_mode, counters(3, 4)), *more]
-    with Task().start() as task:
-        for each in (*stages, mw.data_pusher(cfg, buffer), mw.OffPolicyLearner(cfg, policy, buffer), look):
-            task.use(each)
-        task.run()
-    return seen
-
-
-def test_experience_is_in_tensors_only_if_every_middleware_that_may_read_it_says_so(caplog):
-    class Pusher(mw.data_pusher):
-        pass
-
-    assert kinds_seen() == kinds_seen(middleware(reads=["env_step"], writes=[])(lambda ctx: None)) == {torch.Tensor}
-    assert not caplog.messages
-    assert kinds_seen(lambda ctx: None) == {np.ndarray}
-    assert kinds_seen(middleware(reads=["trajectories"], writes=[], name="bonus")(lambda ctx: None)) == {np.ndarray}
-    assert kinds_seen(Pusher(build()[0], ReplayBuffer(8))) == {np.ndarray}
-    assert kinds_seen(buffer_middleware=type("Tally", (BufferMiddleware,), {"__module__": __name__})()) == {np.ndarray}
-    assert [each.split()[6] for each in caplog.messages] == ["<lambda>", "bonus", "Pusher", "Tally"]
+@pytest.mark.parametrize(("storage", "kind"), [("auto", np.ndarray), ("host", np.ndarray), ("device", torch.Tensor)])
+def test_the_storage_key_alone_decides_between_arrays_and_tensors(storage, kind):
+    (ctx,) = run(*pipeline(*build("dqn", {"policy.storage": storage}), middleware=[lambda ctx: None]))
+    experience = Batch(a=ctx.trajectories, b=ctx.train_data)
+    assert {type(leaf) for path, leaf in leaves(experience) if path != "b.row"} == {kind}
 
 
 def test_each_frame_is_uploaded_once_as_uint8(monkeypatch):
