@@ -13,7 +13,7 @@ from rlpipe import UsageError
 from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
 from rlpipe.config.dump import as_yaml
-from rlpipe.config.loading import parse_assignment, plain_copy
+from rlpipe.config.loading import parse_assignment, plain_copy, read_file
 from rlpipe.utils.plain import as_data, flattened
 
 
@@ -214,7 +214,7 @@ STORED = sorted(Path(__file__).parents[1].glob("run/format1/**/config.yaml"))
 def test_stored_configs_read_as_their_writer_pyyaml_meant_them():
     assert STORED
     for path in STORED:
-        assert repr(plain_copy(load_config(path))) == repr(yaml.safe_load(path.read_bytes())), path
+        assert repr(read_file(path)) == repr(yaml.safe_load(path.read_bytes())), path
 
 
 BAD = [
