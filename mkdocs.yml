@@ -25,6 +25,7 @@ nav:
   - How to:
       - Train on your own env: own-env.md
       - Write a model or an algorithm: extending.md
+      - Write a training loop: recipes.md
       - Checkpoint and resume: runs.md
       - Evaluate, film and export: tools.md
       - Sweep, tune and compare: experiments.md
@@ -48,4 +49,5 @@ nav:
   - Results:
       - performance.md
       - scores.md
+  - Changelog: changelog.md
   - Contributing: contributing.md

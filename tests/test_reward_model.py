@@ -84,7 +84,7 @@ def test_reward_normalisation_counts_the_bonus():
 
 def test_a_model_that_nothing_trains_or_that_has_another_shape_is_refused():
     model, rows = RndRewardModel({"obs_shape": 2}), Batch(next_obs=torch.zeros(4, 3))
-    with pytest.raises(UsageError, match=r"add trainer\(cfg, reward_model\)"):
+    with pytest.raises(UsageError, match=r"add reward_trainer\(cfg, reward_model\)"):
         model.bonus(rows)
     with pytest.raises(UsageError, match=r"set it to the env's, \[3\]"):
         list(model.learn(rows, np.random.default_rng(0)))

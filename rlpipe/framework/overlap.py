@@ -178,9 +178,8 @@ class Overlap(Hooks[_Task]):
             self._queued_envs.flush()
 
     def _abandon(self) -> None:
-        """The envs are about to be closed. Without its copies, the collector fails at its next action."""
-        for each in self._copies:
-            each.withdraw()
+        """The envs are about to be closed, so have the collector leave them after its present step."""
+        self._thread.is_cancelled = True
         if not self._thread.idle.wait(_GRACE_SECONDS):
             log.warning("The collector has not stopped within %g s; the run ends without it", _GRACE_SECONDS)
         elif self._queued_envs:

@@ -29,7 +29,7 @@ class LaggingCopy:
             policy.acting_copies[self._thread_id] = self._copy
 
     def withdraw(self) -> None:
-        """Make the source's actors fail on the thread, until the next `refresh`."""
+        """Take the copy out of its source, when the thread ends."""
         self._source.acting_copies.pop(self._thread_id, None)
 
     def running(self) -> AbstractContextManager[None]:

@@ -7,12 +7,16 @@ from rlpipe.framework import middleware as mw
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.hooks import Middleware, Role
 from rlpipe.policy.actor_critic import HasValues
-from rlpipe.policy.base import Policy
+from rlpipe.policy.base import Policy, algorithm_name
 from rlpipe.recipes.parts import collection, evaluation, exploration_bonus
+from rlpipe.utils.errors import UsageError
 
 
 def on_policy(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
     """Evaluate, collect a rollout, estimate its advantages, learn from it, and save checkpoints."""
+    if not policy.on_policy and policy.settings.get("other", {}).get("replay_buffer"):
+        name = algorithm_name(type(policy))
+        raise UsageError(f"{name} learns from replay, which the on_policy recipe lacks; use off_policy")
     steps: list[Middleware] = []
     if cfg.policy.get("dataset"):
         steps.append(mw.dataset_loader(cfg, policy))  # which refuses an algorithm that cannot use one

@@ -140,6 +140,9 @@ def _weights_from_format_1(weights: Tree, header: Tree) -> None:
 
 def _snapshot_from_format_1(state: Tree) -> None:
     state["run"].setdefault("task", None)  # only rank 0 has one
+    for by_name in (state["parts"], state["stage_seconds"]):
+        if "waiting for the collector" in by_name:
+            by_name["Overlap"] = by_name.pop("waiting for the collector")
     for part in _nested_dicts(state["parts"]):
         if part.keys() == {"kl_factor", "captures"}:  # the compute backend of a policy, or of its acting copy
             # A digest sums the numbers that the old code read. A different one would count as a change of settings.

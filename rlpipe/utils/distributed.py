@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlpipe.utils import arrays
 from rlpipe.utils.errors import RunError
-from rlpipe.utils.side_thread import on_side_thread
+from rlpipe.utils.side_thread import on_side_thread, raise_if_cancelled
 
 T = TypeVar("T")
 
@@ -46,7 +46,11 @@ heartbeat = Heartbeat()
 
 
 def report_progress() -> None:
-    """Tell the DDP watchdog that this rank is working. Call it in long loops, so that other ranks keep waiting."""
+    """Call this in each step of a long loop, so that other DDP ranks keep waiting for this one.
+
+    Under `async_mode`, it raises on the collector's thread once the learner has failed.
+    """
+    raise_if_cancelled()
     heartbeat.beats += 1
 
 

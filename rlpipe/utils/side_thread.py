@@ -6,6 +6,8 @@ from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
 
+from rlpipe.utils.errors import RunError
+
 
 class SideThread(threading.Thread):
     """Runs one job at a time for the thread that made it. It lasts a whole run, since some simulators need one thread.
@@ -18,12 +20,14 @@ class SideThread(threading.Thread):
         self.owner = threading.current_thread()
         self.idle = threading.Event()
         self.idle.set()
+        self.is_cancelled = False
+        """Set this to make the present job fail at its next `raise_if_cancelled`."""
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._error: BaseException | None = None
         self.start()
 
     def submit(self, job: Callable[[], None]) -> None:
-        self._error = None
+        self._error, self.is_cancelled = None, False
         self.idle.clear()
         self._jobs.put(partial(copy_context().run, job))
 
@@ -48,6 +52,12 @@ class SideThread(threading.Thread):
 
 def on_side_thread() -> bool:
     return isinstance(threading.current_thread(), SideThread)
+
+
+def raise_if_cancelled() -> None:
+    thread = threading.current_thread()
+    if isinstance(thread, SideThread) and thread.is_cancelled:
+        raise RunError("The training loop has failed")
 
 
 def wait_for_side_threads() -> None:

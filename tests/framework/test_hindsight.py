@@ -178,7 +178,7 @@ def test_rewards_that_the_env_would_not_compute_give_one_warning(caplog):
 
 
 def test_an_episode_that_never_ends_gives_a_warning(caplog, monkeypatch):
-    monkeypatch.setattr("rlpipe.framework.middleware.hindsight._PATIENCE", 3)
+    monkeypatch.setattr("rlpipe.policy.hindsight._PATIENCE", 3)
     for ends, warnings in (True, 0), (False, 1):
         buffer = one_episode(ends=ends)
         for _ in range(9):

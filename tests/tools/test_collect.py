@@ -49,7 +49,10 @@ def test_epsilon_is_the_share_of_random_actions(epsilon, low, high):
 def test_dicts_and_images_come_back_unchanged_with_their_env():
     rlpipe.collect(env=Dashcam, dataset=NAME, episodes=2, overrides={"env.kwargs.length": 2})
     loader = loaded(NAME, env=None)
-    assert (loader.cfg.env.env_id, loader.cfg.env.kwargs) == ("tests.data.test_datasets:Dashcam", {"length": 2})
+    assert (loader.uses.cfg.env.env_id, loader.uses.cfg.env.kwargs) == (
+        "tests.data.test_datasets:Dashcam",
+        {"length": 2},
+    )
     assert rows_of(loader).next_obs.image[:, 2, 7, 7].tolist() == [1, 2, 1, 2]
 
 
@@ -64,7 +67,7 @@ def test_datasets_that_minari_has_combined_are_read():
         rlpipe.collect(env="Pendulum-v1", dataset=name, episodes=number)
     minari.combine_datasets([minari.load_dataset("me/a-v0"), minari.load_dataset("me/b-v0")], NAME)
     loader = loaded(NAME, env=None)
-    assert (len(loader.buffer), loader.cfg.env.env_id) == (600, "Pendulum-v1")
+    assert (len(loader.buffer), loader.uses.cfg.env.env_id) == (600, "Pendulum-v1")
 
 
 def test_a_dataset_is_never_overwritten():

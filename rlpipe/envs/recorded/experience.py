@@ -4,13 +4,14 @@ import logging
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 
 import numpy as np
 
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.data.buffer.replay import ReplayBuffer
 from rlpipe.data.datasets.naming import open_dataset
-from rlpipe.envs.factory import trial_env
+from rlpipe.envs.factory import make_manager
 from rlpipe.envs.recorded.origin import describe_dataset
 from rlpipe.envs.recorded.transitions import transitions
 from rlpipe.envs.settings import EnvSettings, evaluation_env
@@ -35,8 +36,8 @@ class RecordedExperience:
         section = evaluation_env(self._settings)
         if section.env_id is None:
             return describe_dataset(self._dataset, self._settings)
-        with trial_env(section) as env:
-            return env
+        with closing(make_manager(self._settings, 1, evaluation=True)) as envs:
+            return envs.description
 
     def transitions(self, env: EnvDescription, needs_final_obs: str = "") -> Iterator[Batch]:
         """Yield the rows in chunks, encoded for `env`. `needs_final_obs` names a key that needs final observations."""

@@ -114,7 +114,7 @@ def test_dqn_without_an_epsilon_is_refused_even_after_an_undeclared_middleware()
 
 def test_wrong_arguments_are_explained():
     cfg, policy = build("ppo")
-    with pytest.raises(UsageError, match="Expected an env manager"):
+    with pytest.raises(UsageError, match="takes an env manager"):
         StepCollector(cfg, policy.collect_mode, Counter())
     with pytest.raises(UsageError, match="that compile_config returns"):
         StepCollector(settings("ppo", {"seed": 0}), policy.collect_mode, counters(3))

@@ -75,7 +75,7 @@ def test_a_collector_acts_on_the_learners_weights_and_counters_from_its_first_st
         seen.append((ours.bias.item() - 100, ctx.train_iter, ctx.env_step / BATCH))
         collect(ctx)
 
-    update.policy = build(algo)[1]
+    update.uses = Uses(policy=build(algo)[1])
     learner = Node(stack, 0, "learner", ModelExchanger(theirs), update, steps=20)
     collector = Node(stack, 1, "collector", model_exchanger(ours), act, dial=[learner.address])
     learner.outcome.result(60)
@@ -221,7 +221,7 @@ def test_a_pipeline_that_could_not_work_as_a_job_is_refused(stack, role, pipelin
     policy = build()[1]
     parts = {"exchanger": ContextExchanger(), "model": ModelExchanger(policy.model)}
     parts["learn"] = middleware(role="learner")(lambda ctx: None)
-    parts["learn"].policy = policy
+    parts["learn"].uses = Uses(policy=policy)
     with Peer(open_router(stack, 0)).start() as task, pytest.raises(UsageError, match=cause):
         if role:
             task.add_role(role)

@@ -39,7 +39,7 @@ def test_each_bundled_middleware_has_its_role():
     roles = {
         "collector": "StepCollector EpisodeCollector eps_greedy_handler",
         "evaluator": "interaction_evaluator",
-        "learner": "gae_estimator data_pusher offpolicy_data_fetcher OffPolicyLearner trainer multistep_trainer "
+        "learner": "gae_estimator data_pusher offpolicy_data_fetcher OffPolicyLearner reward_trainer multistep_trainer "
         "CkptSaver online_logger termination_checker",
     }
     for role, names in roles.items():

@@ -1,5 +1,6 @@
 """`async_mode`: the next rollout is collected while the learner trains, with a lag of exactly one iteration."""
 
+import copy
 import os
 import signal
 import threading
@@ -12,13 +13,13 @@ import torch
 import rlpipe
 from rlpipe import RunError, UsageError
 from rlpipe.envs import SerialEnvManager
-from rlpipe.framework import SkipRest, Task, current_task
+from rlpipe.framework import Task, current_task
 from rlpipe.framework import middleware as mw
 from rlpipe.policy import DQNPolicy
 from rlpipe.policy.lagging import LaggingCopy
-from rlpipe.recipes import pipeline
+from rlpipe.recipes import on_policy, pipeline
 from tests.framework.resuming import ALGORITHMS, DQN, PPO, Crash, at_step, config, crash, newest_slot, outcome
-from tests.kit import build, counters, run, same_weights
+from tests.kit import build, run, same_weights
 from tests.shop import Shop, curriculum
 from tests.toys import Counter
 
@@ -130,32 +131,12 @@ def test_what_learning_changes_reaches_the_copy_that_acts():
     assert [ctx.trajectories.total[0, 0] for ctx in contexts] == [100, 100, 211, 222]
     assert contexts[-1].trajectories.calls[-1, 0] == 16
 
-    resumed = LaggingCopy(Counting(cfg.policy))
-    (lagging := LaggingCopy(policy)).refreshed().calls += 3
-    resumed.load_state_dict(lagging.state_dict())
-    assert resumed.refreshed().calls == 3
-
-
-def test_the_collectors_side_keeps_fields_skips_and_includes_what_stands_between():
-    @collector
-    def count(ctx):
-        ctx.keep("count")
-        ctx.count = getattr(ctx, "count", 0) + 1
-
-    def between(ctx):
-        if ctx.count == 2:
-            raise SkipRest
-
-    cfg, policy = build("ppo", ASYNC)
-    contexts = run(count, between, mw.StepCollector(cfg, policy.collect_mode, counters(3, 3)), steps=4)
-    assert [(ctx.total_step, ctx.count, ctx.env_step) for ctx in contexts] == [(1, 1, 8), (3, 3, 16), (4, 4, 24)]
-
-
-def test_a_late_middleware_of_the_collector_does_not_put_the_learner_first():
-    seen = []
-    own = [mw.middleware(role="learner")(lambda ctx: seen.append(len(ctx.trajectories))), collector(lambda ctx: None)]
-    rlpipe.train(config(PPO, QUICK), steps=32, middleware=own)
-    assert seen == [8, 8]
+    here, resumed = threading.current_thread(), Counting(copy.deepcopy(cfg.policy))
+    lagging = LaggingCopy(policy, here)
+    lagging.refresh()
+    policy.acting_copies[here.ident].calls += 3
+    LaggingCopy(resumed, here).load_state_dict(lagging.state_dict())
+    assert resumed.acting_copies[here.ident].calls == 3
 
 
 def test_each_side_has_its_own_kept_fields_and_both_may_not_change_one():
@@ -172,11 +153,11 @@ def test_each_side_has_its_own_kept_fields_and_both_may_not_change_one():
 
     cfg, policy = build("ppo", ASYNC)
     lengths = []
-    contexts = run(note, *list(pipeline(cfg, policy))[1:], read, steps=3)
+    contexts = run(note, *on_policy(cfg, policy)[1:], read, steps=3)
     assert lengths == [1, 2, 3] and contexts[-1].renew().notes == [0, 1, 2]
-    assert "trajectories" in newest_slot("run").read()["parts"]["waiting for the collector"]["in_hand"]["fields"]
+    assert "trajectories" in newest_slot("run").read()["parts"]["Overlap"]["in_hand"]["fields"]
     with pytest.raises(UsageError, match=r"both .* ctx.notes"):
-        run(note, *list(pipeline(cfg, policy))[1:], lambda ctx: ctx.notes.clear(), steps=3)
+        run(note, *on_policy(cfg, policy)[1:], lambda ctx: ctx.notes.clear(), steps=3)
 
 
 def test_an_envs_error_ends_the_run():
@@ -233,5 +214,5 @@ def test_what_cannot_overlap_is_refused():
     with pytest.raises(UsageError, match="has none"), Task().start(async_mode=True) as task:
         task.use(lambda ctx: current_task()).run(1)
     _, policy = build("ppo")
-    with pytest.raises(UsageError, match="attribute `policy`"), Task().start(async_mode=True) as task:
+    with pytest.raises(UsageError, match="must declare its policy"), Task().start(async_mode=True) as task:
         task.use(collector(lambda ctx: policy.collect_mode(rlpipe.data.Batch(obs=np.zeros((1, 1)))))).run(1)

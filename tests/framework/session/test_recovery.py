@@ -209,7 +209,7 @@ def test_by_default_the_pause_grows_with_the_cost(every_seconds, cost, pause, mo
         return {}
 
     snapshots = Snapshots(Path(), SnapshotSettings(every_seconds=every_seconds), SimpleNamespace(gather=gather))
-    assert snapshots.take(Path(), {})
+    assert snapshots.take({})
     for waited in itertools.count():
         clock.now = cost + waited
         if snapshots.due:

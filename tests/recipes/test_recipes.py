@@ -1,0 +1,121 @@
+"""Recipes: which one a run takes, and that a user's works through every command."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rlpipe
+from rlpipe import UsageError, recipes
+from rlpipe.cli import main
+from rlpipe.config.dump import as_yaml
+from rlpipe.run import Run
+from tests.framework.resuming import PPO, STEPS, config, crashed, outcome, start
+from tests.kit import build, settings
+
+NOISY = {"recipe": "tests.loops:noisy"}
+
+
+def printed(capsys, *arguments):
+    assert main(["config", *arguments, "--pipeline"]) == 0
+    return [line[: line.index(line.split()[0])] + line.split()[0] for line in capsys.readouterr().out.splitlines()]
+
+
+def test_the_command_prints_all_that_a_run_does_in_order(capsys):
+    more = ["--set", "async_mode=true", "--set", "policy.priority=true", "--set", "policy.rnd_exploration.weight=1"]
+    assert printed(capsys, "cartpole_dqn", *more) == [
+        "interaction_evaluator",
+        "Overlap",
+        "  eps_greedy_handler",
+        "  StepCollector",
+        "reward_trainer",
+        "data_pusher",
+        "priority_sampler",
+        "OffPolicyLearner",
+        "CkptSaver",
+    ]
+    assert not list(Path().iterdir())
+
+
+def test_an_algorithm_names_its_recipe_and_a_config_may_name_another(capsys):
+    own = ["cartpole_ppo", "--set", "policy.type=tests.loops:NoisyPPO"]
+    assert printed(capsys, *own)[1:4] == ["StepCollector", "Noise", "gae_estimator"]
+    assert "Noise" not in printed(capsys, *own, "--set", "recipe=on_policy")
+
+
+def test_a_callers_middleware_go_between_collecting_and_learning():
+    def mine(ctx): ...
+
+    steps = recipes.pipeline(*build("dqn"), middleware=[mine])
+    assert [type(each).__name__ for each in steps[2:5]] == ["StepCollector", "function", "data_pusher"]
+
+
+@pytest.mark.parametrize(
+    ("algo", "recipe", "cause"),
+    [
+        ("ppo", "onpolicy", "choose from on_policy, off_policy, offline"),
+        ("ppo", "tests.loops:absent", "defines no absent"),
+        ("ppo", "tests.loops:np", "not a function"),
+        ("ppo", "tests.loops:forgets_to_return", "must return a list of middleware, not None"),
+        ("ppo", "off_policy", "has no policy.other.replay_buffer"),
+        ("dqn", "offline", "would never end"),
+        ("dqn", "on_policy", "learns from replay"),
+    ],
+)
+def test_a_recipe_that_cannot_work_is_refused_before_a_folder_is_made(algo, recipe, cause):
+    with pytest.raises(UsageError, match=cause):
+        rlpipe.train(settings(algo, {"recipe": recipe}), steps=16, out="run")
+    assert not Path("run").exists()
+
+
+def test_a_job_refuses_a_recipe_that_does_not_collect():
+    with pytest.raises(UsageError, match="collector role"):
+        recipes.pipeline(*build("ppo", {"recipe": "tests.loops:without_collector"}), exchanges=True)
+
+
+def test_a_users_recipe_resumes_exactly_and_cannot_be_swapped():
+    rlpipe.train(config(PPO), out="plain")
+    rlpipe.train(config(PPO, NOISY), out="whole")
+    broken = crashed(config(PPO, NOISY), 96)
+    with pytest.raises(UsageError, match="has recipe tests.loops:noisy"):
+        rlpipe.resume(broken, overrides={"recipe": "on_policy"})
+    rlpipe.resume(broken)
+    assert outcome("broken") == outcome("whole")
+    assert outcome("whole")["weights"]["last.safetensors"][0] != outcome("plain")["weights"]["last.safetensors"][0]
+
+
+@pytest.mark.slow
+def test_a_recipe_is_found_again_from_another_folder(monkeypatch):
+    Path("project").mkdir()
+    Path("project/mine.py").write_text(
+        "from tests.loops import noisy\n\ndef loop(cfg, policy): return noisy(cfg, policy)"
+    )
+    Path("project/ppo.yaml").write_text(as_yaml(config(PPO, {"recipe": "mine:loop"})))
+    command = [sys.executable, "-m", "rlpipe"]
+    subprocess.run([*command, "train", "ppo.yaml", "--steps", "32", "--out", "run"], cwd="project", check=True)
+    subprocess.run([*command, "resume", "project/run", "--steps", "64"], check=True)
+    assert json.loads(Path("project/run/summary.json").read_text())["noise_calls"] == 4
+
+
+@pytest.mark.slow
+def test_a_users_recipe_sweeps():
+    rlpipe.sweep(config(PPO, NOISY), seeds=[0, 1], steps=32, out="sweep", jobs=2)
+    assert [json.loads(path.read_text())["noise_calls"] for path in Path("sweep").rglob("summary.json")] == [2, 2]
+
+
+@pytest.mark.slow
+def test_in_a_job_its_middleware_without_a_role_run_once_on_the_learner():
+    run = rlpipe.train(config(PPO, NOISY), steps=64, collectors=1)
+    assert run.summary["noise_calls"] == 4
+    assert any("eval_return" in row for row in run.metrics)
+
+
+@pytest.mark.slow
+def test_a_users_recipe_runs_on_two_ranks(stack):
+    processes = start(stack, config(PPO, NOISY), "run", ranks=2)
+    for process in processes:
+        process.join(120)
+    assert [process.exitcode for process in processes] == [0, 0]
+    assert Run.open("run").summary["noise_calls"] == STEPS // 32
