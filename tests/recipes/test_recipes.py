@@ -79,7 +79,7 @@ def test_a_users_recipe_resumes_exactly_and_cannot_be_swapped():
     rlpipe.train(config(PPO), out="plain")
     rlpipe.train(config(PPO, NOISY), out="whole")
     broken = crashed(config(PPO, NOISY), 96)
-    with pytest.raises(UsageError, match="has recipe tests.loops:noisy"):
+    with pytest.raises(UsageError, match=r"has recipe tests\.loops:noisy"):
         rlpipe.resume(broken, overrides={"recipe": "on_policy"})
     rlpipe.resume(broken)
     assert outcome("broken") == outcome("whole")
@@ -87,7 +87,7 @@ def test_a_users_recipe_resumes_exactly_and_cannot_be_swapped():
 
 
 @pytest.mark.slow
-def test_a_recipe_is_found_again_from_another_folder(monkeypatch):
+def test_a_recipe_is_found_again_from_another_folder():
     Path("project").mkdir()
     Path("project/mine.py").write_text(
         "from tests.loops import noisy\n\ndef loop(cfg, policy): return noisy(cfg, policy)"

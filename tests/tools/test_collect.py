@@ -49,7 +49,8 @@ def test_epsilon_is_the_share_of_random_actions(epsilon, low, high):
 def test_dicts_and_images_come_back_unchanged_with_their_env():
     rlpipe.collect(env=Dashcam, dataset=NAME, episodes=2, overrides={"env.kwargs.length": 2})
     loader = loaded(NAME, env=None)
-    assert (loader.uses.cfg.env.env_id, loader.uses.cfg.env.kwargs) == (
+    env = loader.uses.cfg.env
+    assert (env.env_id, env.kwargs) == (
         "tests.data.test_datasets:Dashcam",
         {"length": 2},
     )
