@@ -1,4 +1,4 @@
-"""MkDocs hooks, which add the README, the API reference, and a page for each linked file outside docs/."""
+"""MkDocs hooks, which add the README, the changelog, the API reference, and a page for each linked file outside docs/."""
 
 import os
 import re
@@ -9,7 +9,11 @@ from mkdocs.structure.files import File
 
 DOCS = Path(__file__).resolve().parent
 ROOT = DOCS.parent
-MOVED = {ROOT / "README.md": "index.md", ROOT / "CONTRIBUTING.md": "contributing.md"}
+MOVED = {
+    ROOT / "README.md": "index.md",
+    ROOT / "CHANGELOG.md": "changelog.md",
+    ROOT / "CONTRIBUTING.md": "contributing.md",
+}
 LINK = re.compile(r"(?<=]\()(?!\w+:|#)([^)#\s]+)")
 
 
