@@ -13,8 +13,6 @@ from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.out_of_memory import note_out_of_memory
 from rlpipe.utils.terminal import StderrHandler, fill_closed_streams, write_stderr
 
-__all__ = ["main"]
-
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rlpipe", description="Reinforcement learning as a list of middleware.")

@@ -1,7 +1,7 @@
 """Experience as columns of arrays: batches, returns and replay."""
 
 from rlpipe.data.batch import Batch, holds_tensors, leaves, to_arrays
-from rlpipe.data.buffer import BufferMiddleware, ReplayBuffer
+from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
 from rlpipe.data.columns import Rollout, count_transitions, like, with_rows
 from rlpipe.data.ding import DequeBuffer
 from rlpipe.data.memory import check_rollout_fits

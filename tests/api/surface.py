@@ -1,109 +1,120 @@
-"""Rewrite surface.txt, the list of what users may rely on: `python tests/api/surface.py`."""
+"""Rewrite surface.txt, the list of what users may rely on: `python tests/api/surface.py`.
+
+It has each exported name, and those members of an exported class that the manual or the examples name in code.
+"""
 
 import argparse
 import importlib
 import inspect
+import re
+from functools import cache
 from pathlib import Path
 from typing import get_origin, get_overloads
 
-import rlpipe
-import rlpipe.policy
 from rlpipe.cli import build_parser
 from rlpipe.config.keys import schema_keys
 from rlpipe.config.loading import presets
 from rlpipe.config.schema import Config
+from rlpipe.envs import EnvManager
+from rlpipe.framework.middleware.base import Bundled
 from rlpipe.framework.router.plan import LaunchOptions
+from rlpipe.model.base import BundledModel
+from rlpipe.policy import Policy
 
+ROOT = Path(__file__).parents[2]
 PIN = Path(__file__).with_name("surface.txt")
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-# Of these classes, only the members named are public; the package's other modules need the rest.
-# Their subclasses add nothing but a constructor.
-ONLY = {
-    "Bundled": "",
-    "BundledModel": "",
-    "EnvDescription": "action_space actions.choices actions.dimensions name observation_space",
-    "EnvManager": "call close get_attr may_mark_rows num_envs reset set_attr step valid",
-    "Policy": "Model Settings acting action_kinds bootstrap build collect_mode device discrete_form eval_mode explore"
-    " explores_with fixed_settings greedy inspect learn learn_mode load_state_dict model names observe on_policy"
-    " output_problem remaining reward_scale sees_state separate_networks settings skips_invalid_rows start_from"
-    " learning state_dict state_size static_graph views",
-    "ReplayBuffer": "count learned load_state_dict push sample size state_dict use view",
-    "Run": "config_path metrics open path summary weights_path",
-    "Task": "add_role ctx emit envs finish has_role labels log match_labels off on once role router.is_active"
-    " router.node_id run run_path seeds serial start use use_wrapper wait_for wrap",
-    "UpdateStep": "__call__ steps",
-}
-# Optional parameters that came after a release. The form without them keeps its line, so that the pin only gains.
-ADDED = {
-    "middleware": {"takes_tensors"},
-    "UpdateStep.__init__": {"decay"},
-    "train": {"env", "eval_env", "middleware", "init_from", "dataset", "updates"},
-    "resume": {"env", "eval_env", "middleware", "init_from", "dataset", "updates"},
-    "load_policy": {"seed"},
-    "EnvAdapter.__init__": {"cfg", "obs_keys"},
-    "OffPolicyLearner.__init__": {"reward_model"},
-    "VectorEnvManager.__init__": {"obs_keys"},
-    "TrainedPolicy.__init__": {"seed"},
-    "TrainedPolicy.act": {"sample", "state"},
+# Their subclasses have many helpers with common names, such as `loss`, but offer users only a constructor.
+BASES = (Bundled, BundledModel, EnvManager, Policy)
+# Private members that share their name with something else in the manual.
+COINCIDENCES = {
+    "AtariEnv": {"settings"},
+    "EnvAdapter": {"description", "episode_info"},
+    "EnvDescription": {"is_inferred", "mask_from_method", "mask_in_info", "masked", "members"},
+    "RndRewardModel": {"networks", "settings"},
+    "Run": {"has_config", "lock"},
+    "Temperature": {"log"},
+    "UpdateStep": {"module"},
 }
 
-FIRST_ALGORITHMS = ("dqn", "ppg", "ppo", "sac", "td3")  # later ones get lines of their own, for the same reason
+
+@cache
+def shown_words():
+    """Each word in the manual's Python blocks and code spans, and in the examples, apart from comments."""
+    code = [path.read_text(encoding="utf-8") for path in ROOT.glob("examples/*.py")]
+    for page in MANUAL:
+        found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```$|`([^`]+)`", page.read_text(encoding="utf-8"))
+        code += [block if language.startswith("py") else span for language, block, span in found]
+    without_comments = re.sub(r'(?s)""".*?"""|# [^\n]*', "", "\n".join(code))
+    return set(re.findall(r"(?<![\w-])\w+", without_comments))
 
 
-def public_modules():
-    root = Path(rlpipe.__file__).parent
-    for path in sorted(root.rglob("*.py")):
-        if "\n__all__ = " in path.read_text(encoding="utf-8"):
-            parts = path.relative_to(root.parent).with_suffix("").parts
-            yield importlib.import_module(".".join(parts).removesuffix(".__init__"))
+@cache
+def exports():
+    """Each exported object, by its dotted name. A module exports its `__all__`, which may come from a stub."""
+    exported = {}
+    for path in sorted(ROOT.glob("rlpipe/**/*.py")):
+        if re.search(r"(?m)^[\w, ]*__all__ = ", path.read_text(encoding="utf-8")):
+            name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+            module = importlib.import_module(name)
+            exported |= {f"{name}.{each}": getattr(module, each) for each in module.__all__}
+    return exported
 
 
-def signature(function, without=()):
+def is_exported(value):
+    return any(value is each for each in exports().values())
+
+
+def signature(function):
     """Each form of it, without annotations, whose text varies with the libraries' versions."""
     forms = []
     for form in map(inspect.signature, get_overloads(function) or [function]):
         public = [each for name, each in form.parameters.items() if name != "self" and not name.startswith("_")]
-        bare = [each.replace(annotation=each.empty) for each in public if each.name not in without]
+        bare = [each.replace(annotation=each.empty) for each in public]
         forms.append(str(form.replace(parameters=bare, return_annotation=form.empty)))
-    return " or ".join(forms)
+    return re.sub(r"<[^>]* at 0x\w+>", "...", " or ".join(forms))  # a default's address varies
 
 
-def signatures(name, function):
-    return dict.fromkeys(name + signature(function, x) for x in (ADDED.get(function.__qualname__, ()), ()))
+def attributes(kind):
+    """The names that rlpipe gives to a class and its instances, inherited ones included."""
+    names = set()
+    for base in kind.__mro__:
+        if base.__module__.startswith("rlpipe.") and "[" not in base.__name__:
+            names |= {*vars(base), *inspect.get_annotations(base)}
+            names |= set(re.findall(r"\bself\.(\w+)(?=[\w., ]*(?::.*)? = )", inspect.getsource(base)))
+    return {name for name in names if name == "__call__" or not name.startswith("_")}
 
 
 def members(kind):
-    declared = {name for base in kind.__mro__ for name in [*vars(base), *inspect.get_annotations(base)]}
-    ours = [each for each in kind.__mro__ if each.__module__.startswith("rlpipe.")]
-    if kind.__name__ in ONLY:
-        names = ONLY[kind.__name__].split()
-    elif any(base.__name__ in ONLY for base in kind.__mro__):
-        names = []
-    else:
-        own = {*vars(kind), *inspect.get_annotations(kind)}
-        names = sorted(name for name in own if name == "__call__" or not name.startswith("_"))
-    for name in names:
-        if name.partition(".")[0] in declared or any(f"self.{name}" in inspect.getsource(each) for each in ours):
-            value = getattr(kind, name, None)
-            is_method = inspect.isfunction(value) or inspect.ismethod(value)
-            yield from signatures(f"    .{name}", value) if is_method else [f"    .{name}"]
+    """The names that are public on a class, less those that are listed under an exported base."""
+    if issubclass(kind, BASES) and kind not in BASES:
+        return []
+    inherited = {name for base in kind.__mro__[1:] if is_exported(base) for name in attributes(base)}
+    shown = attributes(kind) & {*shown_words(), "__call__"}
+    return sorted(shown - inherited - COINCIDENCES.get(kind.__name__, set()))
+
+
+def class_lines(name, kind):
+    constructs = inspect.isfunction(kind.__init__) and kind.__init__.__module__.startswith("rlpipe.")
+    yield name + (signature(kind.__init__) if constructs else "")
+    for member in members(kind):
+        value = getattr(kind, member, None)
+        is_method = inspect.isfunction(value) or inspect.ismethod(value)
+        yield f"    .{member}" + (signature(value) if is_method else "")
 
 
 def python_lines():
-    exported = {f"{each.__name__}.{name}": getattr(each, name) for each in public_modules() for name in each.__all__}
-    for name, value in exported.items():
-        spellings = [each for each in exported if exported[each] is value]
+    for name, value in exports().items():
+        spellings = [each for each, other in exports().items() if other is value]
         first = min(spellings, key=lambda each: (not each.endswith(f".{getattr(value, '__name__', '')}"), len(each)))
         if first != name:
             yield f"{name} = {first}"
-        elif not inspect.isclass(value) or get_origin(value):
-            yield from signatures(name, value) if inspect.isfunction(value) else [name]
+        elif inspect.isclass(value) and not get_origin(value):
+            yield from class_lines(name, value)
         else:
-            constructs = inspect.isfunction(value.__init__) and value.__init__.__module__.startswith("rlpipe.")
-            yield from signatures(name, value.__init__) if constructs else [name]
-            yield from members(value)
-    *released, added = LaunchOptions.model_fields
-    yield from (f"rlpipe.framework.launch takes {', '.join(each)}" for each in (released, [added]))
+            yield name + (signature(value) if inspect.isfunction(value) else "")
+    yield f"rlpipe.framework.launch takes {', '.join(LaunchOptions.model_fields)}"
 
 
 def commands():
@@ -121,17 +132,12 @@ def command_lines():
 
 def config_lines():
     yield from sorted(schema_keys(Config))
-    exported = (getattr(rlpipe.policy, name) for name in rlpipe.policy.__all__)
-    algorithms = sorted(
-        (each for each in exported if "names" in getattr(each, "__dict__", ()) and each.names),
-        key=lambda each: each.names,
-    )
-    first = [each for each in algorithms if each.names[0] in FIRST_ALGORITHMS]
-    for group in (first, [each for each in algorithms if each not in first]):
-        yield f"policy.type is one of {', '.join(name for each in group for name in each.names)}"
-        keys = {each.names[0]: set(schema_keys(each.Settings, "policy.")) for each in group}
-        for key in sorted(set().union(*keys.values())):
-            yield f"{key}: {' '.join(name for name in keys if key in keys[name])}"
+    kinds = [each for each in exports().values() if inspect.isclass(each) and issubclass(each, Policy)]
+    algorithms = sorted((each for each in kinds if vars(each).get("names")), key=lambda each: each.names)
+    yield f"policy.type is one of {', '.join(name for each in algorithms for name in each.names)}"
+    keys = {each.names[0]: set(schema_keys(each.Settings, "policy.")) for each in algorithms}
+    for key in sorted(set().union(*keys.values())):
+        yield f"{key}: {' '.join(name for name in keys if key in keys[name])}"
 
 
 def surface():

@@ -1,17 +1,21 @@
 import ast
-import importlib
 import inspect
 import re
 
 from rlpipe.policy import Policy
 from rlpipe.policy.registry import algorithms
-from tests.api.surface import ONLY, PIN, surface
+from tests.api.surface import PIN, exports, members, shown_words, surface
 from tests.test_manual import PAGES, ROOT, python_of
 
 
 def test_the_public_surface_is_the_pinned_one():
     advice = "a line that is gone or changed may break users; if it is meant, run `python tests/api/surface.py`"
     assert surface().splitlines() == PIN.read_text(encoding="utf-8").splitlines(), advice
+
+
+def test_every_exported_name_is_in_the_manual_or_the_examples():
+    unshown = [name for name in exports() if name.rpartition(".")[2] not in shown_words()]
+    assert unshown == [], "document each where it belongs, or stop exporting it"
 
 
 def test_the_bundled_algorithms_are_direct_subclasses_that_leave_devices_and_ranks_alone():
@@ -23,7 +27,7 @@ def test_the_bundled_algorithms_are_direct_subclasses_that_leave_devices_and_ran
         inherited = {
             name for name in used - vars(kind).keys() if name in vars(Policy) or name in ("compute_backend", "device")
         }
-        assert inherited <= set(ONLY["Policy"].split()) - {"device"}
+        assert inherited <= set(members(Policy)) - {"device"}
 
 
 def test_the_manual_the_examples_and_the_algorithms_import_only_public_names():
@@ -34,14 +38,17 @@ def test_the_manual_the_examples_and_the_algorithms_import_only_public_names():
     # An algorithm is part of rlpipe.policy, and so imports that package's names from the modules that define them.
     for path in ROOT.glob("rlpipe/policy/algorithms/[!_]*.py"):
         programs[path] = re.sub(r"from rlpipe\.(policy|compute)\.\w+ ", "from rlpipe.policy ", programs[path])
-        programs[path] = programs[path].replace("from rlpipe.utils.errors ", "from rlpipe ")
+    for path in paths:
+        if path.is_relative_to(ROOT / "rlpipe"):  # where nothing may import the root package
+            programs[path] = programs[path].replace("from rlpipe.utils.errors ", "from rlpipe ")
+    public = {*exports(), *(name.rpartition(".")[0] for name in exports())}
     private = [
         f"{path.name}:{node.lineno} {node.module}.{alias.name}"
         for path, source in programs.items()
         for node in ast.walk(ast.parse(source))
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "rlpipe"
         for alias in node.names
-        if alias.name not in getattr(importlib.import_module(node.module), "__all__", ())
+        if f"{node.module}.{alias.name}" not in public
     ]
     assert private == []
 
