@@ -1,4 +1,4 @@
-"""MkDocs hooks, which add the README, the changelog, the API reference, and a page for each linked file outside docs/."""
+"""MkDocs hooks, which add the pages at the root, the API reference, and a page for each linked file outside docs/."""
 
 import os
 import re
