@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.data.batch import Batch, to_arrays
-from rlpipe.data.buffer import BufferMiddleware, ReplayBuffer
 from rlpipe.data.buffer.episodes import EpisodeIndex
 from rlpipe.data.buffer.priority import PriorityReplay
+from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
 from rlpipe.data.columns import Rows, put, take
 from rlpipe.envs.factory import has_only_vector_form, make_env, with_callable
 from rlpipe.envs.goals import ACHIEVED, DESIRED, OF_THE_OLD_GOAL, GoalTask, Infos

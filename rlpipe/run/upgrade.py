@@ -41,7 +41,9 @@ def upgrade_config(config: Tree, version: int) -> None:
 def upgrade_copied_config(config: Tree) -> None:
     """Convert a config from outside a run folder, if 0.2 wrote it: a copy of a run's, or `rlpipe config`'s output."""
     if has(config, "env.compat_0_1"):
+        recipe = take(config, "recipe")  # which the user may have added since
         _config_from_format_1(config)
+        config["recipe"] = recipe
 
 
 def upgrade_origin(origin: Tree, run: Run) -> None:
@@ -98,7 +100,9 @@ def _is_converted(config: Tree) -> bool:
 
 
 def _config_from_format_1(config: Tree) -> None:
-    _replace(config, {"recipe": None})
+    if config.get("recipe") is not None:  # a section of the user's own, under a name that is now ours
+        config["own_recipe"] = config["recipe"]
+    config["recipe"] = None
     if take(config, "env.compat_0_1"):
         _keep_envs_of_0_1(config)
         take(config, "policy.load_path")  # which was ignored, and now means `init_from`

@@ -271,3 +271,15 @@ def test_leaving_out_a_key_that_is_unset_by_default_turns_it_off():
     assert first.summary["status"] == "solved"
     run = rlpipe.train(config, steps=64, out="run", resume=True)
     assert (run.summary["status"], read_config(run)["env"]["kwargs"]) == ("finished", {})
+
+
+def test_a_users_own_recipe_section_is_kept_under_another_name():
+    run = copied("0.2/ppo")
+    edit(run, "seed: 0\n", "seed: 0\nrecipe: {flour: 2}\n")
+    assert rlpipe.resume(run, steps=160).summary["env_step"] == 160
+    assert (read_config(run)["recipe"], read_config(run)["own_recipe"]) == (None, {"flour": 2})
+
+
+def test_a_copy_of_an_older_config_may_be_given_a_recipe():
+    Path("copy.yaml").write_text(copied("0.2/ppo").config_path.read_text() + "recipe: mine:loop\n")
+    assert load_config("copy.yaml")["recipe"] == "mine:loop"

@@ -1,7 +1,7 @@
 """Advantage estimation."""
 
 from rlpipe.config.schema import Config
-from rlpipe.data.buffer import ReplayBuffer
+from rlpipe.data.buffer.replay import ReplayBuffer
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled
 from rlpipe.framework.middleware.replay import as_buffer

@@ -8,8 +8,8 @@ import numpy as np
 
 from rlpipe.config.schema import Config
 from rlpipe.data.batch import Batch
-from rlpipe.data.buffer import ReplayBuffer
 from rlpipe.data.buffer.priority import PriorityReplay
+from rlpipe.data.buffer.replay import ReplayBuffer
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled, Seeded
 from rlpipe.framework.middleware.sampling import sampling_rules
