@@ -97,10 +97,11 @@ class TaskCore:
                 stack.callback(stage.call_hook, Hooks.close)
 
     def _adopt(self, middleware: Middleware) -> list[Stage]:
-        if isinstance(middleware, Pipeline) and middleware.task is self:
-            return middleware.stages
-        if isinstance(middleware, Stage) and middleware in self.stages:
-            return [middleware]
+        if isinstance(middleware, Pipeline | Stage):
+            stages = middleware.stages if isinstance(middleware, Pipeline) else [middleware]
+            if not all(stage in self.stages for stage in stages):
+                raise UsageError("These middleware were composed by another task; use current_task().serial(...)")
+            return stages
         stage = Stage(middleware)
         for wrapper in self._wrappers:
             stage.call = wrapper(stage.call)

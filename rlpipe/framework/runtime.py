@@ -7,6 +7,7 @@ import fnmatch
 import logging
 import math
 import os
+import threading
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -286,6 +287,11 @@ task = Task()
 """The default task."""
 
 _current: ContextVar[Task] = ContextVar("task", default=task)
+
+
+def idle_task() -> Task:
+    """Return the default task if it is free, so that a user's recipe may use `task`. Otherwise make one."""
+    return task if threading.current_thread() is threading.main_thread() and not task._open else Task()
 
 
 def current_task() -> Task:

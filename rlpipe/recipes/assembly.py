@@ -5,6 +5,7 @@ from typing import Any
 
 from rlpipe.config.schema import Config
 from rlpipe.framework import middleware as mw
+from rlpipe.framework.core import Pipeline
 from rlpipe.framework.hooks import Middleware, Role
 from rlpipe.framework.overlap import overlapped
 from rlpipe.framework.runtime import current_task
@@ -37,11 +38,6 @@ def find_recipe(cfg: Config, kind: type[Policy[Any]]) -> Recipe:
         recipe = _BUNDLED.get(recipe) or import_name(recipe, "recipe")
     if not callable(recipe):
         raise UsageError(f"recipe is {cfg.recipe or kind.recipe}, which is not a function of a config and a policy")
-    if recipe is offline and kind.Settings.collects:
-        raise UsageError(
-            f"{algorithm_name(kind)} counts env steps, so the offline recipe would never end; "
-            "use an offline algorithm, or derive its Settings from rlpipe.policy.OfflineSettings"
-        )
     return recipe
 
 
@@ -57,11 +53,21 @@ def pipeline(
     steps = recipe(cfg, policy)
     if not isinstance(steps, list | tuple):
         raise UsageError(f"The recipe {as_name(recipe)} must return a list of middleware, not {steps!r:.80}")
+    steps = [part for each in steps for part in (each.stages if isinstance(each, Pipeline) else [each])]
     place = _before_learning([Stage(each) for each in steps])
     steps = [*steps[:place], *middleware, *steps[place:]]
+    if policy.settings.collects and not any(_may_collect(Stage(each)) for each in steps):
+        raise UsageError(
+            f"{algorithm_name(type(policy))} counts env steps, but no middleware of the recipe takes any, so the run "
+            "would never end; add recipes.collection(cfg, policy), or use an offline algorithm"
+        )
     if exchanges:
         return [mw.ContextExchanger(), mw.ModelExchanger(policy.model), *_for_this_node(steps)]
     return overlapped(steps) if cfg.async_mode else steps
+
+
+def _may_collect(stage: Stage) -> bool:
+    return stage.role is Role.COLLECTOR or stage.writes is None or "env_step" in stage.writes
 
 
 def _before_learning(stages: list[Stage]) -> int:
@@ -73,10 +79,11 @@ def _before_learning(stages: list[Stage]) -> int:
 
 def _for_this_node(steps: list[Middleware]) -> list[Middleware]:
     """Middleware without a role run on the learner only."""
-    roles = [Stage(each).role for each in steps]
-    if Role.COLLECTOR not in roles:
-        raise UsageError(
-            "No middleware of this recipe has the collector role; give one that role, or remove --collectors"
-        )
+    stages = [Stage(each) for each in steps]
+    if not any(stage.role is Role.COLLECTOR for stage in stages):
+        raise UsageError("No middleware of the recipe has the collector role; give one that, or remove --collectors")
+    for stage in stages[: _before_learning(stages)]:
+        if stage.role is None:
+            raise UsageError(f"{stage.name} comes before the collector, so in a job it needs a role; give it one")
     learns = current_task().has_role(Role.LEARNER)
-    return [each for each, role in zip(steps, roles, strict=True) if role or learns]
+    return [each for each, stage in zip(steps, stages, strict=True) if stage.role or learns]

@@ -144,6 +144,8 @@ def _weights_from_format_1(weights: Tree, header: Tree) -> None:
 
 def _snapshot_from_format_1(state: Tree) -> None:
     state["run"].setdefault("task", None)  # only rank 0 has one
+    solved_at = state["run"].pop("solved_at")
+    state["run"] |= {"solved": solved_at is not None, "stop_value": solved_at}
     for by_name in (state["parts"], state["stage_seconds"]):
         if "waiting for the collector" in by_name:
             by_name["Overlap"] = by_name.pop("waiting for the collector")

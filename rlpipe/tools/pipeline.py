@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rlpipe.config.schema import Config
-from rlpipe.framework.runtime import Task
+from rlpipe.framework.runtime import idle_task
 from rlpipe.framework.stage import Stage
 from rlpipe.recipes.assembly import pipeline
 
 
 def describe_pipeline(cfg: Config) -> list[dict[str, Any]]:
     """Each middleware's `name`, `role` and the first line of its docstring, with any `inner` ones."""
-    with Task().start() as task:
+    with idle_task().start() as task:
         return [_describe(stage) for stage in task.serial(*pipeline(cfg)).stages]
 
 

@@ -23,7 +23,7 @@ from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework.hooks import Middleware, Role
 from rlpipe.framework.job import launch
 from rlpipe.framework.router.plan import LaunchOptions
-from rlpipe.framework.runtime import Task
+from rlpipe.framework.runtime import idle_task
 from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.framework.session.fine_tuning import architecture, weights_file
 from rlpipe.policy.base import Policy
@@ -224,7 +224,7 @@ def _run_node(
     roles: Mapping[int, Role],
 ) -> Path:
     """Run the pipeline in this process: all of it, or the part for this node's entry in `roles`."""
-    with log_to_stderr(), Task().start() as task:
+    with log_to_stderr(), idle_task().start() as task:
         task.session.store.train_call = call
         task.session.store.resume = AUTO if resumes else None
         if roles:
@@ -236,6 +236,10 @@ def _run_node(
         for middleware in pipeline(cfg, policy, bool(roles), own):
             task.use(middleware)
         task.run()
+        if (folder := task.output_dir()) and not Run(folder).checkpoint_dir.exists():
+            log.warning(
+                "The recipe saved no weights, so the run cannot be evaluated; add CkptSaver, and resume"
+            )
     return task.run_path or Path()
 
 
@@ -246,7 +250,8 @@ def _plan_job(cfg: Config, collectors: int, options: dict[str, Any]) -> tuple[di
         options = {"topology": "alone", "node_ids": 1000 * (1 + secrets.randbelow(10**6)), **options}
     else:
         pace = cfg.policy.eval.evaluator
-        if pace.eval_freq or pace.eval_every_steps:
+        own_recipe = cfg.recipe or algorithm(cfg.policy.type).recipe  # whose evaluator may have its own schedule
+        if pace.eval_freq or pace.eval_every_steps or own_recipe:
             roles.insert(0, Role.EVALUATOR)
         roles.insert(0, Role.LEARNER)
     options = {"topology": "star", **options, "parallel_workers": len(roles)}

@@ -11,6 +11,7 @@ import rlpipe
 from rlpipe import UsageError, recipes
 from rlpipe.cli import main
 from rlpipe.config.dump import as_yaml
+from rlpipe.framework import SkipRest, task
 from rlpipe.run import Run
 from tests.framework.resuming import PPO, STEPS, config, crashed, outcome, start
 from tests.kit import build, settings
@@ -60,7 +61,9 @@ def test_a_callers_middleware_go_between_collecting_and_learning():
         ("ppo", "tests.loops:np", "not a function"),
         ("ppo", "tests.loops:forgets_to_return", "must return a list of middleware, not None"),
         ("ppo", "off_policy", "has no policy.other.replay_buffer"),
-        ("dqn", "offline", "would never end"),
+        ("dqn", "offline", "needs a dataset"),
+        ("ppo", "tests.loops:without_collector", "would never end"),
+        ("ppo", "tests.loops:two_evaluators", "both write ctx.eval_output"),
         ("dqn", "on_policy", "learns from replay"),
     ],
 )
@@ -70,9 +73,39 @@ def test_a_recipe_that_cannot_work_is_refused_before_a_folder_is_made(algo, reci
     assert not Path("run").exists()
 
 
-def test_a_job_refuses_a_recipe_that_does_not_collect():
-    with pytest.raises(UsageError, match="collector role"):
-        recipes.pipeline(*build("ppo", {"recipe": "tests.loops:without_collector"}), exchanges=True)
+def test_a_job_refuses_a_middleware_without_a_role_before_the_collector():
+    def steps(cfg, policy):
+        return [lambda ctx: None, *recipes.on_policy(cfg, policy)]
+
+    with pytest.raises(UsageError, match="in a job it needs a role"):
+        recipes.pipeline(*build("ppo", {"recipe": steps}), exchanges=True)
+
+
+def test_a_recipe_may_use_the_default_task():
+    def composed(cfg, policy):
+        return [task.serial(*recipes.on_policy(cfg, policy)), lambda ctx: setattr(task, "finish", True)]
+
+    run = rlpipe.train(settings("ppo", {"recipe": composed}), steps=80)
+    assert (run.summary["env_step"], "multistep_trainer" in run.summary["stage_seconds"]) == (8, True)
+    with task.start(), pytest.raises(UsageError, match="composed by another task"):
+        rlpipe.train(settings("ppo", {"recipe": composed}), steps=80)
+
+
+def test_a_loop_that_neither_collects_nor_learns_fails(monkeypatch):
+    def skip(ctx):
+        raise SkipRest
+
+    monkeypatch.setattr("rlpipe.framework.session.session._MOST_IDLE", 50)
+    with pytest.raises(rlpipe.RunError, match="50 iterations in a row made no env step"):
+        rlpipe.train(settings("ppo", {"recipe": lambda *parts: [skip, *recipes.on_policy(*parts)]}), steps=80)
+
+
+def test_a_run_that_a_middleware_has_solved_stays_solved():
+    def solve(ctx):
+        task.finish = task.solved = ctx.env_step == 16
+
+    run = rlpipe.train(settings("ppo"), steps=80, middleware=[solve])
+    assert rlpipe.resume(run, middleware=[solve]).summary.items() >= {"status": "solved", "env_step": 16}.items()
 
 
 def test_a_users_recipe_resumes_exactly_and_cannot_be_swapped():
@@ -119,3 +152,5 @@ def test_a_users_recipe_runs_on_two_ranks(stack):
         process.join(120)
     assert [process.exitcode for process in processes] == [0, 0]
     assert Run.open("run").summary["noise_calls"] == STEPS // 32
+    first, second = (Path(f"heard_{rank}.json").read_text() for rank in range(2))
+    assert first == second != "[]", "every rank hears of each evaluation"

@@ -83,8 +83,8 @@ class Checkpoints:
             set_aside([self._path(name) for name in names], self._folder.parent, why)
 
     def remove(self, names: Iterable[str]) -> None:
-        """Delete files."""
-        for name in names:
+        """Delete those of the files that are there."""
+        for name in set(names) & set(self.names()):
             self._path(name).unlink()
 
     def _path(self, name: str) -> Path:

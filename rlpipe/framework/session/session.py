@@ -17,14 +17,17 @@ from rlpipe.framework.session.episodes import EpisodeSums
 from rlpipe.framework.session.setup import Setup
 from rlpipe.framework.session.state import named_stages
 from rlpipe.framework.session.store import Store
+from rlpipe.utils.clock import ENV_STEPS, UPDATES
 from rlpipe.utils.command import launched_processes
-from rlpipe.utils.distributed import get_rank, in_group, on_any_rank, totals
+from rlpipe.utils.distributed import from_rank_zero, get_rank, in_group, on_any_rank, totals
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.machine import usable_cores
 from rlpipe.utils.signals import Stopped, StopRequest
 from rlpipe.utils.torchrun import watching_ranks
 
 log = logging.getLogger(__name__)
+
+_MOST_IDLE = 100_000  # iterations
 
 
 class Session:
@@ -39,6 +42,7 @@ class Session:
         """Whether the run is to end here because of a signal to any rank."""
         self._started: set[int] = set()
         self._opened = False
+        self._counters, self._idle = (0, 0), 0
         self._progress: Progress | None = None
 
     @contextmanager
@@ -48,6 +52,7 @@ class Session:
         with ExitStack() as stack:
             self._prepare_process(stack)
             check_pipeline()
+            self.setup.check_evaluators()
             self._start_middleware()
             self._open(stack)
             began_at = task.ctx.total_step
@@ -71,20 +76,23 @@ class Session:
     def after_iteration(self, ctx: Context) -> None:
         """Sync the stop flags and episode statistics across ranks in one all-reduce, and record the iteration."""
         task, archive, snapshots = self._task, self.store.archive, self.store.snapshots
-        learns = isinstance(ctx, OnlineRLContext) and task.has_role(Role.LEARNER)
-        if isinstance(ctx, OnlineRLContext) and ctx.eval_output and learns:
-            task.call_hook(Hooks.on_evaluation, ctx.eval_output)
         due = bool(archive and snapshots and snapshots.due)
-        episodes = self._episode_sums.of(getattr(ctx, "finished_episodes", ()))
-        finish, solved, stopping, any_due, *episodes = totals(
-            task.finish, task.solved, self.stop.signal, due, *episodes
-        )
-        task.finish, task.solved, self.stopping = bool(finish), bool(solved), bool(stopping)
+        result = getattr(ctx, "eval_output", None) if get_rank() == 0 and task.has_role(Role.LEARNER) else None
+        flags = bool(task.finish), bool(task.solved), self.stop.signal, due, result is not None
+        sums = totals(*flags, *self._episode_sums.of(getattr(ctx, "finished_episodes", ())))
+        task.finish, task.solved, self.stopping, any_due, evaluated = map(bool, sums[: len(flags)])
+        episodes = sums[len(flags) :]
+        if evaluated:  # every rank hears of it, or a hook that changes a setting would part them
+            result = from_rank_zero(result)
+            assert result is not None
+            task.call_hook(Hooks.on_evaluation, result)
+            task.finish, task.solved = map(bool, totals(bool(task.finish), bool(task.solved)))
         logged, task.logged = task.logged, []
         if isinstance(ctx, OnlineRLContext) and archive and self._progress:
             archive.recorder.record(ctx, self._episode_sums.named(episodes), logged, self.store.wall_seconds)
             self._progress.update(self.setup.clock.now(ctx), archive.recorder.latest)
         self._spend_budget()
+        self._check_progress(ctx)
         if any_due and not (task.finish or self.stopping):
             self.store.take_snapshot(self.setup)
 
@@ -144,7 +152,7 @@ class Session:
         task, clock = self._task, self.setup.clock
         self._spend_budget()
         task.call_hook(Hooks.on_resume, task.ctx)
-        task.finish = on_any_rank(task.finish or task.solved)
+        task.finish = on_any_rank(bool(task.finish or task.solved))
         self.store.rewind()
         if self.store.archive:
             log.info("Resuming at %s %d", clock.unit, clock.now(task.ctx))
@@ -158,6 +166,17 @@ class Session:
         self._tell_policies(remaining)
         if remaining == 0 and self._task.has_role(Role.LEARNER):
             self._task.finish = True
+
+    def _check_progress(self, ctx: Context) -> None:
+        """End a run that has a budget, but neither collects nor learns."""
+        counters = ENV_STEPS.now(ctx), UPDATES.now(ctx)
+        self._idle = self._idle + 1 if counters == self._counters else 0
+        self._counters = counters
+        if self._idle == _MOST_IDLE and self.setup.clock.budget and self._task.has_role(Role.LEARNER):
+            raise RunError(
+                f"{_MOST_IDLE:,} iterations in a row made no env step and no update, so the run would never end. "
+                "Does a middleware skip the collector, while learning waits for policy.random_collect_size?"
+            )
 
     def _tell_policies(self, remaining: float) -> None:
         """Schedules follow what was left when an iteration began, so the last updates still move the weights."""

@@ -94,6 +94,15 @@ class Setup:
         answers = [due for stage in evaluators if (due := stage.call_hook(Hooks.next_evaluation))]
         return [("train_iter", 0)] if evaluators and not answers else answers
 
+    def check_evaluators(self) -> None:
+        """Refuse two evaluators whose results would replace each other, and compete for `best`."""
+        names = [stage.name for stage in self._stages if "eval_output" in (stage.writes or ())]
+        if len(names) > 1:
+            raise UsageError(
+                f"{names[0]} and {names[1]} both write ctx.eval_output, but a run has one evaluation curve; "
+                "remove one, or have it record its score with task.log"
+            )
+
 
 def uses_of(stage: Stage) -> Uses:
     if stage.uses is None:

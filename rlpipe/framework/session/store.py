@@ -85,7 +85,8 @@ class Store:
             archive.replace_lost_folder()
         return self.snapshots.take(
             {
-                "solved_at": setup.cfg.env.stop_value if self._task.solved else None,
+                "solved": bool(self._task.solved),
+                "stop_value": setup.cfg.env.stop_value,
                 "ends": ends,
                 "recorder": archive and archive.recorder.state_dict(),
                 "task": archive and archive.task,
@@ -100,8 +101,7 @@ class Store:
         same_task = from_rank_zero(self.archive is not None and saved["task"] == self.archive.task)
         if self._recorded and not same_task:
             self._recorded["best"] = None
-        solved_at = saved["solved_at"]
-        self._task.solved = same_task and solved_at is not None and solved_at == setup.cfg.env.stop_value
+        self._task.solved = saved["solved"] and same_task and saved["stop_value"] == setup.cfg.env.stop_value
         return True
 
 

@@ -19,7 +19,7 @@ from rlpipe.config.compile import compile_config
 from rlpipe.config.keys import schema_keys
 from rlpipe.config.loading import load_config
 from rlpipe.config.schema import budget_of, schema_for
-from rlpipe.framework.runtime import Task
+from rlpipe.framework.runtime import idle_task
 from rlpipe.framework.session.trackers import tracker_classes
 from rlpipe.policy.registry import algorithm
 from rlpipe.recipes.assembly import pipeline
@@ -107,7 +107,7 @@ def check_point(config: Any, point: Mapping[str, Any]) -> None:
         if budget_of(cfg) is None or (cfg.max_env_step and clock.key != "max_env_step"):
             raise UsageError(f"Each run needs a budget of {clock.unit}s, and no other; give {clock.flag}")
         tracker_classes(cfg.trackers)
-        with torch.random.fork_rng(devices=[]), Task().start() as task:
+        with torch.random.fork_rng(devices=[]), idle_task().start() as task:
             task.serial(*pipeline(cfg))
     except UsageError as error:
         where = ", ".join(f"{key}={value}" for key, value in point.items())
