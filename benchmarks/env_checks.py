@@ -13,7 +13,7 @@ import numpy as np
 import rlpipe
 from rlpipe.envs import EnvDescription, EnvManager
 from rlpipe.envs.factory import make_manager
-from rlpipe.envs.managers.player import Player
+from rlpipe.envs.managers.runner import EnvRunner
 
 ENVS, STEPS, ROUNDS = 8, 50, 400
 
@@ -22,7 +22,7 @@ def microseconds_per_step(envs: EnvManager, checked: bool) -> float:
     actions = np.random.default_rng(0).integers(2, size=(STEPS, ENVS))
     with ExitStack() as stack:
         if not checked:
-            stack.enter_context(patch.object(Player, "_is_plain", lambda *_: True))
+            stack.enter_context(patch.object(EnvRunner, "_is_plain", lambda *_: True))
             stack.enter_context(patch.object(EnvDescription, "check_values", lambda *_: None))
         envs.reset(range(ENVS))
         began = time.process_time()

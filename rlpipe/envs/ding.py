@@ -8,7 +8,7 @@ import gymnasium
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.legacy import LegacyEnv, is_legacy
 from rlpipe.envs.managers.base import EnvManager
-from rlpipe.envs.managers.player import EnvFactory
+from rlpipe.envs.managers.runner import EnvFactory
 from rlpipe.envs.managers.serial import SerialEnvManager
 from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.utils.errors import UsageError

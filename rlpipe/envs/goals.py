@@ -13,7 +13,7 @@ from rlpipe.envs.spaces.records import Array, Space, is_composite
 from rlpipe.utils.errors import UsageError
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-OF_THE_OLD_GOAL = ("is_success", "success")
+SUCCESS_KEYS = ("is_success", "success")
 """Keys of `info` that are stale once a goal is relabelled, so the env's methods do not get them."""
 
 Infos = list[dict[str, float]]
@@ -79,7 +79,7 @@ class GoalTask:
         except Exception as error:
             advice = f"it gets {arguments}, on a copy of the env that was never reset and may be closed"
             if isinstance(error, KeyError):
-                is_stale = error.args and error.args[0] in OF_THE_OLD_GOAL
+                is_stale = error.args and error.args[0] in SUCCESS_KEYS
                 advice = "compute that from the two goals" if is_stale else "add keys of info to env.info_keys"
             raise UsageError(f"For hindsight replay, {self.name}'s {method} raised {error!r}; {advice}") from error
 

@@ -57,4 +57,4 @@ def check_info_keys(envs: EnvManager) -> None:
 
 
 def _keys_of_info(envs: EnvManager) -> set[str]:
-    return {key for keys in envs.ask_players("keys_of_info") or () for key in keys}
+    return {key for keys in envs.ask_runners("keys_of_info") or () for key in keys}

@@ -14,7 +14,7 @@ from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
 from rlpipe.data.columns import Rows, put, take
 from rlpipe.envs.factory import has_only_vector_form, make_env, with_callable
-from rlpipe.envs.goals import ACHIEVED, DESIRED, OF_THE_OLD_GOAL, GoalTask, Infos
+from rlpipe.envs.goals import ACHIEVED, DESIRED, SUCCESS_KEYS, GoalTask, Infos
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.settings import HINDSIGHT_ALONE, HindsightSettings
 from rlpipe.utils.errors import UsageError
@@ -120,5 +120,5 @@ def _arguments(batch: Batch, places: Rows) -> tuple[NDArray[Any], NDArray[Any], 
     """What the env's methods take for these rows of a batch."""
     achieved, desired = (to_arrays(take(batch.next_obs[key], places)) for key in (ACHIEVED, DESIRED))
     info = batch.get("info", {})
-    columns = {key: to_arrays(take(x, places)).tolist() for key, x in info.items() if key not in OF_THE_OLD_GOAL}
+    columns = {key: to_arrays(take(x, places)).tolist() for key, x in info.items() if key not in SUCCESS_KEYS}
     return achieved, desired, [{key: values[row] for key, values in columns.items()} for row in range(len(places))]

@@ -16,7 +16,7 @@ from rlpipe.data.datasets.minari import check_vacant, write_dataset
 from rlpipe.envs.atari import is_atari
 from rlpipe.envs.factory import in_this_process, make_env
 from rlpipe.envs.managers.base import SEED_BITS
-from rlpipe.envs.managers.player import Player
+from rlpipe.envs.managers.runner import EnvRunner
 from rlpipe.envs.options import options_of
 from rlpipe.envs.recorded.origin import OF_THE_TASK
 from rlpipe.envs.settings import EnvSettings
@@ -69,11 +69,11 @@ def collect(
             settings = env_settings(run, trained, env, overrides or {})
         settings = in_this_process(settings).model_copy(update={"is_train": False})
         seed_global_generators(seed)
-        with closing(Player(partial(make_env, settings), options_of(settings))) as player:
-            recorder = _Recorder(player, settings, trained, epsilon, sample, seed, stop)
+        with closing(EnvRunner(partial(make_env, settings), options_of(settings))) as runner:
+            recorder = _Recorder(runner, settings, trained, epsilon, sample, seed, stop)
             spaces = recorder.env.observation_space, recorder.env.action_space
             task = as_data({"env": settings.model_dump(include=set(OF_THE_TASK))})["env"]
-            spec = None if is_atari(settings) or settings.obs_keys else player.env.spec  # it would not make this env
+            spec = None if is_atari(settings) or settings.obs_keys else runner.env.spec  # it would not make this env
             about = "random play" if trained is None else f"{type(trained.policy).__name__} with epsilon {epsilon}"
             folder = write_dataset(dataset, recorder.play(episodes), spaces, task, spec, f"rlpipe recorded {about}.")
         log.info("Recorded %d episodes, with %d steps and mean return %.1f", episodes, *recorder.totals)
@@ -83,7 +83,7 @@ def collect(
 class _Recorder:
     def __init__(
         self,
-        player: Player,
+        runner: EnvRunner,
         settings: EnvSettings,
         trained: TrainedPolicy | None,
         epsilon: float,
@@ -91,14 +91,14 @@ class _Recorder:
         seed: int,
         stop: StopRequest,
     ) -> None:
-        self._player, self._settings, self._trained, self._sample = player, settings, trained, sample
+        self._runner, self._settings, self._trained, self._sample = runner, settings, trained, sample
         self._epsilon, self._stop = 1.0 if trained is None else epsilon, stop
         self._seeds, actions = seed_sequence(seed, "collect a dataset").spawn(2)
         self._rng = np.random.default_rng(actions)
-        self.env = player.probe()
+        self.env = runner.probe()
         if self.env.multi_agent:
             raise UsageError(f"{self.env.name} has several agents, and a Minari dataset holds one; choose another env")
-        player.adopt(self.env)
+        runner.adopt(self.env)
         if trained:
             trained.env.adapt(self.env, "The policy")
         self.totals = 0, 0.0
@@ -114,17 +114,17 @@ class _Recorder:
                 progress.update(number, {"episode_return": total / number})
 
     def _episode(self, seed: int) -> dict[str, Any]:
-        env, player = self.env, self._player
+        env, runner = self.env, self._runner
         memory = self._trained.policy.eval_mode.first_memory(1) if self._trained else {}
         rows, actions, rewards = [], [], list[float]()
         terminated = truncated = False
         try:
-            rows.append(self._as_row(player.reset(seed), False))
+            rows.append(self._as_row(runner.reset(seed), False))
             while not (terminated or truncated):
                 self._stop.abandon_wait()
                 action, memory = self._choose(Batch(env.inputs(env.encode(rows[-1])) | memory))
                 actions.append(env.actions.decode(action))
-                obs, reward, terminated, truncated, _ = player.step(actions[-1][0].copy())
+                obs, reward, terminated, truncated, _ = runner.step(actions[-1][0].copy())
                 rows.append(self._as_row(obs, terminated))
                 rewards.append(reward)
                 if not (terminated or truncated) and len(rewards) == self._settings.max_evaluator_steps:

@@ -14,7 +14,7 @@ from rlpipe.config import compile_config, load_config
 from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.envs import AtariEnv, EnvOptions
 from rlpipe.envs.factory import make_env, make_manager
-from rlpipe.envs.managers.player import Player
+from rlpipe.envs.managers.runner import EnvRunner
 from tests.envs.helpers import assert_same_trajectory, trajectory
 
 PONG, BREAKOUT, INVADERS = (f"{game}NoFrameskip-v4" for game in ("Pong", "Breakout", "SpaceInvaders"))
@@ -66,13 +66,13 @@ def test_training_clips_rewards_and_ends_at_each_life_but_reports_the_whole_true
 
 
 def test_only_a_reset_after_the_last_life_is_real_and_no_stack_crosses_a_life():
-    player, between_lives = Player(lambda: AtariEnv({"env_id": BREAKOUT, "is_train": True}), EnvOptions()), []
-    player.reset(0)
+    runner, between_lives = EnvRunner(lambda: AtariEnv({"env_id": BREAKOUT, "is_train": True}), EnvOptions()), []
+    runner.reset(0)
     while len(between_lives) < 6:
-        final, *_, over = player.step(1)
+        final, *_, over = runner.step(1)
         if over:
-            between_lives.append(player.between_lives)
-            first = player.reset()
+            between_lives.append(runner.between_lives)
+            first = runner.reset()
             assert (first == (final[-1] if between_lives[-1] else first[-1])).all()
     assert between_lives == [True, True, True, True, False, True]
 

@@ -13,7 +13,7 @@ from rlpipe.envs.attributes import ChangeLog, Request
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.infos import Tally
 from rlpipe.envs.managers.access import EnvAccess
-from rlpipe.envs.managers.player import MAX_HISTORY
+from rlpipe.envs.managers.runner import MAX_HISTORY
 from rlpipe.envs.managers.step import Step
 from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.spaces.checks import Misfit
@@ -130,7 +130,7 @@ class EnvManager(EnvAccess):
 
     def state_dict(self) -> dict[str, Any]:
         """Each env's actions in its episode, and the attribute changes. Simulators cannot be saved, only replayed."""
-        histories = self.ask_players("history") if self._has_reset else None
+        histories = self.ask_runners("history") if self._has_reset else None
         if histories:
             size = self.description.action_type.itemsize
             longest = max((len(each["actions"]) // size for each in histories if each), default=0)
@@ -164,8 +164,8 @@ class EnvManager(EnvAccess):
             self._options, self._has_reset = options, False
             vars(self).pop("description", None)
 
-    def ask_players(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any] | None:
-        """Call a method of each env's `Player`, with one tuple of arguments for each. None if there are no players."""
+    def ask_runners(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any] | None:
+        """Call a method of each env's `EnvRunner`, with one tuple of arguments for each. None if there are no runners."""
         return None
 
     @abstractmethod
@@ -184,17 +184,17 @@ class EnvManager(EnvAccess):
         """Like `step`, with the envs' own actions and observations, and a row for each env."""
 
     def _running_episode(self, index: int) -> Episode:
-        episodes: Any = self.ask_players("episode")
+        episodes: Any = self.ask_runners("episode")
         return Episode(*episodes[index])
 
     def _serve(self, request: Request) -> list[Any]:
         """Send a request to the envs that it names, and return their answers."""
-        answers: Any = self.ask_players("serve", [(index, request) for index in range(self.num_envs)])
+        answers: Any = self.ask_runners("serve", [(index, request) for index in range(self.num_envs)])
         return [answers[index] for index in request.indices or range(self.num_envs)]
 
     def _make_changes(self) -> None:
         """Apply to each env the attribute changes that it has missed."""
-        self.ask_players("catch_up", [(index, self.changes.requests) for index in range(self.num_envs)])
+        self.ask_runners("catch_up", [(index, self.changes.requests) for index in range(self.num_envs)])
 
     def _check_name(self, request: Request) -> None:
         """Refuse a request for an attribute or a method that an env lacks."""
@@ -217,7 +217,7 @@ class EnvManager(EnvAccess):
         if None in histories:
             return f"an episode had gone on for more than {MAX_HISTORY:,} steps"
         self.reset(range(self.num_envs))
-        reached = self.ask_players("replay", [(history, index, changes) for index, history in enumerate(histories)])
+        reached = self.ask_runners("replay", [(history, index, changes) for index, history in enumerate(histories)])
         if reached is None or any(raw is None for raw in reached) or not self._are_same(reached, obs):
             return f"{self.description.name} does not repeat itself given its np_random and the same actions"
         return None

@@ -11,7 +11,7 @@ from rlpipe.envs.attributes import Request
 from rlpipe.envs.guards import exit_error, no_exit, time_limit
 from rlpipe.envs.infos import read_infos
 from rlpipe.envs.managers.autoreset import Autoreset, Outcome
-from rlpipe.envs.managers.player import EnvFactory, Player
+from rlpipe.envs.managers.runner import EnvFactory, EnvRunner
 from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
@@ -43,8 +43,8 @@ class Group(Autoreset):
     ) -> None:
         self._factories, self._options, self._first = factories, options, first
         self._description, self._timeout = description, timeout
-        self._players: list[Player] = []
-        self._made: set[int] = set()  # the ids of the players' unwrapped envs
+        self._runners: list[EnvRunner] = []
+        self._made: set[int] = set()  # the ids of the runners' unwrapped envs
         self._steps = 0  # since `reset`, for error messages
         self._row_type: np.dtype[Any] | None = None  # known once the envs have been reset
 
@@ -52,7 +52,7 @@ class Group(Autoreset):
         if self._description is None:
             self._make(1)
             self._description = self._call(0, "probe")
-            self._players[0].adopt(self._description)
+            self._runners[0].adopt(self._description)
         return self._description
 
     def reset(self, seeds: Sequence[int], changes: Sequence[Request]) -> Array:
@@ -66,35 +66,35 @@ class Group(Autoreset):
         return obs
 
     def ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Call a method of every `Player`, each with its own arguments."""
+        """Call a method of every `EnvRunner`, each with its own arguments."""
         self.describe()
         self._make(len(self._factories))
-        return [self._call(index, method, *arguments[index]) for index in range(len(self._players))]
+        return [self._call(index, method, *arguments[index]) for index in range(len(self._runners))]
 
     def close(self) -> None:
         self._made.clear()
         self._row_type = None
         with ExitStack() as stack:
-            while self._players:
-                stack.callback(self._players.pop().close)
+            while self._runners:
+                stack.callback(self._runners.pop().close)
 
     def _advance(self, actions: Array) -> Outcome:
         if self._row_type is None:
             raise UsageError("The envs have not started; call reset before step")
-        players, count = self._players, len(self._players)
+        runners, count = self._runners, len(self._runners)
         obs = np.empty(count, self._row_type)
         reward, terminated, truncated = np.empty(count, np.float32), np.zeros(count, bool), np.zeros(count, bool)
         episodes, any_over, index, info = {}, False, 0, {}
         self._steps += 1
         try:
-            for index, player in enumerate(players):
-                obs[index], reward[index], terminates, truncates, over = player.step(actions[index])
+            for index, runner in enumerate(runners):
+                obs[index], reward[index], terminates, truncates, over = runner.step(actions[index])
                 if over:
                     terminated[index], truncated[index], any_over = terminates, truncates, True
-                    if not player.between_lives:
-                        episodes[self._first + index] = player.episode()
+                    if not runner.between_lives:
+                        episodes[self._first + index] = runner.episode()
             if any_over or self._options.info_keys:
-                info = read_infos([player.info for player in players], self._options.info_keys, any_over)
+                info = read_infos([runner.info for runner in runners], self._options.info_keys, any_over)
         except (Exception, SystemExit) as error:
             self._fail(index, error)
         ended = terminated | truncated if any_over else self._none_over
@@ -104,37 +104,37 @@ class Group(Autoreset):
         obs = obs.copy()
         for index in over.nonzero()[0].tolist():
             try:
-                obs[index] = self._players[index].reset()
+                obs[index] = self._runners[index].reset()
             except (Exception, SystemExit) as error:
                 self._fail(index, error)
         return obs
 
-    def _new_player(self, factory: EnvFactory, index: int) -> Player:
-        return Player(factory, self._options)
+    def _new_runner(self, factory: EnvFactory, index: int) -> EnvRunner:
+        return EnvRunner(factory, self._options)
 
     def _make(self, count: int) -> None:
-        for index in range(len(self._players), count):
+        for index in range(len(self._runners), count):
             who = f"While being made, env {self._first + index}"
             with time_limit(who, self._timeout), no_exit(who):
                 try:
-                    player = self._new_player(self._factories[index], self._first + index)
+                    runner = self._new_runner(self._factories[index], self._first + index)
                 except UsageError:
                     raise
                 except Exception as error:
                     raise RunError(f"Env {self._first + index} could not be made: {error!r}") from error
-            if player.identity in self._made:
+            if runner.identity in self._made:
                 raise UsageError(
                     "A function that makes envs returned the same env twice; each call must make a new one"
                 )
-            self._made.add(player.identity)
+            self._made.add(runner.identity)
             if self._description is not None:
-                player.adopt(self._description)
-            self._players.append(player)
+                runner.adopt(self._description)
+            self._runners.append(runner)
 
     def _call(self, index: int, method: str, *arguments: Any) -> Any:
         with time_limit(self._name(index), self._timeout):
             try:
-                return getattr(self._players[index], method)(*arguments)
+                return getattr(self._runners[index], method)(*arguments)
             except UsageError as error:
                 raise UsageError(f"Env {self._first + index} cannot be used: {error}") from None
             except Misfit as misfit:
@@ -156,4 +156,4 @@ class Group(Autoreset):
         return RunError(f"{self._name(index)} raised {error!r}")
 
     def _name(self, index: int) -> str:
-        return f"Env {self._first + index} of {self._players[index].description.name}"
+        return f"Env {self._first + index} of {self._runners[index].description.name}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.group import Group, check_factories
-from rlpipe.envs.managers.player import EnvFactory
+from rlpipe.envs.managers.runner import EnvFactory
 from rlpipe.envs.managers.step import Step
 from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.settings import ManagerSettings
@@ -32,7 +32,7 @@ class SerialEnvManager(EnvManager):
         super().__init__(len(env_fn), options)
         self._group: Group | None = None
 
-    def ask_players(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
+    def ask_runners(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
         return self._opened().ask(method, arguments or [()] * self.num_envs)
 
     def close(self) -> None:

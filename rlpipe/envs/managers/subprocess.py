@@ -14,8 +14,8 @@ import numpy as np
 
 from rlpipe.envs.managers.base import SEED_BITS, EnvManager
 from rlpipe.envs.managers.group import check_factories
-from rlpipe.envs.managers.player import EnvFactory
 from rlpipe.envs.managers.process import WorkerProcess, end_all
+from rlpipe.envs.managers.runner import EnvFactory
 from rlpipe.envs.managers.step import EnvsRestarted, Step, join_steps
 from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.settings import ManagerSettings
@@ -61,7 +61,7 @@ class SubprocessEnvManager(EnvManager):
         self._restarts = 0
         weakref.finalize(self, _end, self._workers, _GRACE)
 
-    def ask_players(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
+    def ask_runners(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
         given = arguments or [()] * self.num_envs
         with self._closing_on_failure():
             self._start(self._shares, self.description)

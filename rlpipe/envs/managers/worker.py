@@ -18,14 +18,14 @@ from typing import Any
 import gymnasium
 
 from rlpipe.envs.managers.channel import Channel
-from rlpipe.envs.managers.player import EnvFactory, Player
+from rlpipe.envs.managers.runner import EnvFactory, EnvRunner
 from rlpipe.envs.managers.seeded import SeededGroup
 from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.utils.errors import RunError, UsageError
 
 
-class _TrackedPlayer(Player):
+class _TrackedRunner(EnvRunner):
     """Records its index before each call to the env, so that the manager can name the env that crashed or hung."""
 
     def __init__(self, channel: Channel, factory: EnvFactory, options: EnvOptions, index: int) -> None:
@@ -69,8 +69,8 @@ class _WorkerGroup(SeededGroup):
         super().__init__([partial(_make_env, factory, specs) for factory in factories], options, first, description)
         self._channel = channel
 
-    def _new_player(self, factory: EnvFactory, index: int) -> Player:
-        return _TrackedPlayer(self._channel, factory, self._options, index)
+    def _new_runner(self, factory: EnvFactory, index: int) -> EnvRunner:
+        return _TrackedRunner(self._channel, factory, self._options, index)
 
 
 def _serve(channel: Channel) -> None:

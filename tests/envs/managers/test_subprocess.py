@@ -133,9 +133,9 @@ def test_restarts_run_out():
 @pytest.mark.parametrize("manager", [SerialEnvManager, SubprocessEnvManager])
 def test_every_player_can_be_asked(manager):
     with closing(manager([lambda: gymnasium.make("CartPole-v1")] * 3, {"workers": 2})) as envs:
-        answers = envs.ask_players("reset", [(5,), (6,), (7,)])
+        answers = envs.ask_runners("reset", [(5,), (6,), (7,)])
         assert np.array_equal(answers, envs.reset([5, 6, 7]))
-        assert envs.ask_players("episode") == [(0, 0, {})] * 3
+        assert envs.ask_runners("episode") == [(0, 0, {})] * 3
 
 
 def test_workers_start_beside_an_open_socket_and_outlive_the_thread_that_started_them():

@@ -34,7 +34,7 @@ class Score:
     """Whether the last episode ended at a lost life, so that the next unseeded `reset` continues the game."""
 
 
-class Player:
+class EnvRunner:
     """Steps and resets one env, and records the current episode's actions so that a resume can replay them."""
 
     def __init__(self, factory: EnvFactory, options: EnvOptions) -> None:
