@@ -20,7 +20,8 @@ from rlpipe.data import Batch
 from rlpipe.framework import Task
 from rlpipe.model import VAC, Categorical
 from rlpipe.policy import DQNPolicy, EpsilonGreedy, Policy, PPOPolicy, UpdateStep
-from rlpipe.policy.registry import algorithm, algorithms
+from rlpipe.policy.base import ALGORITHMS
+from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import pipeline
 from rlpipe.run import Run
 from tests.framework.resuming import outcome
@@ -137,7 +138,7 @@ def test_a_subclass_is_loaded_as_itself_if_it_acts_differently(kind, loaded, cap
 def test_a_copy_of_a_bundled_file_makes_the_same_checks_and_the_same_weights(monkeypatch):
     shutil.copy(inspect.getfile(PPOPolicy), "my_ppo.py")
     monkeypatch.syspath_prepend(".")
-    monkeypatch.setitem(algorithms(), "ppo", PPOPolicy)  # the copy takes this name, until the test ends
+    monkeypatch.setitem(ALGORITHMS, "ppo", PPOPolicy)  # the copy takes this name, until the test ends
     hold, readings = guard._Readings.hold, []
     monkeypatch.setattr(guard._Readings, "hold", lambda self: readings.append(len(self.values)) or hold(self))
 

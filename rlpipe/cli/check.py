@@ -2,7 +2,7 @@
 
 import argparse
 
-from rlpipe.cli.options import add_set_argument
+from rlpipe.cli.options import add_set_argument, assignments_from
 from rlpipe.utils.errors import RunError
 from rlpipe.utils.terminal import printable
 
@@ -14,10 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlpipe.config.loading import parse_assignment
     from rlpipe.tools.check import check_env
 
-    report = check_env(args.env, seconds=args.seconds, overrides=dict(map(parse_assignment, args.set)))
+    report = check_env(args.env, seconds=args.seconds, overrides=assignments_from(args))
     print(printable(str(report)))
     if report.errors:
         raise RunError(f"{args.env} cannot be trained on as it is")

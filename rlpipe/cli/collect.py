@@ -2,7 +2,7 @@
 
 import argparse
 
-from rlpipe.cli.options import add_set_argument, whole_number
+from rlpipe.cli.options import add_checkpoint_argument, add_set_argument, assignments_from, whole_number
 from rlpipe.utils.terminal import print_path
 
 
@@ -13,16 +13,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--episodes", type=whole_number(1), default=100, metavar="N", help="episodes to record (default: 100)")
     add("--epsilon", type=float, default=0.0, metavar="P", help="the probability of a random action (default: 0)")
     add("--sample", action="store_true", help="sample actions as in training (default: greedy actions)")
-    add("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
+    add_checkpoint_argument(parser)
     add("--env", metavar="ID", help="a Gymnasium id or module:Class with the run's spaces (default: the run's env)")
     add("--seed", type=whole_number(0), default=0, metavar="N", help="random seed of the episodes (default: 0)")
     add_set_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlpipe.config.loading import parse_assignment
     from rlpipe.tools.collect import collect
 
     names = "dataset", "episodes", "epsilon", "sample", "checkpoint", "env", "seed"
     options = {name: getattr(args, name) for name in names}
-    print_path(collect(args.run, overrides=dict(map(parse_assignment, args.set)), **options))
+    print_path(collect(args.run, overrides=assignments_from(args), **options))

@@ -2,12 +2,13 @@
 
 import argparse
 
-from rlpipe.cli.options import add_weights_arguments
+from rlpipe.cli.options import add_checkpoint_argument
 from rlpipe.utils.terminal import print_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_weights_arguments(parser)
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    add_checkpoint_argument(parser)
     parser.add_argument("file", metavar="FILE.onnx", help="the file to write")
 
 

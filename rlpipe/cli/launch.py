@@ -5,9 +5,6 @@ from typing import Any
 
 from rlpipe.cli.options import whole_number
 
-_OPTIONS = "parallel_workers topology protocol labels node_ids ports address attach_to peer_timeout max_restarts"
-_OPTIONS += " encrypt"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -66,7 +63,11 @@ def add_network_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def launch_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(args).items() if name in _OPTIONS.split() and value is not None}
+    """The launch options that were given on the command line."""
+    from rlpipe.framework.router.plan import LaunchOptions
+
+    given = {name: getattr(args, name, None) for name in LaunchOptions.model_fields}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def run(args: argparse.Namespace) -> None:

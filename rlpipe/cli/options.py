@@ -58,17 +58,26 @@ def add_set_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_weights_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder")
+def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
+
+
+def add_metric_argument(parser: argparse.ArgumentParser) -> None:
+    text = "the metric whose last value is a run's score (default: eval_return)"
+    parser.add_argument("--metric", default="eval_return", metavar="NAME", help=text)
+
+
+def assignments_from(args: argparse.Namespace) -> dict[str, Any]:
+    """The keys and values of `--set`."""
+    from rlpipe.config.loading import parse_assignment
+
+    return dict(map(parse_assignment, args.set))
 
 
 def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that the arguments of `add_config_arguments` change."""
-    from rlpipe.config.loading import parse_assignment
-
     flags = {"policy.type": args.algo, "env.env_id": args.env, "policy.dataset": args.dataset}
-    return {key: value for key, value in flags.items() if value} | dict(map(parse_assignment, args.set))
+    return {key: value for key, value in flags.items() if value} | assignments_from(args)
 
 
 def config_from(args: argparse.Namespace) -> Any:

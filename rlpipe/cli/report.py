@@ -2,6 +2,7 @@
 
 import argparse
 
+from rlpipe.cli.options import add_metric_argument
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.terminal import print_path
 
@@ -17,12 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an .html, .md, .tex, .svg or .csv file; may be repeated (default: report.html, in a single RUN or here)",
     )
     add("--csv", metavar="FILE", help="also write the scores to this .csv file, one row for each group of seeds")
-    add(
-        "--metric",
-        default="eval_return",
-        metavar="NAME",
-        help="the metric whose last value is a run's score (default: eval_return)",
-    )
+    add_metric_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -30,5 +26,6 @@ def run(args: argparse.Namespace) -> None:
 
     if args.csv and not args.csv.lower().endswith(".csv"):
         raise UsageError(f"--csv is {args.csv}, but it should end in .csv")
-    for path in report(args.runs, out=[*args.out, *filter(None, [args.csv])], metric=args.metric):
+    out = [*args.out, args.csv] if args.csv else args.out
+    for path in report(args.runs, out=out, metric=args.metric):
         print_path(path)

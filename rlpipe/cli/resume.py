@@ -2,7 +2,13 @@
 
 import argparse
 
-from rlpipe.cli.options import add_dataset_argument, add_set_argument, add_updates_argument, whole_number
+from rlpipe.cli.options import (
+    add_dataset_argument,
+    add_set_argument,
+    add_updates_argument,
+    assignments_from,
+    whole_number,
+)
 from rlpipe.cli.train import print_outcome
 
 
@@ -17,8 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlpipe.config.loading import parse_assignment
     from rlpipe.tools.train import resume
 
-    options = {name: getattr(args, name) for name in ("steps", "updates", "dataset")}
-    print_outcome(resume(args.run, overrides=dict(map(parse_assignment, args.set)), **options))
+    overrides = assignments_from(args)
+    print_outcome(resume(args.run, steps=args.steps, updates=args.updates, dataset=args.dataset, overrides=overrides))

@@ -4,7 +4,14 @@ import argparse
 import re
 from typing import Any
 
-from rlpipe.cli.options import add_config_arguments, add_updates_argument, config_from, overrides_from, whole_number
+from rlpipe.cli.options import (
+    add_config_arguments,
+    add_metric_argument,
+    add_updates_argument,
+    config_from,
+    overrides_from,
+    whole_number,
+)
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.terminal import print_path, printable
 
@@ -36,12 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a config key and its search range: log:LOW:HIGH, uniform:LOW:HIGH, int:LOW:HIGH or A,B; may be repeated",
     )
     add("--trials", type=whole_number(1), metavar="N", help="the number of runs in a search (default: 30)")
-    add(
-        "--metric",
-        default="eval_return",
-        metavar="NAME",
-        help="the metric whose last value is a run's score (default: eval_return)",
-    )
+    add_metric_argument(parser)
     add("--steps", type=whole_number(1), metavar="N", help="env steps to train each run for")
     add_updates_argument(parser)
     add(
@@ -78,7 +80,8 @@ def _values(flag: str, assignments: list[str]) -> dict[str, Any]:
         if not key or not values or key in found:
             raise UsageError(f"{flag} takes each KEY once, as in policy.learn.batch_size=32,64, not {text!r}")
         is_range = flag == "--search" and ":" in values and "," not in values
-        values = values.replace("(", "[").replace(")", "]") if values.startswith("(") else values  # as --set does
+        if values.startswith("("):  # a tuple is read as a list, as with --set
+            values = values.replace("(", "[").replace(")", "]")
         found[key] = values if is_range else parse_assignment(f"{key}=[{values}]")[1]
     return found
 
@@ -88,7 +91,8 @@ def _seeds(text: str) -> list[int]:
     for part in text.split(","):
         if not (ends := re.fullmatch(r" *([0-9]{1,18})(?:-([0-9]{1,18}))? *", part)):
             raise argparse.ArgumentTypeError(f"{text!r} is not a list of seeds such as 0-4 or 1,5,9")
-        if not 0 < len(span := range(int(ends[1]), int(ends[2] or ends[1]) + 1)) <= _MOST_SEEDS:
+        span = range(int(ends[1]), int(ends[2] or ends[1]) + 1)
+        if not 0 < len(span) <= _MOST_SEEDS:
             raise argparse.ArgumentTypeError(
                 f"{part} has {len(span):,} seeds; give FIRST-LAST, with 1 to {_MOST_SEEDS:,}"
             )

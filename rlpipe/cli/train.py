@@ -61,8 +61,9 @@ def print_outcome(result: Any) -> None:
 
     summary = result.summary
     best, clock = summary["best_eval_return"], clock_of([summary])
-    print(
-        f"{summary['status'].capitalize()} after {summary[clock.counter]:,} {clock.unit}s "
-        f"in {summary['wall_seconds']:.1f} s" + ("" if best is None else f"; best evaluation return {best:.1f}")
-    )
+    text = f"{summary['status'].capitalize()} after {summary[clock.counter]:,} {clock.unit}s"
+    text += f" in {summary['wall_seconds']:.1f} s"
+    if best is not None:
+        text += f"; best evaluation return {best:.1f}"
+    print(text)
     print_path(result.path)

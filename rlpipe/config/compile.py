@@ -95,7 +95,7 @@ def _resolve(config: dict[str, Any]) -> Config:
 
     model = cfg.policy.model
     if "action_space" in type(model).model_fields and model["action_space"] is None:
-        model["action_space"] = cfg.policy.get("action_space")  # where DI-engine has it too
+        model["action_space"] = cfg.policy.get("action_space")  # DI-engine's configs set it there
     if recorded:
         _fit_to_env(cfg, kind, recorded)
     elif cfg.env.env_id is not None:
@@ -107,7 +107,8 @@ def _resolve(config: dict[str, Any]) -> Config:
 def _parse(config: dict[str, Any], policy_type: object) -> tuple[Config | None, Findings]:
     """Validate a copy of `config` with that `policy.type`. If the findings have errors, there is no `Config`."""
     config = plain_copy(config)
-    kind = algorithm(name := as_name(policy_type))
+    name = as_name(policy_type)
+    kind = algorithm(name)
     config["policy"]["type"] = name.strip() if ":" in name else kind.names[0]
     findings = review_keys(config, schema_for(kind.Settings))
     try:

@@ -57,7 +57,7 @@ def _was_recorded_in(dataset: Dataset, env_id: str) -> bool:
 
 
 def _has_usable_env(dataset: Dataset, given: Mapping[str, Any]) -> bool:
-    """Whether the recorded env works, with the user's settings or without. A fault in those is reported later."""
+    """Whether the recorded env works, with the user's settings or without. Bad settings are reported later."""
     for changes in (given, {}):
         try:
             with trial_env(_merged(recorded_env(dataset), changes)):

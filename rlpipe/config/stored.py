@@ -56,7 +56,7 @@ def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str])
     if not stored or (kind := _same_algorithm(config, stored)) is None:
         return
     schema = schema_for(kind.Settings)
-    _keep_over_dialect(config, stored)
+    _apply_ding_defaults(config, stored)
     _repeat_upgrade(config, read_file(run.config_path), stored)
     config[RAN_WITH] = [path for path, _, _ in unknown_keys(last_config(run), schema)]
     for key, default in _defaults(schema):
@@ -77,8 +77,8 @@ def _same_algorithm(config: Mapping[str, Any], stored: Mapping[str, Any]) -> typ
     return None
 
 
-def _keep_over_dialect(config: dict[str, Any], stored: Mapping[str, Any]) -> None:
-    """Follow DI-engine's implicit behaviour in `config` only as far as the run did."""
+def _apply_ding_defaults(config: dict[str, Any], stored: Mapping[str, Any]) -> None:
+    """Apply DI-engine's implicit defaults to `config`, except where the stored run has other values."""
     stated = flattened(config)
     has_new_reward_model = as_data(config.get("reward_model")) != stored.get("reward_model")
     follow_meanings(config)

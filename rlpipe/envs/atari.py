@@ -58,7 +58,8 @@ class AtariEnv(gymnasium.Env[Array, Any]):
 
     def __init__(self, cfg: Mapping[str, Any] | EnvSettings) -> None:
         self.settings = settings = EnvSettings.parse(cfg, "env")
-        self._cv2, self._console = require("cv2", "atari"), _make_console(settings)
+        self._cv2 = require("cv2", "atari")
+        self._console = _make_console(settings)
         self._ale, self.spec = self._console.ale, self._console.spec
         full = self.spec is not None and self.spec.kwargs.get("full_action_space")
         self._actions = self._ale.getLegalActionSet() if full else self._ale.getMinimalActionSet()
@@ -100,7 +101,8 @@ class AtariEnv(gymnasium.Env[Array, Any]):
         truncated = ale.game_truncated() or game.length == self._max_steps
         if self.settings.is_train:
             game.goes_on = lost_life and not (terminated or truncated)
-            reward, terminated = (reward > 0) - (reward < 0), terminated or lost_life
+            reward = max(-1, min(1, reward))  # scores are whole numbers, so this is the sign
+            terminated = terminated or lost_life
         return self._stack, float(reward), terminated, truncated, {"lives": lives}
 
     def render(self) -> Any:
@@ -117,13 +119,15 @@ class AtariEnv(gymnasium.Env[Array, Any]):
             if self._start is None:
                 self._console.load_game()  # only this seeds the sticky actions
         self._restart()
-        for _ in range(self.np_random.integers(1, self.settings.noop_max + 1) if self.settings.noop_max else 0):
+        noops = self.np_random.integers(1, self.settings.noop_max + 1) if self.settings.noop_max else 0
+        for _ in range(noops):
             ale.act(self._actions[0])
             ale.getScreenGrayscale(self._last)
             if ale.game_over():
                 self._restart()
         self._before_last.fill(0)
-        self.game.total, self.game.length = float(0 if self._fire is None else self._hold(self._fire)), 0
+        self.game.total = 0.0 if self._fire is None else float(self._hold(self._fire))
+        self.game.length = 0
         self._lives = ale.lives()
         self._push_frame()
 
@@ -138,12 +142,12 @@ class AtariEnv(gymnasium.Env[Array, Any]):
     def _hold(self, action: Any) -> int:
         """Repeat `action` for `FRAME_SKIP` frames, or until the game is over, and return the summed reward."""
         ale, points = self._ale, 0
-        for screen in (*[None] * (FRAME_SKIP - 2), self._before_last, self._last):
+        for frame in range(1, FRAME_SKIP + 1):
             points += ale.act(action)
             if ale.game_over():
                 break
-            if screen is not None:
-                ale.getScreenGrayscale(screen)
+            if frame >= FRAME_SKIP - 1:  # only the last two frames are max-pooled
+                ale.getScreenGrayscale(self._last if frame == FRAME_SKIP else self._before_last)
         return points
 
     def _push_frame(self) -> None:

@@ -44,25 +44,27 @@ def mask_owner(env: Any) -> Any:
 
 @dataclass
 class Request:
-    """One `get_attr`, `set_attr` or `call`. `has` asks for an attribute, or with any `args` for a method."""
+    """One `get_attr`, `set_attr` or `call`. `has` asks whether an attribute exists, and `has_method` a method."""
 
-    kind: Literal["has", "get", "set", "call"]
+    kind: Literal["has", "has_method", "get", "set", "call"]
     name: str
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     indices: list[int] | None = None
     number: int = 0
-    """Its place in the log, from 1. An env makes each change once."""
+    """Its number in the `ChangeLog`, from 1, by which an env applies each change only once."""
     step: int = 0
-    """The manager's steps before it. -1 is before the envs were reset."""
+    """The number of steps that the manager had taken, or -1 if it came before the last reset."""
     after_reset: bool = False
     """Whether the envs had been reset by then. A new env is reset first too, since that may define what it needs."""
     is_data: bool = False
     """Whether its arguments can be copied, saved and sent to another node."""
 
     def __post_init__(self) -> None:
-        with suppress(UsageError):
-            self.is_data = self.is_data or bool(arrays.split([self.args, self.kwargs], []))
+        if not self.is_data:
+            with suppress(UsageError):
+                arrays.split([self.args, self.kwargs], [])
+                self.is_data = True
 
     def is_for(self, index: int) -> bool:
         return self.indices is None or index in self.indices
@@ -73,7 +75,9 @@ class Request:
     def apply(self, env: Any) -> Any:
         owner = owner_of(env, self.name)
         if self.kind == "has":
-            return owner is not None and (not self.args or callable(getattr(owner, self.name)))
+            return owner is not None
+        if self.kind == "has_method":
+            return owner is not None and callable(getattr(owner, self.name))
         if self.kind == "set":  # after a resume, the env may define it only later, in `reset`
             return setattr(env.unwrapped if owner is None else owner, self.name, *self.args)
         value = getattr(owner, self.name)
@@ -92,14 +96,14 @@ class ChangeLog:
         self._reported: set[str] = set()
 
     def add(self, request: Request, step: int) -> Request:
-        """Number a change and keep it."""
+        """Give a change its number, and log it."""
         self.count += 1
         request = replace(request, number=self.count, step=step)
         self.requests.append(request.copy())  # the caller may go on to change its value
         return request
 
     def since(self, number: int) -> list[Request]:
-        """The changes after that one, less those that can be neither saved nor sent to another node."""
+        """The changes with a higher number, except those that can be neither saved nor sent to another node."""
         if number >= self.count:
             return []
         return list(self._savable([each for each in self.requests if each.number > number]))

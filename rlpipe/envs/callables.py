@@ -24,13 +24,13 @@ _made: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class FactoryId(str):
-    """What `env.env_id` becomes when it is given a callable: text for `config.yaml`, that still holds the callable."""
+    """An `env.env_id` that was given as a callable: its name, for `config.yaml`, with the callable as `factory`."""
 
     factory: Factory
 
 
 def as_env_id(value: Any) -> Any:
-    """Name a callable as `module:Name` if that finds it again, and else in angle brackets."""
+    """Convert a callable to a `FactoryId`: `module:Name` if it can be imported, and otherwise `<Name>`."""
     if hasattr(value, "step") and not isinstance(value, type):
         kind = type(getattr(value, "unwrapped", value)).__name__
         raise ValueError(f"each env must be a new one: give its class or a function, such as lambda: {kind}(...)")
@@ -53,8 +53,8 @@ def is_importable(env_id: str | None) -> bool:
     return not (env_id or "").startswith(("<", "__main__:"))
 
 
-def with_factory(env_id: str, key: str = "env") -> str:
-    """The id with its callable, if it names one. `module:Id` stays as it is where the module registers that id."""
+def with_factory(env_id: str) -> str:
+    """Return a `FactoryId` if the id names a callable. `module:Id` is unchanged if the module registers that id."""
     module, _, name = env_id.rpartition(":")
     if isinstance(env_id, FactoryId) or not (module or env_id.startswith("<")):
         return env_id
@@ -68,14 +68,14 @@ def with_factory(env_id: str, key: str = "env") -> str:
         return env_id
     if defined is not None:
         found = FactoryId(env_id)
-        found.factory = import_name(env_id.removesuffix("()"), f"The {key}")
+        found.factory = import_name(env_id.removesuffix("()"), "The env")
         if hasattr(found.factory, "step") and not isinstance(found.factory, type):
             raise UsageError(f"{env_id} is one env, but each must be a new one; name its class or a function")
         return found
     if not is_importable(env_id):
         raise UsageError(
-            f"The {key} {env_id} was defined in a script or a notebook, so it cannot be found from here. "
-            f"In Python, pass it again as {key}=; to rlpipe eval, name it as --env module:Class"
+            f"The env {env_id} was defined in a script or a notebook, so it cannot be found from here. "
+            "In Python, pass it again as env=; to rlpipe eval, name it as --env module:Class"
         )
     return env_id
 
@@ -93,7 +93,7 @@ def _comes_from(spec: EnvSpec, module: str, defined: object) -> bool:
 
 
 def takes(factory: Factory, name: str) -> bool:
-    """Whether it has a parameter of that name."""
+    """Whether `factory` has a parameter of that name."""
     with suppress(TypeError, ValueError):
         return name in inspect.signature(factory).parameters
     return False

@@ -182,16 +182,16 @@ def _make_vector(settings: EnvSettings, count: int) -> Vector:
             spec = gymnasium.spec(env_id.rpartition(":")[2])  # `make_vec` would overwrite a spec that EnvPool needs
             entry: Any = spec.vector_entry_point
             limit = {} if spec.max_episode_steps is None else {"max_episode_steps": spec.max_episode_steps}
-            env: Any = (entry if callable(entry) else load_env_creator(entry))(
-                num_envs=count, **limit | spec.kwargs | settings.kwargs
-            )
+            create = entry if callable(entry) else load_env_creator(entry)
+            env: Any = create(num_envs=count, **(limit | spec.kwargs | settings.kwargs))
             if isinstance(env, VectorEnv) and env.unwrapped.spec is None:
                 env.unwrapped.spec = spec
             return cast(Vector, env)
 
 
 def _for_vector(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
-    if is_multi_agent(env := call_factory(env_id, kwargs)):
+    env = call_factory(env_id, kwargs)
+    if is_multi_agent(env):
         raise UsageError(f"{env_id} has several agents; set env.manager.type to base or subprocess")
     return env
 
@@ -214,13 +214,14 @@ def _making(settings: EnvSettings) -> Iterator[str]:
         for package, extra in _EXTRAS.items():
             if isinstance(error, gymnasium.error.DependencyNotInstalled) and package in str(error):
                 raise missing_extra(package, extra) from None
-        may_be_atari = PLAIN_ID.fullmatch(settings.env_id) and "ale_py" not in sys.modules
-        raise UsageError(
+        message = (
             f"Cannot make the env {settings.env_id!r}: {error}\n"
             "Give an id that Gymnasium has registered; or for a module in this folder, module:Id for an id that it "
             "registers, or module:Class."
-            + (" An Atari id needs the atari extra: pip install '.[atari]'" if may_be_atari else "")
-        ) from None
+        )
+        if PLAIN_ID.fullmatch(settings.env_id) and "ale_py" not in sys.modules:
+            message += " An Atari id needs the atari extra: pip install '.[atari]'"
+        raise UsageError(message) from None
     except TypeError as error:
         if not settings.kwargs:
             raise

@@ -42,7 +42,7 @@ class GoalTask:
                 f"With policy.her, an {ACHIEVED} stands in for a {DESIRED}, but {self.name} has them in "
                 f"{space[ACHIEVED]} and {space[DESIRED]}; make each one array, in the same space"
             )
-        self._codec = observation_codec(space[ACHIEVED], getattr(description, "channel_axis", "auto"))
+        self._decode = observation_codec(space[ACHIEVED], getattr(description, "channel_axis", "auto")).decode
         self._reward: Any = getattr(owner, "compute_reward", None)
         self._terminated = getattr(owner_of(env, "compute_terminated"), "compute_terminated", None)
         if self._reward is None:
@@ -53,7 +53,7 @@ class GoalTask:
 
     def rewards(self, achieved: Array, desired: Array, infos: Infos) -> Array:
         with self._explaining("compute_reward", "a batch of goals and a list of dicts"):
-            reward = np.asarray(self._reward(*map(self._codec.decode, (achieved, desired)), infos), np.float32)
+            reward = np.asarray(self._reward(self._decode(achieved), self._decode(desired), infos), np.float32)
         if reward.shape != (len(achieved),):
             raise UsageError(
                 f"{self.name}'s compute_reward got {len(achieved)} goals at once, and returned shape {reward.shape}; "
@@ -66,7 +66,7 @@ class GoalTask:
         with self._explaining("compute_terminated", "one row at a time"):
             try:
                 if self._terminated:
-                    ends = map(self._terminated, *map(self._codec.decode, (achieved, desired)), infos)
+                    ends = map(self._terminated, self._decode(achieved), self._decode(desired), infos)
                     return np.array(list(ends), bool).reshape(len(achieved))
             except NotImplementedError:  # as in the base class of Gymnasium-Robotics
                 self._terminated = None
@@ -85,7 +85,7 @@ class GoalTask:
 
 
 def _forms(space: Space) -> list[object]:
-    """What decides how each goal is stored, which the bounds of a Box do not. Empty if either goal is missing."""
+    """The spaces of both goals, with a Box reduced to its shape and kind of dtype. Empty if either is missing."""
     if not isinstance(space, spaces.Dict) or not {ACHIEVED, DESIRED} <= set(space):
         return []
     goals = space[ACHIEVED], space[DESIRED]

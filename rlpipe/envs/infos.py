@@ -1,6 +1,7 @@
 """Numbers from an env's `info`: read at each step, and reduced over each episode."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -27,10 +28,8 @@ def read_infos(infos: Sequence[Mapping[str, Any]], keys: Iterable[str], any_ende
     """Read `keys` from the infos of single envs, as one array per key."""
     columns = {key: np.array([_number(key, info.get(key)) for info in infos]) for key in keys}
     if any_ended and SUCCESS not in columns and any(SUCCESS in info for info in filter(None, infos)):
-        try:
+        with suppress(UsageError):  # it is not in `info_keys`, so it need not be a number
             columns |= read_infos(infos, [SUCCESS], False)
-        except UsageError:  # nobody asked for it, so it may mean something else
-            return columns
     return columns
 
 
@@ -50,14 +49,13 @@ def read_batched(
             raise _not_a_number(key, source[key], "one number for each env") from None
         return where(like(source[f"_{key}"]) != 0, values, blank) if f"_{key}" in source else values
 
-    columns, keys = {}, list(keys)
-    has_success = SUCCESS in info or (final is not None and SUCCESS in final)
-    for key in [*keys, SUCCESS] if has_success and SUCCESS not in keys else keys:
-        try:
-            columns[key] = column(info, key) if final is None else where(over, column(final, key), column(info, key))
-        except UsageError:
-            if key in keys:  # nobody asked for is_success, so it may mean something else
-                raise
+    def read(key: str) -> Any:
+        return column(info, key) if final is None else where(over, column(final, key), column(info, key))
+
+    columns = {key: read(key) for key in keys}
+    if SUCCESS not in columns and (SUCCESS in info or SUCCESS in (final or ())):
+        with suppress(UsageError):  # it is not in `info_keys`, so it need not be a number
+            columns[SUCCESS] = read(SUCCESS)
     return columns
 
 
@@ -113,7 +111,7 @@ def _number(key: str, value: Any) -> float:
     if value is None:
         return np.nan
     try:
-        return float((value if hasattr(value, "item") else np.asarray(value)).item() + 0)
+        return float((value if hasattr(value, "item") else np.asarray(value)).item() + 0)  # adding 0 refuses text
     except (TypeError, ValueError, RuntimeError):
         raise _not_a_number(key, value, "one number") from None
 

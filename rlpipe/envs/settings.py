@@ -38,7 +38,7 @@ class ManagerSettings(Settings):
 
     @property
     def timeout_in_process(self) -> float | None:
-        """`reset_timeout`, if the user has changed it: the limit takes over SIGALRM, which is not ours by default."""
+        """The timeout for envs in this process. It needs SIGALRM, so it applies only if the user has changed it."""
         return None if self.reset_timeout == _RESET_TIMEOUT else self.reset_timeout
 
     @property
@@ -52,29 +52,29 @@ class ManagerSettings(Settings):
 
 
 class EnvSettings(Settings):
-    env_id: Annotated[EnvId, Rule.FIXED, Rule.TASK] = None
+    env_id: Annotated[EnvId, Rule.FIXED, Rule.TASK, Rule.RECORDED] = None
     """The env: a Gymnasium id, `module:Id` to import it first, `module:Name` of a factory, or `pettingzoo:MODULE`."""
-    kwargs: Annotated[dict[str, Any], Rule.TASK] = Field(default_factory=dict)
+    kwargs: Annotated[dict[str, Any], Rule.TASK, Rule.RECORDED] = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make`, or for the class or function."""
     eval_env_id: Annotated[EnvId, Rule.TASK, Rule.TRAINING_ONLY] = None
     """A separate env for evaluation, with the same spaces and named like `env_id`. `kwargs` do not apply to it."""
     info_keys: dict[str, Reduction] = Field(default_factory=dict)
     """Numbers in `info` to log, each as its `sum`, `mean`, `max`, `min` or `last` over an episode: `{cost: sum}`."""
-    obs_keys: Annotated[list[str], Field(min_length=1), Rule.FIXED] | None = None
+    obs_keys: Annotated[list[str], Field(min_length=1), Rule.FIXED, Rule.RECORDED] | None = None
     """The keys of a Dict observation that the policy sees. Left out, all of them."""
     mask_method: Annotated[bool, Rule.FIXED] = True
     """Take action masks from the env's `action_masks()`, if it has that method."""
-    wrappers: Annotated[list[str | dict[str, Any]], Rule.TASK] = Field(default_factory=list)
+    wrappers: Annotated[list[str | dict[str, Any]], Rule.TASK, Rule.RECORDED] = Field(default_factory=list)
     """Env wrappers, in order: `Name` in `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
-    channel_axis: Annotated[ChannelAxis, Rule.FIXED] = "auto"
+    channel_axis: Annotated[ChannelAxis, Rule.FIXED, Rule.RECORDED] = "auto"
     """An image's channel axis. `shorter` picks the shorter end; `auto` first looks for equal height and width."""
-    frame_stack: Annotated[PositiveCount | None, Rule.TASK] = None
+    frame_stack: Annotated[PositiveCount | None, Rule.TASK, Rule.RECORDED] = None
     """Atari: the number of frames stacked in an observation. Left out, 4."""
     is_train: Annotated[bool, Rule.TRAINING_ONLY] = False
     """Atari: reward clipping and episodic life. `rlpipe train` sets it for the collector's envs."""
-    noop_max: Annotated[Count, Rule.TASK] = 30
+    noop_max: Annotated[Count, Rule.TASK, Rule.RECORDED] = 30
     """Atari: each game starts with a random number of no-op frames, up to this many."""
-    auto_fire: Annotated[bool, Rule.TASK] = False
+    auto_fire: Annotated[bool, Rule.TASK, Rule.RECORDED] = False
     """Atari: press FIRE at the start of each life, for games such as Breakout that wait for it."""
     collector_env_num: Annotated[PositiveCount, Rule.LOCAL, Rule.TRAINING_ONLY] = 8
     """The number of parallel envs that collect experience."""

@@ -36,7 +36,8 @@ def check_info_keys(envs: EnvManager) -> None:
         except EnvsRestarted as restart:
             obs = restart.obs
             continue
-        obs, episodes = step.obs, episodes + len(step.episodes)
+        obs = step.obs
+        episodes += len(step.episodes)
         seen |= _keys_of_info(envs)
         absent = {key for key in absent - seen if np.isnan(step.info[key]).all()}
         if not absent:

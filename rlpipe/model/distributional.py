@@ -69,7 +69,6 @@ class IQN(QHeads[IQNModelSettings]):
     def forward(self, obs: Any, tau: Tensor) -> ActionValues:
         features = self.encoder(obs)[:, None] * self.embedding((tau[:, :, None] * self.frequencies).cos())
         q = self.heads(features.flatten(0, 1))
-        branches = [
-            each.unflatten(0, (-1, tau.shape[1])).transpose(1, 2) for each in (q if isinstance(q, list) else [q])
-        ]
+        branches = q if isinstance(q, list) else [q]
+        branches = [each.unflatten(0, (-1, tau.shape[1])).transpose(1, 2) for each in branches]
         return branches if len(branches) > 1 else branches[0]

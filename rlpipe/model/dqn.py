@@ -44,8 +44,9 @@ class QHeads(BundledModel[S]):
     """A plain or dueling head on some features."""
 
     def add_heads(self, width: int, numbers: int | None = None) -> None:
-        """Each action gets one number, or a last axis of `numbers`."""
-        s, self._numbers, count = self.settings, numbers, numbers or 1
+        """Add heads that give one output per action, or a last axis of `numbers` atoms or quantiles."""
+        self._numbers = numbers
+        s, count = self.settings, numbers or 1
         self.action_head = head(s, width, s.head_hidden_size, s.head_layer_num, sum(self.action_sizes) * count)
         self.value_head = head(s, width, s.head_hidden_size, s.head_layer_num, count) if s.dueling else None
 

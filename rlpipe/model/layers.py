@@ -65,16 +65,20 @@ def flattener(settings: ModelSettings, second: bool = False) -> tuple[list[nn.Mo
             f"policy.model.encoder_hidden_size_list is {sizes}, but observations of shape {shape} need "
             "the channels of three convolutions and perhaps the width of a linear layer, as in [32, 64, 64, 512]"
         )
-    layers = _image_layers(_PART_SIZES if len(sizes) < 3 else sizes, settings.activation, *shape)
+    if len(sizes) < 3:  # too few to be the convolutions' channels, so they are linear layers after the default ones
+        image_sizes, widths = _PART_SIZES, [_PART_SIZES[-1], *sizes]
+    else:
+        image_sizes, widths = sizes, sizes[-1:]
+    layers = _image_layers(image_sizes, settings.activation, *shape)
     if settings.normalize_obs:
         layers.insert(1, PixelNormalizer(shape))
-    return layers, [_PART_SIZES[-1], *sizes] if len(sizes) < 3 else sizes[-1:]
+    return layers, widths
 
 
 def head(
     settings: ModelSettings, features: int, hidden_size: int | None, layer_num: int, outputs: int
 ) -> nn.Sequential:
-    """From the encoder's features, through `layer_num` hidden layers, to `outputs` numbers."""
+    """Build an MLP head from `features` inputs, through `layer_num` hidden layers, to `outputs` outputs."""
     widths = [features] + [hidden_size or features] * layer_num
     return nn.Sequential(*hidden_layers(widths, settings.activation), nn.Linear(widths[-1], outputs))
 
@@ -97,7 +101,8 @@ def init_orthogonal(network: nn.Sequential, output_gain: float = math.sqrt(2)) -
 
 def _own_encoder(settings: ModelSettings, second: bool) -> tuple[list[nn.Module], int]:
     given, shape = settings.encoder, settings.obs_shape
-    name, is_declared = type(given).__name__ if isinstance(given, nn.Module) else given, isinstance(shape, dict)
+    name = type(given).__name__ if isinstance(given, nn.Module) else given
+    is_declared = isinstance(shape, dict)
     is_composite = is_declared or isinstance(shape[0], list)
     if settings.normalize_obs and (is_composite or len(shape) > 1):
         raise UsageError(f"policy.model.normalize_obs is for vectors; put an ObservationNormalizer in {name} instead")

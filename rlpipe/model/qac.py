@@ -135,7 +135,8 @@ class _Ensemble(nn.Module):
     def __init__(self, s: EnsembleSettings, dimensions: int) -> None:
         super().__init__()
         layers, (features, *widths) = flattener(s, second=True)
-        self.flattener, sizes = nn.Sequential(*layers), (features + dimensions, widths or [features])
+        self.flattener = nn.Sequential(*layers)
+        sizes = features + dimensions, widths or [features]
         self.members = nn.ModuleList(_q_function(s, *sizes, s.num_quantiles or 1) for _ in range(s.num_critics))
 
     def forward(self, obs: Any, action: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""An `obs_shape` that is a dict of the parts' shapes, as the env has them, rather than a list of the encoded ones."""
+"""Support for an `obs_shape` that is a dict of the env's own shapes, rather than a list of the encoded ones."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +14,10 @@ from rlpipe.envs.spaces.observations import observation_codec
 
 def encoded_shapes(declared: Mapping[str, Any]) -> list[list[int]]:
     """The shape that each part has once it is encoded, in order of name."""
-    parts = [declared[name] for name in sorted(declared)]
-    return [shape for x in parts for shape in (encoded_shapes(x) if isinstance(x, Mapping) else [_encoded(x)])]
+    shapes = []
+    for _, part in sorted(declared.items()):
+        shapes += encoded_shapes(part) if isinstance(part, Mapping) else [_encoded(part)]
+    return shapes
 
 
 def declared_zeros(declared: Mapping[str, Any], count: int) -> Batch:

@@ -54,11 +54,10 @@ class AgentShare(NamedTuple):
 
     def of_teams(self, rows: Batch) -> Batch:
         """Select these agents' rows from a batch of whole teams in agent order, as when acting."""
-        if self.stop - self.start < self.team_size:
-            return (
-                self.view(rows).map(lambda x: x.unflatten(0, (-1, self.team_size))[:, self.start : self.stop]).flatten()
-            )
-        return self.view(rows)
+        view = self.view(rows)
+        if self.stop - self.start == self.team_size:
+            return view
+        return view.map(lambda x: x.unflatten(0, (-1, self.team_size))[:, self.start : self.stop]).flatten()
 
     def among(self, rows: Batch) -> Tensor | slice:
         """Return an index that selects these agents' rows from a batch in any order."""
@@ -128,7 +127,8 @@ class TeamModelSettings(ModelSettings):
         for group, (size, stop) in enumerate(zip(self.group_sizes, accumulate(self.group_sizes), strict=True)):
             sizes = self.action_shape[group]
             dimensions = sizes[-1] if self.action_space[group] in ("continuous", "hybrid") else 0
-            choices, count = tuple(sizes[:-1] if dimensions else sizes), size if self.share_networks else 1
+            choices = tuple(sizes[:-1] if dimensions else sizes)
+            count = size if self.share_networks else 1
             starts = range(stop - size, stop, count)
             shares += [AgentShare(group, start, start + count, team_size, choices, dimensions) for start in starts]
         return shares
@@ -147,7 +147,9 @@ class TeamModelSettings(ModelSettings):
             "action_space": [codec.kind for codec in codecs],
             "group_sizes": env.sizes,
         }
-        return implied | ({"state_shape": as_sizes(env.state_shape)} if "state_shape" in cls.model_fields else {})
+        if "state_shape" in cls.model_fields:
+            implied["state_shape"] = as_sizes(env.state_shape)
+        return implied
 
 
 class CentralModelSettings(TeamModelSettings):
@@ -191,7 +193,8 @@ class _Tower(nn.Module):
         for field, shape in shapes.items():
             changes = {"obs_shape": shape} | ({"encoder": None} if field == "state" else {})
             layers, widths = flattener(s.model_copy(update=changes), second=True)
-            self.features[field], width = nn.Sequential(*layers), width + widths[0]
+            self.features[field] = nn.Sequential(*layers)
+            width += widths[0]
             for layer in self.features[field].modules():
                 if isinstance(layer, ObservationNormalizer):
                     layer.select = partial(_select_field, field, layer.select)

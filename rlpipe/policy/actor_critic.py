@@ -54,7 +54,11 @@ def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = Fal
     """
     steps = rollout.select("reward", "terminated", "truncated", "stream", "value")
     # On a CPU, NumPy is quicker at these short operations, and shares the tensors' memory.
-    convert = to_arrays if policy.device == CPU or not holds_tensors(rollout.reward) else lambda tensors: tensors
+    in_numpy = policy.device == CPU or not holds_tensors(rollout.reward)
+
+    def convert(tensors: Any) -> Any:
+        return to_arrays(tensors) if in_numpy else tensors
+
     steps = convert(steps)
     if revalue or "value" not in steps:
         values = state_values(policy, rollout.select("obs", "state").flatten())
@@ -73,7 +77,8 @@ def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = Fal
     terminated = steps.terminated & (not settings.learn.ignore_done)
     reward = convert(policy.reward_scale(to_tensors(steps.reward, policy.device)))
     advantage = gae(reward, steps.value, next_value, terminated, continues, settings.gamma, settings.collect.gae_lambda)
-    advantage = advantage.astype(np.float32, copy=False) if isinstance(advantage, np.ndarray) else advantage
+    if isinstance(advantage, np.ndarray):
+        advantage = advantage.astype(np.float32, copy=False)
     estimates = Batch(value=steps.value, advantage=advantage, value_target=advantage + steps.value)
     if holds_tensors(rollout.reward):
         estimates = to_tensors(estimates, policy.device)

@@ -161,11 +161,8 @@ class Policy(ABC, Generic[S]):
 
     def separate_networks(self, *names: str, protocol: str | None = None) -> list[nn.Module]:
         """Return the named submodules, after checking that they share no parameter, so each can have an optimiser."""
-        children, algorithm, both = (
-            dict(self.model.named_children()),
-            algorithm_name(type(self)).upper(),
-            " and ".join(names),
-        )
+        children = dict(self.model.named_children())
+        algorithm, both = algorithm_name(type(self)).upper(), " and ".join(names)
         if not children.keys() >= set(names):
             advice = f"; see rlpipe.model.{protocol}" if protocol else ""
             raise UsageError(f"{algorithm}'s model needs submodules {both}{advice}")

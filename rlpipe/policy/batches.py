@@ -1,5 +1,6 @@
 """Helpers for `Policy.learn` that stay right under DDP and prioritised replay."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,7 +20,8 @@ def minibatches(rows: Batch, size: int, rng: np.random.Generator, length: int = 
 
     Every rank gets as many as the rank with the most rows, or they could not average their gradients.
     """
-    device, runs, own_count = leaves(rows)[0][1].device, -(-len(rows) // length), -(-len(rows) // size)
+    device = leaves(rows)[0][1].device
+    runs, own_count = math.ceil(len(rows) / length), math.ceil(len(rows) / size)
     if device == CPU:
         order = torch.from_numpy(rng.permutation(runs))
     else:

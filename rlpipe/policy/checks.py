@@ -15,10 +15,8 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.model.base import BundledModel
-from rlpipe.policy.base import Policy, algorithm_name
+from rlpipe.policy.base import ALGORITHMS, Policy, algorithm_name
 from rlpipe.policy.protocols import action_problem
-from rlpipe.policy.registry import algorithms
-from rlpipe.policy.settings import OfflineSettings
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -48,14 +46,14 @@ def check_actions(policy: Policy[Any], envs: EnvManager, outputs: dict[str, Any]
 
 def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
     if env.actions.kind not in kind.action_kinds:
-        is_offline = issubclass(kind.Settings, OfflineSettings)
-        peers = [each for each in algorithms().values() if issubclass(each.Settings, OfflineSettings) == is_offline]
+        peers = [each for each in ALGORITHMS.values() if each.Settings.collects == kind.Settings.collects]
         able = sorted({algorithm_name(each) for each in peers if env.actions.kind in each.action_kinds})
         problem = f"needs {' or '.join(kind.action_kinds)} actions, but {env.name} takes {env.action_space}"
         if kind.action_kinds == ("discrete",) and env.actions.choices:
             problem = f"needs a single discrete choice, but {env.name} takes {env.action_space}"
         if env.multi_agent:
-            problem, able = f"is for a single agent, but {env.name} is a multi-agent env", able or ["ippo", "mappo"]
+            problem = f"is for a single agent, but {env.name} is a multi-agent env"
+            able = able or ["ippo", "mappo"]
         elif kind.action_kinds == ("team",):
             problem = f"is for a PettingZoo env, such as pettingzoo:mpe2.simple_spread_v4, but {env.name} has one agent"
         raise UsageError(f"{algorithm_name(kind)} {problem}; use one of {', '.join(able)}")
@@ -67,10 +65,11 @@ def check_env(policy: Policy[Any], env: EnvDescription) -> None:
     if isinstance(policy.model, BundledModel):
         policy.model.settings.check_env(env)
     policy.compute_backend.set_training(False)
-    inputs, cause = Batch(obs=env.observations.zeros(2), **policy.eval_mode.first_memory(2 * env.streams)), None
+    inputs = Batch(obs=env.observations.zeros(2), **policy.eval_mode.first_memory(2 * env.streams))
     if env.masked:
         inputs.action_mask = torch.ones(len(inputs), sum(env.actions.choices), dtype=torch.bool)
     inputs = to_tensors(inputs, policy.device)
+    cause = None
     try:
         with torch.no_grad():
             problem = policy.output_problem(inputs, env)

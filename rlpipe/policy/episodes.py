@@ -31,7 +31,8 @@ def play_episodes(
     playing = np.zeros(envs.num_envs, bool)
     while owed.any():
         if not playing.any():  # at the start, or when every env with episodes left was cut at `max_steps`
-            obs, seeds = envs.reset(envs.seeds(seeds)), seeds.spawn(1)[0]
+            obs = envs.reset(envs.seeds(seeds))
+            seeds = seeds.spawn(1)[0]
             lengths, playing = np.zeros(envs.num_envs, int), owed > 0
             memory = actor.first_memory(envs.num_streams)
         report_progress()
@@ -39,7 +40,8 @@ def play_episodes(
         try:
             step = envs.step(chosen["action"])
         except EnvsRestarted as restart:  # their episodes are played again
-            obs, lengths[restart.indices] = restart.obs, 0
+            obs = restart.obs
+            lengths[restart.indices] = 0
             for state in memory.values():
                 state[envs.streams_of(restart.indices)] = 0
             continue

@@ -35,7 +35,7 @@ _last_uses: dict[int, _LastUse] = {}
 
 
 class LiveSettings:
-    """A policy's hold on its settings, which are the `cfg.policy` that it was built from and not a copy.
+    """Tracks changes to a policy's settings, which are the very `cfg.policy` that it was built from, not a copy.
 
     `source` is what `settings` were parsed from. If it is a section of another class, as for a subclass that adds keys
     to the algorithm in `policy.type`, `settings` take its place in the config.
@@ -56,7 +56,7 @@ class LiveSettings:
     @contextmanager
     def running(self, fixed: Iterable[str] = ()) -> Iterator[None]:
         """Hold this for a run. Changing a key that is read only at the start, or is in `fixed`, is then an error."""
-        self._check_still_its_own()
+        self._check_unchanged_since_built()
         self._expected = _values(self._settings)
         if not self._has_run:
             self._initial, self._has_run = self._expected, True
@@ -115,7 +115,7 @@ class LiveSettings:
         return _last_uses[key]
 
     def _undo_earlier_runs(self) -> None:
-        """Start afresh, and not where another policy's run left a key. A key that was assigned since then stays."""
+        """Undo the changes that an earlier policy's run made to these settings, except to keys assigned since."""
         use, values = self._last_use(), _values(self._settings)
         if use.is_running:
             return
@@ -125,7 +125,7 @@ class LiveSettings:
                 self._assign(key, first)
         use.before_runs = {}
 
-    def _check_still_its_own(self) -> None:
+    def _check_unchanged_since_built(self) -> None:
         """Refuse to run with a change that was meant for another policy, or that came too late for this one."""
         values = _values(self._settings)
         for key in _changed(self._expected, self._last_use().values):

@@ -34,7 +34,8 @@ def actor_critic_problem(distribution: Distribution, value: Tensor, inputs: Batc
     actions, action = env.actions, distribution.mode()
     fits = action.shape == actions.sample(len(inputs), np.random.default_rng(0)).shape
     if action.is_floating_point():
-        kind, size, fits = "continuous", action.shape[-1], fits and bool(actions.dimensions)
+        kind, size = "continuous", action.shape[-1]
+        fits = fits and bool(actions.dimensions)
     else:
         kind, size = "discrete", distribution.params.shape[-1]
         fits = fits and not actions.dimensions and size == sum(actions.choices)
@@ -52,6 +53,7 @@ def ensemble_problem(model: Any, inputs: Batch, env: EnvDescription, least_quant
 
 
 def _actor_problem(model: Any, inputs: Batch, env: EnvDescription, least_quantiles: int | None) -> str | None:
+    """Check the actor, and then the critic: an ensemble if `least_quantiles` is given, and otherwise twins."""
     if not env.actions.bounded:
         log.warning(
             "Actions are squashed, so they stay within 2 units in each unbounded dimension of %s", env.action_space

@@ -10,18 +10,13 @@ from rlpipe.utils.imports import folders_of, import_name, name_of, search_folder
 from rlpipe.utils.settings import folded
 
 
-def algorithms() -> dict[str, type[Policy[Any]]]:
-    """All registered policy classes, keyed by short name. Importing this package has registered the bundled ones."""
-    return ALGORITHMS
-
-
 def algorithm(name: object) -> type[Policy[Any]]:
     """The class that `policy.type` names."""
     if isinstance(name, str) and ":" in name:
         kind = import_name(name.strip(), "policy.type")
-    elif (kind := algorithms().get(folded(str(name)))) is None:
+    elif (kind := ALGORITHMS.get(folded(str(name)))) is None:
         found = "policy.type is missing" if name is None else f"There is no algorithm {name!r}"
-        raise UsageError(f"{found}; choose from {', '.join(sorted(algorithms()))}, or name your own as module:Class")
+        raise UsageError(f"{found}; choose from {', '.join(sorted(ALGORITHMS))}, or name your own as module:Class")
     if not (isinstance(kind, type) and issubclass(kind, Policy)):
         raise UsageError(f"policy.type is {name}, which is not a subclass of rlpipe.policy.Policy")
     if inspect.isabstract(kind):
@@ -55,5 +50,5 @@ def find_code(name: object, code: Mapping[str, Any] | None) -> None:
     """Prepare for `algorithm(name)`, and for building that policy, with what `locate_code` returned."""
     if code:
         search_folders(code["folders"])
-        if code["class"] and ":" not in str(name) and name not in algorithms():
+        if code["class"] and ":" not in str(name) and name not in ALGORITHMS:
             import_name(code["class"], "The run's algorithm")  # which registers its names

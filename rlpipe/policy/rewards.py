@@ -42,8 +42,10 @@ class RewardScale:
             sums[t] += decay[t - 1] * sums[t - 1]
         going = ~(steps.terminated[-1] | steps.truncated[-1])
         self._sums.update(zip(steps.stream[-1, going].tolist(), sums[-1, going].tolist(), strict=True))
-        if "valid" in steps and on_any_rank(not (sums := sums[steps.valid]).size):
-            return
+        if "valid" in steps:
+            sums = sums[steps.valid]
+            if on_any_rank(not sums.size):
+                return
         self._moments.update(torch.from_numpy(sums).to(self._unit.device))
         self._unit.copy_((self._moments.var + 1e-8).sqrt())
 

@@ -184,7 +184,8 @@ def _walk(found: _Found) -> Iterator[_Found]:
         if isinstance(value, nn.Module):
             yield from _numbers_of(found.path, value)
         return
-    for key in list(value) if isinstance(value, dict) else range(len(value)):
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    for key in keys:
         yield from _walk(_Found(f"{found.path}[{key!r}]", value, key))
 
 
@@ -192,10 +193,9 @@ def _numbers_of(path: str, module: nn.Module) -> Iterator[_Found]:
     """The Python numbers of layers other than torch's, such as a temperature. `state_dict` lacks them."""
     for name, layer in module.named_modules(prefix=path):
         if not type(layer).__module__.startswith("torch."):
-            numbers = (
-                key for key, value in vars(layer).items() if isinstance(value, int | float) and key != "training"
-            )
-            yield from (_Found(f"{name}.{key}", vars(layer), key) for key in numbers)
+            for key, value in vars(layer).items():
+                if isinstance(value, int | float) and key != "training":
+                    yield _Found(f"{name}.{key}", vars(layer), key)
 
 
 def _is_part(value: object) -> bool:

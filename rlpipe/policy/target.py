@@ -52,9 +52,11 @@ class TargetNetwork:
         self._network.load_state_dict(state["network"])
 
     def _pair_up(self) -> None:
-        _pairs(self._network.state_dict(), self._source.state_dict())
+        """Match the copy's tensors to the source's, again whenever a layer of the source has been replaced."""
+        _pairs(self._network.state_dict(), self._source.state_dict())  # which refuses a change of shape
         if list(map(type, self._network.modules())) != list(map(type, self._source.modules())):
-            state, self._network = self._network.state_dict(), copy.deepcopy(self._source).requires_grad_(False).eval()
+            state = self._network.state_dict()
+            self._network = copy.deepcopy(self._source).requires_grad_(False).eval()
             self._network.load_state_dict(state)
         self._parameters = _pairs(dict(self._network.named_parameters()), dict(self._source.named_parameters()))
         self._buffers = _pairs(dict(self._network.named_buffers()), dict(self._source.named_buffers()))

@@ -38,7 +38,8 @@ def _chart(rows: Sequence[Mapping[str, Any]], clock: Clock) -> str:
     for number, (name, curve) in enumerate(curves.items()):
         label, colour = _CURVES[name]
         bins = np.array([each.mean(0) for each in np.array_split(curve, min(len(curve), _MOST_POINTS))])
-        x, y = _LEFT + _WIDTH * bins[:, 0] / last, _TOP + _HEIGHT * (high - bins[:, 1]) / (high - low or 1)
+        x = _LEFT + _WIDTH * bins[:, 0] / last
+        y = _TOP + _HEIGHT * (high - bins[:, 1]) / (high - low or 1)
         line = " ".join(f"{a:.0f},{b:.0f}" for a, b in zip([x[0], *x], [y[0], *y], strict=True))  # one point is a dot
         parts.append(
             f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2" stroke-linecap="round"/>'

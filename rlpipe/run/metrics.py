@@ -75,7 +75,8 @@ class MetricsWriter:
 def _cut(path: Path, size: int) -> None:
     """Keep the lines that begin within the first `size` bytes. After an edit, that may not be the end of a line."""
     with path.open("a+b") as file:
-        if size := min(size, file.tell()):
+        size = min(size, file.tell())
+        if size:
             file.seek(size - 1)
             if not file.readline().endswith(b"\n"):
                 file.write(b"\n")
@@ -90,7 +91,7 @@ def _as_event(row: Mapping[str, Any], wall_time: float, clock: str) -> Event:
 
 
 def _restore_events(rows: list[dict[str, Any]], earlier: list[Path], last_write: float, clock: str) -> list[Event]:
-    """An event for each row, at the time that it has in an `earlier` file, or else counted back from `last_write`."""
+    """Rebuild each row's TensorBoard event. Its wall time comes from an `earlier` file, or else from `last_write`."""
     times = {_content(event): event.wall_time for path in earlier for event in read_events(path)}
     seconds = [row.get("wall_seconds") or 0 for row in rows]
     events = [_as_event(row, last_write - seconds[-1] + each, clock) for row, each in zip(rows, seconds, strict=True)]

@@ -50,7 +50,7 @@ class EnvCheck:
 
 @dataclass
 class _Play:
-    """Random play in one env. `obs` is what each step led to, as far as memory allows."""
+    """A random rollout in one env. `obs` has the first observation and each next one, up to `_KEPT_BYTES`."""
 
     obs: Any
     rewards: Any
@@ -113,9 +113,11 @@ def _play(envs: EnvManager, seed: int, seconds: float = np.inf, steps: float = n
     rewards, terminated, episodes = list[float](), list[bool](), list[Episode]()
     began, spent = time.perf_counter(), 0.0
     while len(rewards) < steps and time.perf_counter() - began < seconds:
-        actions, before = random_actions(envs, obs, rng), time.perf_counter()
+        actions = random_actions(envs, obs, rng)
+        before = time.perf_counter()
         step = envs.step(actions)
-        obs, spent = step.obs, spent + time.perf_counter() - before
+        spent += time.perf_counter() - before
+        obs = step.obs
         if len(seen) < room:
             seen.append(Batch(obs=envs.description.inputs(step.next_obs)["obs"]))
         rewards.append(step.reward[np.abs(step.reward).argmax()])
@@ -141,12 +143,17 @@ def _bounds(env: EnvDescription, play: _Play) -> Iterator[str]:
 def _limit(space: records.Space, side: str) -> Any:
     if records.is_composite(space):
         return {key: _limit(part, side) for _, key, part in records.parts(space)}
-    return getattr(space, side) if isinstance(space, spaces.Box) else getattr(space, "start", side == "high")
+    if isinstance(space, spaces.Box):
+        return getattr(space, side)
+    if isinstance(space, spaces.MultiBinary):
+        return 1 if side == "high" else 0
+    return getattr(space, "start", 0)  # any valid value will do, since one-hot parts are not compared
 
 
 def _scale(play: _Play) -> Iterator[str]:
     for path, values in leaves(play.obs):
-        is_pixels, peak = values.dtype == np.uint8 and values.ndim == 4, np.abs(values.astype(np.float32)).max()
+        is_pixels = values.dtype == np.uint8 and values.ndim == 4
+        peak = np.abs(values.astype(np.float32)).max()
         if not is_pixels and (peak > _LARGE_OBSERVATION or 0 < peak < _SMALL):
             fix = (
                 "add rlpipe.envs:ScaleImages to env.wrappers" if values.ndim == 4 else "set policy.model.normalize_obs"

@@ -18,7 +18,6 @@ from rlpipe.envs.factory import in_this_process, make_env
 from rlpipe.envs.managers.base import SEED_BITS
 from rlpipe.envs.managers.runner import EnvRunner
 from rlpipe.envs.options import options_of
-from rlpipe.envs.recorded.origin import OF_THE_TASK
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit
@@ -30,6 +29,7 @@ from rlpipe.tools.trained import TrainedPolicy, load_policy
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.plain import as_data
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators, seed_sequence
+from rlpipe.utils.settings import Rule
 from rlpipe.utils.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -72,11 +72,12 @@ def collect(
         with closing(EnvRunner(partial(make_env, settings), options_of(settings))) as runner:
             recorder = _Recorder(runner, settings, trained, epsilon, sample, seed, stop)
             spaces = recorder.env.observation_space, recorder.env.action_space
-            task = as_data({"env": settings.model_dump(include=set(OF_THE_TASK))})["env"]
+            task = as_data({"env": settings.model_dump(include=set(EnvSettings.keys_with(Rule.RECORDED)))})["env"]
             spec = None if is_atari(settings) or settings.obs_keys else runner.env.spec  # it would not make this env
             about = "random play" if trained is None else f"{type(trained.policy).__name__} with epsilon {epsilon}"
             folder = write_dataset(dataset, recorder.play(episodes), spaces, task, spec, f"rlpipe recorded {about}.")
-        log.info("Recorded %d episodes, with %d steps and mean return %.1f", episodes, *recorder.totals)
+        mean_return = recorder.total_reward / episodes
+        log.info("Recorded %d episodes, with %d steps and mean return %.1f", episodes, recorder.steps, mean_return)
     return folder
 
 
@@ -101,17 +102,16 @@ class _Recorder:
         runner.adopt(self.env)
         if trained:
             trained.env.adapt(self.env, "The policy")
-        self.totals = 0, 0.0
-        """The steps recorded, and the episodes' mean return."""
+        self.steps, self.total_reward = 0, 0.0
 
     def play(self, count: int) -> Iterator[dict[str, Any]]:
-        steps, total = 0, 0.0
         with Progress(0, count, unit="episode") as progress:
             for number, seed in enumerate(integer_seeds(self._seeds, count, SEED_BITS), 1):
-                yield (episode := self._episode(seed))
-                steps, total = steps + len(episode["rewards"]), total + episode["rewards"].sum()
-                self.totals = steps, total / number
-                progress.update(number, {"episode_return": total / number})
+                episode = self._episode(seed)
+                yield episode
+                self.steps += len(episode["rewards"])
+                self.total_reward += episode["rewards"].sum()
+                progress.update(number, {"episode_return": self.total_reward / number})
 
     def _episode(self, seed: int) -> dict[str, Any]:
         env, runner = self.env, self._runner
@@ -132,17 +132,17 @@ class _Recorder:
                     truncated = True
         except Misfit as misfit:
             raise RunError(misfit.report(env.name, len(actions))) from None
-        observations, last = np.concatenate(rows), np.arange(len(rewards)) == len(rewards) - 1
+        stacked = np.concatenate(rows)
+        observations = stacked["0"] if env.mask_in_info else stacked
+        last = np.arange(len(rewards)) == len(rewards) - 1
         return {
             "seed": seed,
-            "observations": records.unpack(
-                env.observation_space, observations["0"] if env.mask_in_info else observations
-            ),
+            "observations": records.unpack(env.observation_space, observations),
             "actions": records.unpack(env.action_space, np.concatenate(actions)),
             "rewards": np.array(rewards),
             "terminations": last & terminated,
             "truncations": last & truncated,
-            "infos": {masks.KEY: observations["1"]} if env.mask_in_info else {},
+            "infos": {masks.KEY: stacked["1"]} if env.mask_in_info else {},
         }
 
     def _as_row(self, obs: Any, terminated: bool) -> records.Array:

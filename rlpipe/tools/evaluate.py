@@ -137,5 +137,5 @@ def env_settings(run: Run, trained: TrainedPolicy, env: object, overrides: Mappi
 
 
 def _is_same_env(env_id: str, names: list[str | None]) -> bool:
-    """A script's class may since have moved to a module. Two lambdas or partials are never known to be the same."""
+    """Whether the id is among `names`, or is a class that has moved from a script to a module. Lambdas never match."""
     return not env_id.startswith("<") and bool({env_id, f"__main__:{env_id.rpartition(':')[2]}"} & set(names))

@@ -68,7 +68,8 @@ class _Graph(nn.Module):
         inputs = self._env.join_members(own, torch)
         if self._policy.state_size:
             inputs.state = next(given)
-        outputs, results = self._policy.greedy(inputs), []
+        outputs = self._policy.greedy(inputs)
+        results = []
         for member, action in zip(members, self._env.split_members(outputs["action"]), strict=True):
             results += _flat(member.action_space, member.actions.values(action, torch.tensor))
         if self._policy.state_size:

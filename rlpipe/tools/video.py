@@ -90,7 +90,7 @@ class Video:
         return (frame.astype(np.float32) * (255 / self._white)).round().clip(0, 255).astype(np.uint8)
 
 
-class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _VideoRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Records the env's first episode."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], video: Video) -> None:
@@ -98,14 +98,14 @@ class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._video, self._over = video, False
 
     def step(self, action: Any) -> Any:
-        self._film()  # not in `reset`, which a manager may call several times before the first step
-        result = self.env.step(action)
-        if result[2] or result[3]:
-            self._film()
+        self._add_frame()  # not in `reset`, which a manager may call several times before the first step
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            self._add_frame()
             self._over = True
-        return result
+        return obs, reward, terminated, truncated, info
 
-    def _film(self) -> None:
+    def _add_frame(self) -> None:
         if not self._over:
             self._video.add(_render(self.env), self.metadata.get("render_fps") or 30)
 
@@ -122,7 +122,7 @@ def filmed_env(settings: EnvSettings, video: Video) -> Iterator[EnvManager]:
         raise UsageError(f"A video needs an env that takes render_mode='rgb_array'. {error}") from None
     if hasattr(env.unwrapped, "mujoco_renderer"):
         _check_opengl()
-    filmed, options = _Filmed(env, video), replace(options_of(settings), info_keys={})
+    filmed, options = _VideoRecorder(env, video), replace(options_of(settings), info_keys={})
     with video, closing(SerialEnvManager([lambda: filmed], options=options)) as envs:
         yield envs
 

@@ -33,7 +33,7 @@ class DecodeError(ValueError):
 
 
 def register(kind: type, name: str, take_apart: Callable[[Any], Any], build: Callable[[Any], Any]) -> None:
-    """Teach the codec a type. `name` is stored in files, so it must never change."""
+    """Make a type serialisable. `name` is stored in files, so it must never change."""
     _kinds[kind], _builders[name] = (name, take_apart), build
 
 
@@ -51,10 +51,9 @@ def split(value: Any, arrays: list[Array], path: str = "the value") -> Any:
     torch = sys.modules.get("torch")  # which another thread may be half-way through importing
     if torch and hasattr(torch, "Tensor") and isinstance(value, torch.Tensor):
         tensor = value.detach().cpu()
-        bfloat = tensor.dtype == torch.bfloat16  # which NumPy lacks
-        return {
-            "bfloat16" if bfloat else "tensor": split((tensor.view(torch.int16) if bfloat else tensor).numpy(), arrays)
-        }
+        if tensor.dtype == torch.bfloat16:  # which NumPy lacks
+            return {"bfloat16": split(tensor.view(torch.int16).numpy(), arrays)}
+        return {"tensor": split(tensor.numpy(), arrays)}
     for kind in type(value).__mro__:
         if kind in _kinds:
             name, take_apart = _kinds[kind]

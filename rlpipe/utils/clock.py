@@ -34,8 +34,10 @@ class Clock:
 ENV_STEPS = Clock("env_step", "env step", "max_env_step", "--steps", 1_000_000)
 UPDATES = Clock("train_iter", "update", "policy.max_updates", "--updates", 100_000)
 
+CLOCKS = (ENV_STEPS, UPDATES)
+
 
 def clock_of(rows: Iterable[Mapping[str, Any]]) -> Clock:
     """Return the clock of the run that wrote these metric rows or this summary."""
-    moved = {clock for row in rows for clock in (ENV_STEPS, UPDATES) if row.get(clock.counter)}
+    moved = {clock for row in rows for clock in CLOCKS if row.get(clock.counter)}
     return UPDATES if moved == {UPDATES} else ENV_STEPS

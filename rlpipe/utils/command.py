@@ -11,7 +11,7 @@ WORKER_VARIABLE = "RLPIPE_WORKER"
 
 
 def index_on_machine() -> int:
-    """This process's place among those that our launcher, or torchrun, has started on this machine."""
+    """This process's index among those that our launcher, or torchrun, has started on this machine."""
     return int(os.environ.get(WORKER_VARIABLE) or os.environ.get("LOCAL_RANK", "0"))
 
 

@@ -71,7 +71,7 @@ def in_group() -> bool:
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """Replace `tensor` by its sum over all ranks, and return it."""
     if get_world_size() > 1 and not on_side_thread():
-        _together(dist.all_reduce, tensor)
+        _run_collective(dist.all_reduce, tensor)
     return tensor
 
 
@@ -83,20 +83,22 @@ def totals(*numbers: float) -> list[float]:
 
 
 def on_any_rank(condition: bool) -> bool:
-    """Whether `condition` holds somewhere, so that all ranks take the same branch."""
+    """Whether `condition` holds on any DDP rank, so that all ranks take the same branch."""
     return bool(totals(condition)[0] if in_group() else condition)
 
 
 def largest(number: int) -> int:
-    rank = get_rank()
-    return int(max(totals(*(number * (rank == each) for each in range(get_world_size())))))
+    """Return the maximum of `number`, which is not negative, over all DDP ranks."""
+    by_rank = [0] * get_world_size()
+    by_rank[get_rank()] = number
+    return int(max(totals(*by_rank)))
 
 
 def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
     if get_world_size() > 1:
         for tensor in tensors:
             dense = tensor.detach().contiguous()
-            _together(lambda each: dist.broadcast(each, 0), dense)
+            _run_collective(lambda each: dist.broadcast(each, 0), dense)
             tensor.detach().copy_(dense)
 
 
@@ -117,11 +119,12 @@ def sync_state(part: Any) -> None:
         part.load_state_dict(from_rank_zero(part.state_dict()))
 
 
-def _together(collective: Callable[[Tensor], Any], tensor: Tensor) -> None:
+def _run_collective(collective: Callable[[Tensor], Any], tensor: Tensor) -> None:
     try:
         with heartbeat.awaiting_ranks():
             if tensor.is_cpu and dist.get_backend() == "nccl":  # a group that the user opened, with no CPU backend
-                collective(on_gpu := tensor.cuda())
+                on_gpu = tensor.cuda()
+                collective(on_gpu)
                 tensor.copy_(on_gpu)
             else:
                 collective(tensor)

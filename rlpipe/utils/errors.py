@@ -1,4 +1,4 @@
-"""The two kinds of failure that rlpipe explains. Any other exception is a bug, ours or the caller's."""
+"""The two errors that rlpipe raises with a cause and a fix. Any other exception is a bug, ours or the caller's."""
 
 
 class UsageError(ValueError):

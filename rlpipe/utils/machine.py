@@ -1,4 +1,4 @@
-"""What the machine has, and how much of it this process may use."""
+"""Detect the machine's CPU cores and features, and the cgroup limits on this process."""
 
 import os
 from collections.abc import Iterator

@@ -37,7 +37,7 @@ def _is_failed_allocation(error: BaseException | None) -> bool:
 
 
 def _advice(error: BaseException) -> str:
-    """The outermost known module of the traceback decides: a model may be called to collect, evaluate or learn."""
+    """The advice for the traceback's outermost known module, since one model may collect, evaluate and learn."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         for module, advice in _ADVICE_BY_MODULE.items():
             if str(frame.f_globals.get("__name__")).startswith(module):

@@ -1,4 +1,4 @@
-"""Doing something every so often."""
+"""Periodic triggers: by a counter, or by the time spent waiting."""
 
 import time
 from dataclasses import dataclass

@@ -72,6 +72,8 @@ class Rule(Enum):
     """Local to a machine, so the nodes of a job may differ in it."""
     PER_RUN = "per run"
     """May differ between the runs of one experiment, which a report still groups together."""
+    RECORDED = "recorded"
+    """A key of `env` that `rlpipe collect` stores with a dataset. No other key is read from one."""
     TRAINING_ONLY = "training only"
     """Has no effect when a trained policy is loaded, evaluated or recorded."""
 
@@ -105,8 +107,8 @@ class Settings(BaseModel, MutableMapping[str, Any]):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
-        """Take a keyword in any case, the text "null" (TOML has no other), and a section with nothing under it."""
+    def _normalize_input(cls, value: Any, info: ValidationInfo) -> Any:
+        """Accept a keyword in any case, the text "null" for None (TOML has no null), and None for an empty section."""
         kind = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, str):
             options = list(alternatives(kind))

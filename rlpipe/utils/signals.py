@@ -22,11 +22,13 @@ def describe_exit(status: int) -> str:
     """How a child process ended, from its return code."""
     if status >= 0:
         return f"exited with status {status}"
-    return f"was killed by {signal.Signals(-status).name if -status in set(signal.Signals) else f'signal {-status}'}"
+    if -status in set(signal.Signals):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"was killed by signal {-status}"
 
 
 class Stopped(SystemExit):
-    """Raised once work has been wound up after a signal. Left alone, it exits with 128 plus the signal's number."""
+    """Raised after a graceful shutdown on a signal. If uncaught, it exits with 128 plus the signal's number."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)

@@ -31,39 +31,48 @@ def open_store(timeout: float = 600.0) -> Store:
     except ValueError as error:
         raise UsageError(f"RANK and WORLD_SIZE are set, but not the rest; start this with torchrun ({error})") from None
     meeting = PrefixStore(f"rlpipe/meeting/{next(_meetings)}", store)  # a fast rank may be one meeting ahead
-    return PrefixStore(f"rlpipe/{_agree_on_a_name(meeting, rank, size, timeout)}", store)
+    name = _announce_name(meeting, size, timeout) if rank == 0 else _ask_for_name(meeting, rank, timeout)
+    return PrefixStore(f"rlpipe/{name}", store)
 
 
-def _agree_on_a_name(store: Store, rank: int, size: int, timeout: float) -> str:
-    """A new name from rank 0. Each machine's torchrun counts its own restarts, so that count would not do.
+def _announce_name(store: Store, size: int, timeout: float) -> str:
+    """On rank 0, choose a random name, and wait until every other rank has confirmed it.
 
-    The store may hold the keys of earlier attempts, so each rank asks under a new token, and confirms the answer.
+    Torchrun's restart count would not do as the name, since each machine counts its own restarts.
     """
-    token, deadline = secrets.token_hex(8), time.monotonic() + timeout
-    if rank:
-        store.set(f"asks/{rank}", token)
-    awaited = [0] if rank else list(range(1, size))
-    while awaited:
-        if time.monotonic() > deadline:
-            raise RunError(
-                f"The ranks have not met within {timeout:g} s: rank {', '.join(map(str, awaited))} is stuck, or has "
-                "not started. If starting really takes that long, raise rank_timeout, or DistContext's timeout"
-            )
-        if rank and store.check([f"answers/{token}"]):
-            name = store.get(f"answers/{token}").decode()
-            store.set(f"{name}/confirms/{rank}", "")
-            return name
-        for other in () if rank else awaited:
-            if store.check([f"asks/{other}"]):
-                store.set(f"answers/{store.get(f'asks/{other}').decode()}", token)
-        awaited = [other for other in awaited if rank or not store.check([f"{token}/confirms/{other}"])]
-        time.sleep(_POLL_SECONDS * bool(awaited))
-    return token
+    name, began = secrets.token_hex(8), time.monotonic()
+    while awaited := [rank for rank in range(1, size) if not store.check([f"{name}/confirms/{rank}"])]:
+        for rank in awaited:
+            if store.check([f"asks/{rank}"]):
+                token = store.get(f"asks/{rank}").decode()
+                store.set(f"answers/{token}", name)
+        _wait_for_ranks(awaited, began, timeout)
+    return name
+
+
+def _ask_for_name(store: Store, rank: int, timeout: float) -> str:
+    """Get rank 0's name. The request has a new token, since the store may hold the answers of earlier attempts."""
+    token, began = secrets.token_hex(8), time.monotonic()
+    store.set(f"asks/{rank}", token)
+    while not store.check([f"answers/{token}"]):
+        _wait_for_ranks([0], began, timeout)
+    name = store.get(f"answers/{token}").decode()
+    store.set(f"{name}/confirms/{rank}", "")
+    return name
+
+
+def _wait_for_ranks(ranks: list[int], began: float, timeout: float) -> None:
+    if time.monotonic() - began > timeout:
+        raise RunError(
+            f"The ranks have not met within {timeout:g} s: rank {', '.join(map(str, ranks))} is stuck, or has "
+            "not started. If starting really takes that long, raise rank_timeout, or DistContext's timeout"
+        )
+    time.sleep(_POLL_SECONDS)
 
 
 @contextmanager
 def watching_ranks(timeout: float) -> Iterator[None]:
-    """Give the ranks of a group that the program has opened itself the watchdog that `DistContext` has."""
+    """Run the watchdog of `DistContext` on a process group that the user's program has opened."""
     if get_world_size() == 1 or _Watchdog.running:
         yield
         return
@@ -98,7 +107,8 @@ class DistContext:
         if cuda and local_rank < torch.cuda.device_count():  # the rest can still learn on CPUs
             torch.cuda.set_device(local_rank)
         # Torch's own timeout cannot tell a long evaluation from a hang, so the watchdog stands in for it.
-        backend, never = "cpu:gloo,cuda:nccl" if cuda else "gloo", timedelta(days=20)
+        never = timedelta(days=20)
+        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
         store = open_store(self._timeout)
         watchdog = _Watchdog(open_store(self._timeout), rank, size, self._timeout)
         try:
@@ -161,19 +171,21 @@ class _Watchdog:
         seen, still = None, 0.0  # counting intervals, not the clock, forgives a job that was suspended as a whole
         while not self._done.wait(self._interval):
             now = heartbeat.beats, self._progress
-            seen, still = now, still + self._interval if now == seen else 0.0
-            beats, waiting = self._waiting
-            waiting = (waiting if beats == heartbeat.beats else set()) | ({self._rank} if heartbeat.waiting else set())
+            still = still + self._interval if now == seen else 0.0
+            seen = now
+            beats, ranks = self._waiting
+            waiting = set(ranks) if beats == heartbeat.beats else set()
+            if heartbeat.waiting:
+                waiting.add(self._rank)
             if waiting and still >= self._timeout:
                 self._abort([rank for rank in self._ranks if rank not in waiting])
 
     def _abort(self, stuck: list[int]) -> None:
-        """The main thread is inside a collective or hangs, so no exception can reach it."""
-        cause = (
-            f"rank {', '.join(map(str, stuck))} is stuck"
-            if stuck
-            else "the ranks run different pipelines, or an exchange between them hangs"
-        )
+        """Print the cause and exit. No exception could reach the main thread, which hangs or is inside a collective."""
+        if stuck:
+            cause = f"rank {', '.join(map(str, stuck))} is stuck"
+        else:
+            cause = "the ranks run different pipelines, or an exchange between them hangs"
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         stack = f"Rank {self._rank} is at:\n{''.join(traceback.format_stack(frame))}"
         message = (

@@ -19,7 +19,7 @@ def test_every_exported_name_is_in_the_manual_or_the_examples():
 
 
 def test_the_bundled_algorithms_are_direct_subclasses_that_leave_devices_and_ranks_alone():
-    for kind in {each for each in algorithms().values() if each.__module__.startswith("rlpipe.")}:
+    for kind in {each for each in ALGORITHMS.values() if each.__module__.startswith("rlpipe.")}:
         is_variant = not any(map(inspect.isfunction, vars(kind).values()))  # such as IPPO, which only sets a flag
         assert kind.__bases__ == (Policy,) or (is_variant and kind.__base__.__bases__ == (Policy,))
         tree = ast.parse(inspect.getsource(inspect.getmodule(kind)))

@@ -8,6 +8,7 @@ import pytest
 from rlpipe import UsageError
 from rlpipe.cli import main
 from rlpipe.data import Batch, ReplayBuffer, memory
+from tests.memory import allocated_bytes
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_a_stack_costs_one_frame_and_any_other_image_all_of_it(one_gibibyte):
     frames = np.random.default_rng(0).integers(256, size=(8, 84, 84), dtype=np.uint8)
     stacks = ReplayBuffer(100_000)
     stacks.push(transition(frames[:4], frames[1:5]))
-    assert stacks.storage.nbytes == pytest.approx(0.664 * 2**30, rel=0.01)
+    assert allocated_bytes(stacks) == pytest.approx(0.664 * 2**30, rel=0.01)
     with pytest.raises(UsageError, match=r"1,000,000 transitions needs at least 6\.6 GiB"):
         ReplayBuffer(1_000_000).push(transition(frames[:4], frames[1:5]))
     with pytest.raises(UsageError, match=r"100,000 transitions needs at least 2\.6 GiB"):

@@ -6,6 +6,7 @@ import pytest
 from rlpipe import UsageError
 from rlpipe.data import Batch, BufferMiddleware, DequeBuffer, ReplayBuffer
 from rlpipe.data.buffer.middleware import sample_range_view, use_time_check
+from tests.memory import allocated_bytes
 
 
 def counting(start, stop):
@@ -106,7 +107,7 @@ def test_each_frame_of_a_stack_is_stored_once_however_often_the_ring_wraps():
         buffer.push(streams.rollout(3, [0, 1]))
     streams.check(buffer, nstep=3)
     assert len(buffer.storage.state_dict()["pools"][""]["frames"]) == 200 + 2 * 4
-    assert buffer.storage.nbytes < 1.5 * 200 * 16 * 16
+    assert allocated_bytes(buffer) < 1.5 * 200 * 16 * 16
 
 
 def test_a_gap_in_a_stream_ends_the_n_step_window():

@@ -16,6 +16,7 @@ from rlpipe.envs import AtariEnv, EnvOptions
 from rlpipe.envs.factory import make_env, make_manager
 from rlpipe.envs.managers.runner import EnvRunner
 from tests.envs.helpers import assert_same_trajectory, trajectory
+from tests.memory import allocated_bytes
 
 PONG, BREAKOUT, INVADERS = (f"{game}NoFrameskip-v4" for game in ("Pong", "Breakout", "SpaceInvaders"))
 
@@ -114,7 +115,7 @@ def test_replay_stores_each_frame_of_pong_once(kind):
     held = buffer.take(np.arange(500))
     assert held.obs.dtype == np.uint8
     assert np.array_equal(held.obs, rows.flatten().obs) and np.array_equal(held.next_obs, rows.flatten().next_obs)
-    assert buffer.storage.nbytes < 1.1 * 500 * 84 * 84
+    assert allocated_bytes(buffer) < 1.1 * 500 * 84 * 84
 
 
 @pytest.mark.parametrize("preset", ["pong_ppo", "pong_ppo_cpu", "pong_dqn", "breakout_ppo"])

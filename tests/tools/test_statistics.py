@@ -88,8 +88,15 @@ def test_what_should_not_be_averaged_is_flagged():
         ["1 unfinished left out", "too few seeds for a reliable interval"],
         ["a seed is repeated", "unequal lengths"],
         ["1 unfinished left out"],
-        ["its budget of 200 steps differs from another group's"],
+        ["its budget of 200 env steps differs from another group's"],
     ]
+
+
+@pytest.mark.parametrize(("key", "pairs"), [("collector_env_num", 1), ("max_evaluator_steps", 0)])
+def test_groups_that_differ_in_a_key_of_the_task_are_not_ranked_against_each_other(key, pairs):
+    group("all/a", {"env": {key: 10}}, [1, 2])
+    group("all/b", {"env": {key: 20}}, [3, 4])
+    assert len(compare(read_groups(find_runs([Path("all")]))).improvements) == pairs
 
 
 def test_a_run_of_0_1_is_flagged_for_its_old_evaluation_and_is_on_the_same_task_as_a_new_one():

@@ -19,7 +19,7 @@ class EpisodeIndex:
     def __init__(self, storage: Storage) -> None:
         self._storage, self._capacity = storage, storage.capacity
         self._under_way: dict[int, deque[int]] = {}
-        # While a row is held, each row listed after it was either held when it came, or has come since.
+        # While a row is held, at most `capacity` older rows and `capacity` newer ones can be listed after it.
         self._listed = np.zeros(2 * storage.capacity, np.int64)
         self._count = 0
         self._place = np.zeros(storage.capacity, np.int64)

@@ -32,10 +32,6 @@ class FramePool:
     def stacked(self) -> bool:
         return self._depth > 1
 
-    @property
-    def nbytes(self) -> int:
-        return int(self._frames.nbytes) + self._index.nbytes + self._last_user.nbytes
-
     def move_like(self, column: Any) -> None:
         self._frames = like(column, self._frames)
 
@@ -87,7 +83,7 @@ class FramePool:
         self._used = len(self._frames)
 
     def state_since(self, first: int, slots: Rows) -> dict[str, Any]:
-        """What the rows from `first` on have changed. `slots` are those of them that are still held."""
+        """The part of the state that rows from `first` on have written. `slots` are the slots of those still held."""
         places = np.flatnonzero(self._last_user[: self._used] >= first)
         return {
             "used": self._used,
@@ -119,7 +115,8 @@ class FramePool:
         index = np.array(self._free[kept:], np.int32)
         del self._free[kept:]
         if len(index) < count:
-            start, self._used = self._used, self._used + count - len(index)
+            start = self._used
+            self._used += count - len(index)
             if self._used > len(self._frames):
                 self._grow(self._used + self._used // 64)
             index = np.concatenate([index, np.arange(start, self._used, dtype=np.int32)])

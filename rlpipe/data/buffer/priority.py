@@ -14,8 +14,8 @@ from rlpipe.utils.errors import UsageError
 
 Floats = NDArray[np.float64]
 
-_FAN = 32  # children of a node. With NumPy a level costs much the same whatever its width, so the tree is shallow.
-_LEAST = 1e-6  # the lowest priority, so that a row with zero TD error can still be sampled
+_FAN_OUT = 32  # children of a node. With NumPy a level costs much the same whatever its width, so the tree is shallow.
+_MIN_PRIORITY = 1e-6  # the lowest priority, so that a row with zero TD error can still be sampled
 
 
 class PriorityReplay(BufferMiddleware):
@@ -30,7 +30,7 @@ class PriorityReplay(BufferMiddleware):
             raise UsageError(f"alpha must be from 0 to 2 and beta from 0 to 1, not {alpha} and {beta}")
         self._storage, self._size = buffer.storage, buffer.size
         self._alpha, self._beta, self._anneal_step = alpha, beta, anneal_step
-        self._tree = _Tree(buffer.size)
+        self._tree = _SumTree(buffer.size)
         self._highest, self._batches = 1.0, 0
 
     def pushed(self, rows: Rows) -> None:
@@ -66,7 +66,7 @@ class PriorityReplay(BufferMiddleware):
     def set_priorities(self, rows: Rows, priorities: NDArray[np.floating]) -> None:
         """Set the priorities of `rows`. Evicted rows and non-finite priorities are skipped."""
         held = (rows >= self._storage.start) & np.isfinite(priorities)  # the trainer reports an error that is NaN
-        values = np.maximum(priorities[held].astype(np.float64), _LEAST) ** self._alpha
+        values = np.maximum(priorities[held].astype(np.float64), _MIN_PRIORITY) ** self._alpha
         self._tree.set(rows[held] % self._size, values)
         self._highest = float(values.max(initial=self._highest))
 
@@ -82,15 +82,15 @@ class PriorityReplay(BufferMiddleware):
         self._highest, self._batches = state["highest"] ** power, state["batches"]
 
 
-class _Tree:
+class _SumTree:
     """A sum tree and a min tree. Each node is recomputed from its children, so rounding errors do not build up."""
 
     def __init__(self, size: int) -> None:
-        nodes = [math.ceil(size / _FAN)]
+        nodes = [math.ceil(size / _FAN_OUT)]
         while nodes[-1] > 1:
-            nodes.append(math.ceil(nodes[-1] / _FAN))
-        self._sums = [np.zeros((count, _FAN)) for count in nodes]  # a row holds the children of one node
-        self._minima = [np.full((count, _FAN), np.inf) for count in nodes]
+            nodes.append(math.ceil(nodes[-1] / _FAN_OUT))
+        self._sums = [np.zeros((count, _FAN_OUT)) for count in nodes]  # a row holds the children of one node
+        self._minima = [np.full((count, _FAN_OUT), np.inf) for count in nodes]
         self.values = self._sums[0].reshape(-1)
 
     @property
@@ -101,7 +101,7 @@ class _Tree:
         sums = minima = values
         for level_sums, level_minima in zip(self._sums, self._minima, strict=True):
             level_sums.reshape(-1)[places], level_minima.reshape(-1)[places] = sums, minima
-            places = np.unique(places // _FAN)
+            places = np.unique(places // _FAN_OUT)
             sums, minima = level_sums[places].sum(1), level_minima[places].min(1)
 
     def find(self, fractions: Floats) -> Rows:
@@ -114,5 +114,5 @@ class _Tree:
             # Rounding must not carry a target past the last child that has a value.
             child = (ends > np.minimum(targets, np.nextafter(ends[:, -1], 0))[:, None]).argmax(1)
             targets = np.maximum(targets - (ends[each, child] - children[each, child]), 0)
-            places = places * _FAN + child
+            places = places * _FAN_OUT + child
         return places

@@ -64,17 +64,14 @@ class Storage:
         """The number of the oldest row held."""
         return max(0, self.stop - self.capacity)
 
-    @property
-    def nbytes(self) -> int:
-        arrays = [self._successor, *(leaf for _, leaf in leaves(Batch(self._columns, obs=self._pools)))]
-        return sum(array.nbytes for array in arrays if array is not None)
-
     def push(self, batch: Batch) -> None:
-        batch, valid = Batch(batch), to_arrays(batch.get("valid"))
+        batch = Batch(batch)
+        valid = to_arrays(batch.get("valid"))
         if valid is not None:
             del batch["valid"]
         self._check(batch)
-        first, (steps, envs) = self.stop, batch.reward.shape
+        first = self.stop
+        steps, envs = batch.reward.shape
         if not steps * envs:
             return
         if self._pools is None:
@@ -132,7 +129,7 @@ class Storage:
         return earlier >= self.start and bool(self._successor[earlier % self.capacity] == row)
 
     def mark_as_dataset(self, name: str, checksums: Mapping[str, int]) -> None:
-        """The rows so far come from a dataset, which a resume reads again, so snapshots leave them out."""
+        """Mark the rows so far as a dataset's. Snapshots leave them out, since a resume reads the dataset again."""
         self._dataset = {"name": name, "rows": self.stop, "checksums": dict(checksums)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -214,7 +211,8 @@ class Storage:
     def _allocate(self, example: Batch) -> None:
         if not holds_tensors(example.reward) or example.reward.is_cpu:  # a device refuses at once what it cannot hold
             check_replay_fits(self.capacity, to_arrays(example.obs), to_arrays(example.next_obs))
-        example.reward = example.reward.float() if holds_tensors(example.reward) else example.reward
+        if holds_tensors(example.reward):
+            example.reward = example.reward.float()
         self.row_bytes = sum(leaf.nbytes for _, leaf in leaves(example))
         self._layout = {path: leaf.shape for path, leaf in leaves(example)}
         self._pools = tree_map(lambda leaf: FramePool(self.capacity, leaf), example.obs)

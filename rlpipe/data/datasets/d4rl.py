@@ -60,10 +60,10 @@ class ColumnDataset(Dataset):
     def _check(self, columns: Mapping[str, Any]) -> None:
         for path, column in columns.items():
             if column.dtype.hasobject or not column.shape:
+                found = "Python objects, which are never unpickled" if column.dtype.hasobject else "a single value"
                 raise UsageError(
-                    f"The column {path} of the dataset {self.name} holds "
-                    + ("Python objects, which are never unpickled" if column.dtype.hasobject else "a single value")
-                    + f"; store an array of numbers with a row for each step, and each part of a dict as {path}/KEY"
+                    f"The column {path} of the dataset {self.name} holds {found}; "
+                    f"store an array of numbers with a row for each step, and each part of a dict as {path}/KEY"
                 )
         longest = max(columns, key=lambda path: columns[path].shape[0])
         self.rows = columns[longest].shape[0]

@@ -34,7 +34,8 @@ def folder_of(dataset_id: str) -> Path:
 
 class MinariDataset(Dataset):
     def __init__(self, dataset_id: str) -> None:
-        self.name, folder, minari = dataset_id, folder_of(dataset_id), require("minari", "data")
+        self.name = dataset_id
+        folder, minari = folder_of(dataset_id), require("minari", "data")
         if not (folder / "data").is_dir():
             raise UsageError(
                 f"There is no dataset {dataset_id} in {folder}; check the id and MINARI_DATASETS_PATH. "

@@ -145,7 +145,8 @@ class EnvManager(EnvAccess):
 
         Return None, or the reason for failure, after which call `reset`. Either way they get the attribute changes.
         """
-        own, saved = state["manager"], ChangeLog()
+        own = state["manager"]
+        saved = ChangeLog()
         if own:
             saved.requests, saved.count = own["requests"], own["count"]
             saved.shift(own["steps"])
@@ -165,7 +166,7 @@ class EnvManager(EnvAccess):
             vars(self).pop("description", None)
 
     def ask_runners(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any] | None:
-        """Call a method of each env's `EnvRunner`, with one tuple of arguments for each. None if there are no runners."""
+        """Call a method of each env's `EnvRunner`, with a tuple of arguments for each. None for a vector env."""
         return None
 
     @abstractmethod
@@ -199,10 +200,11 @@ class EnvManager(EnvAccess):
     def _check_name(self, request: Request) -> None:
         """Refuse a request for an attribute or a method that an env lacks."""
         is_call = request.kind == "call"
-        found = self._serve(replace(request, kind="has", args=(True,) if is_call else (), kwargs={}, number=0))
+        found = self._serve(replace(request, kind="has_method" if is_call else "has", args=(), kwargs={}, number=0))
         if all(found):
             return
-        index, name = (request.indices or range(self.num_envs))[found.index(False)], self.description.name
+        indices, name = request.indices or range(self.num_envs), self.description.name
+        index = indices[found.index(False)]
         problem = f"Env {index} of {name} lacks" if any(found) else f"No env of {name} has"
         raise UsageError(
             f"{problem} {'a method' if is_call else 'an attribute'} {request.name!r}; "

@@ -14,7 +14,7 @@ import cloudpickle
 _HEADER = struct.Struct("q")  # the index of the env that the worker is running
 
 
-def nameless_memory() -> int:
+def anonymous_memory() -> int:
     """Create anonymous shared memory and return its descriptor. It is freed with its last user, even after a crash."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("rlpipe-envs")

@@ -82,15 +82,15 @@ class Driver(Autoreset):
         """The answer of each env of a `SyncVectorEnv` or `AsyncVectorEnv`, or else that of the vector env itself."""
         if request.after_reset and not self._has_reset:
             self._seeded_reset(0)
-        self.changes, env = max(self.changes, request.number), self.env.unwrapped
+        self.changes = max(self.changes, request.number)
+        env = self.env.unwrapped
         chosen = [index for index in request.indices or range(env.num_envs) if index < env.num_envs]
         if isinstance(env, SyncVectorEnv):
             return [request.copy().apply(env.envs[index]) for index in chosen]
         if isinstance(env, AsyncVectorEnv):  # a worker can only call an attribute of its env, or set one
-            if request.kind == "has":
-                return [
-                    found for index, found in enumerate(env.call("has_wrapper_attr", request.name)) if index in chosen
-                ]
+            if request.kind in ("has", "has_method"):
+                answers = env.call("has_wrapper_attr", request.name)
+                return [found for index, found in enumerate(answers) if index in chosen]
             if request.indices is None:
                 method = {"get": "get_wrapper_attr", "set": "set_wrapper_attr"}.get(request.kind)
                 words = (method, request.name) if method else (request.name,)
@@ -106,7 +106,8 @@ class Driver(Autoreset):
         tensor = _first_array(obs) if holds_tensors(_first_array(obs)) else None
         on_device = tensors and tensor is not None
         self.format = (DeviceFormat if on_device else HostFormat)(description, count, tensor)
-        self.mode, self.has_started, self._cut_without_final = self._own_mode, True, False
+        self.mode = self._own_mode
+        self.has_started, self._cut_without_final = True, False
         if self.mode is AutoresetMode.NEXT_STEP and self._can_restart and not on_device:
             self.mode = AutoresetMode.DISABLED
         rows = self.format.rows(obs, self._with_mask(info))
@@ -145,7 +146,8 @@ class Driver(Autoreset):
         rows = form.rows(obs, self._with_mask(info))
         reward, terminated, truncated = form.rewards(reward), form.flags(terminated), form.flags(truncated)
         over = self._games_over(terminated, truncated, info)
-        self._info, self._final = info, next((info[key] for key in _FINAL_KEYS if key in info), None)
+        self._info = info
+        self._final = next((info[key] for key in _FINAL_KEYS if key in info), None)
         if self._final is not None and not self._mode_is_known:
             self.mode = self._own_mode = AutoresetMode.SAME_STEP
             self._mode_is_known = True
@@ -211,7 +213,7 @@ class Driver(Autoreset):
         return self.env.reset() if self._is_envpool else self.env.reset(seed=seed)
 
     def _has_mask_method(self) -> bool:
-        if not all(self.serve(Request("has", masks.METHOD, (True,)))):
+        if not all(self.serve(Request("has_method", masks.METHOD))):
             return False
         env = self.env.unwrapped
         return not isinstance(env, SyncVectorEnv) or mask_owner(env.envs[0]) is not None

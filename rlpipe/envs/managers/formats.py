@@ -55,7 +55,8 @@ class HostFormat:
         """Copy a batch of observations, with any action masks in `info`."""
         env, count = self._env, self._count
         if self._tensor is not None:
-            obs, info = map_nested(to_arrays, (obs, {x: info[x] for x in (masks.KEY, f"_{masks.KEY}") if x in info}))
+            obs = map_nested(to_arrays, obs)
+            info = {key: map_nested(to_arrays, info[key]) for key in (masks.KEY, f"_{masks.KEY}") if key in info}
         check_form(env.observation_space, obs, (count,))
         env.refuse_unused_mask(obs, info)
         if env.mask_in_info:  # an env that has ended, or that a partial reset left out, may give none

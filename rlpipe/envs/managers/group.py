@@ -90,7 +90,8 @@ class Group(Autoreset):
             for index, runner in enumerate(runners):
                 obs[index], reward[index], terminates, truncates, over = runner.step(actions[index])
                 if over:
-                    terminated[index], truncated[index], any_over = terminates, truncates, True
+                    terminated[index], truncated[index] = terminates, truncates
+                    any_over = True
                     if not runner.between_lives:
                         episodes[self._first + index] = runner.episode()
             if any_over or self._options.info_keys:

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from rlpipe.envs.managers.channel import Channel, nameless_memory
+from rlpipe.envs.managers.channel import Channel, anonymous_memory
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.signals import describe_exit
 
@@ -24,7 +24,7 @@ class WorkerProcess:
 
     def __init__(self, indices: range) -> None:
         ours, theirs = socket.socketpair()
-        memory = nameless_memory()
+        memory = anonymous_memory()
         lifeline, self._lifeline = os.pipe()
         self._channel = Channel(ours.detach(), memory)
         self._channel.busy_env = indices[0]

@@ -39,8 +39,9 @@ class EnvRunner:
 
     def __init__(self, factory: EnvFactory, options: EnvOptions) -> None:
         env = factory()
-        self._adapter = adapter = env if isinstance(env, EnvAdapter) else EnvAdapter(env, obs_keys=options.obs_keys)
-        self.env, self.close, self.identity, self._options = adapter.env, adapter.close, adapter.identity, options
+        adapter = env if isinstance(env, EnvAdapter) else EnvAdapter(env, obs_keys=options.obs_keys)
+        self._adapter, self._options = adapter, options
+        self.env, self.close, self.identity = adapter.env, adapter.close, adapter.identity
         self.adopt(adapter.description)
         game = getattr(self.env.unwrapped, "game", None)
         self._game = game if isinstance(game, Score) else None
@@ -93,7 +94,8 @@ class EnvRunner:
     def reset(self, seed: int | None = None) -> Any:
         self._score, self._length, self._has_reset = 0.0, 0, True
         if seed is not None or not self.between_lives:
-            self._origin, self._actions = self._random_state() if seed is None else seed, []
+            self._origin = self._random_state() if seed is None else seed
+            self._actions = []
         obs, self.info = self._checked(self.env.reset(seed=seed))
         return obs if self._is_plain(obs, self.info) else self._record(obs, False, False)
 
@@ -156,7 +158,8 @@ class EnvRunner:
             obs, *_, over = self.step(action)
             if over and not self.between_lives:
                 return None
-            obs = self.reset() if over else obs
+            if over:
+                obs = self.reset()
         obs = copy.deepcopy(obs)  # it may be the env's own array, which a last change could alter
         change_up_to(0)
         return obs if self._outcome() == history["outcome"] else None

@@ -98,7 +98,8 @@ class SubprocessEnvManager(EnvManager):
             self._restart(failures)
         if failures:
             obs = self._encode(np.concatenate([self._obs[share] for share in self._shares]))
-            self._tally.clear(restarted := [index for share in failures for index in share])
+            restarted = [index for share in failures for index in share]
+            self._tally.clear(restarted)
             raise EnvsRestarted(restarted, obs)
         parts = [self._stepped.pop(share) for share in self._shares]
         self._obs = {share: step.obs for share, step in zip(self._shares, parts, strict=True)}
@@ -145,7 +146,8 @@ class SubprocessEnvManager(EnvManager):
     def _start(self, shares: list[Share], description: EnvDescription | None) -> None:
         if not (absent := [share for share in shares if share not in self._workers]):
             return
-        factories, specs = [_pickled(index, each) for index, each in enumerate(self._factories)], _registered_specs()
+        factories = [_pickled(index, each) for index, each in enumerate(self._factories)]
+        specs = _registered_specs()
         for share in absent:
             self._workers[share] = WorkerProcess(share)
         for share in absent:

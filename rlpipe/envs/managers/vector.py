@@ -112,7 +112,7 @@ class VectorEnvManager(EnvManager):
             self._fail(error, 0)
         self._device = driver.format if isinstance(driver.format, DeviceFormat) else None
         self._unfetched = []
-        self._lengths = driver.over * 0
+        self._lengths = driver.over * 0  # integer zeros, as an array or a tensor
         self._scores = self._lengths.double() if self._device else self._lengths.astype(float)
         return rows
 
@@ -161,8 +161,9 @@ class VectorEnvManager(EnvManager):
 
     def _opened(self) -> Driver:
         if self._driver is None:
+            count = self.num_envs
             with no_exit("While being made, the vector env"):
-                env = self._env_fn(count := self.num_envs)
+                env = self._env_fn(count)
             if not isinstance(env, VectorEnv) or env.num_envs != count:
                 raise UsageError(
                     f"env_fn({count}) must return a gymnasium.vector.VectorEnv of {count} envs, not {env!r}"

@@ -1,8 +1,7 @@
-"""The env and the spaces behind a dataset."""
+"""Find the env that a dataset was recorded in, and its observation and action spaces."""
 
 import importlib
 import re
-from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
@@ -18,15 +17,15 @@ from rlpipe.envs.spaces.observations import with_keys
 from rlpipe.envs.spaces.records import Array, Space, is_composite, parts
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
+from rlpipe.utils.settings import Rule
 
-OF_THE_TASK = ("env_id", "kwargs", "wrappers", "obs_keys", "channel_axis", "frame_stack", "noop_max", "auto_fire")
-"""The keys of `env` that a dataset may hold."""
 _MOST_CATEGORIES = 2000
 
 
 def recorded_env(dataset: Dataset) -> dict[str, Any]:
     """The `env` section that a dataset names. A dataset is not code, so it may name only envs and wrappers."""
-    section = {key: value for key, value in (dataset.env or {}).items() if key in OF_THE_TASK}
+    allowed = EnvSettings.keys_with(Rule.RECORDED)
+    section = {key: value for key, value in (dataset.env or {}).items() if key in allowed}
     settings = EnvSettings.parse(section, "env")
     module, _, name = (settings.env_id or "").rpartition(":")
     if module and re.search(r"-v\d+$", name):
@@ -64,7 +63,8 @@ def describe_dataset(dataset: Dataset, settings: EnvSettings) -> EnvDescription:
         _check_counts(dataset, "actions", actions)
     observations = with_keys(observations, None)  # this builds codecs, so the counts are checked first
     found = EnvDescription(None, observations, actions, False, settings.channel_axis)
-    found.is_inferred, found.mask_in_info = dataset.spaces is None, MASKS in first and found.may_have_mask_in_info
+    found.is_inferred = dataset.spaces is None
+    found.mask_in_info = MASKS in first and found.may_have_mask_in_info
     return found
 
 
@@ -107,9 +107,10 @@ def _infer(dataset: Dataset, first: Columns, path: str) -> Space:
 
 def _extent(dataset: Dataset, path: str) -> tuple[Array, Array, bool]:
     """A column's elementwise minimum and maximum, and whether all values are integers. NaN is reported later."""
-    parts: list[Mapping[str, Any]] = []
+    lows, highs, is_whole = [], [], True
     for chunk in dataset.chunks(path):
         values = np.nan_to_num(chunk[path].astype(np.float64), posinf=0, neginf=0)
-        parts.append({"low": values.min(0), "high": values.max(0), "whole": (values % 1 == 0).all()})
-    lows, highs = ([each[name] for each in parts] for name in ("low", "high"))
-    return np.asarray(np.min(lows, 0)), np.asarray(np.max(highs, 0)), all(each["whole"] for each in parts)
+        lows.append(values.min(0))
+        highs.append(values.max(0))
+        is_whole &= bool((values % 1 == 0).all())
+    return np.asarray(np.min(lows, 0)), np.asarray(np.max(highs, 0)), is_whole

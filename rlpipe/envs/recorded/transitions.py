@@ -1,4 +1,4 @@
-"""From a dataset's rows to checked transitions, encoded as a collector's are."""
+"""Convert a dataset's rows to checked transitions, encoded as a collector's are."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ _REWARDS, _FLAGS = spaces.Box(-np.inf, np.inf, (), np.float32), spaces.Discrete(
 _ROUNDING = 1e-5  # the relative tolerance for a recorded action outside its bounds
 
 
-def transitions(dataset: Dataset, env: EnvDescription, needs_final_obs: str | None = None) -> Iterator[Batch]:
+def transitions(dataset: Dataset, env: EnvDescription, needs_final_obs: str = "") -> Iterator[Batch]:
     """Flat batches in the order of recording, with a stream for each episode.
 
     `needs_final_obs` names a setting that uses the observation after a termination.
@@ -53,7 +53,8 @@ def _encoded(dataset: Dataset, env: EnvDescription) -> Iterator[Batch]:
         chunk = _Chunk(dataset, columns, start, env.name, far_out)
         terminated = chunk.read("terminals", _FLAGS) == 1
         truncated = chunk.read("timeouts", _FLAGS) == 1 if "timeouts" in columns else np.zeros_like(terminated)
-        if (start := start + len(terminated)) == dataset.rows:
+        start += len(terminated)
+        if start == dataset.rows:
             truncated[-1] |= ~terminated[-1]
         ended = terminated | truncated
         rows = Batch(chunk.inputs("observations", MASKS, env))

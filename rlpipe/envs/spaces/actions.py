@@ -5,14 +5,13 @@ dimensions. Its action is an index of shape `[batch]` for a single choice, else 
 """
 
 from collections.abc import Callable
-from functools import reduce
 from itertools import accumulate, chain, pairwise
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 
-from rlpipe.envs.spaces.records import Array, Space, is_composite, pack_batch, parts
+from rlpipe.envs.spaces.records import Array, Space, is_composite, pack_batch, parts, select
 from rlpipe.utils.errors import UsageError
 
 ActionKind = Literal["discrete", "multi_discrete", "continuous", "hybrid"]
@@ -50,7 +49,7 @@ class ActionCodec:
         """The inverse of `decode`, for recorded actions."""
         columns = []
         for fields, offset, scale in chain(*self._encoders):
-            part = reduce(lambda record, field: record[field], fields, rows)
+            part = select(rows, fields)
             columns.append(((part - offset) / scale).reshape(len(rows), -1))
         actions = np.concatenate(columns, 1).astype(np.float32 if self.dimensions else np.int64)
         return actions[:, 0] if self.kind == "discrete" else actions

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.data.batch import holds_tensors
-from rlpipe.envs.spaces.records import Array, Space, is_composite, outline, parts
+from rlpipe.envs.spaces.records import Array, Space, is_composite, outline, parts, select
 
 
 class Misfit(Exception):
@@ -75,12 +75,12 @@ class ValueCheck:
     def __call__(self, rows: Array, terminal: Array | None = None) -> None:
         """Raise `Misfit`. A `terminal` row may lie outside a discrete space, since no action or target uses it."""
         for fields, part, space in self._floats:
-            values = _select(rows, fields) if fields else rows
+            values = select(rows, fields) if fields else rows
             if np.count_nonzero(np.isfinite(values)) < values.size:
                 row = int(np.argwhere(~np.isfinite(values))[0, 0])
                 raise Misfit(f"is NaN or infinite: {_brief(values[row])}", space, part, row)
         for fields, part, space, low, high in self._discrete:
-            values = _select(rows, fields)
+            values = select(rows, fields)
             outside = (values < low) | (values > high)
             if np.count_nonzero(outside):
                 for row in np.argwhere(outside)[:, 0].tolist():
@@ -88,10 +88,10 @@ class ValueCheck:
                         raise Misfit(f"is {_brief(values[row])}", space, part, row)
 
     def flags(self, rows: Any, like: Callable[[Any], Any], terminal: Any = None) -> Any:
-        """For tensors, which rows a call would refuse, or False if none can be. `like` uploads a constant."""
-        faults = [~_select(rows, fields).isfinite() for fields, _, _ in self._floats]
+        """Flag the faulty rows of tensors, or return False if the space has no check. `like` uploads a constant."""
+        faults = [~select(rows, fields).isfinite() for fields, _, _ in self._floats]
         for fields, _, _, low, high in self._discrete:
-            values = _select(rows, fields)
+            values = select(rows, fields)
             outside = ((values < like(low)) | (values > like(high))).reshape(len(values), -1)
             faults.append(outside if terminal is None else outside & ~terminal[:, None])
         return reduce(or_, [each.reshape(len(each), -1).any(1) for each in faults], False)
@@ -103,12 +103,6 @@ def _leaves(space: Space, fields: tuple[str, ...], part: str) -> Iterator[tuple[
             yield from _leaves(subspace, (*fields, field), f"{part}[{key!r}]")
     else:
         yield fields, part, space
-
-
-def _select(rows: Any, fields: tuple[str, ...]) -> Any:
-    for field in fields:
-        rows = rows[field]
-    return rows
 
 
 def _numbers(value: Any) -> Array | None:

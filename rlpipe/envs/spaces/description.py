@@ -58,7 +58,7 @@ class EnvDescription:
         return []
 
     def variant(self, obs_keys: Sequence[str] | None, channel_axis: ChannelAxis, state: bool) -> "EnvDescription":
-        """A copy that reads the env as these fields of `EnvOptions` say."""
+        """Return a copy with these fields of `EnvOptions` applied."""
         return replace(self, observation_space=with_keys(self.observation_space, obs_keys), channel_axis=channel_axis)
 
     @cached_property
@@ -110,7 +110,7 @@ class EnvDescription:
         return records.unpack(self.action_space, record)
 
     def outcomes(self, rows: Array, *by_env: Any) -> Sequence[Any]:
-        """A step's `reward`, `terminated`, `truncated` and `valid` by stream, from its `next_obs` and those by env."""
+        """Convert a step's `reward`, `terminated`, `truncated` and `valid` from a row per env to a row per stream."""
         return by_env
 
     def served_record(self, observation: Any, info: Mapping[Any, Any] | None, caller: str) -> Any:
@@ -214,9 +214,9 @@ class EnvDescription:
         """Give `other` this env's image layout and any narrower codecs, or raise if the spaces do not match."""
         other.set_channel_axis(self.channel_axis)
         states = self.observation_space, other.observation_space
-        if self.is_inferred and isinstance(states[0], spaces.Discrete) and _holds(states[1], states[0]):
+        if self.is_inferred and isinstance(states[0], spaces.Discrete) and _contains(states[1], states[0]):
             vars(other)["observations"] = self.observations  # a state that the data lacked is all zeros
-        is_narrower = _holds(other.action_space, self.action_space) and not other.masked
+        is_narrower = _contains(other.action_space, self.action_space) and not other.masked
         if self.is_inferred and self._layout == other._layout and is_narrower:
             vars(other)["actions"] = self.actions
         else:
@@ -251,8 +251,8 @@ class EnvDescription:
         return bool(self.actions.choices) and masks.mask_field(self.observation_space, self.actions) is None
 
 
-def _holds(outer: Space, inner: Space) -> bool:
-    """Whether a Discrete, or a Box of the same shape, has all the values of another."""
+def _contains(outer: Space, inner: Space) -> bool:
+    """Whether `outer` contains every value of `inner`. Both must be Discrete, or Boxes of the same shape."""
     if isinstance(outer, spaces.Discrete) and isinstance(inner, spaces.Discrete):
         return inner.start in outer and inner.start + inner.n - 1 in outer
     if not (isinstance(outer, spaces.Box) and isinstance(inner, spaces.Box) and outer.shape == inner.shape):

@@ -65,9 +65,10 @@ def _refuse_unsupported_parts(space: spaces.Dict) -> None:
 
 def _is_supported(space: Space) -> bool:
     try:
-        return bool(observation_codec(space))
+        observation_codec(space)
     except UsageError:
         return False
+    return True
 
 
 def observation_codec(space: Space, channel_axis: ChannelAxis = "auto") -> ObservationCodec:

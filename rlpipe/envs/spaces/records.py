@@ -25,6 +25,13 @@ def parts(space: Space) -> list[tuple[str, Any, Space]]:
     return [(str(position), key, part) for position, (key, part) in enumerate(pairs)]
 
 
+def select(rows: Any, fields: tuple[str, ...]) -> Any:
+    """Index nested rows by each of `fields` in turn."""
+    for field in fields:
+        rows = rows[field]
+    return rows
+
+
 def record_type(space: Space) -> np.dtype[Any]:
     if is_composite(space):
         return np.dtype([(field, record_type(part)) for field, _, part in parts(space)], align=True)

@@ -19,7 +19,8 @@ class TeamActions:
         self._slices = [slice(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
         pairs = enumerate(zip(spaces, sizes, strict=True))
         self.record_type = np.dtype([(str(group), record_type(space), (size,)) for group, (space, size) in pairs])
-        self.choices = [widest] if (widest := max(sum(codec.choices) for codec in self._codecs)) else []
+        widest = max(sum(codec.choices) for codec in self._codecs)
+        self.choices = [widest] if widest else []
         self._widths = [len(codec.choices) + codec.dimensions for codec in self._codecs]
 
     def decode(self, actions: Array) -> Array:
@@ -39,8 +40,6 @@ class TeamActions:
             own, rows = teams[:, agents, :width], len(teams) * (agents.stop - agents.start)
             allowed = None if masks is None else masks[:, agents].reshape(rows, -1)[:, : sum(codec.choices)]
             own[...] = codec.sample(rows, rng, allowed).reshape(own.shape)
-        return (
-            teams.reshape(count)
-            if all(codec.kind == "discrete" for codec in self._codecs)
-            else teams.reshape(count, -1)
-        )
+        if all(codec.kind == "discrete" for codec in self._codecs):
+            return teams.reshape(count)
+        return teams.reshape(count, -1)

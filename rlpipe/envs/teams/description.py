@@ -53,9 +53,9 @@ class TeamDescription(EnvDescription):
         self.streams, self.indices = len(self.agents), {agent: index for index, agent in enumerate(self.agents)}
         self._slices = [slice(*edges) for edges in pairwise(accumulate(self.sizes, initial=0))]
         axis = groups[0].env.channel_axis
-        self._state = (
-            None if state_space is None else EnvDescription(None, state_space, spaces.Discrete(1), False, axis)
-        )
+        self._state: EnvDescription | None = None
+        if state_space is not None:
+            self._state = EnvDescription(None, state_space, spaces.Discrete(1), channel_axis=axis)
         self._places = {x: (number, i) for number, group in enumerate(groups) for i, x in enumerate(group.agents)}
         self._plain = [(env.raw_space.shape, env.raw_space.dtype) for _, env in groups]
         if state_space is not None:
@@ -127,8 +127,9 @@ class TeamDescription(EnvDescription):
 
     def blank_record(self, acted: Sequence[Agent], ended: Endings, goes_on: Iterable[Agent]) -> Array:
         """A record with these agents' flags, and zeros for observations and rewards."""
-        record, actors = np.zeros((), self.record_type), [self.indices[agent] for agent in acted]
-        record["acted"][actors] = record["goes_on"][[self.indices[agent] for agent in goes_on]] = True
+        record = np.zeros((), self.record_type)
+        record["acted"][[self.indices[agent] for agent in acted]] = True
+        record["goes_on"][[self.indices[agent] for agent in goes_on]] = True
         record["truncated"] = ~record["acted"]  # so that no return runs through an absent agent's rows
         for agent, flags in ended.items():
             record["terminated"][self.indices[agent]], record["truncated"][self.indices[agent]] = flags
@@ -138,7 +139,8 @@ class TeamDescription(EnvDescription):
         """Write these agents' observations into `record`. For one without a mask, all actions are legal."""
         columns = [record[name] for name in self._fields]
         for agent, obs in observations.items():
-            (number, place), info = self._places[agent], infos.get(agent) or ()
+            number, place = self._places[agent]
+            info = infos.get(agent) or ()
             if type(obs) is not np.ndarray or (obs.shape, obs.dtype) != self._plain[number] or masks.KEY in info:
                 env = self.groups[number].env
                 if masks.KEY in info and env.actions.choices and not env.masked:

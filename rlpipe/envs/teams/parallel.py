@@ -26,7 +26,7 @@ PREFIX = "pettingzoo:"
 
 def parallel_env(module: str, /, render_mode: str | None = None, **kwargs: Any) -> Any:
     """The env `pettingzoo:MODULE`."""
-    make = getattr(importlib.import_module(module), "parallel_env")  # noqa: B009
+    make = importlib.import_module(module).parallel_env
     return make(**kwargs) if render_mode is None else make(render_mode=render_mode, **kwargs)
 
 
@@ -102,7 +102,8 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         if len(returns) > len(acted):
             for agent in returns.keys() - acted:
                 returns[agent] += _number(rewards.get(agent, 0))
-        before, self._score = self._score, sum(returns.values()) / len(returns)
+        before = self._score
+        self._score = sum(returns.values()) / len(returns)
         return record, self._score - before, False, not self._alive, _MeanInfo(infos)
 
     def render(self) -> Any:
@@ -119,8 +120,11 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             if agent in terminations and not (terminations[agent] or truncations.get(agent)):
                 self._gone.remove(agent)
         for agent in self._alive:
-            if (cut := bool(truncations.get(agent))) or terminations.get(agent) or agent not in listed:
-                ended[agent] = bool(terminations.get(agent)) or not cut, cut
+            terminated, truncated = bool(terminations.get(agent)), bool(truncations.get(agent))
+            if terminated or truncated:
+                ended[agent] = terminated, truncated
+            elif agent not in listed:  # an agent that leaves without a flag has terminated
+                ended[agent] = True, False
         self._gone = (self._gone | ended.keys()) & listed  # an env may go on listing an agent that has ended
         self._list_agents()
         return ended

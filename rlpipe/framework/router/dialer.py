@@ -40,7 +40,7 @@ class Dialer:
         self._closed = Event()
         self._sockets: set[Any] = set()
         self._threads = [
-            Thread(target=self._keep_up, args=[sends], name="rlpipe-dial", daemon=True) for sends in (True, False)
+            Thread(target=self._run, args=[sends], name="rlpipe-dial", daemon=True) for sends in (True, False)
         ]
         for thread in self._threads:
             thread.start()
@@ -54,13 +54,13 @@ class Dialer:
         for thread in self._threads:
             thread.join()
 
-    def _keep_up(self, sends: bool) -> None:
+    def _run(self, sends: bool) -> None:
         patience = QUIET_SECONDS
         while (link := self._current_link()) is not None:
             connection = None
             try:
                 connection = self._connect()
-                if self._introduce(connection, link):
+                if self._handshake(connection, link):
                     connection.wait_up_to(patience)
                     while not link.ended:
                         self._exchange(connection, link, sends)
@@ -105,10 +105,10 @@ class Dialer:
                 raise
             if isinstance(error, _Denied):
                 raise UsageError(f"The job at {self.address} has another secret. {secret.advice()}") from None
-            if isinstance(error, _Broken) and (
-                why := transport.why_refused(self._probe, address, self._secret, self._encrypts)
-            ):
-                raise UsageError(f"The job at {self.address} {why}") from None
+            if isinstance(error, _Broken):
+                why = transport.why_refused(self._probe, address, self._secret, self._encrypts)
+                if why:
+                    raise UsageError(f"The job at {self.address} {why}") from None
             raise
 
     def _open_socket(self) -> Any:
@@ -133,7 +133,7 @@ class Dialer:
             self._sockets.discard(socket)
         socket.close()
 
-    def _introduce(self, connection: "_Connection", link: Link) -> bool:
+    def _handshake(self, connection: "_Connection", link: Link) -> bool:
         members = self._members
         hello = {"link": link.name, "established": link.node_id is not None}
         reply = connection.ask({**hello, "node_id": members.node_id, "instance": members.instance})

@@ -34,14 +34,15 @@ _LINGER_SECONDS = 10.0  # for the rest to exit by themselves once the job is ove
 
 def run_workers(main: Callable[[], Any] | str, options: LaunchOptions, path: list[str]) -> list[Any]:
     """Run `main` in each worker, with `path` as `sys.path`, and return what each returned."""
-    job_secret()  # made or refused here, once
+    job_secret()  # create or check it once here, rather than in every worker
     code = main if isinstance(main, str) else _pickled(main)
     stop = StopRequest()
     with tempfile.TemporaryDirectory(prefix="rlpipe-") as folder, stop.listening("Stopping the workers"):
-        places, orders = plan(options, Path(folder)), {"main": code, "path": path}
+        places = plan(options, Path(folder))
+        orders = {"main": code, "path": path}
         workers = [_Worker(place, Path(folder), orders, index) for index, place in enumerate(places)]
         try:
-            _Job(workers, options, stop).oversee()
+            _Job(workers, options, stop).supervise()
         finally:
             for worker in workers:
                 worker.kill()
@@ -114,16 +115,16 @@ class _Job:
     def __init__(self, workers: list[_Worker], options: LaunchOptions, stop: StopRequest) -> None:
         self._workers, self._options, self._stop = workers, options, stop
 
-    def oversee(self) -> None:
+    def supervise(self) -> None:
         try:
             self._until_over()
         except (UsageError, RunError):
-            self._wind_up(signal.SIGTERM, self._options.peer_timeout)
+            self._stop_workers(signal.SIGTERM, self._options.peer_timeout)
             raise
         if self._stop.signal:
-            self._wind_up(self._stop.signal, None)
+            self._stop_workers(self._stop.signal, None)
             raise Stopped(self._stop.signal)
-        self._wind_up(signal.SIGTERM, 2)
+        self._stop_workers(signal.SIGTERM, 2)
 
     def _until_over(self) -> None:
         """Supervise the workers until the job ends. One that is finishing, as with a snapshot, has no time limit."""
@@ -135,7 +136,7 @@ class _Job:
                 if worker.process and (status := worker.process.poll()) is not None:
                     worker.kill()
                     if status:
-                        self._respond(worker, status)
+                        self._handle_failure(worker, status)
                     elif worker.facts.get("job_over"):
                         over_at = min(over_at, time.monotonic())
                 if over_at < math.inf:
@@ -146,11 +147,11 @@ class _Job:
                 return
             time.sleep(0.05)
 
-    def _respond(self, worker: _Worker, status: int) -> None:
+    def _handle_failure(self, worker: _Worker, status: int) -> None:
         """Restart a worker that has failed, do without it, or raise to end the job."""
         facts = worker.facts
         if facts.get("job_over") and "learner" not in worker.roles:
-            self._hear_learner_out()
+            self._wait_for_learner()
         problem = f"{worker} failed: {facts['error']}" if "error" in facts else f"{worker} {describe_exit(status)}"
         if status == -signal.SIGKILL:
             problem += f" (if the system ran out of memory, {GENERAL_ADVICE})"
@@ -171,15 +172,15 @@ class _Job:
         else:
             raise RunError(f"{problem}. It has no restarts left")
 
-    def _hear_learner_out(self) -> None:
+    def _wait_for_learner(self) -> None:
         """Wait for the learner to exit, so that its error is reported rather than the errors that it caused."""
         for worker in self._workers:
             if worker.process and "learner" in worker.roles:
                 with suppress(subprocess.TimeoutExpired):
                     if status := worker.process.wait(min(_LINGER_SECONDS, self._options.peer_timeout)):
-                        self._respond(worker, status)
+                        self._handle_failure(worker, status)
 
-    def _wind_up(self, number: int, seconds: float | None) -> None:
+    def _stop_workers(self, number: int, seconds: float | None) -> None:
         """Send a signal, and wait for the workers to exit. One that is frozen is not waited for."""
         for worker in self._workers:
             worker.signal(number)

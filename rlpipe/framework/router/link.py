@@ -32,11 +32,11 @@ class Link:
     def __init__(self, name: str, changed: Condition, deliver: Callable[["Link", Envelope], None]) -> None:
         self.name = name
         self.node_id: int | None = None
-        """The peer's, once it has answered."""
+        """The peer's node id, once it has answered."""
         self.instance = ""
-        """Differs each time that the peer's process starts."""
+        """A random token of the peer's process, which tells a restarted node from its earlier process."""
         self.ended: str | None = None
-        """Why: `left`, `silent` for too long, or `replaced` by a new link."""
+        """Why the link has ended: `left`, `silent` for too long, or `replaced` by a new link."""
         self.heard = time.monotonic()
         self.reported_quiet = False
         self.rivals: dict[str, float] = {}
@@ -87,7 +87,8 @@ class Link:
             messages: list[Any] = []
             size = 0
             for channel, data in self._outbox:
-                if (size := size + len(data)) > _BUNDLE_BYTES and messages:
+                size += len(data)
+                if size > _BUNDLE_BYTES and messages:
                     break
                 messages.append([channel, np.frombuffer(data, np.uint8)])
             return {"first": self._acknowledged, "messages": messages}

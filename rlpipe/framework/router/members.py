@@ -24,11 +24,11 @@ class Members:
         self.instance = secrets.token_hex(8)
         self.changed = Condition()
         self.links: dict[str, Link] = {}
-        """Those that have not ended, including ones that are still being dialled."""
+        """The links that have not ended, by name, including ones that are still being dialled."""
         self.inbox: dict[str, deque[tuple[Link, Envelope | str]]] = defaultdict(deque)
         self.closing = False
         self.failure: Exception | None = None
-        """What a network thread wants raised on the main one."""
+        """An error from a network thread, for the main thread to raise."""
 
     def new_link(self, name: str | None = None) -> Link:
         with self.changed:

@@ -35,7 +35,7 @@ class Place:
     company: list[int] = field(default_factory=list)
     """The nodes of the same launcher that it is to be linked with."""
     alone: bool = True
-    """Whether no other node was started with it or named to it."""
+    """Whether it is its launcher's only node, and attaches to no other."""
     labels: list[str] = field(default_factory=list)
     peer_timeout: float = 30.0
     encrypt: bool = False
@@ -135,7 +135,8 @@ class Router:
         """Say goodbye, and wait until each peer that still answers has everything."""
         if not self.is_active:
             return
-        members, self.is_active = self._members, False
+        self.is_active = False
+        members = self._members
         with members.changed:
             members.closing, members.failure = True, None
             for queue in members.inbox.values():  # make room, or two closing nodes could wait for each other
@@ -184,7 +185,9 @@ class Router:
     def _watch(self) -> None:
         before = time.monotonic()
         while not self._closed.wait(_TICK_SECONDS):
-            late, before = time.monotonic() - before - _TICK_SECONDS, time.monotonic()
+            now = time.monotonic()
+            late = now - before - _TICK_SECONDS
+            before = now
             self._members.check_heartbeats(own_pause=late if late > 1 else 0)
             self._listener.forget_closed_connections()
 

@@ -22,7 +22,9 @@ _EVERYWHERE, _LOOPBACK = "0.0.0.0", "127.0.0.1"
 def _as_list(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
-    return [] if value is None else value if isinstance(value, Sequence) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, Sequence) else [value]
 
 
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -71,8 +73,10 @@ def plan(options: LaunchOptions, private_folder: Path) -> list[Place]:
         ports = _one_each(options.ports, count, "--ports") if options.ports else free_ports(host, count)
         if ports[-1] > 65535:
             raise UsageError(f"--ports runs up to {ports[-1]}, but the last port is 65535; start lower")
-        hosts = (host, _LOOPBACK, own_address()) if host == _EVERYWHERE else (host,) * 3
-        listen, local, advertised = ([tcp_url(each, port) for port in ports] for each in hosts)
+        listen = local = advertised = [tcp_url(host, port) for port in ports]
+        if host == _EVERYWHERE:
+            local = [tcp_url(_LOOPBACK, port) for port in ports]
+            advertised = [tcp_url(own_address(), port) for port in ports]
     elif options.ports or options.address:
         raise UsageError("--protocol ipc has no ports or address; leave those out, or use --protocol tcp")
     else:

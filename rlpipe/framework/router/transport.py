@@ -1,4 +1,4 @@
-"""From a node's address to an NNG socket: host names, and TLS with a key that comes from the job secret."""
+"""Resolve host names for NNG sockets, and set up TLS with a key that comes from the job secret."""
 
 import hmac
 import re
@@ -37,7 +37,7 @@ def secure(nng_socket: Any, address: str, job_secret: bytes) -> str:
 
 
 def why_refused(probe: Any, address: str, job_secret: bytes, encrypts: bool) -> str | None:
-    """For a node that has not answered: how its encryption differs from ours, if that can be shown.
+    """Probe a node that has not answered, and say how its encryption differs from ours, or return None.
 
     `probe()` makes a socket. Nothing is sent over one but its handshake.
     """

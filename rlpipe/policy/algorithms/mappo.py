@@ -137,10 +137,11 @@ class MAPPOPolicy(Policy[IPPOSettings]):
         return with_kl_guard(*self.loss(network, batch), self.settings.learn.kl_guard)
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
-        learn, names = self.settings.learn, ("obs", "action_mask", "action", "log_prob", "advantage", "value_target")
+        learn = self.settings.learn
         if learn.value_norm:
             adapt_value_scale(self, data)
-        rows = valid_rows(data.select(*names, "valid").flatten())
+        names = "obs", "action_mask", "action", "log_prob", "advantage", "value_target", "valid"
+        rows = valid_rows(data.select(*names).flatten())
         for (share, network), update in zip(self.networks, self.updates, strict=True):
             own = share.view(rows)[share.among(rows)]
             if agreed(not len(own)):

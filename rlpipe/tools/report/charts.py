@@ -38,24 +38,19 @@ def chart(groups: Sequence[Sequence[Curve]], inches: tuple[float, float], across
 
 
 def figure(comparison: Comparison) -> str:
-    """For a paper: the metric against steps and against time, with a legend."""
-    metric, count = comparison.metric, len(comparison.groups)
+    """Plot the metric against steps and against time, with a legend, as an SVG figure for a paper."""
+    metric, groups, count = comparison.metric, comparison.groups, len(comparison.groups)
+    by_step = [[run.curves[metric] for run in group if metric in run.curves] for group in groups]
+    by_time = [[run.by_time[metric] for run in group if metric in run.by_time] for group in groups]
     with _figure((9, 3.2 + 0.2 * count)) as drawing:
-        for axes, (across, kind) in zip(
-            drawing.subplots(1, 2), {step_axis(comparison.groups): "curves", "seconds": "by_time"}.items(), strict=True
-        ):
-            _plot(
-                axes,
-                [
-                    [curves[metric] for run in group if metric in (curves := getattr(run, kind))]
-                    for group in comparison.groups
-                ],
-                across,
-            )
+        left, right = drawing.subplots(1, 2)
+        _plot(left, by_step, step_axis(groups))
+        _plot(right, by_time, "seconds")
+        for axes in (left, right):
             axes.set_ylabel(printable(metric))
         line = require("matplotlib.lines", "report").Line2D
         keys = [line([], [], color=colour, linestyle=dashes) for colour, dashes in map(line_style, range(count))]
-        labels = [f" {printable(row.label)}" for row in comparison.rows]  # it would skip one that starts with _
+        labels = [f" {printable(row.label)}" for row in comparison.rows]  # matplotlib skips labels that start with _
         drawing.legend(keys, labels, loc="outside lower center", frameon=False)
         return _as_svg(drawing).decode()
 
@@ -67,7 +62,8 @@ def _figure(inches: tuple[float, float]) -> Iterator[Any]:
 
 
 def _as_svg(drawing: Any) -> bytes:
-    drawing.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    svg = io.BytesIO()
+    drawing.savefig(svg, format="svg", metadata={"Date": None})
     return svg.getvalue()
 
 

@@ -38,17 +38,16 @@ def report(
     """
     given = [runs] if isinstance(runs, str | os.PathLike | Run) else runs
     paths = [each.path if isinstance(each, Run) else Path(each).expanduser() for each in given]
-    names = (
-        [out]
-        if isinstance(out, str | os.PathLike)
-        else out or [Path(paths[0] if len(paths) == 1 else "", "report.html")]
-    )
-    targets = [Path(name).expanduser() for name in names]
+    if isinstance(out, str | os.PathLike):
+        out = [out]
+    default = Path(paths[0] if len(paths) == 1 else "", "report.html")
+    targets = [Path(name).expanduser() for name in out or [default]]
     for target in targets:
         if target.suffix.lower() not in _FORMATS:
             raise UsageError(f"Cannot write a report to {target}: it should end in .html, .csv, .md, .tex or .svg")
     comparison = compare(read_groups(find_runs(paths)), metric)
-    for target, text in [(each, _FORMATS[each.suffix.lower()](comparison)) for each in targets]:
+    texts = {target: _FORMATS[target.suffix.lower()](comparison) for target in targets}  # so an error writes no file
+    for target, text in texts.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, text.encode(errors="replace"))
     return targets

@@ -16,15 +16,15 @@ from rlpipe.config.stored import read_config
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.tensorfile import DamagedFile
-from rlpipe.utils.clock import ENV_STEPS, UPDATES, clock_of
+from rlpipe.utils.clock import CLOCKS, Clock, clock_of
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.plain import flattened
 from rlpipe.utils.settings import Rule
 
 Floats = NDArray[np.float64]
 
-UNITS = {clock.counter: f"{clock.unit}s" for clock in (ENV_STEPS, UPDATES)}
-SPEEDS = [f"{unit} per second" for unit in UNITS.values()]
+SPEEDS = {clock: f"{clock.unit}s per second" for clock in CLOCKS}
+"""The name of the speed curve, by the run's clock."""
 UNSET = "(not set)"
 
 _MOST_POINTS = 250
@@ -49,17 +49,17 @@ class Record:
     summary: dict[str, Any]
     curves: dict[str, Curve]
     by_time: dict[str, Curve]
-    """The same against seconds."""
+    """The same curves, against wall-clock seconds."""
     last: dict[str, float]
     """The final value of each metric."""
     evaluated_at: int
     """The `train_iter` of its last evaluation."""
-    clock: str = "env_step"
-    """The counter that its curves go by."""
+    clock: Clock
+    """The x-axis of its curves."""
 
     @property
     def budget(self) -> Any:
-        return self.settings.get("policy.max_updates") or self.settings.get("max_env_step")
+        return self.settings.get(self.clock.key)
 
 
 Groups = Sequence[Sequence[Record]]
@@ -71,11 +71,14 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
     for path in paths:
         below = []
         for folder, inside, files in os.walk(path, followlinks=True):
-            is_run, real = bool({"origin.json", "metrics.jsonl", "ckpt"} & {*files, *inside}), os.path.realpath(folder)
-            below += [Path(folder)] * is_run
-            inside[:] = (
-                [] if is_run or real in seen else [x for x in inside if x != "trials" or "trials.json" not in files]
-            )
+            real = os.path.realpath(folder)
+            if {"origin.json", "metrics.jsonl", "ckpt"} & {*files, *inside}:
+                below.append(Path(folder))
+                inside.clear()
+            elif real in seen:  # a symbolic link has led back here
+                inside.clear()
+            elif "trials.json" in files and "trials" in inside:
+                inside.remove("trials")
             seen.add(real)
         found += sorted(below, key=_natural_order) or [path]
     if not found:
@@ -84,10 +87,9 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
 
 
 def _natural_order(path: Path) -> list[Any]:
-    return [
-        float(part) if index % 2 else part
-        for index, part in enumerate(re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", str(path)))
-    ]
+    """A sort key that compares the numbers in a path by value, so that `seed_2` comes before `seed_10`."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", str(path))
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[list[Record]]:
@@ -110,11 +112,11 @@ def differing_keys(groups: Sequence[Sequence[Record]]) -> list[str]:
 def step_axis(groups: Groups) -> str:
     """The label of the axis that the runs' curves share."""
     clocks = {run.clock for group in groups for run in group}
-    return " or ".join(unit for clock, unit in UNITS.items() if clock in clocks)
+    return " or ".join(f"{clock.unit}s" for clock in CLOCKS if clock in clocks)
 
 
 def labels_of(groups: Groups) -> list[str]:
-    """Name each group by the settings that differ, or where those are many, by enough of them."""
+    """Label each group with the settings that differ. If those are many, use just enough to tell the groups apart."""
     keys = differing_keys(groups)
     if not keys:
         return [
@@ -122,13 +124,16 @@ def labels_of(groups: Groups) -> list[str]:
             for group in groups
         ]
 
-    def kinds(chosen: list[str]) -> int:
+    def distinct(chosen: list[str]) -> int:
         return len({repr([group[0].settings.get(key, UNSET) for key in chosen]) for group in groups})
+
+    def is_always_set(key: str) -> bool:
+        return all(key in group[0].settings for group in groups)
 
     if len(keys) > _MOST_NAMED:
         chosen = [key for key in _NAME_FIRST if key in keys]
-        while kinds(chosen) < kinds(keys):
-            chosen.append(max(keys, key=lambda key: (kinds([*chosen, key]), all(key in x[0].settings for x in groups))))
+        while distinct(chosen) < distinct(keys):
+            chosen.append(max(keys, key=lambda key: (distinct([*chosen, key]), is_always_set(key))))
         keys = chosen
     ends = [key.rpartition(".")[2] for key in keys]
     names = [end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)]
@@ -139,7 +144,9 @@ def labels_of(groups: Groups) -> list[str]:
 
 def setting_text(run: Record, key: str) -> str:
     value = run.settings.get(key, UNSET)
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def mean_and_interval(curves: Sequence[Curve]) -> tuple[Curve, Floats]:
@@ -178,34 +185,40 @@ def _read(run: Run, name: str) -> Record:
             summary = run.summary
         except ValueError as error:
             raise DamagedFile(run.summary_path, error) from None
-    clock = clock_of(rows).counter
-    curves, ordered = _curves(rows, clock), sorted(rows, key=lambda row: row[clock])
+    clock = clock_of(rows)
+    curves = _curves(rows, clock)
+    ordered = sorted(rows, key=lambda row: row[clock.counter])
     timed = [row for row in ordered if row.get("wall_seconds") is not None and "eval_return" not in row] or ordered
-    times = [0, *(row[clock] for row in timed)], [0, *(row.get("wall_seconds") or 0 for row in timed)]
-    by_time = {name: Curve(np.interp(curve.steps, *times), curve.values) for name, curve in curves.items()}
+    steps = [0, *(row[clock.counter] for row in timed)]
+    seconds = [0, *(row.get("wall_seconds") or 0 for row in timed)]
+    by_time = {name: Curve(np.interp(curve.steps, steps, seconds), curve.values) for name, curve in curves.items()}
     evaluated_at = max((row["train_iter"] for row in rows if "eval_return" in row), default=0)
     last = {name: value for row in ordered for name, value in row.items() if value is not None}
     return Record(name, config.get("seed"), settings, summary, curves, by_time, last, evaluated_at, clock)
 
 
-def _curves(rows: list[dict[str, Any]], clock: str) -> dict[str, Curve]:
+def _curves(rows: list[dict[str, Any]], clock: Clock) -> dict[str, Curve]:
     points: dict[str, dict[int, float]] = {}
     for row in rows:
         for name, value in row.items():
             # An evaluator node's row has the step of the weights that it scored, but the time of its arrival.
             late = name == "wall_seconds" and "eval_return" in row
             if isinstance(value, int | float) and name not in ("env_step", "train_iter") and not late:
-                points.setdefault(name, {})[row[clock]] = value
+                points.setdefault(name, {})[row[clock.counter]] = value
     curves = {name: Curve(*np.array(sorted(each.items()), float).T) for name, each in points.items()}
     times = curves.pop("wall_seconds", None)
     curves = {name: Curve(*map(_bin_means, curve)) for name, curve in curves.items()}
-    if times is not None:
-        steps, seconds = (np.append(0, each[:: -(len(each) // 100 + 1)][::-1]) for each in times)
-        if (passed := np.diff(seconds) > 0).any():
-            curves[f"{UNITS[clock]} per second"] = Curve(
-                steps[1:][passed], np.diff(steps)[passed] / np.diff(seconds)[passed]
-            )
+    if times is not None and len((speed := _speed(times)).steps):
+        curves[SPEEDS[clock]] = speed
     return curves
+
+
+def _speed(times: Curve) -> Curve:
+    """Steps per second between up to 100 points of a curve of wall-clock seconds, which include its last."""
+    stride = len(times.steps) // 100 + 1
+    steps, seconds = (np.append(0, each[::-stride][::-1]) for each in times)
+    passed = np.diff(seconds) > 0
+    return Curve(steps[1:][passed], np.diff(steps)[passed] / np.diff(seconds)[passed])
 
 
 def _bin_means(values: Floats) -> Floats:

@@ -39,7 +39,7 @@ def as_html(comparison: Comparison) -> str:
     labels = [_tag("span", _line(number), row.label) for number, row in enumerate(comparison.rows)]
     metrics = list(dict.fromkeys(name for run in runs for name in run.curves))
     infos = [name for name in metrics if name.startswith(("episode_info/", "eval_info/"))]
-    losses = [name for name in metrics if name not in (*_RETURNS, *_EPISODES, *infos, *SPEEDS)]
+    losses = [name for name in metrics if name not in (*_RETURNS, *_EPISODES, *infos, *SPEEDS.values())]
     changes = [[key, *(setting_text(group[0], key) for group in groups)] for key in differing]
     common = [[key, setting_text(runs[0], key)] for key in runs[0].settings if key not in differing]
     note = (
@@ -54,7 +54,7 @@ def as_html(comparison: Comparison) -> str:
         _section("From the env's info", _charts(groups, infos)),
         _section("Losses and other training metrics", _charts(groups, losses)),
         _section("Episodes", _charts(groups, _EPISODES)),
-        _section("Speed", _charts(groups, SPEEDS, large=True)),
+        _section("Speed", _charts(groups, SPEEDS.values(), large=True)),
     ]
     body = [
         _tag("h1", title),
@@ -98,7 +98,9 @@ def _charts(groups: Groups, names: Iterable[str], large: bool = False, by_time: 
             [(run.by_time if by_time else run.curves)[name] for run in group if name in run.curves] for group in groups
         ]
         if any(curves):
-            title = _RETURNS.get(name, name) + " by time" * by_time
+            title = _RETURNS.get(name, name)
+            if by_time:
+                title += " by time"
             svg = chart(curves, (5.6, 3.2) if large else (3.7, 2.3), "seconds" if by_time else step_axis(groups))
             image = f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
             figures.append(_tag("figure", _tag("figcaption", title), Html(image)))
@@ -109,11 +111,12 @@ def _times(groups: Groups, labels: list[Html]) -> Html:
     seconds = [_mean_seconds(group) for group in groups]
     rows = []
     for name in sorted(dict.fromkeys(name for each in seconds for name in each), key=lambda name: name == "the rest"):
-        rows.append(row := [name])
+        row = [name]
         for number, each in enumerate(seconds):
             share = each.get(name, 0) / (sum(each.values()) or 1)
             bar = _tag("span", class_="bar", style=f"width: {8 * share:.2f}rem; background: {line_style(number)[0]}")
             row.append(_tag("span", bar, f"{each[name]:,.2f} s, {share:.0%}") if name in each else "")
+        rows.append(row)
     return _table(["Middleware", *labels], rows)
 
 

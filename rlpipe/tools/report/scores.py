@@ -8,22 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rlpipe.config.schema import Config
+from rlpipe.policy.base import ALGORITHMS
 from rlpipe.tools.report import statistics
 from rlpipe.tools.report.groups import Groups, Record, labels_of
+from rlpipe.utils.clock import CLOCKS
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.settings import Rule, is_under
 
 FEW_RUNS = 5
 
 _MOST_PAIRED = 6  # groups of one task; of more, only the best is compared with the others
-_OF_THE_TASK = ("env.env_id", "env.eval_env_id", "env.kwargs", "env.wrappers")
-_WITH_THE_TASK = (
-    "env.",
-    "policy.model.obs_shape",
-    "policy.model.action_",
-    "max_env_step",
-    "policy.max_updates",
-    "policy.dataset",
-)
+_TASK_KEYS = Config().keys_with(Rule.TASK)
+_MODEL_SHAPES = {f"policy.{key}" for kind in ALGORITHMS.values() for key in kind.Settings.keys_with(Rule.FROM_ENV)}
+_VARY_WITH_TASK = {"env", "policy.dataset", *_MODEL_SHAPES, *(clock.key for clock in CLOCKS)}
 
 
 @dataclass
@@ -75,12 +73,12 @@ def compare(groups: Groups, metric: str = "eval_return") -> Comparison:
     by_task: dict[str, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):
         if rows[index].runs:
-            by_task[_part(group[0], _OF_THE_TASK, True)].append(index)
+            by_task[_task(group[0])].append(index)
     for indices in by_task.values():
-        budgets = {index: groups[index][0].budget for index in indices}
-        for index in indices if len(set(budgets.values())) > 1 else ():
-            unit = "steps" if groups[index][0].clock == "env_step" else "updates"
-            rows[index].flags.append(f"its budget of {budgets[index]} {unit} differs from another group's")
+        if len({groups[index][0].budget for index in indices}) > 1:
+            for index in indices:
+                run = groups[index][0]
+                rows[index].flags.append(f"its budget of {run.budget} {run.clock.unit}s differs from another group's")
     overall = _overall(groups, rows, list(by_task.values()))
     rivals = [*([rows[index] for index in indices] for indices in by_task.values()), overall]
     return Comparison(metric, groups, rows, overall, [each for some in rivals for each in _improvements(some)])
@@ -89,7 +87,7 @@ def compare(groups: Groups, metric: str = "eval_return") -> Comparison:
 def _row(label: str, group: Sequence[Record], metric: str) -> Row:
     ended = [run for run in group if run.summary.get("status") in ("finished", "solved")]
     scored = [run for run in ended if metric in run.last]
-    lengths = {run.summary.get(run.clock) for run in scored}
+    lengths = {run.summary.get(run.clock.counter) for run in scored}
     findings = {
         f"{len(group) - len(ended)} unfinished left out": len(ended) < len(group),
         f"{len(ended) - len(scored)} without {metric} left out": len(scored) < len(ended),
@@ -99,7 +97,8 @@ def _row(label: str, group: Sequence[Record], metric: str) -> Row:
         "ended by env.stop_value": any(run.summary["status"] == "solved" for run in scored),
         "the final weights were not evaluated": metric.startswith("eval_") and any(map(_is_stale, scored)),
     }
-    return Row(label, [np.array([run.last[metric] for run in scored], float)], [x for x in findings if findings[x]])
+    flags = [flag for flag, applies in findings.items() if applies]
+    return Row(label, [np.array([run.last[metric] for run in scored], float)], flags)
 
 
 def _is_stale(run: Record) -> bool:
@@ -112,8 +111,8 @@ def _overall(groups: Groups, rows: list[Row], tasks: list[list[int]]) -> list[Ro
     methods: dict[str, dict[int, int]] = defaultdict(dict)
     for task, indices in enumerate(tasks):
         for index in indices:
-            if methods[_part(groups[index][0], _WITH_THE_TASK, False)].setdefault(task, index) != index:
-                return []  # two groups that differ only in what is taken to belong to the task
+            if methods[_method(groups[index][0])].setdefault(task, index) != index:
+                return []  # two groups have the same method and task, as when only their budgets differ
     whole = [list(each.values()) for each in methods.values() if len(each) == len(tasks)]
     if len(tasks) < 2 or len(whole) < 2:
         return []
@@ -121,9 +120,10 @@ def _overall(groups: Groups, rows: list[Row], tasks: list[list[int]]) -> list[Ro
     overall = []
     for label, indices in zip(labels_of([groups[each[0]] for each in whole]), whole, strict=True):
         scaled = [
-            (rows[x].tasks[0] - all_.min()) / (np.ptp(all_) or 1) for x, all_ in zip(indices, pooled, strict=True)
+            (rows[index].tasks[0] - scores.min()) / (np.ptp(scores) or 1)
+            for index, scores in zip(indices, pooled, strict=True)
         ]
-        flags = ["a group of it is flagged"] * any(rows[index].flags for index in indices)
+        flags = ["a group of it is flagged"] if any(rows[index].flags for index in indices) else []
         overall.append(Row(f"{label}, over {len(tasks)} tasks", scaled, flags))
     return overall
 
@@ -139,7 +139,15 @@ def _improvements(rows: list[Row]) -> list[Improvement]:
     ]
 
 
-def _part(run: Record, prefixes: tuple[str, ...], inside: bool) -> str:
-    return repr(
-        sorted(item for item in run.settings.items() if item[0].startswith(prefixes) == inside and item[1] is not None)
-    )
+def _task(run: Record) -> str:
+    """Text that is equal for runs whose returns can be compared."""
+    return repr([(key, value) for key, value in _sorted_settings(run) if is_under(key, _TASK_KEYS)])
+
+
+def _method(run: Record) -> str:
+    """Text that is equal for runs of one algorithm with the same hyperparameters, on any task."""
+    return repr([(key, value) for key, value in _sorted_settings(run) if not is_under(key, _VARY_WITH_TASK)])
+
+
+def _sorted_settings(run: Record) -> list[tuple[str, object]]:
+    return sorted((key, value) for key, value in run.settings.items() if value is not None)

@@ -71,7 +71,8 @@ def as_latex(comparison: Comparison) -> str:
 
 
 def as_csv(comparison: Comparison) -> str:
-    keys, writer = differing_keys(comparison.groups), csv.writer(file := io.StringIO(), lineterminator="\n")
+    keys, file = differing_keys(comparison.groups), io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
     writer.writerow([*map(_no_formula, keys), "runs", "mean", "iqm", "low", "high", "flags"])
     for group, row in zip(comparison.groups, comparison.rows, strict=True):
         settings = [_no_formula(setting_text(group[0], key)) for key in keys]
@@ -84,10 +85,10 @@ def _cells(row: Row) -> list[str]:
     size = max((abs(each) for each in figures if each), default=1)
     decimals = min(12, max(1, 2 - math.floor(math.log10(size))))
     mean, iqm, low, high = ("" if each is None else f"{each:,.{decimals}f}" for each in figures)
-    return [row.label, str(row.runs), mean, iqm, low and f"{low} to {high}", "; ".join(row.flags)]
+    return [row.label, str(row.runs), mean, iqm, f"{low} to {high}" if low else "", "; ".join(row.flags)]
 
 
 def _no_formula(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe comes first."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     is_number = re.fullmatch(r"-[0-9.]+(e[-+]?[0-9]+)?", text)
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) and not is_number else text

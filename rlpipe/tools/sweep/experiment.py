@@ -19,6 +19,7 @@ from rlpipe.tools.report.tables import as_text
 from rlpipe.tools.sweep.plan import MOST_RUNS, Job, check_point, check_seeds, claim, config_name, grid_jobs, job
 from rlpipe.tools.sweep.pool import Pool
 from rlpipe.tools.sweep.search import CHECKS, Search, Space, describe
+from rlpipe.utils.clock import ENV_STEPS, UPDATES
 from rlpipe.utils.command import launched_processes
 from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import RunError, UsageError
@@ -28,7 +29,7 @@ __all__ = ["SweepResult"]
 
 log = logging.getLogger(__name__)
 
-_PACE = "policy.eval.evaluator.eval_every_steps"
+_EVAL_INTERVAL = "policy.eval.evaluator.eval_every_steps"
 _FRESH_SEEDS = 5
 
 
@@ -47,9 +48,11 @@ class SweepResult:
     _table: str = field(default="", repr=False)
 
     def __str__(self) -> str:
-        winner = [f"The winner has {describe(self.best)}, and is in {self.path / 'best.yaml'}"] if self.best else []
-        failures = [f"Failed: {name}: {cause}" for name, cause in self.failures.items()]
-        return "\n".join(filter(None, [self._table, *winner, *failures]))
+        lines = [self._table] if self._table else []
+        if self.best:
+            lines.append(f"The winner has {describe(self.best)}, and is in {self.path / 'best.yaml'}")
+        lines += [f"Failed: {name}: {cause}" for name, cause in self.failures.items()]
+        return "\n".join(lines)
 
 
 def sweep(
@@ -78,7 +81,7 @@ def sweep(
     _check_counts(jobs, trials, shard, search, grid)
     root, seeds = Path(out).expanduser().resolve(), check_seeds(seeds)
     sources = [config] if isinstance(config, str | os.PathLike | Mapping) else list(config)
-    budgets = {"max_env_step": steps, "policy.max_updates": updates}
+    budgets = {ENV_STEPS.key: steps, UPDATES.key: updates}
     changes = {**(overrides or {}), **{key: budget for key, budget in budgets.items() if budget is not None}}
     configs = {config_name(source): load_config(source, changes) for source in sources}
     if not sources or len(configs) < len(sources) or (search and len(configs) > 1):
@@ -103,21 +106,24 @@ def _search(
     jobs: int,
     metric: str,
 ) -> SweepResult:
-    (config,), space = configs.values(), Space(ranges)
+    (config,) = configs.values()
+    space = Space(ranges)
     check_point(config, {})
     cfg = compile_config(config)
     seeds = seeds or list(range(cfg.seed + 1, cfg.seed + 1 + _FRESH_SEEDS))
     if cfg.seed in seeds:
         raise UsageError(f"The trials use seed {cfg.seed}, so leave that out of --seeds, on which the winner is scored")
-    if ranges.keys() & {"max_env_step", "policy.max_updates", _PACE}:
+    if ranges.keys() & {ENV_STEPS.key, UPDATES.key, _EVAL_INTERVAL}:
         raise UsageError("Trials are compared at equal steps, so a search cannot vary the budget or eval_every_steps")
     budget = budget_of(cfg) or 0
-    paced = load_config(config, {_PACE: lookup(cfg, _PACE) or max(1, budget // CHECKS), "env.stop_value": None})
+    trial_config = load_config(
+        config, {_EVAL_INTERVAL: lookup(cfg, _EVAL_INTERVAL) or max(1, budget // CHECKS), "env.stop_value": None}
+    )
     trials = int(min(trials, space.size))
-    space.check(paced)
+    space.check(trial_config)
     claim(root, configs, ranges)
     with Run(root).lock(), Pool.open(jobs, trials + 2 * len(seeds)) as pool:
-        study = Search(root, paced, space, metric, budget)
+        study = Search(root, trial_config, space, metric, budget)
         study.run(pool, trials)
         failures = {f"trials/{number}": x["error"] for number, x in enumerate(study.trials) if "error" in x}
         if (winner := study.winner) is None:
@@ -127,7 +133,9 @@ def _search(
         log.info("Trial %d wins. Training it, and the config as it was, on fresh seeds", winner)
         points = {f"trial_{winner}": best, "unchanged": {}}
         again = [
-            job(root, f"{name}/seed_{x}", paced, {**point, "seed": x}) for name, point in points.items() for x in seeds
+            job(root, f"{name}/seed_{x}", trial_config, {**point, "seed": x})
+            for name, point in points.items()
+            for x in seeds
         ]
         pool.run_all(again)
     result = _result(root, again, failures | pool.failures, metric)

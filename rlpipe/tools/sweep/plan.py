@@ -1,4 +1,4 @@
-"""From a config, a grid and seeds to runs, each checked before the first one starts."""
+"""Plan a sweep's runs from its configs, grid and seeds, and check each before the first one starts."""
 
 import hashlib
 import itertools
@@ -21,7 +21,6 @@ from rlpipe.config.loading import load_config
 from rlpipe.config.schema import budget_of, schema_for
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.trackers import tracker_classes
-from rlpipe.policy.registry import algorithm
 from rlpipe.recipes.assembly import pipeline
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import FORMAT, DamagedFile, check_format
@@ -80,22 +79,21 @@ def grid_jobs(
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     for config, point in itertools.product(configs.values(), points):
         check_point(config, point)
-    turns: Sequence[int | None] = seeds or (None,)
-    return [
-        job(root, f"{_folder_name(name, point)}/seed_{seed}", config, {**point, "seed": seed})
-        for each_seed in turns
-        for name, config in configs.items()
-        for seed in [config.get("seed", 0) if each_seed is None else each_seed]
-        for point in points
-    ]
+    jobs = []
+    for turn in range(len(seeds) if seeds else 1):
+        for (name, config), point in itertools.product(configs.items(), points):
+            seed = seeds[turn] if seeds else config.get("seed", 0)
+            jobs.append(job(root, f"{_folder_name(name, point)}/seed_{seed}", config, {**point, "seed": seed}))
+    return jobs
 
 
 def check_point(config: Any, point: Mapping[str, Any]) -> None:
     """Build the run's pipeline. A key that would only get a warning is refused, since its runs would all be alike."""
     try:
-        inherit_architecture(loaded := load_config(config, point))
+        loaded = load_config(config, point)
+        inherit_architecture(loaded)
         cfg = compile_config(loaded)
-        known = list(schema_keys(schema_for(algorithm(cfg.policy.type).Settings)))
+        known = list(schema_keys(schema_for(type(cfg.policy))))
         for key in point:
             if key in ("seed", "exp_name"):
                 raise UsageError(f"A sweep sets {key} itself; use --seeds and --out")
@@ -176,6 +174,7 @@ def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]
 def _folder_name(config: str, point: Mapping[str, Any]) -> str:
     """Name a grid point's folder by its values, plus a checksum that keeps it unique on any file system."""
     values = sorted(_comparable(point).items())
-    words = ",".join([config, *(f"{key.rpartition('.')[2]}={value.strip(chr(39))}" for key, value in values)])
+    assignments = [key.rpartition(".")[2] + "=" + value.strip("'") for key, value in values]
+    words = ",".join([config, *assignments])
     safe = re.sub(r"[^\w=,.+-]+", "_", words, flags=re.ASCII).lstrip(".-")[:100]
     return safe if safe == config else f"{safe}_{hashlib.sha256(repr([config, values]).encode()).hexdigest()[:6]}"

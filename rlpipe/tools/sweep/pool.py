@@ -34,6 +34,7 @@ _GRACE_SECONDS = 10
 
 @dataclass
 class _Running:
+    job: Job
     process: "subprocess.Popen[bytes]"
     slot: int
     error_path: Path
@@ -44,7 +45,7 @@ class Pool:
 
     def __init__(self, size: int, total: int, scratch: Path, stop: StopRequest) -> None:
         self._size, self.total, self._scratch, self._stop = size, total, scratch, stop
-        self._running: dict[str, tuple[Job, _Running]] = {}
+        self._running: dict[str, _Running] = {}
         self.done = 0
         self.failures: dict[str, str] = {}
         """The cause of each failed run, by its name."""
@@ -55,7 +56,8 @@ class Pool:
     @contextmanager
     def open(cls, size: int, total: int) -> Iterator["Pool"]:
         with ExitStack() as stack:
-            scratch, stop = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlpipe-"))), StopRequest()
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlpipe-")))
+            stop = StopRequest()
             stack.enter_context(stop.listening("Stopping the runs; the same command will continue them"))
             pool = cls(size, total, scratch, stop)
             stack.callback(pool._close)
@@ -66,7 +68,7 @@ class Pool:
         return len(self._running) < self._size
 
     def run_all(self, jobs: list[Job]) -> None:
-        """Skip those that have finished, and start or resume the others."""
+        """Start or resume each run that has not finished, and wait for all of them."""
         pending = [job for job in reversed(jobs) if not job.is_finished]
         self.done += len(jobs) - len(pending)
         if len(pending) < len(jobs):
@@ -79,7 +81,7 @@ class Pool:
                     log.info("%s has finished (%d of %d)", job.name, self.done, self.total)
 
     def start(self, job: Job) -> None:
-        slot = min(set(range(self._size)) - {each.slot for _, each in self._running.values()})
+        slot = min(set(range(self._size)) - {each.slot for each in self._running.values()})
         orders, error_path = self._scratch / f"{slot}.orders", self._scratch / f"{slot}.error"
         try:
             orders.write_bytes(pickle.dumps((sys.path, cloudpickle.dumps((job.config, job.folder)))))
@@ -95,41 +97,44 @@ class Pool:
             process = subprocess.Popen(
                 command, env=env, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
             )
-        self._running[job.name] = job, _Running(process, slot, error_path)
+        self._running[job.name] = _Running(job, process, slot, error_path)
 
     def wait(self) -> list[Job]:
         """Wait a moment, and return the runs that have ended."""
         time.sleep(_POLL_SECONDS)
         if self._stop.signal:
-            for _, each in self._running.values():
+            for each in self._running.values():
                 each.process.terminate()
-            for _, each in self._running.values():
+            for each in self._running.values():
                 each.process.wait()  # for its snapshot; a second signal interrupts this
             raise Stopped(self._stop.signal)
-        ended = [pair for pair in self._running.values() if pair[1].process.poll() is not None]
-        for job, each in ended:
-            self.drop(job)
+        ended = [each for each in self._running.values() if each.process.poll() is not None]
+        for each in ended:
+            self.drop(each.job)
             if status := each.process.returncode:
                 cause = each.error_path.read_text() if each.error_path.exists() else f"It {describe_exit(status)}"
-                self.failures[job.name] = cause
-                log.warning("%s has failed: %s", job.name, cause)
+                self.failures[each.job.name] = cause
+                log.warning("%s has failed: %s", each.job.name, cause)
         if self._due(int(time.monotonic())):
             self._show()
-        return [job for job, _ in ended]
+        return [each.job for each in ended]
 
     def drop(self, job: Job) -> None:
         """Count a run as done, and stop it if it is not."""
         self.done += 1
-        if pair := self._running.pop(job.name, None):
-            pair[1].process.terminate()  # so that it has a summary, and its trackers finish
+        if running := self._running.pop(job.name, None):
+            running.process.terminate()  # so that it has a summary, and its trackers finish
             with suppress(subprocess.TimeoutExpired):
-                pair[1].process.wait(_GRACE_SECONDS)
-            _kill(pair[1].process)
+                running.process.wait(_GRACE_SECONDS)
+            _kill(running.process)
 
     def _show(self) -> None:
-        shares = [_progress(job) for job, _ in self._running.values()]
-        text = f"{self.done} of {self.total} runs" + f", {len(self.failures)} failed" * bool(self.failures)
-        text += f"; running: {' '.join(f'{share:.0%}' for share in shares)}" * bool(shares)
+        shares = [_progress(each.job) for each in self._running.values()]
+        text = f"{self.done} of {self.total} runs"
+        if self.failures:
+            text += f", {len(self.failures)} failed"
+        if shares:
+            text += "; running: " + " ".join(f"{share:.0%}" for share in shares)
         if self._bar:
             self._bar.show(int(100 * (self.done + sum(shares)) / max(1, self.total)), text)
         else:
@@ -137,7 +142,8 @@ class Pool:
 
     def _close(self) -> None:
         while self._running:
-            _kill(self._running.popitem()[1][1].process)
+            _, running = self._running.popitem()
+            _kill(running.process)
         if self._bar:
             self._show()
             self._bar.close()
@@ -151,6 +157,7 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _progress(job: Job) -> float:
+    """The fraction of its budget that a run has used, by the last whole row of its metrics."""
     with suppress(OSError, ValueError, LookupError, TypeError), job.run.metrics_path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 2**14))
         row = json.loads(file.read().split(b"\n")[-2])

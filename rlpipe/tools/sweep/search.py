@@ -64,9 +64,9 @@ class Space:
             raise UsageError(f"--search {key} is {values}; write log:LOW:HIGH, uniform:LOW:HIGH, int:LOW:HIGH or a,b")
         if ends[0] >= ends[1] or (kind == "log" and ends[0] <= 0):
             raise UsageError(f"--search {key} is {values}, which is empty; LOW must be below HIGH, and for log above 0")
-        return (
-            kinds.IntDistribution(*map(int, ends)) if kind == "int" else kinds.FloatDistribution(*ends, kind == "log")
-        )
+        if kind == "int":
+            return kinds.IntDistribution(*map(int, ends))
+        return kinds.FloatDistribution(*ends, log=kind == "log")
 
 
 class Search:
@@ -97,7 +97,8 @@ class Search:
 
     def run(self, pool: Pool, count: int) -> None:
         waiting = [number for number, trial in enumerate(self.trials) if trial["state"] == "running"]
-        pool.done, running = len(self.trials) - len(waiting), dict[int, Job]()
+        pool.done = len(self.trials) - len(waiting)
+        running: dict[int, Job] = {}
         while waiting or running or len(self.trials) < count:
             while pool.has_room and (waiting or len(self.trials) < count):
                 number = waiting.pop(0) if waiting else self._suggest()
@@ -105,13 +106,13 @@ class Search:
                 pool.start(running[number])
             ended = {each.name for each in pool.wait()}
             for number, each in list(running.items()):
-                if self._judge(number, each, each.name in ended, pool.failures.get(each.name)):
+                if self._update_trial(number, each, each.name in ended, pool.failures.get(each.name)):
                     del running[number]
                     if each.name not in ended:
                         pool.drop(each)
 
     def _suggest(self) -> int:
-        """The sampler is seeded by the trial's number, so a search that was interrupted goes on as it would have."""
+        """Add a trial, and return its number. That seeds the sampler, so an interrupted search resumes exactly."""
         seed = integer_seeds(seed_sequence(self._config.get("seed", 0), "search", len(self.trials)), 1)[0]
         params = self._study(seed).ask(self._space.distributions).params
         at_random = self._study(seed, at_random=True)
@@ -121,7 +122,7 @@ class Search:
         self._save()
         return len(self.trials) - 1
 
-    def _judge(self, number: int, each: Job, has_ended: bool, failure: str | None) -> bool:
+    def _update_trial(self, number: int, each: Job, has_ended: bool, failure: str | None) -> bool:
         """Whether the trial is over. Its rows are judged in order, so the outcome does not depend on when we look."""
         trial, path = self.trials[number], each.run.metrics_path
         size = path.stat().st_size if path.exists() else 0
@@ -148,7 +149,7 @@ class Search:
 
     def _should_prune(self, trial: dict[str, Any]) -> bool:
         pruner = self._optuna.pruners.MedianPruner(n_startup_trials=5, n_warmup_steps=3)
-        return bool(pruner.prune(self._study(0), self._as_optunas(trial)))
+        return bool(pruner.prune(self._study(0), self._as_optuna_trial(trial)))
 
     def _conclude(self, number: int, state: str, news: str) -> bool:
         self.trials[number]["state"] = state
@@ -165,11 +166,11 @@ class Search:
                 study = optuna.create_study(direction="maximize", sampler=sampler(seed=seed))
         finally:
             optuna.logging.set_verbosity(level)
-        study.add_trials(self._as_optunas(trial) for trial in self.trials if trial["state"] != "running")
+        study.add_trials(self._as_optuna_trial(trial) for trial in self.trials if trial["state"] != "running")
         return study
 
-    def _as_optunas(self, trial: dict[str, Any]) -> Any:
-        """A trial that failed, as by NaN, counts as pruned at once, so that the sampler avoids its settings."""
+    def _as_optuna_trial(self, trial: dict[str, Any]) -> Any:
+        """Convert a trial to Optuna's form. A failed one counts as pruned, so that the sampler avoids its settings."""
         states = self._optuna.trial.TrialState
         return self._optuna.trial.create_trial(
             state={"complete": states.COMPLETE, "running": states.RUNNING}.get(trial["state"], states.PRUNED),

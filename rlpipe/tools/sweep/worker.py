@@ -29,7 +29,7 @@ def main(orders: Path) -> int:
 
 
 def _await_predecessor(folder: Path) -> None:
-    """The run of a sweep that has just been killed may still be taking its snapshot."""
+    """Wait for the folder's lock, since the run of a sweep that was just killed may still be saving its snapshot."""
     from rlpipe.run.folder import Run
 
     deadline = time.monotonic() + 2 * ORPHAN_SECONDS
