@@ -3,7 +3,7 @@ import pytest
 
 from rlpipe.data import BufferMiddleware, ReplayBuffer
 from rlpipe.data.buffer.middleware import PriorityReplay, sample_range_view
-from rlpipe.data.buffer.priority import _Tree
+from rlpipe.data.buffer.priority import _SumTree
 from rlpipe.framework.middleware import OffPolicyLearner, offpolicy_data_fetcher, trainer
 from rlpipe.policy import DQNPolicy
 from tests.data.test_replay import counting, filled
@@ -93,7 +93,7 @@ def test_td_errors_become_priorities(separate):
 
 @pytest.mark.parametrize("size", [1, 32, 33, 1025, 40_000])
 def test_the_tree_finds_what_a_cumulative_sum_finds(size):
-    rng, tree, values = np.random.default_rng(size), _Tree(size), np.zeros(size)
+    rng, tree, values = np.random.default_rng(size), _SumTree(size), np.zeros(size)
     for _ in range(4):
         places = rng.choice(size, 1 + size // 3, replace=False)
         values[places] = rng.integers(1, 100, len(places))
