@@ -12,7 +12,7 @@ import rlpipe
 from rlpipe.cli import main
 from rlpipe.config.dump import as_yaml
 from rlpipe.run import Run
-from rlpipe.tools.report.groups import SPEEDS, Curve, mean_and_interval, read_groups
+from rlpipe.tools.report.groups import Curve, mean_and_interval, read_groups
 from tests.kit import settings
 
 
@@ -55,7 +55,7 @@ def test_one_runs_page_has_its_curves_times_and_config(capsys):
     assert main(["report", "run"]) == 0
     assert capsys.readouterr().out == f"{Path('run/report.html')}\n"
     page = Page("run/report.html")
-    assert {"Evaluation return", "Training return", "loss", SPEEDS[0]} <= page.images.keys()
+    assert {"Evaluation return", "Training return", "loss", "env steps per second"} <= page.images.keys()
     assert page.rows[1][:6] == ["run", "0", "finished", "32", "4", "3.0"]
     assert {"StepCollector", "OffPolicyLearner", "snapshots", "the rest"} <= {row[0] for row in page.rows}
     assert ["policy.learn.batch_size", "8"] in page.rows
@@ -93,7 +93,7 @@ def test_a_long_run_is_thinned_to_means_and_its_speed_comes_from_its_clock():
     late = {"env_step": 500, "eval_return": 1, "wall_seconds": 400}
     ((run,),) = read_groups([fake("run", {}, [*rows, late])])
     assert run.curves["loss"].values.tolist() == [0.5] * 250
-    assert set(run.curves[SPEEDS[0]].values) == {200}
+    assert set(run.curves["env steps per second"].values) == {200}
 
 
 def test_names_values_and_errors_are_shown_as_text():
