@@ -3,7 +3,7 @@ import inspect
 import re
 
 from rlpipe.policy import Policy
-from rlpipe.policy.registry import algorithms
+from rlpipe.policy.base import ALGORITHMS
 from tests.api.surface import PIN, exports, members, shown_words, surface
 from tests.test_manual import PAGES, ROOT, python_of
 

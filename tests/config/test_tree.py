@@ -89,7 +89,7 @@ def test_keys_are_checked_before_a_dataset_or_an_env_is_opened():
 @pytest.mark.parametrize(("algo", "counter", "budget"), [("dqn", "env_step", 5), ("bc", "train_iter", 7)])
 def test_the_algorithms_settings_say_what_limits_a_run(algo, counter, budget):
     cfg = Config.parse({"max_env_step": 5, "policy": {"type": algo, "max_updates": 7}})
-    assert (cfg.policy.run_budget.counter, budget_of(cfg)) == (counter, budget)
+    assert (cfg.policy.clock.counter, budget_of(cfg)) == (counter, budget)
 
 
 def test_a_rule_on_a_users_key_holds_during_a_run_and_on_resume():

@@ -128,7 +128,7 @@ def test_dict_observations_and_images_are_encoded_as_a_collectors():
 )
 def test_without_an_env_the_spaces_come_from_the_data(actions, space, caplog):
     caplog.set_level(logging.INFO, "rlpipe")
-    env = loaded(two_episodes(actions=np.array(actions)), env=None).description
+    env = loaded(two_episodes(actions=np.array(actions)), env=None).uses.describe()
     assert (env.observation_space.shape, env.action_space) == ((1,), space)
     assert "evaluation is skipped" in caplog.text
 
@@ -153,7 +153,7 @@ def test_a_next_mask_comes_from_its_column_or_from_a_row_that_follows_on():
 def test_a_mask_in_the_observation_counts_actions_that_were_never_taken():
     observations = {"x": np.zeros((5, 1)), "action_mask": np.ones((5, 3), bool)}
     data = two_episodes(observations=observations, next_observations=None)
-    assert loaded(data, env=None).description.action_space == spaces.Discrete(3)
+    assert loaded(data, env=None).uses.describe().action_space == spaces.Discrete(3)
 
 
 def test_timestamps_are_not_taken_for_categories():
@@ -265,7 +265,7 @@ def written_by_minari():
 
 def test_what_minari_wrote_is_read():
     loader = loaded(written_by_minari(), env=None)
-    assert loader.cfg.env.env_id == "tests.toys:Counter-v0"
+    assert loader.uses.cfg.env.env_id == "tests.toys:Counter-v0"
     assert_same(rows_of(loader), rows_of(loaded(two_episodes())))
 
 
