@@ -36,7 +36,8 @@ def check_info_keys(envs: EnvManager) -> None:
         except EnvsRestarted as restart:
             obs = restart.obs
             continue
-        obs, episodes = step.obs, episodes + len(step.episodes)
+        obs = step.obs
+        episodes += len(step.episodes)
         seen |= _keys_of_info(envs)
         absent = {key for key in absent - seen if np.isnan(step.info[key]).all()}
         if not absent:
@@ -57,4 +58,4 @@ def check_info_keys(envs: EnvManager) -> None:
 
 
 def _keys_of_info(envs: EnvManager) -> set[str]:
-    return {key for keys in envs.ask_players("keys_of_info") or () for key in keys}
+    return {key for keys in envs.ask_runners("keys_of_info") or () for key in keys}

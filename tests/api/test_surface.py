@@ -3,7 +3,7 @@ import inspect
 import re
 
 from rlpipe.policy import Policy
-from rlpipe.policy.registry import algorithms
+from rlpipe.policy.base import ALGORITHMS
 from tests.api.surface import PIN, exports, members, shown_words, surface
 from tests.test_manual import PAGES, ROOT, python_of
 
@@ -19,7 +19,7 @@ def test_every_exported_name_is_in_the_manual_or_the_examples():
 
 
 def test_the_bundled_algorithms_are_direct_subclasses_that_leave_devices_and_ranks_alone():
-    for kind in {each for each in algorithms().values() if each.__module__.startswith("rlpipe.")}:
+    for kind in {each for each in ALGORITHMS.values() if each.__module__.startswith("rlpipe.")}:
         is_variant = not any(map(inspect.isfunction, vars(kind).values()))  # such as IPPO, which only sets a flag
         assert kind.__bases__ == (Policy,) or (is_variant and kind.__base__.__bases__ == (Policy,))
         tree = ast.parse(inspect.getsource(inspect.getmodule(kind)))

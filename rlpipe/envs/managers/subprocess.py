@@ -14,8 +14,8 @@ import numpy as np
 
 from rlpipe.envs.managers.base import SEED_BITS, EnvManager
 from rlpipe.envs.managers.group import check_factories
-from rlpipe.envs.managers.player import EnvFactory
 from rlpipe.envs.managers.process import WorkerProcess, end_all
+from rlpipe.envs.managers.runner import EnvFactory
 from rlpipe.envs.managers.step import EnvsRestarted, Step, join_steps
 from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.settings import ManagerSettings
@@ -61,7 +61,7 @@ class SubprocessEnvManager(EnvManager):
         self._restarts = 0
         weakref.finalize(self, _end, self._workers, _GRACE)
 
-    def ask_players(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
+    def ask_runners(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
         given = arguments or [()] * self.num_envs
         with self._closing_on_failure():
             self._start(self._shares, self.description)
@@ -98,7 +98,8 @@ class SubprocessEnvManager(EnvManager):
             self._restart(failures)
         if failures:
             obs = self._encode(np.concatenate([self._obs[share] for share in self._shares]))
-            self._tally.clear(restarted := [index for share in failures for index in share])
+            restarted = [index for share in failures for index in share]
+            self._tally.clear(restarted)
             raise EnvsRestarted(restarted, obs)
         parts = [self._stepped.pop(share) for share in self._shares]
         self._obs = {share: step.obs for share, step in zip(self._shares, parts, strict=True)}
@@ -145,7 +146,8 @@ class SubprocessEnvManager(EnvManager):
     def _start(self, shares: list[Share], description: EnvDescription | None) -> None:
         if not (absent := [share for share in shares if share not in self._workers]):
             return
-        factories, specs = [_pickled(index, each) for index, each in enumerate(self._factories)], _registered_specs()
+        factories = [_pickled(index, each) for index, each in enumerate(self._factories)]
+        specs = _registered_specs()
         for share in absent:
             self._workers[share] = WorkerProcess(share)
         for share in absent:
