@@ -35,12 +35,12 @@ class Everything(Generated):
 
 gymnasium.register("Pictures-v0", Pictures, disable_env_checker=True)
 gymnasium.register("Everything-v0", Everything, disable_env_checker=True)
-gymnasium.register("Bits-v0", Board, kwargs={"shape": [2]}, max_episode_steps=10)
+gymnasium.register("TwoBits-v0", Board, kwargs={"shape": [2]}, max_episode_steps=10)
 
 # A policy with one action for every observation would prove little, so DQN learns its task and PPO barely moves.
 LEARNS = {"policy.random_collect_size": 16, "policy.learn.update_per_collect": 10, "policy.discount_factor": 0.0}
 CASES = {
-    "discrete": ("dqn", "Bits-v0", {**NORMALISED, **LEARNS, "policy.model.num_quantiles": 3}),
+    "discrete": ("dqn", "TwoBits-v0", {**NORMALISED, **LEARNS, "policy.model.num_quantiles": 3}),
     "continuous": ("sac", "Pendulum-v1", {**NORMALISED, "policy.random_collect_size": 0}),
     "image": ("ppo", "Pictures-v0", {"policy.model.encoder_hidden_size_list": [4, 4, 4, 8]}),
     "masked, recurrent": ("ppo", "Taxi-v4", {"policy.model.rnn": "lstm", "policy.learn.sequence_length": 4}),

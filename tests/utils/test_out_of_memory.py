@@ -27,8 +27,8 @@ def on_a_gpu(*_, **__):
 @pytest.mark.parametrize(
     ("where", "allocate", "setting"),
     [
-        ("rlpipe.data.buffer.ReplayBuffer.push", in_numpy, "replay_buffer_size"),
-        ("rlpipe.data.buffer.ReplayBuffer.take", in_numpy, "policy.learn.batch_size"),
+        ("rlpipe.data.ReplayBuffer.push", in_numpy, "replay_buffer_size"),
+        ("rlpipe.data.ReplayBuffer.take", in_numpy, "policy.learn.batch_size"),
         ("rlpipe.policy.algorithms.dqn.DQNPolicy.learn", in_torch, "policy.learn.batch_size"),
         ("rlpipe.policy.algorithms.dqn.DQNPolicy.learn", on_a_gpu, "policy.learn.batch_size"),
         ("rlpipe.envs.managers.base.EnvManager.step", in_numpy, "env.evaluator_env_num"),
@@ -46,7 +46,7 @@ def test_the_command_names_the_setting_to_lower(where, allocate, setting, monkey
 
 
 def test_a_program_gets_the_original_error_with_a_note(monkeypatch):
-    monkeypatch.setattr("rlpipe.data.buffer.ReplayBuffer.take", on_a_gpu)
+    monkeypatch.setattr("rlpipe.data.ReplayBuffer.take", on_a_gpu)
     with pytest.raises(torch.OutOfMemoryError, match=r"lower policy\.learn\.batch_size"):
         rlpipe.train(settings(), steps=16)
 
