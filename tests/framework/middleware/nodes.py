@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from rlpipe.data import Batch
-from rlpipe.framework import task
+from rlpipe.framework import Uses, task
 from rlpipe.framework.middleware import ContextExchanger
 from tests.framework.router.helpers import until
 from tests.kit import build
@@ -47,7 +47,7 @@ def numbered():
         time.sleep(0.01)
         task.finish = Path("end").exists()
 
-    learn_slowly.cfg, _ = build(overrides={"exp_name": "run"})
+    learn_slowly.uses = Uses(cfg=build(overrides={"exp_name": "run"})[0])
     with task.start():
         task.add_role("collector" if task.router.node_id else "learner")
         logging.getLogger("rlpipe.tests").info("pid %d", os.getpid())
