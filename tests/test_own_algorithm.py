@@ -157,13 +157,13 @@ def test_a_copy_of_a_bundled_file_makes_the_same_checks_and_the_same_weights(mon
     assert our_readings == copy_readings
 
 
-def test_priorities_that_never_reach_the_buffer_are_warned_of(caplog):
+def test_priorities_that_never_reach_the_buffer_are_refused():
     class Forgetful(DQNPolicy):
         def learn(self, data, rng):
             yield {"loss": next(super().learn(data, rng))["loss"]}
 
-    rlpipe.train(settings(Forgetful, {"policy.priority": True}), steps=24)
-    assert caplog.text.count("Forgetful's learn yields no td_error") == 1
+    with pytest.raises(UsageError, match="Forgetful's learn yields no td_error"):
+        rlpipe.train(settings(Forgetful, {"policy.priority": True}), steps=24)
 
 
 def test_a_node_that_only_collects_knows_how_much_of_the_budget_is_left():
@@ -226,7 +226,7 @@ def test_a_mistake_in_an_algorithm_is_explained(name, message):
         rlpipe.train({"env": {"env_id": "CartPole-v1"}, "policy": {"type": name}}, steps=8)
 
 
-def test_acting_with_a_network_outside_the_model_is_warned_of(caplog):
+def test_acting_with_a_network_outside_the_model_is_refused():
     class Outside(Reinforce):
         def build(self):
             self.head = nn.Linear(2, 2)
@@ -235,8 +235,8 @@ def test_acting_with_a_network_outside_the_model_is_warned_of(caplog):
         def greedy(self, inputs):
             return {"action": self.head(self.model(inputs.obs)).argmax(1)}
 
-    rlpipe.train({"env": {"env_id": "CartPole-v1"}, "policy": {"type": Outside}}, steps=8)
-    assert "Outside acts with a Linear that is not part of its model" in caplog.text
+    with pytest.raises(UsageError, match="Outside acts with trained parameters that are not part of its model"):
+        rlpipe.train({"env": {"env_id": "CartPole-v1"}, "policy": {"type": Outside}}, steps=8)
 
 
 @pytest.mark.parametrize(("algo", "copies"), [("dqn", 1), ("ppo", 1), ("ppg", 2), ("sac", 2), ("td3", 2)])

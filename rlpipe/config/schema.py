@@ -55,6 +55,8 @@ class Config(Settings):
     """Collect the next rollout on a second thread while the learner trains, with weights that are one iteration old."""
     rank_timeout: Annotated[Positive, Rule.AT_START] = 600.0
     """Seconds without progress on any DDP rank after which the job ends; also the wait for a job's last evaluation."""
+    nodes_may_differ: Annotated[list[str], Rule.AT_START] = Field(default_factory=list)
+    """Keys or sections, such as `env.kwargs`, in which the other nodes of a job may differ from this learner."""
     trackers: Annotated[list[Tracker], Rule.AT_START, Rule.PER_RUN] = Field(default_factory=list)
     """Experiment trackers: `wandb`, `mlflow` or `module:Class`, each alone or mapped to keyword arguments."""
     checkpoint: Annotated[CheckpointSettings, Rule.AT_START] = Field(default_factory=CheckpointSettings)

@@ -59,6 +59,9 @@ class Hooks(Generic[TaskT]):
     def on_evaluation(self, result: Evaluation) -> None:
         """Called on the learner with each evaluation, wherever it was made."""
 
+    def on_snapshot(self, ctx: OnlineRLContext) -> None:
+        """Called before each periodic snapshot."""
+
     def on_finish(self, ctx: OnlineRLContext) -> None:
         """Called when `task.run()` ends, or is stopped by a first signal, before the last snapshot."""
 
@@ -72,7 +75,7 @@ class Hooks(Generic[TaskT]):
         """Called on leaving `with task.start()`."""
 
     def score_weights(self, weights: dict[str, Any], env_step: int, train_iter: int) -> Evaluation | None:
-        """For an evaluator: evaluate earlier weights on the present env, as a saver asks after a resume."""
+        """For an evaluator: evaluate earlier weights on the present env, after a resume. The learner calls this."""
         return None
 
     def next_evaluation(self) -> tuple[str, float] | None:

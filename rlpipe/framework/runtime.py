@@ -23,17 +23,18 @@ from rlpipe.envs.managers.views import IdleEnvs
 from rlpipe.framework.context import Context, Evaluation
 from rlpipe.framework.core import TaskCore, unnested
 from rlpipe.framework.events import Arguments, Events, Handler
-from rlpipe.framework.hooks import Role, as_role
+from rlpipe.framework.hooks import Hooks, Role, as_role
 from rlpipe.framework.overlap import overlapped
 from rlpipe.framework.router import node
 from rlpipe.framework.scheduler import SkipRest, check_order, run_stages
-from rlpipe.framework.session.checkpoints import Checkpoints
+from rlpipe.framework.session.checkpoints import Checkpoint, Checkpoints
 from rlpipe.framework.session.session import Session
 from rlpipe.framework.session.setup import Setup
 from rlpipe.policy.base import Policy
 from rlpipe.run.folder import Run
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.global_rng import keeping_global_generators
 from rlpipe.utils.out_of_memory import note_out_of_memory
 from rlpipe.utils.pacing import Reminder
 from rlpipe.utils.seeding import seed_sequence
@@ -178,6 +179,14 @@ class Task(TaskCore):
         folder = self.output_dir(save_dir)
         run = None if folder is None else Run(folder)
         return Checkpoints(policy, run, self.session.store.archive, self.setup.description)
+
+    def score_weights(self, saved: Checkpoint) -> Evaluation | None:
+        """Have the pipeline's evaluator score saved weights in this process. Return None if it cannot."""
+        with keeping_global_generators():  # so that a resumed run stays exact
+            for stage in self.stages:
+                if result := stage.call_hook(Hooks.score_weights, saved.weights, saved.env_step, saved.train_iter):
+                    return result
+        return None
 
     def report_evaluation(self, result: Evaluation) -> None:
         """Record an evaluation that was made outside an iteration. Inside one, set `ctx.eval_output`."""

@@ -17,14 +17,14 @@ class C51ModelSettings(QHeadSettings):
 
     n_atom: PositiveCount = Field(default=51, ge=2)
     """The number of atoms: evenly spaced returns from `v_min` to `v_max`, each of which gets a probability."""
-    v_min: Number = -10.0
-    """The lowest discounted return that C51 can represent."""
-    v_max: Number = 10.0
-    """The highest discounted return that C51 can represent."""
+    v_min: Number | None = None
+    """The lowest discounted return that C51 can represent. Left out, the range grows to fit the returns."""
+    v_max: Number | None = None
+    """The highest discounted return that C51 can represent. Set both or neither."""
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
-        if self.v_min >= self.v_max:
+        if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
             raise ValueError("v_min should be below v_max")
         return self
 

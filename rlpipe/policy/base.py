@@ -26,7 +26,7 @@ from rlpipe.policy.batches import agreed, end_to_end, valid_rows
 from rlpipe.policy.live import LiveSettings
 from rlpipe.policy.rewards import RewardScale
 from rlpipe.policy.settings import PolicySettings
-from rlpipe.policy.state import PolicyState
+from rlpipe.policy.state import AttributeState
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
 
@@ -107,7 +107,7 @@ class Policy(ABC, Generic[S]):
         """The size of a recurrent policy's hidden state, or 0."""
         self.acting_copies: dict[int, Self] = {}
         """Copies that act in this policy's place on other threads, by thread id, so that it can learn meanwhile."""
-        self.snapshot_state = PolicyState(self, not_state={*vars(self), "snapshot_state", "fixed_settings"} - own)
+        self.snapshot_state = AttributeState(self, not_state={*vars(self), "snapshot_state", "fixed_settings"} - own)
         self.compute_backend.activating(self.build)
         _check_acting(self)
         self.snapshot_state.move_to(self.device)

@@ -1,10 +1,9 @@
 """Checks, before a run starts, that the algorithm and its model suit the env."""
 
-import logging
-from contextlib import ExitStack
-from typing import Any
+from typing import Any, Self
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.data.batch import Batch, leaves
@@ -15,11 +14,10 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.model.base import BundledModel
+from rlpipe.policy.acting import DeterministicActor, SquashedGaussian
 from rlpipe.policy.base import ALGORITHMS, Policy, algorithm_name
 from rlpipe.policy.protocols import action_problem
 from rlpipe.utils.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 
 def check_envs(cfg: EnvSettings, policy: Policy[Any], envs: EnvManager, *, training: bool = False) -> None:
@@ -65,11 +63,7 @@ def check_env(policy: Policy[Any], env: EnvDescription) -> None:
     if isinstance(policy.model, BundledModel):
         policy.model.settings.check_env(env)
     policy.compute_backend.set_training(False)
-    inputs = Batch(obs=env.observations.zeros(2), **policy.eval_mode.first_memory(2 * env.streams))
-    if env.masked:
-        inputs.action_mask = torch.ones(len(inputs), sum(env.actions.choices), dtype=torch.bool)
-    inputs = to_tensors(inputs, policy.device)
-    cause = None
+    inputs, cause = _example_inputs(policy, env), None
     try:
         with torch.no_grad():
             problem = policy.output_problem(inputs, env)
@@ -81,23 +75,47 @@ def check_env(policy: Policy[Any], env: EnvDescription) -> None:
             f"The model {type(policy.model).__name__} does not suit {env.name}: "
             f"given observations of shape {shapes}, {problem}"
         ) from cause
-    _warn_of_networks_outside(policy, inputs)
 
 
-def _warn_of_networks_outside(policy: Policy[Any], inputs: Batch) -> None:
-    """Warn if acting uses a trained network outside `policy.model`, which weights files and collectors would lack."""
-    inside = set(policy.model.modules())
-    trained = {layer for step in policy.compute_backend.steps for layer in step.module.modules()} - inside
-    used: list[torch.nn.Module] = []
-    with ExitStack() as hooks, torch.no_grad():
-        for layer in trained:
-            hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: used.append(module)))
-        if trained:
-            policy.greedy(inputs)
-    if used:
-        log.warning(
-            "%s acts with a %s that is not part of its model, so saved weights, exports and collectors lack what that "
-            "has learned; make it a submodule of the model",
-            type(policy).__name__,
-            type(used[0]).__name__,
+def check_new_run(policy: Policy[Any], env: EnvDescription) -> None:
+    """Refuse to start a run that would train without an error, and then give a wrong policy."""
+    name = algorithm_name(type(policy))
+    if isinstance(policy.acting, SquashedGaussian | DeterministicActor) and not env.actions.bounded:
+        raise UsageError(
+            f"{name} acts within the bounds of the action space, but {env.name} takes {env.action_space}; "
+            "give the Box finite bounds, or use ppo"
         )
+    trained = {id(each) for step in policy.compute_backend.steps for each in step.module.parameters()}
+    if outside := trained - {id(each) for each in policy.model.parameters()}:
+        with torch.no_grad(), _TensorUse() as use:
+            policy.greedy(_example_inputs(policy, env))
+        if outside & use.ids:
+            raise UsageError(
+                f"{name} acts with trained parameters that are not part of its model, so saved weights, exports and "
+                "collectors would lack what they learn; make them a submodule or a parameter of the model"
+            )
+
+
+class _TensorUse(TorchFunctionMode):
+    """Notes the `id` of each argument that a torch function is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        return self
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for argument in (*args, *(kwargs or {}).values()):
+            self.ids.update(map(id, argument if isinstance(argument, list | tuple) else [argument]))
+        return func(*args, **(kwargs or {}))
+
+
+def _example_inputs(policy: Policy[Any], env: EnvDescription) -> Batch:
+    inputs = Batch(obs=env.observations.zeros(2), **policy.eval_mode.first_memory(2 * env.streams))
+    if env.masked:
+        inputs.action_mask = torch.ones(len(inputs), sum(env.actions.choices), dtype=torch.bool)
+    tensors: Batch = to_tensors(inputs, policy.device)
+    return tensors

@@ -1,6 +1,5 @@
 """Checks of a model's output, for `Policy.output_problem`. Each returns what is wrong, or None."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,6 @@ from rlpipe.compute.tensors import network_input
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.distributions import Distribution, Gaussian
-
-log = logging.getLogger(__name__)
 
 
 def action_problem(outputs: object, count: int, env: EnvDescription) -> str | None:
@@ -54,10 +51,6 @@ def ensemble_problem(model: Any, inputs: Batch, env: EnvDescription, least_quant
 
 def _actor_problem(model: Any, inputs: Batch, env: EnvDescription, least_quantiles: int | None) -> str | None:
     """Check the actor, and then the critic: an ensemble if `least_quantiles` is given, and otherwise twins."""
-    if not env.actions.bounded:
-        log.warning(
-            "Actions are squashed, so they stay within 2 units in each unbounded dimension of %s", env.action_space
-        )
     obs, needed = network_input(inputs.obs), [len(inputs), env.actions.dimensions]
     policy = model.actor(obs)
     if not isinstance(policy, Gaussian) or list(policy.mean.shape) != needed:

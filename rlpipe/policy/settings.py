@@ -124,6 +124,8 @@ class EvaluatorSettings(Settings):
     """Gradient updates between evaluations. 0 turns evaluation off."""
     eval_every_steps: PositiveCount | None = None
     """Env steps between evaluations, or gradient updates in an offline run. It overrides `eval_freq`."""
+    confirm_episodes: Count = 100
+    """Fresh episodes whose mean must reach `env.stop_value` too, before a run counts as solved. 0 plays none."""
 
 
 class EvalSettings(Settings):

@@ -1,10 +1,10 @@
-"""Saving and restoring a policy's state, found among its attributes so that no algorithm has to list it."""
+"""Saving and restoring the state of a policy or a middleware, found among its attributes so that none need list it."""
 
 import copy
 import inspect
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from functools import partial
 from types import ModuleType
@@ -53,15 +53,17 @@ class _Found(NamedTuple):
         return self.holder[self.key]
 
 
-class PolicyState:
+class AttributeState:
     """Saves whatever has a `state_dict`, also inside lists and dicts, and data: tensors, arrays, generators, numbers.
 
     Data without a tensor or an array is saved only once it has changed. Until then it is taken to come from the
-    settings, and a resumed run computes it from its own.
+    settings, and a resumed run computes it from its own. Values for which `is_saved_elsewhere` holds are left out.
     """
 
-    def __init__(self, policy: Any, not_state: set[str]) -> None:
-        self._policy, self._not_state = policy, not_state
+    def __init__(
+        self, owner: Any, not_state: set[str], is_saved_elsewhere: Callable[[object], bool] | None = None
+    ) -> None:
+        self._owner, self._not_state, self._is_saved_elsewhere = owner, not_state, is_saved_elsewhere
         self._initial: dict[str, Any] | None = None
         self._parts: set[str] = set()
 
@@ -104,7 +106,7 @@ class PolicyState:
                 else:
                     self._warn_added_later(path)
         for path, saved in state.get(_DATA, {}).items():
-            place = found.get(path) or _Found(path, vars(self._policy), path)
+            place = found.get(path) or _Found(path, vars(self._owner), path)
             if path not in found and ("generator" in saved or not path.isidentifier()):
                 self._warn_added_later(path)
             elif "generator" in saved:
@@ -112,7 +114,7 @@ class PolicyState:
             elif "initial" not in saved or repr(saved["initial"]) == repr(self._initial.get(path, saved["initial"])):
                 _put(place, saved["value"], device)
 
-    def follow(self, source: "PolicyState", seen: dict[str, bytes], device: torch.device) -> None:
+    def follow(self, source: "AttributeState", seen: dict[str, bytes], device: torch.device) -> None:
         """Copy the networks from `source`, and any of its data that differs from `seen`, which is then updated."""
         places = {each.path: each for each in self._walk()}
         for found in source._walk():
@@ -126,7 +128,7 @@ class PolicyState:
             elif _is_data(value) and seen.get(path) != (now := b"".join(arrays.encode(value))):
                 seen[path] = now
                 if path in places or path.isidentifier():
-                    _put(places.get(path) or _Found(path, vars(self._policy), path), value, device)
+                    _put(places.get(path) or _Found(path, vars(self._owner), path), value, device)
 
     def move_to(self, device: torch.device) -> None:
         """Move the modules and tensors that `build` has made."""
@@ -142,7 +144,7 @@ class PolicyState:
 
     def check(self, steps: Sequence[object]) -> None:
         """Refuse a part that cannot be saved, and warn of an object that may have state but offers none."""
-        owner, found = type(self._policy).__name__, list(self._walk())
+        owner, found = type(self._owner).__name__, list(self._walk())
         for each in found:
             name, value = f"{owner}.{each.path}", each.value
             if _is_part(value):
@@ -163,22 +165,28 @@ class PolicyState:
             log.warning(
                 "Snapshots cannot find one of %s's update steps; keep each in an attribute, a list or a dict", owner
             )
-        arrays.split(self._policy.state_dict(), [], f"{owner}.state_dict()")
+        arrays.split(self._owner.state_dict(), [], f"{owner}.state_dict()")
 
     def _warn_added_later(self, path: str) -> None:
-        owner = type(self._policy).__name__
-        log.warning("%s.%s was added during the run, so a resume cannot restore it; make it in build", owner, path)
+        owner = type(self._owner).__name__
+        log.warning("%s.%s was added during the run, so a resume cannot restore it; make it sooner", owner, path)
 
     def _walk(self) -> Iterator[_Found]:
-        attributes = vars(self._policy)
+        attributes = vars(self._owner)
         for name, value in list(attributes.items()):
             if name not in self._not_state or _is_part(value):
-                yield from _walk(_Found(name, attributes, name))
+                yield from _walk(_Found(name, attributes, name), self._is_saved_elsewhere)
 
 
-def _walk(found: _Found) -> Iterator[_Found]:
+def _walk(found: _Found, skips: Callable[[object], bool] | None = None) -> Iterator[_Found]:
     """Yield the values inside `found`. A container of only data is one value, since its length may change."""
     value = found.value
+    if skips and skips(value):
+        return
+    if _is_record(value):
+        for name in vars(value):
+            yield _Found(f"{found.path}.{name}", vars(value), name)
+        return
     if not isinstance(value, list | tuple | dict) or _is_part(value) or _is_data(value):
         yield found
         if isinstance(value, nn.Module):
@@ -186,7 +194,7 @@ def _walk(found: _Found) -> Iterator[_Found]:
         return
     keys = list(value) if isinstance(value, dict) else range(len(value))
     for key in keys:
-        yield from _walk(_Found(f"{found.path}[{key!r}]", value, key))
+        yield from _walk(_Found(f"{found.path}[{key!r}]", value, key), skips)
 
 
 def _numbers_of(path: str, module: nn.Module) -> Iterator[_Found]:
@@ -200,6 +208,14 @@ def _numbers_of(path: str, module: nn.Module) -> Iterator[_Found]:
 
 def _is_part(value: object) -> bool:
     return hasattr(value, "state_dict") and not isinstance(value, type)
+
+
+def _is_record(value: object) -> bool:
+    """Whether it is an object, such as a schedule or a dataclass, whose attributes are all data or generators."""
+    if isinstance(value, _STATELESS) or inspect.isroutine(value) or _is_part(value) or _is_data(value):
+        return False
+    attributes = getattr(value, "__dict__", {}).values()
+    return bool(attributes) and all(_is_data(each) or isinstance(each, _GENERATORS) for each in attributes)
 
 
 def _is_data(value: object) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import safetensors
 
 from rlpipe.run.card import run_card
 from rlpipe.utils.errors import UsageError
@@ -128,15 +129,27 @@ class Run:
         write_atomically(self.summary_path, json.dumps(summary, indent=2).encode(), b"\n")
 
     def weights_path(self, checkpoint: str | None = None) -> Path:
-        """The file of the named checkpoint. By default that is `best` where there is one, else `last`."""
+        """The file of the named checkpoint. By default that is `best`, or `last` if `best` is absent or untrained."""
         saved = sorted(path.stem for path in self.checkpoint_dir.glob("*.safetensors"))
         wanted = [checkpoint] if checkpoint else ["best", "last"]
+        if not checkpoint and _is_untrained(self.checkpoint_dir / "best.safetensors"):
+            wanted.reverse()
         for name in wanted:
             if name in saved:
                 return self.checkpoint_dir / f"{name}.safetensors"
         if saved:
             raise UsageError(f"{self.path} has no checkpoint {checkpoint or 'last'!r}; it has {', '.join(saved)}")
         raise UsageError(f"{self.path} holds no weights: it ended before saving any, or its pipeline has no CkptSaver")
+
+
+def _is_untrained(path: Path) -> bool:
+    """Whether a weights file is from before any update, in a run that did not start from other weights."""
+    try:
+        with safetensors.safe_open(path, "np") as file:  # type: ignore[no-untyped-call, unused-ignore]
+            header = json.loads(file.metadata()["rlpipe"])
+        return header["train_iter"] == 0 and not header["policy"].get("init_from")
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError):
+        return False  # whoever loads it says what is wrong
 
 
 def _parse_row(line: bytes) -> dict[str, Any] | None:

@@ -106,7 +106,7 @@ def _config_from_format_1(config: Tree) -> None:
     if take(config, "env.compat_0_1"):
         _keep_envs_of_0_1(config)
         take(config, "policy.load_path")  # which was ignored, and now means `init_from`
-    _add(config, {"env.allow_running_statistics": False})
+    _add(config, {"env.allow_running_statistics": False, "nodes_may_differ": []})
     _policy_from_format_1(config)
 
 
@@ -123,6 +123,7 @@ def _keep_envs_of_0_1(config: Tree) -> None:
 
 def _policy_from_format_1(config: Tree) -> None:
     """Convert the `policy` section of a config or a header. Algorithms are told by their keys, not by name."""
+    _add(config, {"policy.eval.evaluator.confirm_episodes": 0})
     if has(config, "policy.model.share_networks") and has(config, "policy.learn.adv_norm"):  # MAPPO and IPPO
         _replace(config, _MAPPO_IN_0_2)
 
@@ -135,6 +136,7 @@ def _origin_from_format_1(origin: Tree) -> None:
 
 
 def _weights_from_format_1(weights: Tree, header: Tree) -> None:
+    take(header, "task.unnamed_env")
     _policy_from_format_1(header)
     if env := header["env"]:
         descriptions = [group["env"] for group in env["groups"]] if "groups" in env else [env]
@@ -144,6 +146,8 @@ def _weights_from_format_1(weights: Tree, header: Tree) -> None:
 
 def _snapshot_from_format_1(state: Tree) -> None:
     state["run"].setdefault("task", None)  # only rank 0 has one
+    state["attributes"] = {}
+    take(state, "run.task.unnamed_env")
     solved_at = state["run"].pop("solved_at")
     state["run"] |= {"solved": solved_at is not None, "stop_value": solved_at}
     for by_name in (state["parts"], state["stage_seconds"]):

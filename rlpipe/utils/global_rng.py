@@ -1,6 +1,8 @@
 """The process-wide generators of Python, NumPy and torch, which initial weights and dropout draw from."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -34,3 +36,13 @@ def set_global_rng_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     if state["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])
+
+
+@contextmanager
+def keeping_global_generators() -> Iterator[None]:
+    """Put the generators back as they were, after a block or a function that seeds them or draws from them."""
+    state = global_rng_state()
+    try:
+        yield
+    finally:
+        set_global_rng_state(state)

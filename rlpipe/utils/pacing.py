@@ -18,6 +18,14 @@ class Every:
         self.last = counter
         return True
 
+    def state_dict(self) -> dict[str, int]:
+        """Return when it last fired, for a snapshot."""
+        return {"last": self.last}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """Restore what `state_dict` returned."""
+        self.last = state["last"]
+
 
 class Reminder:
     """Paces the log lines of a long wait: one after `first` seconds, then ever more rarely."""

@@ -19,6 +19,11 @@ class Listener(Hooks):
     def __call__(self, ctx):
         self.calls.append("call")
 
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state): ...
+
 
 def test_hooks_come_in_the_documented_order(monkeypatch):
     first, second = Listener(), Listener()

@@ -47,7 +47,7 @@ ON_LOWEST, ON_HIGHEST = [0.0, -99, -99], [-99, -99, 0.0]
     ids=["between", "on an atom", "terminated", "beyond", "masked"],
 )
 def test_c51_projects_the_best_legal_actions_distribution(batch, projected):
-    assert c51(ON_LOWEST, ON_HIGHEST).target(batch)[0].tolist() == pytest.approx(projected)
+    assert c51(ON_LOWEST, ON_HIGHEST).target(batch)[0][0].tolist() == pytest.approx(projected)
 
 
 def test_c51s_loss_is_the_cross_entropy_to_its_target():
@@ -95,7 +95,7 @@ def test_tqcs_target_is_truncated_and_its_actor_sees_every_quantile():
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        (C51Policy, {"model": {"v_min": 10}}, "v_min should be below v_max"),
+        (C51Policy, {"model": {"v_min": 10, "v_max": 10}}, "v_min should be below v_max"),
         (TQCPolicy, {"model": {"num_quantiles": 2}}, "top_quantiles_to_drop should be below"),
     ],
 )

@@ -8,7 +8,6 @@ from typing import Any, overload
 
 from rlpipe.config.schema import Config
 from rlpipe.framework.context import Evaluation, OnlineRLContext
-from rlpipe.framework.hooks import Hooks
 from rlpipe.framework.middleware.base import Bundled
 from rlpipe.framework.runtime import Task, current_task
 from rlpipe.framework.session.checkpoints import Checkpoint, Checkpoints
@@ -17,6 +16,7 @@ from rlpipe.policy.base import Policy, policy_of
 from rlpipe.utils.pacing import Every
 
 _PERIODIC = re.compile("iteration_([0-9]+)")
+_NOTHING = False, -math.inf
 
 SaveDir = str | os.PathLike[str] | None
 
@@ -24,8 +24,8 @@ SaveDir = str | os.PathLike[str] | None
 class CkptSaver(Bundled):
     """Saves checkpoints of the policy's weights in `save_dir/ckpt`.
 
-    It writes `best` after an evaluation that equals or beats all earlier ones, `iteration_N` every `train_freq`
-    updates, and `last` with each of those and at the end.
+    It writes `best` after an evaluation that equals or beats all earlier ones; trained weights always beat untrained
+    ones. It writes `iteration_N` every `train_freq` updates, and `last` with those, with snapshots and at the end.
     A `save_dir` that is left out, or equals the config's `exp_name`, means the run folder.
     """
 
@@ -43,7 +43,7 @@ class CkptSaver(Bundled):
         self._train_freq = train_freq
         self._due = Every(train_freq)
         self._keep = 1
-        self._best_return = -math.inf
+        self._best = _NOTHING
 
     def on_start(self, task: Task) -> None:
         settings = task.setup.cfg.checkpoint
@@ -52,6 +52,7 @@ class CkptSaver(Bundled):
 
     def on_open(self, ctx: OnlineRLContext, resumed: bool) -> None:
         """Back up the checkpoints that this run would overwrite. On resume, keep `best` if it is still valid."""
+        self._best = _NOTHING
         files, clock = self._files(), current_task().setup.clock
         ours = [name for name in files.names() if name in ("best", "last") or _PERIODIC.fullmatch(name)]
         if not resumed:
@@ -77,30 +78,35 @@ class CkptSaver(Bundled):
             files.remove(earlier[: -self._keep])
 
     def on_evaluation(self, result: Evaluation) -> None:
-        if result.mean_return >= self._best_return:
+        if self._rank(result.train_iter, result.mean_return) >= self._best:
             self._files().save("best", result)
-            self._note_best(result.mean_return)
+            self._note_best(result.train_iter, result.mean_return)
+
+    def on_snapshot(self, ctx: OnlineRLContext) -> None:
+        self._files().save("last", ctx)
 
     def on_finish(self, ctx: OnlineRLContext) -> None:
         self._files().save("last", ctx)
 
     def _carry_over(self, best: Checkpoint) -> None:
-        """Keep `best`, even if it is newer than the snapshot. Evaluate it again if the env may have changed."""
+        """Keep `best`, even if it is newer than the snapshot. Evaluate it again, since the env may have changed."""
         assert best.eval_return is not None
-        results = []
-        if best.env_may_differ:
-            results = current_task().call_hook(Hooks.score_weights, best.weights, best.env_step, best.train_iter)
-        if best.same_task and all(math.isclose(x.mean_return, best.eval_return, rel_tol=1e-3) for x in results[:1]):
-            self._note_best(best.eval_return)
+        result = current_task().score_weights(best)
+        if best.same_task and (result is None or math.isclose(result.mean_return, best.eval_return, rel_tol=1e-3)):
+            self._note_best(best.train_iter, best.eval_return)
             return
         self._files().back_up(["best"], "The env or its evaluation has changed")
         self._files().remove(["best"])
         self.summary_fields = {"best_eval_return": None}
-        if results:
-            self.on_evaluation(results[0])
+        if result:
+            self.on_evaluation(result)
 
-    def _note_best(self, mean_return: float) -> None:
-        self._best_return = mean_return
+    def _rank(self, train_iter: int, mean_return: float) -> tuple[bool, float]:
+        is_trained = train_iter > 0 or self.policy.settings.init_from is not None
+        return is_trained, mean_return
+
+    def _note_best(self, train_iter: int, mean_return: float) -> None:
+        self._best = self._rank(train_iter, mean_return)
         self.summary_fields = {"best_eval_return": mean_return}
 
     def _files(self) -> Checkpoints:

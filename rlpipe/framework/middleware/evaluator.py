@@ -4,9 +4,11 @@ import logging
 import math
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from rlpipe.config.schema import Config
+from rlpipe.envs.episode import Episode
 from rlpipe.envs.factory import configure_manager
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.framework.context import Evaluation, OnlineRLContext
@@ -23,11 +25,15 @@ from rlpipe.utils.seeding import seed_sequence
 
 log = logging.getLogger(__name__)
 
+_STANDARD_ERRORS = 3  # by which a mean must miss the stop value, for confirmation to end early
+_LEAST_TO_JUDGE = 10  # episodes
+
 
 class interaction_evaluator(Bundled):
     """Evaluates the greedy policy at the start, periodically and at the end of a run.
 
     It sets `ctx.eval_value` and `ctx.eval_output`, and ends the run once the mean return reaches `env.stop_value`.
+    A result that reaches it may be luck, so it is replaced by that of fresh episodes.
     """
 
     role = Role.EVALUATOR
@@ -92,15 +98,34 @@ class interaction_evaluator(Bundled):
         self.envs.close()
 
     def _play(self, env_step: int, train_iter: int) -> Evaluation:
-        env, actor = self.cfg.env, self.policy.eval_mode
-        seeds = seed_sequence(self.cfg.seed, "evaluate", train_iter)
-        with actor.frozen():
-            episodes = play_episodes(actor, self.envs, env.n_evaluator_episode, seeds, env.max_evaluator_steps)
+        episodes = self._episodes(
+            self.cfg.env.n_evaluator_episode, seed_sequence(self.cfg.seed, "evaluate", train_iter)
+        )
+        goal = self.cfg.env.stop_value
+        if goal is not None and np.mean([each.score for each in episodes]) >= goal:
+            episodes = self._confirm(goal, train_iter) or episodes
         return Evaluation.of(episodes, self.policy.weights(), env_step, train_iter)
+
+    def _confirm(self, goal: float, train_iter: int) -> list[Episode]:
+        """Play `confirm_episodes` fresh episodes, or fewer once their mean is plainly below `goal`."""
+        episodes: list[Episode] = []
+        while (left := self.cfg.policy.eval.evaluator.confirm_episodes - len(episodes)) > 0:
+            seeds = seed_sequence(self.cfg.seed, "confirm", train_iter, len(episodes))
+            episodes += self._episodes(min(left, max(_LEAST_TO_JUDGE, self.envs.num_envs)), seeds)
+            returns = np.array([each.score for each in episodes])
+            if returns.mean() + _STANDARD_ERRORS * returns.std() / math.sqrt(len(returns)) < goal:
+                break
+        return episodes
+
+    def _episodes(self, count: int, seeds: np.random.SeedSequence) -> list[Episode]:
+        actor = self.policy.eval_mode
+        with actor.frozen():
+            return play_episodes(actor, self.envs, count, seeds, self.cfg.env.max_evaluator_steps)
 
     def _stop_if_solved(self, result: Evaluation) -> None:
         if self.cfg.env.stop_value is not None and result.mean_return >= self.cfg.env.stop_value:
             task = current_task()
             when = f"{task.setup.clock.unit} {task.setup.clock.now(result):,}"
-            log.info("The weights of %s reach the stop value, with %.1f", when, result.mean_return)
+            score = f"{result.mean_return:.1f} over {len(result.returns)} episodes"
+            log.info("The weights of %s reach the stop value, with %s", when, score)
             task.finish = task.solved = True

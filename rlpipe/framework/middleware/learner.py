@@ -48,7 +48,10 @@ class PolicyTrainer(Seeded):
         if (keys := _schedules(settings.learn)) and clock.budget is None:
             raise UsageError(f"policy.learn.{keys[0]} needs a step budget; set {clock.key}, or remove that schedule")
         if settings.rnd_exploration.weight and not any("reward_model" in stage.shared for stage in task.stages):
-            log.warning("RND is configured, but this pipeline has no reward model; add an RndRewardModel")
+            raise UsageError(
+                "policy.rnd_exploration.weight is set, but this pipeline has no reward model; "
+                "add an RndRewardModel, or set the weight to 0"
+            )
         sync_state(self.policy)  # ranks that start alike and average their gradients stay alike
 
     def __call__(self, ctx: OnlineRLContext) -> None:
@@ -61,8 +64,9 @@ class PolicyTrainer(Seeded):
         task = current_task()
         if ctx.train_iter == 0 and task.finish and not task.solved:
             log.warning(
-                "The run ended after %d env steps with no update, so the weights are untrained: %s",
+                "The run ended after %d env steps with no update, so the weights are %s: %s",
                 ctx.env_step,
+                "still those of init_from" if self.policy.settings.init_from else "untrained",
                 self._why_idle(ctx),
             )
 
@@ -84,10 +88,9 @@ class PolicyTrainer(Seeded):
         if self._awaits_priorities and updates:
             self._awaits_priorities = False
             if "weight" in ctx.train_data and "td_error" not in ctx.train_data:
-                log.warning(
-                    "policy.priority is set, but %s's learn yields no td_error, so replay stays uniform; "
-                    "use replay_loss, and yield the metrics that it returns",
-                    type(self.policy).__name__,
+                raise UsageError(
+                    f"policy.priority is set, but {type(self.policy).__name__}'s learn yields no td_error, so replay "
+                    "would stay uniform; use replay_loss, and yield the metrics that it returns"
                 )
         return updates
 

@@ -21,6 +21,10 @@ class online_logger(Bundled):
         self._by_updates = train_show_freq is not None
         self._due = Every(train_show_freq) if self._by_updates else Every(5, last=-1)
 
+    def on_resume(self, ctx: OnlineRLContext) -> None:
+        if not self._by_updates:
+            self._due.last = -1  # the snapshot has a time from another process
+
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
         yield
         if ctx.eval_value is not None:

@@ -1,6 +1,5 @@
 """Middleware that push to a replay buffer and sample from it."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,13 +16,11 @@ from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.batches import agreed
 from rlpipe.utils.distributed import get_world_size
-from rlpipe.utils.errors import UsageError
-
-log = logging.getLogger(__name__)
+from rlpipe.utils.errors import RunError, UsageError
 
 Buffers = ReplayBuffer | Mapping[str, ReplayBuffer]
 
-_PATIENCE = 1000  # fetches in a row that find too few rows and no growth, before a warning
+_PATIENCE = 1000  # fetches in a row that find too few rows and no growth, before the run fails
 
 
 def as_buffer(buffer: object) -> ReplayBuffer:
@@ -137,8 +134,7 @@ class offpolicy_data_fetcher(Seeded):
         held = sum(map(len, self.buffers))
         self._misses, self._held = self._misses + 1 if held == self._held else 0, held
         if self._misses == _PATIENCE:
-            log.warning(
-                "Nothing is being learned: the replay buffer offers fewer than %d rows and is not growing. "
-                "Is a collector followed by data_pusher, and is max_use high enough?",
-                self._size,
+            raise RunError(
+                f"Nothing is being learned: the replay buffer offers fewer than {self._size} rows and is not growing. "
+                "Is a collector followed by data_pusher, and is max_use high enough?"
             )

@@ -13,9 +13,6 @@ from rlpipe.utils.settings import Rule, is_under
 
 Changes = dict[str, tuple[Any, Any]]
 
-UNNAMED = "unnamed_env"
-"""Marks an env that was passed as a callable, so that changes to it cannot be detected."""
-
 
 def changes_since(run: Run, cfg: Config, fixed: Iterable[str] = ()) -> Changes:
     """Each key in which `cfg` differs from what `run` last ran with, with its old and new value.
@@ -51,7 +48,5 @@ def task_of(cfg: Config, changes: Changes | None = None) -> dict[str, Any]:
         for key, value in flat.items()
         if value is not None and cfg.has_rule(key, Rule.TASK) and not cfg.has_rule(key, Rule.FIXED)
     }
-    if not is_importable(flat["env.eval_env_id"] or flat["env.env_id"]):
-        task[UNNAMED] = True
     task["evaluated"] = bool(flat["policy.eval.evaluator.eval_freq"] or flat["policy.eval.evaluator.eval_every_steps"])
     return task

@@ -10,7 +10,6 @@ from torch import Tensor
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.session.archive import Archive
-from rlpipe.framework.session.changes import UNNAMED
 from rlpipe.policy.base import Policy
 from rlpipe.run.folder import Run
 from rlpipe.run.superseded import set_aside
@@ -29,8 +28,6 @@ class Checkpoint(NamedTuple):
     eval_return: float | None
     same_task: bool
     """Whether the settings that decide what an evaluation measures are still the same."""
-    env_may_differ: bool
-    """Whether only a new evaluation can tell if `eval_return` still holds."""
 
 
 class Checkpoints:
@@ -74,7 +71,6 @@ class Checkpoints:
             header["train_iter"],
             header.get("eval_return"),
             same_task=(header.get("task") or before) == now,
-            env_may_differ=header.get("task") != now or UNNAMED in now,
         )
 
     def back_up(self, names: Iterable[str], why: str) -> None:

@@ -94,6 +94,7 @@ class Session:
         self._spend_budget()
         self._check_progress(ctx)
         if any_due and not (task.finish or self.stopping):
+            task.call_hook(Hooks.on_snapshot, task.ctx)
             self.store.take_snapshot(self.setup)
 
     def report_evaluation(self, result: Evaluation) -> None:

@@ -4,14 +4,19 @@ import logging
 import time
 from contextlib import ExitStack
 
+from rlpipe.envs.stored import description_from_json
 from rlpipe.framework.core import TaskCore
 from rlpipe.framework.session.archive import Archive, folder_to_resume
 from rlpipe.framework.session.fine_tuning import start_from
 from rlpipe.framework.session.recovery import Snapshots
 from rlpipe.framework.session.setup import Setup
 from rlpipe.framework.session.state import TaskState
+from rlpipe.policy.checks import check_new_run
+from rlpipe.run.folder import Run
 from rlpipe.run.origin import TrainCall
+from rlpipe.run.weights import load_weights
 from rlpipe.utils.distributed import from_rank_zero, get_rank, sync_state
+from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +30,7 @@ class Store:
         """A run folder to continue, or `auto`. It takes the place of RLPIPE_RESUME."""
         self.train_call: TrainCall | None = None
         """How `rlpipe.train` was called, for `origin.json`."""
+        self._state = TaskState(task)
         self.archive: Archive | None = None
         self.snapshots: Snapshots | None = None
         self.had_ended = False
@@ -46,14 +52,17 @@ class Store:
 
     def open(self, setup: Setup, stack: ExitStack) -> bool:
         """Lock the folder until `stack` closes. The first call makes or resumes it; True if a snapshot loaded."""
-        state, is_first = TaskState(self._task), self.snapshots is None
+        state, is_first = self._state, self.snapshots is None
+        state.begin()
         if setup.cfg.snapshot.enabled:
             state.check_policies()
         if is_first and get_rank() == 0:
             resumed = folder_to_resume(setup.cfg.exp_name, self.resume)
             if not resumed:
-                _load_initial_weights(setup)
+                _prepare_new_run(setup)
             self.archive = Archive(setup, self.train_call, resumed)
+            if resumed:
+                _check_spaces(self.archive.run, setup)
         if archive := self.archive:
             stack.enter_context(archive.run.lock())
             log.info("The run folder is %s", archive.run.path)
@@ -67,7 +76,7 @@ class Store:
             return True
         if resumes and archive:
             archive.start_over()
-            _load_initial_weights(setup)
+            _prepare_new_run(setup)
         for policy in setup.policies:
             if policy.settings.init_from:
                 sync_state(policy)
@@ -105,7 +114,19 @@ class Store:
         return True
 
 
-def _load_initial_weights(setup: Setup) -> None:
+def _prepare_new_run(setup: Setup) -> None:
     for policy in setup.policies:
+        if setup.description:
+            check_new_run(policy, setup.description)
         if policy.settings.init_from:
             start_from(policy.settings.init_from, policy, setup.description)
+
+
+def _check_spaces(run: Run, setup: Setup) -> None:
+    """Refuse to resume in an env whose spaces differ from those in the run's weights."""
+    try:
+        recorded = load_weights(run.weights_path())[1]["env"]
+    except UsageError:  # it has no weights, or damaged ones that the saver will replace
+        return
+    if recorded and setup.description and not (before := description_from_json(recorded)).is_inferred:
+        before.check_same_spaces(setup.description, f"The policy of {run.path}", f"{setup.description.name} now")

@@ -115,17 +115,19 @@ def configured(step, overrides=None):
     return copy
 
 
-def test_both_nodes_name_the_settings_that_differ_except_those_of_a_machine(stack, caplog):
-    learner = Node(stack, 0, "learner", configured(learn, {"env.kwargs": {"length": 3}}), steps=2)
-    local = {"seed": 5, "exp_name": "other", "env.collector_env_num": 4, "env.manager.workers": 3}
-    other = {"env.kwargs": {"length": 9, "terminates": True}, "policy.other.eps.end": 0.5, **local}
-    Node(stack, 1, "collector", configured(collect, other), dial=[learner.address]).outcome.result(60)
-    ours, theirs = (message for message in caplog.messages if "differ" in message)
-    assert ours == theirs
-    assert "env.kwargs.length is 3 on the learner, but 9 on node 1" in ours
-    assert "env.kwargs.terminates is not set on the learner, but True on node 1" in ours
-    assert "policy.other.eps.end" in ours
-    assert not any(key in ours for key in local)
+def test_a_node_with_other_settings_is_refused_unless_the_learner_allows_them(stack):
+    ours = {"env.kwargs": {"length": 3}, "nodes_may_differ": ["policy.other"]}
+    learner = Node(stack, 0, "learner", configured(learn, ours), steps=2)
+    harmless = {"seed": 5, "env.collector_env_num": 4, "policy.learn.batch_size": 4, "policy.other.eps.end": 0.5}
+    other = configured(collect, {"env.kwargs": {"length": 9, "terminates": True}, **harmless})
+    with pytest.raises(UsageError, match="nodes_may_differ") as refusal:
+        Node(stack, 1, "collector", other, dial=[learner.address]).outcome.result(60)
+    assert str(refusal.value).splitlines()[1:] == [
+        "  env.kwargs.length is 3 on the learner, but 9 on the other",
+        "  env.kwargs.terminates is not set on the learner, but True on the other",
+    ]
+    Node(stack, 2, "collector", configured(collect, {"env.kwargs": {"length": 3}, **harmless}), dial=[learner.address])
+    learner.outcome.result(60)
 
 
 def test_a_second_evaluator_is_named(stack, caplog):

@@ -77,6 +77,7 @@ EFFECTIVE = {
     "env.n_evaluator_episode": 3,
     "env.max_evaluator_steps": 2,
     "env.stop_value": 1,
+    "policy.eval.evaluator.confirm_episodes": (3, {"env.stop_value": 11, "policy.eval.evaluator.eval_freq": 1}),
     "env.manager.type": "vector",
     "policy.reward_norm": True,
     "policy.precision": ("bf16", {"policy.model.encoder_hidden_size_list": [32, 32]}),
@@ -144,6 +145,7 @@ EFFECTIVE = {
 WITHOUT_BEARING = {
     "exp_name": "other",
     "rank_timeout": 5,
+    "nodes_may_differ": ["env.kwargs"],
     "trackers": ["tests.framework.session.test_every_key:Silent"],
     "snapshot.enabled": False,
     "snapshot.every_seconds": 0,

@@ -1,7 +1,8 @@
-"""What the nodes of a job must agree on, and the settings that they are expected to share."""
+"""What the nodes of a job must agree on, so that one can learn from another's experience."""
 
 import re
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -31,26 +32,27 @@ def build_of(setup: Setup, models: list[nn.Module]) -> dict[str, Any]:
 
 
 def shared_settings(setup: Setup) -> dict[str, str]:
-    """The settings under `env` and `policy` by dotted key, less those that only suit a node to its machine."""
+    """The settings under `env` and `policy` by dotted key, less the local ones and `policy.learn`."""
     if not setup.has_config:
         return {}
     sections = {"env": setup.cfg.env, "policy": setup.cfg.policy}
     return {
         key: re.sub(r" at 0x\w+", "", repr(value))  # a user's object has another address in each process
         for key, value in flattened(as_data(sections)).items()
-        if not setup.cfg.has_rule(key, Rule.LOCAL)
+        if not (setup.cfg.has_rule(key, Rule.LOCAL) or key.startswith("policy.learn."))
     }
 
 
-def describe_differences(learners: dict[str, str], others: dict[str, str], node_id: int | None) -> str | None:
-    """Describe differing settings. They only get a warning, since collectors may be meant to run env variants."""
+def describe_differences(learners: dict[str, str], others: dict[str, str], allowed: Iterable[str]) -> str | None:
+    """Describe the settings that differ, apart from the `allowed` keys and sections. Return None if none do."""
     if not (learners and others):  # a node whose middleware have no config
         return None
     lines = []
     for key in learners | others:
         ours, theirs = learners.get(key, _UNSET), others.get(key, _UNSET)
-        if ours != theirs:
-            lines.append(f"\n  {key} is {ours} on the learner, but {theirs} on node {node_id}")
+        if ours != theirs and not any(f"{key}.".startswith(f"{section}.") for section in allowed):
+            lines.append(f"\n  {key} is {ours} on the learner, but {theirs} on the other")
     if not lines:
         return None
-    return f"The settings of node {node_id} differ; unless you mean that, give both the same config:{''.join(lines)}"
+    remedy = "give both the same config, or list the keys in the learner's nodes_may_differ"
+    return f"the settings differ; {remedy}:{''.join(lines)}"

@@ -126,8 +126,6 @@ class Follower(Side):
     def _take(self, update: dict[str, Any]) -> None:
         if "incarnation" in update:
             self.router.incarnation, self.task.run_path = update["incarnation"], update["run_path"]
-            if update["warning"]:
-                log.warning("%s", update["warning"])
         for change in update.get("env_changes", ()):
             if change.kind == "set" or change.number > self._env_changes:  # a resumed learner sends them all again
                 self.task.envs.submit(change)

@@ -56,6 +56,7 @@ class Leader(Side):
         envs = None if self._collects_itself else task.setup.envs
         self._idle_envs = IdleEnvs(envs) if envs else None
         self._learned = self._over = False
+        self._settings = shared_settings(task.setup)  # before a middleware changes any
 
     def iteration(self, ctx: OnlineRLContext) -> Iterator[None]:
         self.wait_until(lambda: self._batches or self._collects_itself or self.ending, self._awaited)
@@ -138,13 +139,11 @@ class Leader(Side):
             self.send(link, "finish")
         else:
             counts = self.ledger.nodes[link.node_id]
-            if warning := describe_differences(shared_settings(self.task.setup), hello["settings"], link.node_id):
-                log.warning("%s", warning)
             if Role.EVALUATOR in hello["roles"]:
                 self._warn_of_other_evaluators(link)
             member = self._members[link] = _Member(link, hello["roles"], hello["evaluates"])
             window = self._window if Role.COLLECTOR in member.roles else 1
-            welcome = {"incarnation": counts["joins"], "run_path": self.task.run_path, "warning": warning}
+            welcome = {"incarnation": counts["joins"], "run_path": self.task.run_path}
             self._update(member, credit=0 if self.task.finish else window, **welcome)
             counts["joins"] += 1
             log.info("Node %d has joined as %s", link.node_id, " and ".join(member.roles))
@@ -155,7 +154,7 @@ class Leader(Side):
         for name, ours in build_of(self.task.setup, self.models).items():
             if (theirs := hello["build"].get(name, ours)) != ours:
                 return f"{name} is {ours} on the learner, but {theirs} on the other; give both the same config"
-        return None
+        return describe_differences(self._settings, hello["settings"], self.task.setup.cfg.nodes_may_differ)
 
     def _warn_of_other_evaluators(self, link: Link) -> None:
         others = [each.link.node_id for each in self._members.values() if Role.EVALUATOR in each.roles]

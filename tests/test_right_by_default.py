@@ -1,0 +1,164 @@
+"""What a run reports, ships and resumes with default settings. The expected values come from the envs' definitions."""
+
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+import rlpipe
+from rlpipe import UsageError, recipes
+from rlpipe.framework import Evaluation, current_task
+from rlpipe.framework.middleware import CkptSaver, middleware
+from rlpipe.run import Run
+from rlpipe.run.weights import load_weights
+from rlpipe.utils import Every
+from tests.framework.resuming import PPO, config, crashed, outcome
+from tests.kit import build, run, settings
+
+
+class OneStep(gymnasium.Env):
+    observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([1]), {}
+
+    def step(self, action):
+        return np.float32([1]), self.pay(action), True, False, {}
+
+
+class Coin(OneStep):
+    def pay(self, action):
+        return float(self.np_random.random() < 0.5)
+
+
+class Stall(OneStep):
+    action_space, price = Box(-1, 1, (1,)), 1.0
+
+    def pay(self, action):
+        return self.price
+
+
+class Pick(OneStep):
+    action_space = Discrete(4)
+
+    def __init__(self, unit=1.0):
+        self.unit = unit
+
+    def pay(self, action):
+        return self.unit * [20, 20, 50, 20][action]
+
+
+def updates_of(path):
+    return load_weights(path)[1]["train_iter"]
+
+
+def test_a_stopped_run_ships_its_trained_weights():
+    def interrupt(ctx):
+        if ctx.env_step == 24:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(SystemExit):
+        rlpipe.train(settings("ppo"), steps=80, out="run", middleware=[interrupt])
+    assert (updates_of(Path("run/ckpt/best.safetensors")), updates_of(Run.open("run").weights_path())) == (0, 3)
+
+
+def test_a_killed_run_ships_the_weights_of_its_snapshot():
+    cfg = config(PPO, {"policy.eval.evaluator.eval_freq": 1000, "checkpoint.train_freq": 0})
+    assert updates_of(crashed(cfg, 48).weights_path()) > 0
+
+
+@pytest.mark.parametrize(("fine_tunes", "best"), [(False, 1), (True, 0)])
+def test_trained_weights_beat_untrained_ones_but_not_better_starting_weights(fine_tunes, best):
+    source = rlpipe.train(settings("ppo"), steps=8, out="source") if fine_tunes else None
+    cfg, policy = build("ppo", {"policy.init_from": source})
+
+    @middleware(writes=["eval_output"])
+    def worse_and_worse(ctx):
+        ctx.eval_output = Evaluation([-ctx.total_step], [1], 0, ctx.total_step, policy.weights())
+
+    run(worse_and_worse, *recipes.collection(cfg, policy), CkptSaver(policy), steps=3)
+    assert updates_of(Run.open("run").weights_path()) == best
+
+
+def test_luck_solves_nothing():
+    often = {"policy.eval.evaluator.eval_freq": 1, "env.stop_value": 0.7}
+    result = rlpipe.train(settings("ppo", often), env=Coin, steps=80)
+    assert result.summary["status"] == "finished" and result.summary["best_eval_return"] < 0.7
+
+
+def test_a_solved_run_reports_the_mean_of_a_hundred_fresh_episodes(caplog):
+    caplog.set_level("INFO")
+    result = rlpipe.train(settings("ppo", {"policy.eval.evaluator.eval_freq": 1, "env.stop_value": 0.3}), env=Coin)
+    assert result.summary["best_eval_return"] == pytest.approx(0.5, abs=0.15)  # 3 standard errors
+    assert "over 100 episodes" in caplog.text
+
+
+def test_after_the_envs_code_changes_best_is_scored_again_and_other_spaces_are_refused(monkeypatch):
+    result = rlpipe.train(settings("ppo"), env=Stall, steps=16)
+    monkeypatch.setattr(Stall, "price", 0.25)
+    assert rlpipe.resume(result, steps=32).summary["best_eval_return"] == 0.25
+    monkeypatch.setattr(Stall, "action_space", Box(-5, 5, (1,)))
+    with pytest.raises(UsageError, match=r"acts in Box\(-1.0, 1.0.*now has .*Box\(-5.0, 5.0"):
+        rlpipe.resume(result, steps=48)
+
+
+@dataclass
+class Level:
+    number: int = 0
+
+
+class Curriculum:
+    """It has state of many kinds, and no state_dict."""
+
+    def __init__(self, step=1):
+        self.step, self.count, self.level, self.due = step, 0, Level(), Every(48)
+        self.rng, self.layer = np.random.default_rng(0), torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+        self.layer.weight.zero_()
+
+    def __call__(self, ctx):
+        self.count += self.step
+        self.level.number += self.due(ctx.env_step)
+        self.layer.weight += self.rng.random()
+        current_task().log("state", 100 * self.count + 10 * self.level.number + self.layer.weight)
+
+
+@pytest.mark.parametrize("as_middleware", [lambda each: each, lambda each: each.__call__], ids=["object", "method"])
+def test_a_middlewares_attributes_survive_a_resume(as_middleware):
+    cfg = config(PPO, {"metrics.every_steps": 16, "policy.eval.evaluator.eval_freq": 0, "checkpoint.train_freq": 0})
+    rlpipe.train(cfg, steps=160, out="whole", middleware=[as_middleware(Curriculum())])
+    rlpipe.train(cfg, steps=64, out="parts", middleware=[as_middleware(Curriculum())])
+    rlpipe.resume("parts", steps=160, middleware=[as_middleware(Curriculum())])
+    assert outcome("parts") == outcome("whole")
+
+
+def test_a_middleware_resumes_with_its_new_arguments():
+    result = rlpipe.train(settings("ppo"), steps=16, middleware=[Curriculum()])
+    rlpipe.resume(result, steps=24, middleware=[faster := Curriculum(step=10)])
+    assert faster.count == 2 + 10
+
+
+@pytest.mark.parametrize("algo", ["sac", "td3"])
+def test_an_actor_with_bounded_outputs_refuses_unbounded_actions(algo, monkeypatch):
+    monkeypatch.setattr(Stall, "action_space", Box(-np.inf, np.inf, (1,)))
+    with pytest.raises(UsageError, match="give the Box finite bounds"):
+        rlpipe.train({"policy": {"type": algo}}, env=Stall, steps=8, out="run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("unit", [1.0, -1e-4])
+def test_c51_finds_the_range_of_its_returns(unit):
+    overrides = {"env.kwargs.unit": unit, "policy.learn.learning_rate": 0.03, "policy.learn.update_per_collect": 8}
+    result = rlpipe.train(settings("c51", overrides), env=Pick, steps=240)
+    found = rlpipe.load_policy(result, checkpoint="last").inspect([1])["q_values"]
+    np.testing.assert_allclose(found / unit, [20, 20, 50, 20], rtol=0.1)
+
+
+def test_c51_refuses_a_range_that_its_returns_are_far_outside():
+    with pytest.raises(UsageError, match="range of returns, -10 to 10"):
+        rlpipe.train(settings("c51", {"policy.model.v_min": -10, "policy.model.v_max": 10}), env=Pick, steps=80)
