@@ -212,10 +212,12 @@ def _is_part(value: object) -> bool:
 
 def _is_record(value: object) -> bool:
     """Whether it is an object, such as a schedule or a dataclass, whose attributes are all data or generators."""
-    if isinstance(value, _STATELESS) or inspect.isroutine(value) or _is_part(value) or _is_data(value):
-        return False
     attributes = getattr(value, "__dict__", {}).values()
-    return bool(attributes) and all(_is_data(each) or isinstance(each, _GENERATORS) for each in attributes)
+    if not attributes or isinstance(value, (*_STATELESS, Tensor, Batch, dict, list, tuple)):
+        return False
+    if inspect.isroutine(value) or _is_part(value) or _is_data(value):
+        return False
+    return all(_is_data(each) or isinstance(each, _GENERATORS) for each in attributes)
 
 
 def _is_data(value: object) -> bool:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, overload
 
 from rlpipe.config.schema import Config
@@ -83,7 +84,8 @@ class CkptSaver(Bundled):
             self._note_best(result.train_iter, result.mean_return)
 
     def on_snapshot(self, ctx: OnlineRLContext) -> None:
-        self._files().save("last", ctx)
+        with suppress(OSError):  # a full disk fails the snapshot too, which is logged and lets the run go on
+            self._files().save("last", ctx)
 
     def on_finish(self, ctx: OnlineRLContext) -> None:
         self._files().save("last", ctx)

@@ -58,21 +58,28 @@ def test_reaching_the_stop_value_solves_the_run(stop, iterations, status):
 
 
 def test_best_holds_the_weights_that_were_scored():
-    cfg, policy = build("ppo")
-    scored = policy.weights()
+    def after_the_first_update(ctx):
+        if ctx.total_step == 0:
+            scored.update(policy.weights())
+        else:
+            cfg.env.max_evaluator_steps = 1  # so that the closing evaluation scores less
+
+    cfg, policy = build("ppo", {"policy.eval.evaluator.eval_freq": 1})
+    scored = {}
     run(
         interaction_evaluator(cfg, policy.eval_mode, counters(3)),
         StepCollector(cfg, policy.collect_mode, counters(3)),
         gae_estimator(cfg, policy.collect_mode),
         multistep_trainer(policy.learn_mode),
         CkptSaver(policy),
-        lambda ctx: cfg.env.update(max_evaluator_steps=1),  # so that the closing evaluation scores less
+        after_the_first_update,
+        steps=2,
     )
     (best, header), (last, _) = (load_weights(Run.open("run").weights_path(name)) for name in ("best", "last"))
     assert same_weights(best, scored)
     assert same_weights(last, policy.weights())
     assert not same_weights(best, last)
-    assert (header["train_iter"], header["eval_return"]) == (0, 3)
+    assert (header["train_iter"], header["eval_return"]) == (1, 3)
 
 
 def test_a_worse_evaluation_leaves_best_alone_even_when_the_saver_comes_first():

@@ -64,7 +64,7 @@ def test_weights_that_do_not_fit_are_refused_before_a_folder_is_made(changes, me
 
 def test_untrained_weights_are_warned_of(caplog):
     source = crashed(config(PPO, {"policy.eval.evaluator.eval_freq": 1000}), 32, "source")
-    rlpipe.train(config(PPO, QUICK), init_from=source)
+    rlpipe.train(config(PPO, QUICK), init_from=source.weights_path("best"))
     assert "best.safetensors has untrained weights" in caplog.text
 
 
