@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlpipe.config.ding.keys import RND_NOT_HONOURED
 from rlpipe.data import Batch
 from rlpipe.functional import distillation_error
 from rlpipe.model import ModelSettings, ObservationNormalizer, make_encoder
 from rlpipe.policy import LearnSettings, Metrics, RNDSettings, UpdateStep, minibatches, network_input
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.spelling import refuse_unknown
 
 __all__ = ["RndRewardModel"]
 
@@ -37,7 +39,10 @@ class RndRewardModel:
         if shape is None or given.pop("intrinsic_reward_type", "add") != "add":
             raise UsageError("RndRewardModel's config needs obs_shape, and its intrinsic_reward_type can only be add")
         self.settings = s = RNDSettings.parse({"weight": 0.01 if weight is None else weight, **given}, "reward_model")
-        if unused := sorted((s.model_extra or {}).keys() - {"type", "cfg_type"}):
+        unused = sorted((s.model_extra or {}).keys() - {"type", "cfg_type"})
+        unknown = [key for key in unused if key not in RND_NOT_HONOURED]
+        refuse_unknown("reward_model", unknown, ["obs_shape", *RNDSettings.model_fields])
+        if unused:
             log.warning("RndRewardModel does not use these settings: %s", ", ".join(unused))
         self._shape = ModelSettings.parse({"obs_shape": shape}, "reward_model").obs_shape
         self.device, self.networks = torch.device(device), nn.ModuleDict()

@@ -3,15 +3,17 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from rlpipe.config.dataset import follow_dataset
 from rlpipe.config.ding.files import translate_load_path, translate_policy
+from rlpipe.config.ding.keys import RND_NOT_HONOURED
 from rlpipe.config.ding.meanings import RND_KEYS, follow_meanings
-from rlpipe.config.keys import Findings, review_keys
+from rlpipe.config.keys import RAN_WITH, Findings, check_assignment, review_keys
 from rlpipe.config.loading import name_the_file, plain_copy
 from rlpipe.config.retired import successor
 from rlpipe.config.schema import Config, schema_for
@@ -26,6 +28,7 @@ from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
 from rlpipe.utils.resuming import RESUME_VARIABLE
+from rlpipe.utils.spelling import refuse_unknown
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +93,9 @@ def _resolve(config: dict[str, Any]) -> Config:
     cfg, findings = _parse(config, config["policy"]["type"])
     if cfg is None:
         raise UsageError("\n".join(findings.errors))
-    _warn_of_unused(cfg, findings.unused)
+    ran_with = config.get(RAN_WITH, ())
+    _warn_of_unused(cfg, findings.unused, ran_with)
+    cfg.check_new_keys_with(partial(check_assignment, ran_with))
     _replace_retired_env(cfg)
 
     model = cfg.policy.model
@@ -139,10 +144,13 @@ def describe_env(config: Mapping[str, Any]) -> EnvDescription | None:
         return env
 
 
-def _warn_of_unused(cfg: Config, unused: list[str]) -> None:
+def _warn_of_unused(cfg: Config, unused: list[str], ran_with: Collection[str]) -> None:
     if "reward_model" in unused and cfg.policy.rnd_exploration.weight:
         unused.remove("reward_model")
-        unused += [f"reward_model.{key}" for key in cfg["reward_model"] if key not in RND_KEYS]
+        others = [key for key in cfg["reward_model"] if key not in RND_KEYS]
+        if "reward_model" not in ran_with:
+            refuse_unknown("reward_model", [key for key in others if key not in RND_NOT_HONOURED], sorted(RND_KEYS))
+        unused += [f"reward_model.{key}" for key in others]
     if unused:
         log.warning("rlpipe does not use these settings: %s", ", ".join(unused))
 

@@ -1,11 +1,13 @@
-"""Check a config's unknown keys, to tell typos and misplaced keys from the user's own."""
+"""Check a config's unknown keys, and refuse those that nothing would read."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlpipe.config.ding import keys as ding_keys
-from rlpipe.config.schema import TOP_LEVEL_KEYS
+from rlpipe.config.schema import TOP_LEVEL_KEYS, schema_for
+from rlpipe.utils.dotted import assign
+from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Settings, folded, is_section
 from rlpipe.utils.spelling import keys_named, nearest
 
@@ -15,13 +17,41 @@ RAN_WITH = "keys_that_the_run_had"
 They are no errors, even if a setting with such a name has been added since.
 """
 
+_SYNONYMS = {
+    "max_env_step": "steps total_steps total_timesteps timesteps max_steps",
+    "max_updates": "updates",
+    "exp_name": "name out",
+    "env_id": "id env_name",
+    "eval_env_id": "eval_env",
+    "collector_env_num": "n_envs num_envs",
+    "n_evaluator_episode": "n_eval_episodes",
+    "type": "algo algorithm",
+    "learning_rate": "lr",
+    "discount_factor": "gamma discount",
+    "gae_lambda": "lam lambda",
+    "n_sample": "n_steps train_freq",
+    "epoch_per_collect": "epochs n_epochs",
+    "update_per_collect": "gradient_steps",
+    "clip_ratio": "clip_range",
+    "entropy_weight": "ent_coef",
+    "value_weight": "vf_coef",
+    "grad_clip_value": "max_grad_norm",
+    "replay_buffer_size": "buffer_size",
+    "random_collect_size": "learning_starts",
+    "target_update_freq": "target_update_interval",
+    "target_theta": "tau",
+    "actor_update_freq": "policy_delay",
+    "encoder_hidden_size_list": "net_arch",
+}
+"""The names that papers, other libraries and rlpipe's own flags have for a setting."""
+
 
 @dataclass
 class Findings:
     errors: list[str] = field(default_factory=list)
     """One message for each refused key. It starts with the dotted key."""
     unused: list[str] = field(default_factory=list)
-    """Unknown keys under `env` or `policy`, and DI-engine's that are not honoured."""
+    """DI-engine's keys that are not honoured, and unknown keys that a resumed run has had."""
 
 
 def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
@@ -43,15 +73,58 @@ def review_keys(config: dict[str, Any], schema: type[Settings]) -> Findings:
         elif path in ran_with:
             if prefix and prefix != "policy.model":
                 findings.unused.append(path)
-        elif (near := nearest(key, siblings)) and (prefix or _is_top_level_typo(key, value, near, schema)):
-            findings.errors.append(f"{path} is not a setting; did you mean {path.removesuffix(key)}{near}?")
-        elif places := _right_places(path, value, known):
-            findings.errors.append(f"{path} is in the wrong section; move it to {' or '.join(places)}")
-        elif prefix and prefix.partition(".")[0] not in ("env", "policy"):
-            findings.errors.append(f"{path} is not a setting; {prefix} has {', '.join(siblings)}")
-        elif prefix and prefix != "policy.model":  # the model's keys are for whichever model is built from them
-            findings.unused.append(path)
+        elif error := _unknown_key_error(path, value, siblings, known, schema):
+            findings.errors.append(error)
     return findings
+
+
+def errors_for(key: str, value: Any, schema: type[Settings]) -> list[str]:
+    """The errors that `review_keys` gives for a config with only this dotted key."""
+    config: dict[str, Any] = {}
+    assign(config, key, dict(value) if isinstance(value, Mapping) else value)
+    return review_keys(config, schema).errors
+
+
+def check_assignment(ran_with: Collection[str], cfg: Settings, key: str, value: Any) -> None:
+    """Refuse to add a key to a compiled config, if `compile_config` would have refused it."""
+    if key not in ran_with and (errors := errors_for(key, value, schema_for(type(cfg["policy"])))):
+        raise UsageError("\n".join(errors))
+
+
+def _unknown_key_error(
+    path: str, value: Any, siblings: list[str], known: list[str], schema: type[Settings]
+) -> str | None:
+    """Say what to write in place of a key that `schema` lacks. Return None if it is the user's own."""
+    prefix, _, key = path.rpartition(".")
+    is_own_section = not prefix and isinstance(value, dict)
+    near = nearest(key, siblings)
+    if near and is_own_section and not _is_misspelt_section(key, value, near, schema):
+        near = None
+    meant = [] if is_own_section or prefix == "policy.model" else _synonyms(key, known)
+    if prefix == "env":  # where `name` or `max_steps` is more likely an argument of the env
+        meant = [each for each in meant if each.startswith("env.")]
+    if meant or near:
+        return f"{path} is not a setting; did you mean {' or '.join(meant) or path.removesuffix(key) + str(near)}?"
+    if places := _right_places(path, value, known):
+        return f"{path} is in the wrong section; move it to {' or '.join(places)}"
+    if is_own_section or prefix == "policy.model":  # the model's keys are for whichever model is built from them
+        return None
+    if prefix == "env":
+        return f"{path} is not a setting; if it is an argument of the env, write env.kwargs.{key}"
+    if not prefix:
+        return f"{path} is not a setting; put a key of your own in a top-level section, such as mine.{key}"
+    advice = f"{prefix} has {', '.join(siblings)}"
+    if prefix.startswith("policy"):
+        advice += ". Declare a key of your own in the Settings of the class that policy.type names"
+    return f"{path} is not a setting; {advice}"
+
+
+def _synonyms(key: str, known: list[str]) -> list[str]:
+    """The dotted keys of the setting that others call `key`."""
+    name = next((name for name, others in _SYNONYMS.items() if folded(key) in others.split()), None)
+    if name == "type":
+        return ["policy.type"]
+    return keys_named(name, known) if name else []
 
 
 def schema_keys(schema: type[Settings], prefix: str = "") -> Iterator[str]:
@@ -85,17 +158,12 @@ def unknown_keys(
             yield from unknown_keys(value, section, f"{prefix}{key}.")
 
 
-def _is_top_level_typo(key: str, value: Any, near: str, schema: type[Settings]) -> bool:
-    """Whether a top-level key is a misspelling of `near`, rather than the user's own, as `ens` is beside `env`."""
-    section = _section(schema, near)
+def _is_misspelt_section(key: str, value: dict[str, Any], near: str, schema: type[Settings]) -> bool:
+    """Whether a top-level section is a misspelling of `near`, rather than the user's own, as `ens` is beside `env`."""
     if folded(key) == near:
         return True
-    if isinstance(value, dict):  # a section is recognised by most of its keys
-        return section is not None and 2 * sum(name in section.model_fields for name in value) > len(value)
-    if section is not None:
-        return False
-    # Two changes turn a short word such as `seed` into many real words, so allow only one, or a swap.
-    return len(near) > 4 or nearest(key, [near], max_changes=1) is not None or sorted(folded(key)) == sorted(near)
+    section = _section(schema, near)  # which is recognised by most of its keys
+    return section is not None and 2 * sum(name in section.model_fields for name in value) > len(value)
 
 
 def _right_places(path: str, value: Any, known: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ from rlpipe.envs.spaces.observations import ChannelAxis
 from rlpipe.envs.teams.parallel import PREFIX
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.plain import with_tuples
-from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Rule, Settings
+from rlpipe.utils.settings import Copies, Count, EnvCount, Number, Positive, PositiveCount, Rule, Settings
 
 _RESET_TIMEOUT = 300.0
 
@@ -27,7 +27,7 @@ EnvId = Annotated[str | None, WrapValidator(_keep_factory), PlainSerializer(lamb
 class ManagerSettings(Settings):
     type: Literal["auto", "base", "subprocess", "vector"] = "auto"
     """Where envs run: this process (`base`), workers (`subprocess`) or a native `vector` env. `auto` picks one."""
-    workers: PositiveCount | None = None
+    workers: Copies | None = None
     """The number of worker processes of the `subprocess` manager. Left out, one per core."""
     step_timeout: Positive | None = 60.0
     """Timeout in seconds for an env's step, under the `subprocess` manager."""
@@ -68,7 +68,7 @@ class EnvSettings(Settings):
     """Env wrappers, in order: `Name` in `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
     channel_axis: Annotated[ChannelAxis, Rule.FIXED, Rule.RECORDED] = "auto"
     """An image's channel axis. `shorter` picks the shorter end; `auto` first looks for equal height and width."""
-    frame_stack: Annotated[PositiveCount | None, Rule.TASK, Rule.RECORDED] = None
+    frame_stack: Annotated[Copies | None, Rule.TASK, Rule.RECORDED] = None
     """Atari: the number of frames stacked in an observation. Left out, 4."""
     is_train: Annotated[bool, Rule.TRAINING_ONLY] = False
     """Atari: reward clipping and episodic life. `rlpipe train` sets it for the collector's envs."""
@@ -76,9 +76,9 @@ class EnvSettings(Settings):
     """Atari: each game starts with a random number of no-op frames, up to this many."""
     auto_fire: Annotated[bool, Rule.TASK, Rule.RECORDED] = False
     """Atari: press FIRE at the start of each life, for games such as Breakout that wait for it."""
-    collector_env_num: Annotated[PositiveCount, Rule.LOCAL, Rule.TRAINING_ONLY] = 8
+    collector_env_num: Annotated[EnvCount, Rule.LOCAL, Rule.TRAINING_ONLY] = 8
     """The number of parallel envs that collect experience."""
-    evaluator_env_num: Annotated[PositiveCount, Rule.LOCAL] = 5
+    evaluator_env_num: Annotated[EnvCount, Rule.LOCAL] = 5
     """The number of parallel envs that play evaluation episodes."""
     n_evaluator_episode: Annotated[PositiveCount, Rule.TRAINING_ONLY] = 10
     """Episodes in one evaluation."""

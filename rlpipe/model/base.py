@@ -11,7 +11,7 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.shapes import encoded_shapes
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
-from rlpipe.utils.settings import PositiveCount, Rule, Settings
+from rlpipe.utils.settings import PositiveCount, Rule, Settings, Size
 
 
 def _as_list(shape: Any) -> Any:
@@ -64,7 +64,7 @@ class ModelSettings(Settings):
     """The observation shape, channels first; for a Dict, a list or dict of shapes. Left out, it comes from the env."""
     action_shape: Annotated[Any, AfterValidator(as_sizes), BeforeValidator(_as_size), Rule.FROM_ENV] | None = None
     """The number of actions or action dimensions; a list for MultiDiscrete or hybrid. Left out, the env's."""
-    encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128, 64], min_length=1)
+    encoder_hidden_size_list: list[Size] = Field(default=[128, 128, 64], min_length=1)
     """The widths of the encoder's layers. Left out for an image, it is [32, 64, 64, 512]."""
     activation: Activation = "relu"
     """The activation after every hidden layer."""

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from rlpipe.model.dqn import ActionValues, QHeads, QHeadSettings
 from rlpipe.model.layers import encoder
-from rlpipe.utils.settings import Number, PositiveCount
+from rlpipe.utils.settings import Number, Size
 
 
 class C51ModelSettings(QHeadSettings):
     """`policy.model` of C51: the Q-network, and the support of its return distribution."""
 
-    n_atom: PositiveCount = Field(default=51, ge=2)
+    n_atom: Size = Field(default=51, ge=2)
     """The number of atoms: evenly spaced returns from `v_min` to `v_max`, each of which gets a probability."""
     v_min: Number = -10.0
     """The lowest discounted return that C51 can represent."""
@@ -46,9 +46,9 @@ class C51DQN(QHeads[C51ModelSettings]):
 class IQNModelSettings(QHeadSettings):
     """`policy.model` of IQN."""
 
-    num_quantiles: PositiveCount = 32
+    num_quantiles: Size = 32
     """The number of quantiles: sampled per transition in an update, and evenly spaced when acting."""
-    quantile_embedding_size: PositiveCount = 64
+    quantile_embedding_size: Size = 64
     """The size of the cosine embedding of a quantile fraction (tau)."""
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rlpipe.model.base import BundledModel, ModelSettings
 from rlpipe.model.layers import encoder, head
-from rlpipe.utils.settings import Count, PositiveCount
+from rlpipe.utils.settings import Layers, Size
 
 ActionValues = Tensor | list[Tensor]
 """`[batch, actions]`, or quantiles `[batch, actions, quantiles]`. For several choices, a list with one for each."""
@@ -23,9 +23,9 @@ class QNetwork(Protocol):
 class QHeadSettings(ModelSettings):
     dueling: bool = False
     """Dueling network: add a state value to centred advantages (Wang et al., 2016)."""
-    head_hidden_size: PositiveCount | None = None
+    head_hidden_size: Size | None = None
     """The width of a head's hidden layers. Left out, it is the encoder's last width."""
-    head_layer_num: Count = 1
+    head_layer_num: Layers = 1
     """Hidden layers in each head."""
 
 
@@ -33,7 +33,7 @@ class DQNModelSettings(QHeadSettings):
     """`policy.model` of DQN and discrete CQL."""
 
     dueling: bool = True
-    num_quantiles: PositiveCount | None = None
+    num_quantiles: Size | None = None
     """QR-DQN: learn this many quantiles of each action's return, rather than its mean (Dabney et al., 2018)."""
 
 
@@ -79,8 +79,8 @@ class DQN(QHeads[DQNModelSettings]):
 class PQNModelSettings(QHeadSettings):
     """`policy.model` of PQN."""
 
-    encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128], min_length=1)
-    head_layer_num: Count = 0
+    encoder_hidden_size_list: list[Size] = Field(default=[128, 128], min_length=1)
+    head_layer_num: Layers = 0
 
 
 class PQN(QHeads[PQNModelSettings]):

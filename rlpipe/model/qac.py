@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlpipe.model.base import BundledModel, ModelSettings
 from rlpipe.model.distributions import Gaussian
 from rlpipe.model.layers import encoder, flattener, head, hidden_layers
-from rlpipe.utils.settings import Count, PositiveCount
+from rlpipe.utils.settings import Copies, Layers, Size
 
 _LOG_STD_RANGE = -20, 2
 
@@ -41,15 +41,15 @@ def without_unused_value(weights: Mapping[str, Tensor], model: nn.Module) -> Map
 class QACSettings(ModelSettings):
     """`policy.model` of an actor with Q-function critics, as in SAC and TD3."""
 
-    encoder_hidden_size_list: list[PositiveCount] = Field(default=[256, 256], min_length=1)
+    encoder_hidden_size_list: list[Size] = Field(default=[256, 256], min_length=1)
     """The widths of the layers of the actor, and of each Q-function."""
-    actor_head_hidden_size: PositiveCount | None = None
+    actor_head_hidden_size: Size | None = None
     """The width of the actor head's hidden layers. Left out, it is the encoder's last width."""
-    actor_head_layer_num: Count = 0
+    actor_head_layer_num: Layers = 0
     """Hidden layers in the actor head."""
-    critic_head_hidden_size: PositiveCount | None = None
+    critic_head_hidden_size: Size | None = None
     """The width of the critic heads' hidden layers. Left out, it is the encoder's last width."""
-    critic_head_layer_num: Count = 0
+    critic_head_layer_num: Layers = 0
     """Hidden layers in each critic head."""
 
 
@@ -78,9 +78,9 @@ class QVAC(QAC):
 class EnsembleSettings(QACSettings):
     """`policy.model` of an actor with an ensemble of critics, as in DDPG and TQC."""
 
-    num_critics: PositiveCount = 1
+    num_critics: Copies = 1
     """The number of Q-functions."""
-    num_quantiles: PositiveCount | None = None
+    num_quantiles: Size | None = None
     """The number of return quantiles that each critic predicts. Left out, it predicts the mean."""
 
 

@@ -19,7 +19,7 @@ from rlpipe.model.layers import flattener, hidden_layers, init_orthogonal
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.model.vac import distribution_of
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.settings import Number, PositiveCount, Rule
+from rlpipe.utils.settings import Number, PositiveCount, Rule, Size
 
 
 class AgentNetwork(Protocol):
@@ -111,7 +111,7 @@ class TeamModelSettings(ModelSettings):
     """The kind of each group's actions. It comes from the env."""
     group_sizes: Annotated[list[PositiveCount] | None, Rule.FROM_ENV] = None
     """The number of agents in each group, which are those with equal spaces. It comes from the env."""
-    encoder_hidden_size_list: list[PositiveCount] = Field(default=[128, 128], min_length=1)
+    encoder_hidden_size_list: list[Size] = Field(default=[128, 128], min_length=1)
     activation: Activation = "tanh"
     share_networks: bool = True
     """Parameter sharing: agents with equal spaces share a network and get a one-hot index. If false, none do."""

@@ -12,7 +12,7 @@ from rlpipe.model.base import BundledModel, ModelSettings, is_unset
 from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Joint
 from rlpipe.model.layers import encoder, head, init_orthogonal
 from rlpipe.model.recurrent import Recurrent
-from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Rule
+from rlpipe.utils.settings import Layers, Number, Positive, Rule, Size
 
 
 class ActorCritic(Protocol):
@@ -37,13 +37,13 @@ class ActorCriticSettings(ModelSettings):
 
     action_space: Annotated[ActionKind | None, Rule.FROM_ENV] = None
     """The kind of action space. Left out, it comes from the env, or else is discrete."""
-    actor_head_hidden_size: PositiveCount | None = None
+    actor_head_hidden_size: Size | None = None
     """The width of the actor head's hidden layers. Left out, it is the encoder's last width."""
-    actor_head_layer_num: Count = 1
+    actor_head_layer_num: Layers = 1
     """Hidden layers in the actor head."""
-    critic_head_hidden_size: PositiveCount | None = None
+    critic_head_hidden_size: Size | None = None
     """The width of the critic head's hidden layers. Left out, it is the encoder's last width."""
-    critic_head_layer_num: Count = 1
+    critic_head_layer_num: Layers = 1
     """Hidden layers in the critic head."""
     log_std_init: Annotated[Number, Rule.INITIAL_VALUE] = 0.0
     """The initial log standard deviation of continuous actions, which range from -1 to 1."""

@@ -12,7 +12,7 @@ from rlpipe.compute.settings import Compiles, Device, GradClipType, Precision, U
 from rlpipe.data.datasets.naming import dataset_name
 from rlpipe.model.base import ModelSettings
 from rlpipe.utils.clock import ENV_STEPS, UPDATES, Clock
-from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Rule, Settings
+from rlpipe.utils.settings import Copies, Count, Fraction, NonNegative, Positive, PositiveCount, Rule, Settings, Size
 
 
 class LearnSettings(UpdateSettings):
@@ -206,7 +206,7 @@ class RNDSettings(Settings):
     """The largest batch size for an update of RND's predictor."""
     update_per_collect: PositiveCount = 1
     """Gradient updates of RND's predictor after each collection."""
-    hidden_size_list: Annotated[list[PositiveCount], Rule.FIXED] = Field(default=[64, 64], min_length=1)
+    hidden_size_list: Annotated[list[Size], Rule.FIXED] = Field(default=[64, 64], min_length=1)
     """The layer widths of RND's predictor and of its random target network."""
 
 
@@ -243,7 +243,7 @@ class PolicySettings(Settings):
     """Numeric precision of the hidden layers. `auto` is `bf16` for a large model on hardware that supports it."""
     storage: Annotated[Literal["auto", "host", "device"], Rule.AT_START, Rule.LOCAL] = "auto"
     """Where experience is kept: `host` (NumPy) or `device` (tensors). `auto` follows what the env gives."""
-    num_threads: Annotated[PositiveCount | None, Rule.AT_START, Rule.LOCAL] = None
+    num_threads: Annotated[Copies | None, Rule.AT_START, Rule.LOCAL] = None
     """Torch's CPU threads. Left out, a small model gets one, and a large one torch's default."""
     tape: Annotated[bool, Rule.AT_START, Rule.LOCAL] = True
     """Speed up by replaying recorded kernels (a tape on a CPU, a CUDA graph on a GPU). Turn it off to debug."""
@@ -276,7 +276,7 @@ class OffPolicySettings(PolicySettings):
 
     discount_factor: Fraction = 0.99
     """The discount factor (gamma)."""
-    nstep: PositiveCount = 1
+    nstep: Size = 1
     """The n of n-step returns: the rewards that are summed before the target bootstraps."""
     random_collect_size: Annotated[Count, Rule.AT_START] = 0
     """Env steps of random actions before learning starts."""

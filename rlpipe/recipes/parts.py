@@ -9,6 +9,7 @@ from rlpipe.envs.factory import make_manager
 from rlpipe.framework import middleware as mw
 from rlpipe.framework.hooks import Middleware
 from rlpipe.policy.base import Policy, algorithm_name
+from rlpipe.policy.settings import RNDSettings
 from rlpipe.reward_model import RndRewardModel
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
@@ -63,7 +64,8 @@ def exploration_bonus(cfg: Config, policy: Policy[Any]) -> RndRewardModel | None
     if not policy.settings.collects or "team" in policy.action_kinds:
         name = algorithm_name(type(policy))
         raise UsageError(f"policy.rnd_exploration is for one agent that explores; remove it for {name}")
-    return RndRewardModel({**cfg.policy.rnd_exploration, "obs_shape": cfg.policy.model.obs_shape}, policy.device)
+    declared = {key: cfg.policy.rnd_exploration[key] for key in RNDSettings.model_fields}  # an old run may have more
+    return RndRewardModel({**declared, "obs_shape": cfg.policy.model.obs_shape}, policy.device)
 
 
 def _view(buffer: ReplayBuffer, max_use: int | None, newest: int) -> ReplayBuffer:

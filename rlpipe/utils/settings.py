@@ -2,7 +2,7 @@
 
 import copy
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
@@ -40,6 +40,14 @@ Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
 """An integer setting of at least 0."""
 PositiveCount = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
 """An integer setting of at least 1."""
+Size = Annotated[int, Field(ge=1, le=2**16), BeforeValidator(_number)]
+"""The length of one axis, such as a layer's width."""
+Layers = Annotated[int, Field(ge=0, le=1000), BeforeValidator(_number)]
+"""A number of layers."""
+Copies = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_number)]
+"""A number of networks, frames, threads or processes."""
+EnvCount = Annotated[int, Field(ge=1, le=2**20), BeforeValidator(_number)]
+"""A number of parallel envs."""
 Number = Annotated[float, BeforeValidator(_number)]
 """A float setting. Text such as "1e-3" is accepted, and booleans are not."""
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
@@ -89,6 +97,7 @@ class _Place:
     name: str = ""
     runs: list[tuple[str, ...]] = field(default_factory=list)
     """For each `in_run` block that is open on this section, its further keys that cannot change."""
+    check_new_key: "Callable[[Settings, str, Any], None] | None" = None
 
 
 class Settings(BaseModel, MutableMapping[str, Any]):
@@ -149,6 +158,10 @@ class Settings(BaseModel, MutableMapping[str, Any]):
         finally:
             self._place.runs.remove(keys)
 
+    def check_new_keys_with(self, check: "Callable[[Settings, str, Any], None]") -> None:
+        """Call `check(self, dotted_key, value)` before an assignment that may add a key, at any depth."""
+        self._place.check_new_key = check
+
     # The mapping interface.
 
     def __getitem__(self, name: str) -> Any:
@@ -161,6 +174,10 @@ class Settings(BaseModel, MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self or (isinstance(self[name], Settings) and isinstance(value, dict)):
+            for section, key in self._enclosing(name):
+                if section._place.check_new_key:
+                    section._place.check_new_key(section, key, value)
         if name in type(self).model_fields:
             value = self._validated(name, value)
         elif self.model_extra is None or hasattr(dict, name):
@@ -238,6 +255,7 @@ class Settings(BaseModel, MutableMapping[str, Any]):
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         section = super().__deepcopy__({} if memo is None else memo)
+        section._place.check_new_key = self._place.check_new_key
         section._adopt_sections()
         return section
 

@@ -8,17 +8,17 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import folded
 
 
-def nearest(name: str, known: Iterable[str], max_changes: int = 2) -> str | None:
+def nearest(name: str, known: Iterable[str]) -> str | None:
     """Return the known name that `name` is probably a typo of, or None.
 
-    At most `max_changes` letters may differ. Long names such as `learning_rate_actor` and `learning_rate` are
+    At most two letters may differ. Long names such as `learning_rate_actor` and `learning_rate` are
     similar without one being a typo of the other.
     """
     typed = folded(name)
     names = {each.lower(): each for each in known}
     changes = {match: _changed_letters(typed, match) for match in difflib.get_close_matches(typed, names, cutoff=0.65)}
     best = min(changes, key=lambda match: changes[match], default=None)
-    return names[best] if best is not None and changes[best] <= max_changes else None
+    return names[best] if best is not None and changes[best] <= 2 else None
 
 
 def _changed_letters(a: str, b: str) -> int:
@@ -29,6 +29,17 @@ def _changed_letters(a: str, b: str) -> int:
 def keys_named(name: str, keys: Iterable[str]) -> list[str]:
     """Return the dotted keys that end in `name`. RND's are left out: `weight` or `batch_size` seldom means those."""
     return [key for key in keys if key.rpartition(".")[2] == name and ".rnd_exploration." not in key]
+
+
+def refuse_unknown(section: str, unknown: Iterable[str], known: Collection[str]) -> None:
+    """Raise one `UsageError` for the `unknown` keys of a section, if there are any."""
+    errors = []
+    for key in unknown:
+        near = nearest(key, known)
+        fix = f"did you mean {section}.{near}?" if near else f"{section} has {', '.join(known)}"
+        errors.append(f"{section}.{key} is not a setting; {fix}")
+    if errors:
+        raise UsageError("\n".join(errors))
 
 
 def check_keywords(

@@ -1,15 +1,19 @@
 """What becomes of each kind of key."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
 from easydict import EasyDict
 
+import rlpipe
 from rlpipe import UsageError
-from rlpipe.config import Config, compile_config
+from rlpipe.config import Config, compile_config, load_config
+from rlpipe.config.dump import as_yaml
 from rlpipe.model import DQN
 from rlpipe.policy import DQNPolicy
+from rlpipe.reward_model import RndRewardModel
 from tests.kit import settings
 
 
@@ -56,6 +60,17 @@ def test_known_keys_with_no_bearing_are_ignored_in_silence(caplog):
         ("policy.batch_size", 8, "wrong section; move it to policy.learn.batch_size"),
         ("stop_value", 3, "wrong section; move it to env.stop_value"),
         ("env.seed", 3, "wrong section; move it to seed"),
+        ("policy.learn.lr", 0.1, "did you mean policy.learn.learning_rate?"),
+        ("gamma", 0.5, "did you mean policy.discount_factor?"),
+        ("steps", 5000, "did you mean max_env_step?"),
+        ("env.eval_env", "CartPole-v1", "did you mean env.eval_env_id?"),
+        ("env.max_episode_steps", 50, "write env.kwargs.max_episode_steps"),
+        ("curiosity", 0.5, "in a top-level section, such as mine.curiosity"),
+        ("policy.learn.curiosity", 0.5, "Declare a key of your own in the Settings"),
+        ("policy.learn.learning_rate_actor", 1, "is not a setting; policy.learn has"),
+        ("env.collector_env_num", 1e8, "should be less than or equal to 1048576"),
+        ("policy.model.head_layer_num", 1e7, "should be less than or equal to 1000"),
+        ("policy.model.encoder_hidden_size_list", [1e7], "should be less than or equal to 65536"),
         ("checkpoint.compress", True, "checkpoint has train_freq, keep"),
         ("policy.learn.batch_size", 0, "policy.learn.batch_size is 0, but it should be greater than or equal to 1"),
         ("policy.learn.batch_size", True, "is True, but it should be a number"),
@@ -89,21 +104,48 @@ def test_an_unknown_model_key_is_an_error_unless_the_user_supplies_the_model(cap
     assert (cfg.policy.model.attention_heads, caplog.messages) == (4, [])
 
 
-def test_other_keys_under_env_or_policy_are_kept_with_one_warning(caplog):
-    cfg = compiled({"env.difficulty": 2, "policy.learn.curiosity": 0.5})
-    assert (cfg.env.difficulty, cfg.policy.learn.curiosity) == (2, 0.5)
-    assert caplog.messages == ["rlpipe does not use these settings: env.difficulty, policy.learn.curiosity"]
+def test_ten_million_critics_are_refused():
+    with pytest.raises(UsageError, match=r"num_critics is 10000000\.0, but it should be less than or equal to 1024"):
+        compiled({"policy.model.num_critics": 1e7}, "tqc")
 
 
-@pytest.mark.parametrize("key", ["policy.lr", "policy.weight", "policy.learn.learning_rate_actor"])
-def test_a_key_that_only_resembles_a_setting_is_not_taken_for_a_typo(key, caplog):
-    compiled({key: 1})
-    assert caplog.messages == [f"rlpipe does not use these settings: {key}"]
+def test_an_unused_key_cannot_be_assigned_to_a_compiled_config():
+    cfg = copy.deepcopy(compiled({}))
+    for section, key, value in (cfg.policy.learn, "lr", 0.1), (cfg, "lr", 0.1), (cfg.policy, "learn", {"lr": 0.1}):
+        with pytest.raises(UsageError, match=r"did you mean policy\.learn\.learning_rate"):
+            setattr(section, key, value)
+    cfg.mine, cfg.policy.multi_gpu = {"rate": 1}, True
+    assert cfg.mine.rate == 1
+
+
+def test_di_engines_own_example_key_is_accepted():
+    assert compiled({"example": "pong_ppo_seed0_ddp_avgsplit"}).example == "pong_ppo_seed0_ddp_avgsplit"
+
+
+def test_rnds_section_warns_of_di_engines_keys_and_refuses_others(caplog):
+    rnd = {"policy.rnd_exploration.weight": 1}
+    compiled({**rnd, "reward_model.obs_norm": True})
+    RndRewardModel({"obs_shape": 2, "obs_norm": True})
+    assert [message.endswith("obs_norm") for message in caplog.messages] == [True, True]
+    with pytest.raises(UsageError, match=r"did you mean reward_model\.batch_size"):
+        compiled({**rnd, "reward_model.batchsize": 1})
+    with pytest.raises(UsageError, match=r"did you mean reward_model\.weight"):
+        RndRewardModel({"obs_shape": 2, "wieght": 1})
+
+
+def test_a_run_that_had_unused_keys_resumes_with_them():
+    run = rlpipe.train(settings("dqn", {"policy.rnd_exploration.weight": 1}), steps=8, out="run")
+    had = {"gamma": 0.5, "policy.learn.lr": 1, "env.difficulty": 2, "policy.rnd_exploration.depth": 3}
+    origin = json.loads(run.origin_path.read_text())
+    origin["config"] = load_config(origin["config"], had)
+    run.origin_path.write_text(json.dumps(origin))
+    run.config_path.write_text(as_yaml(origin["config"]))
+    assert rlpipe.resume(run, steps=16).summary["env_step"] == 16
 
 
 @pytest.mark.parametrize("name", ["curiosity", "rnd", "ens", "sweep", "speed", "metric", "optimizer", "encoder"])
-def test_other_keys_at_the_top_are_kept_in_silence(name, caplog):
-    assert compiled({f"{name}.batch_size": 3, "need_x": 1, "lens": 2})[name].batch_size == 3
+def test_other_sections_at_the_top_are_kept_in_silence(name, caplog):
+    assert compiled({f"{name}.batch_size": 3})[name].batch_size == 3
     assert caplog.messages == []
 
 

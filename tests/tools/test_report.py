@@ -12,6 +12,7 @@ import rlpipe
 from rlpipe.cli import main
 from rlpipe.config.dump import as_yaml
 from rlpipe.run import Run
+from rlpipe.tools.report.charts import chart
 from rlpipe.tools.report.groups import Curve, mean_and_interval, read_groups
 from tests.kit import settings
 
@@ -75,8 +76,15 @@ def test_seeds_are_grouped_and_the_settings_that_differ_are_listed():
     page = Page("report.html")
     for row in ["learn.rate", "1", "2"], ["extra", "(not set)", "true"], ["learn.size", "8"]:
         assert row in page.rows
-    bands = [each for each in page.images["Evaluation return"].iter() if "PolyCollection" in each.get("id", "")]
-    assert len(bands) == 2
+
+
+def test_only_five_or_more_different_seeds_get_a_band():
+    for rate, seeds in enumerate([range(5), range(4), [0, 0, 1, 2, 3]]):
+        for number, seed in enumerate(seeds):
+            fake(f"{rate}/{number}", {"seed": seed, "rate": rate}, [{"env_step": x, "loss": seed} for x in (0, 10)])
+    groups = read_groups(sorted(Path().glob("*/*")))
+    svg = ElementTree.fromstring(chart(groups, "loss", (4, 3), by_time=False))
+    assert len([each for each in svg.iter() if "PolyCollection" in each.get("id", "")]) == 1
 
 
 @pytest.mark.parametrize(("count", "t"), [(2, 12.706), (3, 4.303), (5, 2.776), (31, 2.042)])

@@ -1,6 +1,8 @@
 """A report's statistics, against literal values and simulated data, and the files that hold them."""
 
 import csv
+import math
+import tracemalloc
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,9 +11,16 @@ import pytest
 
 import rlpipe
 from rlpipe.cli import main
-from rlpipe.tools.report.groups import find_runs, labels_of, read_groups
+from rlpipe.config import compile_config
+from rlpipe.tools.report.groups import Curve, find_runs, labels_of, mean_and_interval, read_groups
 from rlpipe.tools.report.scores import compare
-from rlpipe.tools.report.statistics import interquartile_mean, interval, mean, probability_of_improvement
+from rlpipe.tools.report.statistics import (
+    improvement_interval,
+    interquartile_mean,
+    interval,
+    mean,
+    probability_of_improvement,
+)
 from tests.tools.test_report import Page, fake
 
 
@@ -30,24 +39,56 @@ def test_the_statistics_have_their_literal_values():
 
 
 def test_the_bootstrap_draws_within_each_task():
-    assert interval(mean, tasks([0, 0, 0], [10, 10])) == (5, 5)
-    assert interval(mean, tasks([0, 1])) == (0, 1)
+    low, high = interval(tasks([0, 0, 0, 0, 0.01], [10] * 5))
+    assert 4.99 < low <= 5 <= high < 5.01
 
 
-@pytest.mark.parametrize(
-    ("count", "runs", "least", "most"), [(1, 3, 0.68, 0.82), (1, 5, 0.84, 0.93), (1, 10, 0.9, 0.97), (5, 10, 0.9, 0.97)]
-)
-def test_the_intervals_cover_the_truth_as_often_as_the_manual_says(count, runs, least, most):
-    rng = np.random.default_rng(0)
-    shifts = np.arange(count) - (count - 1) / 2  # so the true interquartile mean is 0
-    ends = [interval(interquartile_mean, list(rng.normal(shifts[:, None], 1, (count, runs)))) for _ in range(400)]
-    assert least <= np.mean([low <= 0 <= high for low, high in ends]) <= most
+@pytest.mark.parametrize("runs", [[1, 2], [1, 2, 3, 4], [500] * 10])
+def test_too_few_or_equal_scores_have_no_interval(runs):
+    assert interval(tasks(runs)) is None
 
 
-def test_the_interval_of_an_improvement_covers_the_truth():
-    rng = np.random.default_rng(0)
-    ends = [interval(probability_of_improvement, [rng.normal(0.5, 1, 10)], [rng.normal(0, 1, 10)]) for _ in range(300)]
-    assert 0.9 <= np.mean([low <= 0.638 <= high for low, high in ends]) <= 0.98  # the normal CDF at 0.5 / sqrt(2)
+# The true IQM is twice the integral of the quantile function from 1/4 to 3/4.
+SCORES = {
+    "normal": (lambda rng, shape: rng.normal(size=shape), 0),
+    "skewed": (lambda rng, shape: rng.exponential(size=shape), 1 - 1.5 * np.log(0.75) - 0.5 * np.log(4)),
+}
+
+
+@pytest.mark.parametrize(("count", "runs"), [(1, 5), (1, 8), (3, 5)])
+@pytest.mark.parametrize("kind", SCORES)
+def test_an_interval_covers_the_truth_95_times_in_100(kind, count, runs):
+    (draw, truth), rng = SCORES[kind], np.random.default_rng(0)
+    ends = [interval(list(draw(rng, (count, runs)))) for _ in range(300)]
+    assert np.mean([low <= truth <= high for low, high in ends]) >= 0.93  # 300 trials have a standard error of 0.013
+
+
+@pytest.mark.parametrize("runs", [2, 3, 5, 10, 30])
+@pytest.mark.parametrize("truth", [0.5, 0.75, 0.95])
+def test_the_interval_of_an_improvement_covers_the_truth_where_it_varies_most(runs, truth):
+    """Our runs either win or lose against all of theirs, so the coverage is a sum of binomial probabilities."""
+    coverage = 0
+    for wins in range(runs + 1):
+        low, high = improvement_interval(tasks([1] * wins + [-1] * (runs - wins)), tasks([0] * runs))
+        if low <= truth <= high:
+            coverage += math.comb(runs, wins) * truth**wins * (1 - truth) ** (runs - wins)
+    assert coverage >= 0.95
+
+
+def test_the_interval_of_an_improvement_is_wilsons_with_a_continuity_correction():
+    ours, theirs = tasks([1] * 81 + [-1] * 182), tasks([0] * 263)  # the closed form for 81 of 263, with z = 1.96
+    assert improvement_interval(ours, theirs) == pytest.approx((0.2535, 0.3682), abs=1e-4)
+
+
+def test_hundreds_of_seeds_need_little_memory():
+    ours, theirs = tasks(range(300)), tasks(range(100, 400))
+    curves = [Curve(np.arange(250.0) * 300 + seed, np.zeros(250)) for seed in range(300)]
+    tracemalloc.start()
+    try:
+        interval(ours), improvement_interval(ours, theirs), mean_and_interval(curves)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
 
 
 def group(folder, config, scores, status="finished", steps=100):
@@ -68,10 +109,10 @@ def test_a_sweeps_folder_gives_a_row_for_each_group_from_its_final_scores():
     group("all/fast", {"learn": {"rate": 2}}, [5, 5, 5, 5, 5])
     assert main(["report", "all", "--csv", "scores.csv", "--out", "page.html"]) == 0
     fast, slow = csv.DictReader(Path("scores.csv").read_text().splitlines())
-    assert fast == {"learn.rate": "2", "runs": "5", **dict.fromkeys(["mean", "iqm", "low", "high"], "5.0"), "flags": ""}
+    assert fast == {"learn.rate": "2", "runs": "5", "mean": "5.0", "iqm": "5.0", "low": "", "high": "", "flags": ""}
     assert (slow["mean"], slow["iqm"]) == ("22.0", "3.0") and float(slow["low"]) < 3 < float(slow["high"])
     page = Page("page.html")
-    assert ["rate 2", "rate 1", "0.80", "0.40 to 1.00"] in page.rows and "Evaluation return by time" in page.images
+    assert ["rate 2", "rate 1", "0.80", "0.30 to 0.99"] in page.rows and "Evaluation return by time" in page.images
     assert read_groups(["all/fast/0"])[0][0].by_time["eval_return"].steps.tolist() == [0, 4]
 
 
@@ -85,7 +126,7 @@ def test_what_should_not_be_averaged_is_flagged():
     rows = compare(read_groups(find_runs([Path("all")]))).rows
     assert [row.figures[0] for row in rows] == [1.5, 4, None, 3]
     assert [row.flags[:2] for row in rows] == [
-        ["1 unfinished left out", "too few seeds for a reliable interval"],
+        ["1 unfinished left out", "too few seeds for an interval"],
         ["a seed is repeated", "unequal lengths"],
         ["1 unfinished left out"],
         ["its budget of 200 env steps differs from another group's"],
@@ -135,10 +176,35 @@ def test_methods_are_compared_over_tasks_on_one_scale():
     assert comparison.improvements[-1][:3] == ("type dqn, over 2 tasks", "type ppo, over 2 tasks", (0.625 + 1) / 2)
 
 
-def test_of_many_settings_a_label_has_enough_to_tell_groups_apart():
-    for number in range(3):
-        group(f"all/{number}", {**dict.fromkeys("abcde", number % 2), "size": number}, [1])
-    assert labels_of(read_groups(find_runs([Path("all")]))) == ["size 0", "size 1", "size 2"]
+def test_a_label_has_every_setting_that_differs():
+    for number in range(2):
+        group(f"all/{number}", {**dict.fromkeys("abcde", number), "same": 1}, [1])
+    assert labels_of(read_groups(find_runs([Path("all")]))) == ["a 0, b 0, c 0, d 0, e 0", "a 1, b 1, c 1, d 1, e 1"]
+
+
+def test_a_label_leaves_out_the_defaults_of_the_algorithm_that_it_names():
+    for number, (algo, changes) in enumerate([("dqn", {}), ("dqn", {"nstep": 3}), ("ppo", {})]):
+        cfg = compile_config({"policy": {"type": algo, **changes}})
+        fake(f"all/{number}", cfg.model_dump() | {"exp_name": "run"}, [{"env_step": 1}])
+    labels = labels_of(read_groups(find_runs([Path("all")])))
+    assert labels == ["policy.type dqn, nstep 1", "policy.type dqn, nstep 3", "policy.type ppo"]
+
+
+def test_a_repeated_seed_gives_no_interval():
+    group("all/a", {}, [1, 2, 3])
+    group("all/b", {}, [1, 2, 3])
+    group("all/c", {"rate": 1}, [1, 2, 3])
+    comparison = compare(read_groups(find_runs([Path("all")])))
+    assert (comparison.rows[0].figures, comparison.improvements) == ([2, 2, None, None], [])
+
+
+def test_a_control_character_stays_in_its_cell_and_reaches_no_file():
+    for number, note in enumerate(["plain\x1b", "x\r=1+1", "y\n=2", "\t=3"]):
+        group(f"all/{number}", {"note": note}, [1])
+    files = rlpipe.report("all", out=["a.csv", "a.tex", "a.md"])
+    cells = [row[0] for row in csv.reader(files[0].read_text().splitlines())]
+    assert cells == ["note", r"plain\x1b", r"x\x0d=1+1", r"y\x0a=2", r"\x09=3"]
+    assert all(file.read_bytes().decode().replace("\n", "").isprintable() for file in files)
 
 
 def test_labels_stay_text_in_every_format():

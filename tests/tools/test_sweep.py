@@ -1,6 +1,7 @@
 """Sweeps and searches, with real processes."""
 
 import json
+import os
 import re
 import signal
 import statistics
@@ -16,7 +17,7 @@ from rlpipe.config import load_config
 from rlpipe.config.dump import as_yaml
 from rlpipe.run import Run
 from rlpipe.tools.sweep import pool
-from rlpipe.tools.sweep.plan import grid_jobs
+from rlpipe.tools.sweep.plan import Job, claim, grid_jobs
 from tests.framework.resuming import DQN, PPO, Crash, at_step, config, crash, outcome
 from tests.framework.router.helpers import LOOPBACK, Command, is_alive, until
 from tests.shop import Shop
@@ -58,7 +59,7 @@ def in_this_process(monkeypatch):
     [
         (f"--grid {RATE}=0.1,-1", "learning_rate=-1: .*greater than 0"),
         ("--grid policy.learn.lerning_rate=1,2", "did you mean policy.learn.learning_rate"),
-        ("--grid policy.nothing_like_it=1,2", "is not a setting of ppo"),
+        ("--grid policy.nothing_like_it=1,2", "nothing_like_it is not a setting; policy has"),
         ("--grid policy.model.depth=1,2", "no setting policy.model.depth"),
         ("--grid seed=1,2", "--seeds"),
         (f"--grid {RATE}=", "takes each KEY once"),
@@ -189,6 +190,27 @@ def test_a_failed_run_is_listed_with_its_cause_and_stops_no_other(short, capsys)
     assert [Run(path.parent).summary["status"] for path in Path("sweep").glob("*price=1_*/*/summary.json")] == [
         "finished"
     ]
+
+
+def test_a_sweep_that_had_an_unused_key_goes_on_without_it():
+    claim(Path("old"), {"a": {**SHORT, "gamma": 0.5, "async_mode": True}})
+    with pytest.raises(UsageError, match=r"another sweep: async_mode was True there, and is not set now\. Name"):
+        claim(Path("old"), {"a": SHORT})
+
+
+def test_a_stopping_sweep_names_a_frozen_run_and_kills_it(monkeypatch, caplog):
+    monkeypatch.setattr(pool, "_FROZEN_SECONDS", 0.2)
+    caplog.set_level("INFO")
+    with pool.Pool.open(1, 1) as runs:
+        runs.start(Job("a/seed_0", Path("a/seed_0"), SHORT))
+        process = runs._running["a/seed_0"].process
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(SystemExit, match="143"):
+            runs.wait()
+        assert process.returncode == -signal.SIGKILL
+    assert "Waiting for a/seed_0" in caplog.text and "a/seed_0 does not respond" in caplog.text
 
 
 def children(pid):

@@ -138,7 +138,7 @@ def _translate_td3(config: dict[str, Any]) -> None:
     if take(config, "policy.learn.noise") is False:
         assign(config, "policy.learn.noise_sigma", 0)
     low, high = (lookup(config, f"policy.learn.noise_range.{side}") for side in ("min", "max"))
-    if isinstance(high, int | float) and low == -high:  # an asymmetric range stays, to be warned of as unused
+    if isinstance(high, int | float) and low == -high:  # an asymmetric range stays, to be refused
         take(config, "policy.learn.noise_range")
         fill(config, "policy.learn.noise_clip", high)
 

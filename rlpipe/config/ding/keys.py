@@ -6,7 +6,7 @@ from rlpipe.config.ding.files import ENV_IDS
 
 IGNORED = frozenset(
     """
-    cfg_type
+    cfg_type example
     env.cfg_type env.import_names env.exp_name env.action_clip
     env.collector_batch_size env.evaluator_batch_size
     env.manager.cfg_type env.manager.shared_memory env.manager.copy_on_get env.manager.context
@@ -49,6 +49,15 @@ NOT_HONOURED: dict[str, tuple[Any, ...]] = {
     "policy.model.bound_type": (None,),
 }
 """Keys of optional features that rlpipe lacks, with their harmless values. Any other value gives a warning."""
+
+RND_NOT_HONOURED = (
+    "obs_norm",
+    "obs_norm_clamp_min",
+    "obs_norm_clamp_max",
+    "extrinsic_reward_norm",
+    "extrinsic_reward_norm_max",
+)
+"""The keys of DI-engine's RND `reward_model` that rlpipe lacks. They give a warning."""
 
 ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "policy.collect.unroll_len": (1,),

@@ -91,6 +91,7 @@ class Session:
         if isinstance(ctx, OnlineRLContext) and archive and self._progress:
             archive.recorder.record(ctx, self._episode_sums.named(episodes), logged, self.store.wall_seconds)
             self._progress.update(self.setup.clock.now(ctx), archive.recorder.latest)
+        self.store.write_fingerprints()
         self._spend_budget()
         self._check_progress(ctx)
         if any_due and not (task.finish or self.stopping):

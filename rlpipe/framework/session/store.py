@@ -7,9 +7,11 @@ from contextlib import ExitStack
 from rlpipe.framework.core import TaskCore
 from rlpipe.framework.session.archive import Archive, folder_to_resume
 from rlpipe.framework.session.fine_tuning import start_from
+from rlpipe.framework.session.identity import identify
 from rlpipe.framework.session.recovery import Snapshots
 from rlpipe.framework.session.setup import Setup
 from rlpipe.framework.session.state import TaskState
+from rlpipe.run.fingerprints import Fingerprints
 from rlpipe.run.origin import TrainCall
 from rlpipe.utils.distributed import from_rank_zero, get_rank, sync_state
 
@@ -31,6 +33,7 @@ class Store:
         """Whether the snapshot that was loaded is from the end of a call of `task.run`."""
         self._recorded: dict[str, object] | None = None
         self._earlier_seconds = self._began = 0.0
+        self._fingerprints: Fingerprints | None = None
 
     @property
     def wall_seconds(self) -> float:
@@ -71,7 +74,14 @@ class Store:
         for policy in setup.policies:
             if policy.settings.init_from:
                 sync_state(policy)
+        self._fingerprints = identify(self._task, setup, self.train_call) if archive else None
         return False
+
+    def write_fingerprints(self) -> None:
+        """Write those of a new run, once. It waits for an iteration to end, since a refused run leaves no files."""
+        if self.archive and self._fingerprints:
+            self._fingerprints.write(self.archive.run)
+            self._fingerprints = None
 
     def rewind(self) -> None:
         """Put the folder back as it was at the snapshot that `open` loaded."""

@@ -19,14 +19,14 @@ from rlpipe.policy.losses import soft_actor_loss, squared_td_loss
 from rlpipe.policy.settings import OfflineLearnSettings, OfflineSettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.temperature import SoftLearnSettings, Temperature
-from rlpipe.utils.settings import NonNegative, Positive, PositiveCount
+from rlpipe.utils.settings import NonNegative, Positive, Size
 
 
 class CQLLearnSettings(OfflineLearnSettings, SoftLearnSettings):
     learning_rate: Positive = 1e-3
     min_q_weight: NonNegative = 1.0
     """The weight of the conservative penalty, which lowers the Q-values of actions that the data lacks."""
-    num_actions: PositiveCount = 2
+    num_actions: Size = 2
     """Actions sampled per transition for the conservative penalty: this many from the policy, and as many uniformly."""
 
 

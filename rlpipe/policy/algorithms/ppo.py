@@ -26,11 +26,11 @@ from rlpipe.policy.proximal import (
 )
 from rlpipe.policy.settings import OnPolicySettings
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.settings import PositiveCount
+from rlpipe.utils.settings import Size
 
 
 class PPOLearnSettings(ProximalLearnSettings):
-    sequence_length: PositiveCount = 16
+    sequence_length: Size = 16
     """For a recurrent model: the steps of backpropagation through time. It must divide `batch_size`."""
 
 

@@ -21,12 +21,12 @@ from rlpipe.policy.protocols import ensemble_problem
 from rlpipe.policy.settings import OffPolicySettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.temperature import SoftLearnSettings, Temperature
-from rlpipe.utils.settings import Count, PositiveCount
+from rlpipe.utils.settings import Copies, Count, Size
 
 
 class TQCModelSettings(EnsembleSettings):
-    num_critics: PositiveCount = 2
-    num_quantiles: PositiveCount = 25
+    num_critics: Copies = 2
+    num_quantiles: Size = 25
 
 
 class TQCLearnSettings(SoftLearnSettings):

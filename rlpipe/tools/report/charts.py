@@ -1,12 +1,13 @@
 """Plot learning curves as SVG."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlpipe.tools.report.groups import Curve, mean_and_interval, step_axis
+from rlpipe.tools.report.groups import Curve, Groups, mean_and_interval, repeats_a_seed, step_axis
 from rlpipe.tools.report.scores import Comparison
+from rlpipe.tools.report.statistics import FEWEST_RUNS
 from rlpipe.utils.lazy import require
 from rlpipe.utils.terminal import printable
 
@@ -31,21 +32,19 @@ def line_style(group: int) -> tuple[str, str]:
     return _COLOURS[group % len(_COLOURS)], _DASHES[group // len(_COLOURS) % len(_DASHES)]
 
 
-def chart(groups: Sequence[Sequence[Curve]], inches: tuple[float, float], across: str = "env steps") -> bytes:
+def chart(groups: Groups, metric: str, inches: tuple[float, float], by_time: bool) -> bytes:
     with _figure(inches) as drawing:
-        _plot(drawing.subplots(), groups, across)
+        _plot(drawing.subplots(), groups, metric, by_time)
         return _as_svg(drawing)
 
 
 def figure(comparison: Comparison) -> str:
     """Plot the metric against steps and against time, with a legend, as an SVG figure for a paper."""
     metric, groups, count = comparison.metric, comparison.groups, len(comparison.groups)
-    by_step = [[run.curves[metric] for run in group if metric in run.curves] for group in groups]
-    by_time = [[run.by_time[metric] for run in group if metric in run.by_time] for group in groups]
     with _figure((9, 3.2 + 0.2 * count)) as drawing:
         left, right = drawing.subplots(1, 2)
-        _plot(left, by_step, step_axis(groups))
-        _plot(right, by_time, "seconds")
+        _plot(left, groups, metric, by_time=False)
+        _plot(right, groups, metric, by_time=True)
         for axes in (left, right):
             axes.set_ylabel(printable(metric))
         line = require("matplotlib.lines", "report").Line2D
@@ -67,10 +66,12 @@ def _as_svg(drawing: Any) -> bytes:
     return svg.getvalue()
 
 
-def _plot(axes: Any, groups: Sequence[Sequence[Curve]], across: str) -> None:
+def _plot(axes: Any, groups: Groups, metric: str, by_time: bool) -> None:
     """Plot a line for each group. Several curves are drawn faintly, under their mean and its confidence interval."""
     bands = []
-    for number, curves in enumerate(groups):
+    for number, group in enumerate(groups):
+        runs = [run for run in group if metric in run.curves]
+        curves = [(run.by_time if by_time else run.curves)[metric] for run in runs]
         colour, dashes = line_style(number)
         bold = list(curves)
         if len(curves) > 1:
@@ -78,16 +79,17 @@ def _plot(axes: Any, groups: Sequence[Sequence[Curve]], across: str) -> None:
                 axes.plot(*curve, color=colour, linewidth=0.7, alpha=0.4, marker=_marker(curve))
             mean, half = mean_and_interval(curves)
             bold = [mean]
-            bands.append((mean.steps, mean.values - half, mean.values + half, colour))
+            if len(runs) >= FEWEST_RUNS and not repeats_a_seed(runs):
+                bands.append((mean.steps, mean.values - half, mean.values + half, colour))
         for curve in bold:
             axes.plot(*curve, color=colour, linestyle=dashes, linewidth=1.7, marker=_marker(curve), zorder=3)
     axes.set_ylim(axes.get_ylim())  # fix the limits first: a wide band from few seeds would flatten the curves
     for *band, colour in bands:
         axes.fill_between(*band, color=colour, alpha=0.13, linewidth=0)
     axes.set_xlim(left=0)
-    axes.set_xlabel(across)
+    axes.set_xlabel("seconds" if by_time else step_axis(groups))
     axes.locator_params(nbins=5)
-    if across != "seconds":
+    if not by_time:
         axes.xaxis.set_major_formatter(require("matplotlib.ticker", "report").EngFormatter(sep=""))
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,24 +14,30 @@ from numpy.typing import NDArray
 
 from rlpipe.config.schema import Config
 from rlpipe.config.stored import read_config
+from rlpipe.policy.base import ALGORITHMS
+from rlpipe.run.fingerprints import BUNDLED, Fingerprints
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.tensorfile import DamagedFile
+from rlpipe.tools.report.statistics import t_95
 from rlpipe.utils.clock import CLOCKS, Clock, clock_of
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.plain import flattened
-from rlpipe.utils.settings import Rule
+from rlpipe.utils.settings import Rule, Settings
 
 Floats = NDArray[np.float64]
 
 SPEEDS = {clock: f"{clock.unit}s per second" for clock in CLOCKS}
 """The name of the speed curve, by the run's clock."""
 UNSET = "(not set)"
+MODEL_SHAPES = {f"policy.{key}" for kind in ALGORITHMS.values() for key in kind.Settings.keys_with(Rule.FROM_ENV)}
+"""The keys that are filled in from the env."""
 
+_NOT_RECORDED = "(not recorded)"
 _MOST_POINTS = 250
+_MOST_BAND_POINTS = 1000
 _PER_RUN = Config().keys_with(Rule.PER_RUN)
 _NAME_FIRST = ("env.env_id", "policy.type")
-_MOST_NAMED = 4  # settings in a label, unless it takes more to tell the groups apart
 
 
 class Curve(NamedTuple):
@@ -45,7 +52,11 @@ class Record:
     name: str
     seed: Any
     settings: dict[str, Any]
-    """The config by dotted key, without the keys that differ between seeds of one experiment."""
+    """The config by dotted key, with fingerprints, and without the keys that differ between an experiment's seeds."""
+    pipeline: list[str]
+    """The fingerprints of its middleware, if the config does not give them all."""
+    unrecorded: list[str]
+    """The parts that the config cannot hold and that have no fingerprint, as in a run of an earlier release."""
     summary: dict[str, Any]
     curves: dict[str, Curve]
     by_time: dict[str, Curve]
@@ -96,11 +107,33 @@ def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[list[Record]]:
     """Read the runs, and group those with equal settings."""
     runs = list(dict.fromkeys(map(Run.open, paths)))
     root = Path(os.path.commonpath([run.path.parent for run in runs]))
+    records = [_read(run, str(run.path.relative_to(root))) for run in runs]
+    for alike in _by_settings(records):
+        pipelines = {tuple(record.pipeline) for record in alike if record.pipeline}
+        for record in alike:
+            if record.pipeline:
+                record.settings["middleware"] = _pipeline_text(tuple(record.pipeline), pipelines)
+    return _by_settings(records)
+
+
+def _by_settings(records: Iterable[Record]) -> list[list[Record]]:
     groups: dict[str, list[Record]] = {}
-    for run in runs:
-        record = _read(run, str(run.path.relative_to(root)))
+    for record in records:
         groups.setdefault(repr(sorted(record.settings.items())), []).append(record)
     return list(groups.values())
+
+
+def _pipeline_text(pipeline: tuple[str, ...], rivals: set[tuple[str, ...]]) -> str:
+    """List a pipeline's middleware, less the bundled ones that all `rivals` have, unless only their places differ."""
+    shared = {each for each in pipeline if each.startswith(BUNDLED) and all(each in rival for rival in rivals)}
+    shortened = {rival: [each for each in rival if each not in shared] for rival in rivals}
+    is_ambiguous = list(shortened.values()).count(shortened[pipeline]) > 1
+    return " + ".join(pipeline if is_ambiguous else shortened[pipeline]) or "(bundled)"
+
+
+def repeats_a_seed(runs: Sequence[Record]) -> bool:
+    """Whether two runs have one seed. They are then not independent, which every interval assumes."""
+    return len({repr(run.seed) for run in runs}) < len(runs)
 
 
 def differing_keys(groups: Sequence[Sequence[Record]]) -> list[str]:
@@ -116,30 +149,41 @@ def step_axis(groups: Groups) -> str:
 
 
 def labels_of(groups: Groups) -> list[str]:
-    """Label each group with the settings that differ. If those are many, use just enough to tell the groups apart."""
-    keys = differing_keys(groups)
+    """Label each group with all the settings that differ between groups, starting with the env and the algorithm."""
+    keys = sorted(differing_keys(groups), key=lambda key: key not in _NAME_FIRST)
     if not keys:
         return [
             group[0].name if len(group) == 1 else os.path.commonpath([x.name for x in group]) or "all"
             for group in groups
         ]
-
-    def distinct(chosen: list[str]) -> int:
-        return len({repr([group[0].settings.get(key, UNSET) for key in chosen]) for group in groups})
-
-    def is_always_set(key: str) -> bool:
-        return all(key in group[0].settings for group in groups)
-
-    if len(keys) > _MOST_NAMED:
-        chosen = [key for key in _NAME_FIRST if key in keys]
-        while distinct(chosen) < distinct(keys):
-            chosen.append(max(keys, key=lambda key: (distinct([*chosen, key]), is_always_set(key))))
-        keys = chosen
     ends = [key.rpartition(".")[2] for key in keys]
     names = [end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)]
-    return [
-        ", ".join(f"{name} {setting_text(x[0], key)}" for name, key in zip(names, keys, strict=True)) for x in groups
-    ]
+    firsts, labels = [group[0] for group in groups], []
+    for run in firsts:
+        shown = [(name, key) for name, key in zip(names, keys, strict=True) if not _is_implied(key, run, firsts)]
+        parts = [f"{name} {setting_text(run, key)}" for name, key in shown if key in run.settings]
+        labels.append(", ".join(parts) or f"no {', '.join(names)}")
+    return labels
+
+
+def _is_implied(key: str, run: Record, others: Sequence[Record]) -> bool:
+    """Whether the run's algorithm or env, which its label names, says all about a key: it is a default or a shape."""
+    kind = ALGORITHMS.get(str(run.settings.get("policy.type")))
+    if kind is None or key == "policy.type" or key not in run.settings:
+        return False
+    if key in MODEL_SHAPES:
+        causes = ["policy.type", "env.env_id"]
+    elif _defaults(kind.Settings).get(key, UNSET) == run.settings[key]:
+        causes = ["policy.type"]
+    else:
+        return False
+    peers = (each for each in others if all(each.settings.get(cause) == run.settings.get(cause) for cause in causes))
+    return all(each.settings.get(key, UNSET) == run.settings[key] for each in peers)
+
+
+@cache
+def _defaults(schema: type[Settings]) -> dict[str, Any]:
+    return flattened(schema.model_construct(), "policy.")
 
 
 def setting_text(run: Record, key: str) -> str:
@@ -157,27 +201,26 @@ def mean_and_interval(curves: Sequence[Curve]) -> tuple[Curve, Floats]:
     first, last = max(curve.steps[0] for curve in curves), min(curve.steps[-1] for curve in curves)
     steps = np.unique(np.concatenate([curve.steps for curve in curves]))
     steps = steps[(first <= steps) & (steps <= last)]
+    if len(steps) > _MOST_BAND_POINTS:  # each seed has steps of its own, so their number grows with the seeds
+        steps = np.linspace(first, last, _MOST_BAND_POINTS)
     values = np.array([np.interp(steps, *curve) for curve in curves])
     error = values.std(axis=0, ddof=1) / np.sqrt(len(curves))
-    return Curve(steps, values.mean(axis=0)), _t_95(len(curves) - 1) * error
-
-
-def _t_95(freedom: int) -> float:
-    """The two-sided 95% critical value of Student's t with `freedom` degrees of freedom, by numerical integration.
-
-    With t = sqrt(freedom) tan(angle), the angle has a density proportional to cos(angle) ** (freedom - 1).
-    """
-    edges = np.linspace(0, np.pi / 2, 10_001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
-    return float(np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
+    return Curve(steps, values.mean(axis=0)), t_95(len(curves) - 1) * error
 
 
 def _read(run: Run, name: str) -> Record:
     config = flattened(read_config(run))
     settings = {key: value for key, value in config.items() if key not in _PER_RUN}
+    recorded, unsaved = Fingerprints.read(run), []
     with suppress(DamagedFile):
-        if (call := Origin.read(run).train) and call.collectors:
+        call = Origin.read(run).train
+        unsaved = call.unsaved_arguments if call else ["script"]
+        if call and call.collectors:
             settings["--collectors"] = call.collectors
+    if recorded:
+        settings |= recorded.settings
+    unrecorded = [] if recorded else unsaved
+    settings |= dict.fromkeys(unrecorded, _NOT_RECORDED)
     rows = run.metrics
     summary = {"status": "running or killed", **(rows[-1] if rows else {})}
     if run.summary_path.exists():
@@ -194,7 +237,10 @@ def _read(run: Run, name: str) -> Record:
     by_time = {name: Curve(np.interp(curve.steps, steps, seconds), curve.values) for name, curve in curves.items()}
     evaluated_at = max((row["train_iter"] for row in rows if "eval_return" in row), default=0)
     last = {name: value for row in ordered for name, value in row.items() if value is not None}
-    return Record(name, config.get("seed"), settings, summary, curves, by_time, last, evaluated_at, clock)
+    pipeline = recorded.pipeline if recorded else []
+    return Record(
+        name, config.get("seed"), settings, pipeline, unrecorded, summary, curves, by_time, last, evaluated_at, clock
+    )
 
 
 def _curves(rows: list[dict[str, Any]], clock: Clock) -> dict[str, Curve]:

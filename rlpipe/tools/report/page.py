@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rlpipe.tools.report.charts import chart, line_style
-from rlpipe.tools.report.groups import SPEEDS, Groups, Record, differing_keys, setting_text, step_axis
+from rlpipe.tools.report.groups import SPEEDS, Groups, Record, differing_keys, setting_text
 from rlpipe.tools.report.scores import Comparison
 from rlpipe.tools.report.tables import tables_of
+from rlpipe.utils.terminal import printable
 
 _RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
 _EPISODES = "episode_length", "eval_length", "eval_return_std"
@@ -43,8 +44,8 @@ def as_html(comparison: Comparison) -> str:
     changes = [[key, *(setting_text(group[0], key) for group in groups)] for key in differing]
     common = [[key, setting_text(runs[0], key)] for key in runs[0].settings if key not in differing]
     note = (
-        "A bold line is the mean of a group's seeds, as far as all of them have run, and the band is its "
-        "95% confidence interval (Student's t). Faint lines are single runs."
+        "A bold line is the mean of a group's seeds, as far as all of them have run. With five seeds or more, the band "
+        "is its 95% confidence interval at each step (Student's t). Faint lines are single runs."
     )
     curves = [
         _tag("div", *labels, class_="legend") if len(runs) > 1 else "",
@@ -94,14 +95,11 @@ def _outcomes(groups: Groups) -> Html:
 def _charts(groups: Groups, names: Iterable[str], large: bool = False, by_time: bool = False) -> Html:
     figures = []
     for name in names:
-        curves = [
-            [(run.by_time if by_time else run.curves)[name] for run in group if name in run.curves] for group in groups
-        ]
-        if any(curves):
+        if any(name in run.curves for group in groups for run in group):
             title = _RETURNS.get(name, name)
             if by_time:
                 title += " by time"
-            svg = chart(curves, (5.6, 3.2) if large else (3.7, 2.3), "seconds" if by_time else step_axis(groups))
+            svg = chart(groups, name, (5.6, 3.2) if large else (3.7, 2.3), by_time)
             image = f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
             figures.append(_tag("figure", _tag("figcaption", title), Html(image)))
     return _tag("div", *figures, class_="charts", style=f"--least: {28 if large else 19}rem") if figures else Html()
@@ -144,5 +142,5 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> Html:
 
 def _tag(name: str, *children: object, **attributes: str) -> Html:
     opening = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
-    content = "".join(child if isinstance(child, Html) else html.escape(str(child)) for child in children)
+    content = "".join(child if isinstance(child, Html) else html.escape(printable(str(child))) for child in children)
     return Html(f"<{name}{opening}>{content}</{name}>")

@@ -1,27 +1,26 @@
 """Each group's final scores, with their statistics and flags for unreliable comparisons."""
 
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
 from rlpipe.config.schema import Config
-from rlpipe.policy.base import ALGORITHMS
+from rlpipe.run.fingerprints import ENVS, MODEL
 from rlpipe.tools.report import statistics
-from rlpipe.tools.report.groups import Groups, Record, labels_of
+from rlpipe.tools.report.groups import MODEL_SHAPES, Groups, Record, labels_of, repeats_a_seed
 from rlpipe.utils.clock import CLOCKS
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Rule, is_under
 
-FEW_RUNS = 5
-
 _MOST_PAIRED = 6  # groups of one task; of more, only the best is compared with the others
-_TASK_KEYS = Config().keys_with(Rule.TASK)
-_MODEL_SHAPES = {f"policy.{key}" for kind in ALGORITHMS.values() for key in kind.Settings.keys_with(Rule.FROM_ENV)}
-_VARY_WITH_TASK = {"env", "policy.dataset", *_MODEL_SHAPES, *(clock.key for clock in CLOCKS)}
+_TASK_KEYS = [*Config().keys_with(Rule.TASK), ENVS]
+_VARY_WITH_TASK = {"env", "policy.dataset", *MODEL_SHAPES, *(clock.key for clock in CLOCKS)}
 
 
 @dataclass
@@ -31,18 +30,19 @@ class Row:
     label: str
     tasks: statistics.Scores
     flags: list[str] = field(default_factory=list)
+    is_independent: bool = True
+    """Whether each run has a seed of its own. If not, there is no interval."""
 
     @property
     def runs(self) -> int:
         return sum(map(len, self.tasks))
 
-    @property
+    @cached_property
     def figures(self) -> list[float | None]:
         """The mean, the interquartile mean (IQM), and the bounds of the IQM's 95% confidence interval."""
         if not self.runs:
             return [None] * 4
-        has_spread = min(map(len, self.tasks)) > 1
-        ends = statistics.interval(statistics.interquartile_mean, self.tasks) if has_spread else (None, None)
+        ends = (statistics.interval(self.tasks) if self.is_independent else None) or (None, None)
         return [float(statistics.mean(self.tasks)), float(statistics.interquartile_mean(self.tasks)), *ends]
 
 
@@ -91,14 +91,15 @@ def _row(label: str, group: Sequence[Record], metric: str) -> Row:
     findings = {
         f"{len(group) - len(ended)} unfinished left out": len(ended) < len(group),
         f"{len(ended) - len(scored)} without {metric} left out": len(scored) < len(ended),
-        "too few seeds for a reliable interval": 0 < len(scored) < FEW_RUNS,
-        "a seed is repeated": max(Counter(run.seed for run in scored).values(), default=0) > 1,
+        "too few seeds for an interval": 0 < len(scored) < statistics.FEWEST_RUNS,
+        "a seed is repeated": repeats_a_seed(scored),
+        f"its runs may differ in {' or '.join(group[0].unrecorded)}": len(group) > 1 and bool(group[0].unrecorded),
         "unequal lengths": len(lengths) > 1,
         "ended by env.stop_value": any(run.summary["status"] == "solved" for run in scored),
         "the final weights were not evaluated": metric.startswith("eval_") and any(map(_is_stale, scored)),
     }
     flags = [flag for flag, applies in findings.items() if applies]
-    return Row(label, [np.array([run.last[metric] for run in scored], float)], flags)
+    return Row(label, [np.array([run.last[metric] for run in scored], float)], flags, not repeats_a_seed(scored))
 
 
 def _is_stale(run: Record) -> bool:
@@ -124,19 +125,17 @@ def _overall(groups: Groups, rows: list[Row], tasks: list[list[int]]) -> list[Ro
             for index, scores in zip(indices, pooled, strict=True)
         ]
         flags = ["a group of it is flagged"] if any(rows[index].flags for index in indices) else []
-        overall.append(Row(f"{label}, over {len(tasks)} tasks", scaled, flags))
+        is_independent = all(rows[index].is_independent for index in indices)
+        overall.append(Row(f"{label}, over {len(tasks)} tasks", scaled, flags, is_independent))
     return overall
 
 
 def _improvements(rows: list[Row]) -> list[Improvement]:
-    ranked = [row for row in rows if min(map(len, row.tasks)) > 1]
+    ranked = [row for row in rows if row.is_independent and min(map(len, row.tasks)) > 1]
     ranked.sort(key=lambda row: -float(statistics.interquartile_mean(row.tasks)))
     pairs = combinations(ranked, 2) if len(ranked) <= _MOST_PAIRED else [(ranked[0], row) for row in ranked[1:]]
-    chance = statistics.probability_of_improvement
-    return [
-        Improvement(a.label, b.label, float(chance(a.tasks, b.tasks)), *statistics.interval(chance, a.tasks, b.tasks))
-        for a, b in pairs
-    ]
+    chance, interval = statistics.probability_of_improvement, statistics.improvement_interval
+    return [Improvement(a.label, b.label, chance(a.tasks, b.tasks), *interval(a.tasks, b.tasks)) for a, b in pairs]
 
 
 def _task(run: Record) -> str:
@@ -146,7 +145,10 @@ def _task(run: Record) -> str:
 
 def _method(run: Record) -> str:
     """Text that is equal for runs of one algorithm with the same hyperparameters, on any task."""
-    return repr([(key, value) for key, value in _sorted_settings(run) if not is_under(key, _VARY_WITH_TASK)])
+    settings = {key: value for key, value in _sorted_settings(run) if not is_under(key, _VARY_WITH_TASK)}
+    if MODEL in settings:  # its digest covers its shapes, which come from the env
+        settings[MODEL] = re.sub(r"#\w+", "", str(settings[MODEL]))
+    return repr(settings)
 
 
 def _sorted_settings(run: Record) -> list[tuple[str, object]]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rlpipe.tools.report.groups import differing_keys, setting_text
 from rlpipe.tools.report.scores import Comparison, Row
+from rlpipe.utils.terminal import printable
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {"[": "{[}", "*": "{*}", "-": "{-}"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -38,7 +39,8 @@ def tables_of(comparison: Comparison) -> list[Table]:
 
 def as_text(comparison: Comparison) -> str:
     blocks = []
-    for title, heads, rows in tables_of(comparison):
+    for title, heads, cells in tables_of(comparison):
+        rows = [list(map(_one_line, row)) for row in cells]
         widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
         blocks.append("\n".join([title, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in (heads, *rows))]))
     return "\n\n".join(blocks)
@@ -46,7 +48,7 @@ def as_text(comparison: Comparison) -> str:
 
 def as_markdown(comparison: Comparison) -> str:
     def text(cell: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(cell.split()))
+        return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", _one_line(cell))
 
     blocks = []
     for title, heads, rows in tables_of(comparison):
@@ -59,7 +61,7 @@ def as_latex(comparison: Comparison) -> str:
     """The tables as LaTeX that needs no extra package."""
 
     def text(cell: str) -> str:
-        return " ".join(cell.split()).translate(str.maketrans(_LATEX))
+        return _one_line(cell).translate(str.maketrans(_LATEX))
 
     blocks = []
     for title, heads, rows in tables_of(comparison):
@@ -76,7 +78,7 @@ def as_csv(comparison: Comparison) -> str:
     writer.writerow([*map(_no_formula, keys), "runs", "mean", "iqm", "low", "high", "flags"])
     for group, row in zip(comparison.groups, comparison.rows, strict=True):
         settings = [_no_formula(setting_text(group[0], key)) for key in keys]
-        writer.writerow([*settings, row.runs, *row.figures, "; ".join(row.flags)])
+        writer.writerow([*settings, row.runs, *row.figures, _no_formula("; ".join(row.flags))])
     return file.getvalue()
 
 
@@ -88,7 +90,13 @@ def _cells(row: Row) -> list[str]:
     return [row.label, str(row.runs), mean, iqm, f"{low} to {high}" if low else "", "; ".join(row.flags)]
 
 
+def _one_line(text: str) -> str:
+    """Replace each stretch of white space by one space, and spell out any other control character."""
+    return printable(" ".join(text.split()))
+
+
 def _no_formula(text: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    """Spell out control characters, and put an apostrophe before text that a spreadsheet would run as a formula."""
+    text = printable(text).replace("\n", r"\x0a").replace("\t", r"\x09")
     is_number = re.fullmatch(r"-[0-9.]+(e[-+]?[0-9]+)?", text)
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) and not is_number else text

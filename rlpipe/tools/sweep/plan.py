@@ -16,17 +16,20 @@ import filelock
 import torch
 
 from rlpipe.config.compile import compile_config
-from rlpipe.config.keys import schema_keys
+from rlpipe.config.keys import errors_for, schema_keys
 from rlpipe.config.loading import load_config
 from rlpipe.config.schema import budget_of, schema_for
 from rlpipe.framework.runtime import idle_task
 from rlpipe.framework.session.trackers import tracker_classes
+from rlpipe.policy.registry import algorithm
 from rlpipe.recipes.assembly import pipeline
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import FORMAT, DamagedFile, check_format
 from rlpipe.tools.train import inherit_architecture
+from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
+from rlpipe.utils.imports import as_name
 from rlpipe.utils.plain import flattened
 from rlpipe.utils.spelling import nearest
 
@@ -88,7 +91,7 @@ def grid_jobs(
 
 
 def check_point(config: Any, point: Mapping[str, Any]) -> None:
-    """Build the run's pipeline. A key that would only get a warning is refused, since its runs would all be alike."""
+    """Build the run's pipeline. A key that rlpipe does not read is refused, since its runs would all be alike."""
     try:
         loaded = load_config(config, point)
         inherit_architecture(loaded)
@@ -134,13 +137,23 @@ def claim(root: Path, configs: Mapping[str, Any], search: Mapping[str, Any] | No
     with filelock.FileLock(root / ".claim"):  # the shards of a sweep start together
         stored: dict[str, Any] = read_record(path) if path.exists() else {"configs": ours, "search": space}
         theirs = stored["configs"]
-        differences = [x for name in ours.keys() & theirs.keys() for x in _differences(theirs[name], ours[name])]
+        differences = []
+        for name in ours.keys() & theirs.keys():
+            absent = theirs[name].keys() - ours[name].keys()
+            dropped = _unused(absent, configs[name]) if absent else []
+            differences += _differences({key: x for key, x in theirs[name].items() if key not in dropped}, ours[name])
         differences += [f"--search {each}" for each in _differences(stored["search"] or {}, space or {})]
         if not ours.keys() & theirs.keys():
             differences.append(f"it is of {', '.join(theirs)}")
         if differences:
             raise UsageError(f"{root} holds another sweep: {'; '.join(differences[:5])}. Name a new folder with --out")
         write_record(path, {"configs": theirs | ours, "search": space})
+
+
+def _unused(keys: Iterable[str], config: Mapping[str, Any]) -> list[str]:
+    """The keys that this config is refused for, though an earlier release ran with them."""
+    schema = schema_for(algorithm(as_name(lookup(config, "policy.type"))).Settings)
+    return [key for key in keys if errors_for(key, None, schema)]
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS, _SECONDS_PER_FRAME, _SECONDS_PER_LINE = 0.05, 1, 60
 _GRACE_SECONDS = 10
+_FROZEN_SECONDS, _SECONDS_PER_NOTICE = 25.0, 5
 
 
 @dataclass
@@ -103,10 +104,7 @@ class Pool:
         """Wait a moment, and return the runs that have ended."""
         time.sleep(_POLL_SECONDS)
         if self._stop.signal:
-            for each in self._running.values():
-                each.process.terminate()
-            for each in self._running.values():
-                each.process.wait()  # for its snapshot; a second signal interrupts this
+            self._stop_all()
             raise Stopped(self._stop.signal)
         ended = [each for each in self._running.values() if each.process.poll() is not None]
         for each in ended:
@@ -127,6 +125,26 @@ class Pool:
             with suppress(subprocess.TimeoutExpired):
                 running.process.wait(_GRACE_SECONDS)
             _kill(running.process)
+
+    def _stop_all(self) -> None:
+        """Have each run take a snapshot and end, and kill one that does neither. A second signal interrupts this."""
+        for each in self._running.values():
+            each.process.terminate()
+        progress = {name: (_snapshot_bytes(each.job), time.monotonic()) for name, each in self._running.items()}
+        next_notice = 0.0
+        while waiting := {name: each for name, each in self._running.items() if each.process.poll() is None}:
+            now = time.monotonic()
+            if now >= next_notice:
+                log.info("Waiting for %s to take a snapshot and end", ", ".join(waiting))
+                next_notice = now + _SECONDS_PER_NOTICE
+            for name, each in waiting.items():
+                size, since = progress[name]
+                if (written := _snapshot_bytes(each.job)) != size:
+                    progress[name] = written, now
+                elif now - since > _FROZEN_SECONDS:
+                    log.warning("%s does not respond, so it is killed; it will go on from its last snapshot", name)
+                    _kill(self._running.pop(name).process)
+            time.sleep(_POLL_SECONDS)
 
     def _show(self) -> None:
         shares = [_progress(each.job) for each in self._running.values()]
@@ -154,6 +172,16 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
+
+
+def _snapshot_bytes(job: Job) -> int:
+    """The size of a run's snapshots, which changes while it writes one."""
+    total = 0
+    for folder, _, names in os.walk(job.run.snapshot_dir):
+        for name in names:
+            with suppress(OSError):  # it has just been renamed or deleted
+                total += Path(folder, name).stat().st_size
+    return total
 
 
 def _progress(job: Job) -> float:
