@@ -31,15 +31,18 @@ _COLLECTING = ("append", "extend", "add", "write")
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
-def fingerprint(value: object, known: Iterable[object] = (), run_name: str | None = None) -> str:
+def fingerprint(
+    value: object, known: Iterable[object] = (), opaque: tuple[type, ...] = (), run_name: str | None = None
+) -> str:
     """Return `name#digest`, which is the same in any process for the same code with the same values.
 
     The digest covers a callable's code, the values that it closes over, its defaults, its `partial` arguments, the
     globals that it reads, and an object's attributes. It leaves out what differs between the seeds of one experiment:
     anything called `seed`, a module's weights, timestamps, paths that contain `run_name`, and lists that the code
-    appends to. Secrets, the objects in `known` and the code of installed packages are left out too.
+    appends to. Secrets, the code of installed packages, the objects in `known` and instances of the classes in
+    `opaque` are left out too.
     """
-    description = _Describer(known, run_name).describe(value)
+    description = _Describer(known, opaque, run_name).describe(value)
     return f"{_name(value)}#{hashlib.sha256(repr(description).encode(errors='replace')).hexdigest()[:8]}"
 
 
@@ -71,16 +74,17 @@ def _is_users(value: object) -> bool:
 class _Describer:
     """Converts a value to nested lists of text, without addresses."""
 
-    def __init__(self, known: Iterable[object], run_name: str | None) -> None:
+    def __init__(self, known: Iterable[object], opaque: tuple[type, ...], run_name: str | None) -> None:
         self._known = {id(each): each for each in known}
-        self._run_name = run_name
+        self._opaque, self._run_name = opaque, run_name
         self._visited: dict[int, object] = {}  # holds each object, so that its id is not used again
         self._count = 0
 
     def describe(self, value: object, depth: int = 0, is_state: bool = False) -> object:
         """With `is_state`, an array is weights or working memory, so only its shape counts."""
         self._count += 1
-        if id(value) in self._known or depth > _MOST_DEPTH or self._count > _MOST_VALUES:
+        is_too_much = depth > _MOST_DEPTH or self._count > _MOST_VALUES
+        if is_too_much or id(value) in self._known or isinstance(value, self._opaque):
             return "..."
         if isinstance(value, float) and abs(value - time.time()) < _RECENT_SECONDS:
             return "a timestamp"
@@ -103,12 +107,22 @@ class _Describer:
             return repr(value)
         if isinstance(value, np.ndarray) or _is_tensor(value):
             return _describe_array(value, is_state)
-        is_state = is_state or is_bundled(value) or hasattr(type(value), "named_parameters")  # as a torch module has
+        is_module = hasattr(type(value), "named_parameters")
+        hides_internals = depth > 0 and is_bundled(value) and not is_module  # which hold thread ids and addresses
+        is_state = is_state or is_module or is_bundled(value)
         described = [_name(value)]
         for name, part in _parts(value):
-            if name.strip("_").lower() not in _PER_RUN and not (isinstance(part, str | bytes) and _SECRET.search(name)):
-                described.append(f"{name}={self.describe(part, depth + 1, is_state)}")
+            if _is_left_out(name, part) or (hides_internals and name.startswith("_")):
+                continue
+            if is_module and "_hooks" in name and isinstance(part, Mapping):  # by ids that count up in each process
+                part = list(part.values())
+            described.append(f"{name}={self.describe(part, depth + 1, is_state)}")
         return hashlib.sha256(repr(described).encode(errors="replace")).hexdigest()
+
+
+def _is_left_out(name: str, value: object) -> bool:
+    is_secret = isinstance(value, str | bytes) and _SECRET.search(name) is not None
+    return is_secret or name.strip("_").lower() in _PER_RUN
 
 
 def _is_tensor(value: object) -> bool:

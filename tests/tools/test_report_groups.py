@@ -10,7 +10,7 @@ from rlpipe.framework import middleware as mw
 from rlpipe.model import DQN
 from rlpipe.recipes import pipeline
 from rlpipe.tools.report.groups import find_runs, read_groups
-from rlpipe.tools.report.scores import compare
+from rlpipe.tools.report.scores import _task, compare
 from tests.kit import build, counters, run, settings
 from tests.toys import Counter
 
@@ -24,9 +24,16 @@ def labels():
 
 
 def train(arguments, values):
+    """Train two seeds with the last value, and one with each other."""
     for value in values:
-        for seed in range(2):
-            rlpipe.train(settings(), steps=8, seed=seed, out=f"all/{value}/{seed}", **arguments(value))
+        for seed in range(2 if value == values[-1] else 1):
+            rlpipe.train(
+                settings("dqn", {"snapshot.enabled": False}),
+                steps=8,
+                seed=seed,
+                out=f"all/{value}/{seed}",
+                **arguments(value),
+            )
 
 
 def bonus(size):
@@ -38,28 +45,28 @@ def bonus(size):
 
 def test_two_env_lambdas_are_two_tasks():
     train(lambda length: {"env": lambda: Counter(length)}, [2, 3])
-    assert labels() == [("env_id <lambda>#", 2)] * 2
-    assert compared().improvements == []
+    assert labels() == [("env_id <lambda>#", 1), ("env_id <lambda>#", 2)]
+    assert len({_task(group[0]) for group in compared().groups}) == 2
 
 
 def test_middleware_and_its_values_set_runs_apart():
     train(lambda size: {"middleware": [bonus(size)] if size else []}, [0, 1, 2])
-    assert labels() == [("no middleware", 2), ("middleware add_bonus#", 2), ("middleware add_bonus#", 2)]
+    assert labels() == [("no middleware", 1), ("middleware add_bonus#", 1), ("middleware add_bonus#", 2)]
 
 
 def test_a_model_sets_runs_apart_by_its_shape_and_not_its_weights():
     train(lambda width: {"model": DQN(1, 2, encoder_hidden_size_list=[width]) if width else None}, [0, 4, 8])
-    assert labels() == [("no model", 2), ("model DQN#", 2), ("model DQN#", 2)]
+    assert labels() == [("no model", 1), ("model DQN#", 1), ("model DQN#", 2)]
 
 
 @pytest.mark.parametrize("algo", ["dqn", "ppo"])
 def test_a_scripts_own_list_sets_runs_apart(algo):
     for extra in range(2):
-        for seed in range(2):
+        for seed in range(1 + extra):
             cfg, policy = build(algo, {"seed": seed, "exp_name": f"all/{extra}/{seed}"})
             run(*pipeline(cfg, policy), *([mw.termination_checker(max_train_iter=9)] if extra else []))
     (plain, plain_runs), (more, more_runs) = labels()
-    assert (plain, plain_runs, more_runs) == ("middleware append#", 2, 2)  # `run` adds a list's append
+    assert (plain, plain_runs, more_runs) == ("middleware append#", 1, 2)  # `run` adds a list's append
     assert re.fullmatch(r"middleware rlpipe:\w+# \+ append#", more)
 
 
@@ -74,5 +81,5 @@ def test_runs_of_an_earlier_release_are_kept_apart_by_their_arguments_and_flagge
     train(lambda size: {"middleware": [bonus(size)] if size else []}, [0, 1])
     for path in Path("all").glob("*/*/fingerprints.json"):
         path.unlink()
-    assert labels() == [("no middleware", 2), ("middleware (not recorded)", 2)]
-    assert "its runs may differ in middleware" in compared().rows[1].flags
+    assert labels() == [("no middleware", 1), ("middleware (not recorded)", 2)]
+    assert "its runs may differ in their middleware" in compared().rows[1].flags

@@ -102,6 +102,7 @@ def group(folder, config, scores, status="finished", steps=100):
             f"{folder}/{seed}", {"seed": seed, "max_env_step": 100, **config}, rows, status=status, env_step=steps
         )
         Path(name, "origin.json").write_text('{"format": 1}')
+        Path(name, "fingerprints.json").write_text('{"settings": {}, "pipeline": []}')
 
 
 def test_a_sweeps_folder_gives_a_row_for_each_group_from_its_final_scores():

@@ -10,11 +10,16 @@ from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.settings import EnvSettings, evaluation_env
 from rlpipe.framework.core import TaskCore, unnested
 from rlpipe.framework.session.setup import Setup
+from rlpipe.framework.stage import Stage
+from rlpipe.policy.base import Policy
 from rlpipe.run.fingerprints import BUNDLED, ENVS, MODEL, Fingerprints
 from rlpipe.run.origin import TrainCall
 from rlpipe.utils import imports
 from rlpipe.utils.fingerprint import fingerprint, is_bundled
 from rlpipe.utils.settings import Rule, Settings
+
+_ACCOUNTED_FOR = TaskCore, Stage, Policy, EnvManager
+"""What a middleware may hold, but the config or another fingerprint describes."""
 
 
 def identify(task: TaskCore, setup: Setup, call: TrainCall | None) -> Fingerprints:
@@ -22,9 +27,9 @@ def identify(task: TaskCore, setup: Setup, call: TrainCall | None) -> Fingerprin
     cfg, stages = setup.cfg, list(unnested(task.stages))
     values = dict(_values(cfg))
     sections = [value for value in values.values() if isinstance(value, Settings)]
-    known = [task, cfg, *sections, *stages, *setup.policies, *setup.managers]
+    known = [cfg, *sections]
     models = [policy.model for policy in setup.policies]
-    of = partial(fingerprint, known=known, run_name=Path(cfg.exp_name).name)
+    of = partial(fingerprint, known=known, opaque=_ACCOUNTED_FOR, run_name=Path(cfg.exp_name).name)
 
     settings = {key: of(found) for key, value in values.items() if (found := _unnamed(value)) is not None}
     if models and (call is None or call.custom_model):
@@ -60,8 +65,8 @@ def _unnamed(value: object) -> object | None:
 
 def _own_factories(envs: EnvManager, section: EnvSettings) -> list[object]:
     """The functions that make a manager's envs, except those that `make_manager` gives for the run's own config."""
-    factories = vars(envs).get("_factories") or [vars(envs).get("_env_fn", type(envs))]
-    return [each for each in {id(each): each for each in factories}.values() if not _follows(each, section)]
+    factories = vars(envs).get("_factories") or [vars(envs).get("_env_fn")]
+    return [each for each in {id(each): each for each in factories}.values() if each and not _follows(each, section)]
 
 
 def _follows(factory: object, section: EnvSettings) -> bool:

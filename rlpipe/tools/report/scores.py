@@ -88,12 +88,13 @@ def _row(label: str, group: Sequence[Record], metric: str) -> Row:
     ended = [run for run in group if run.summary.get("status") in ("finished", "solved")]
     scored = [run for run in ended if metric in run.last]
     lengths = {run.summary.get(run.clock.counter) for run in scored}
+    unrecorded = " or ".join(group[0].unrecorded)
     findings = {
         f"{len(group) - len(ended)} unfinished left out": len(ended) < len(group),
         f"{len(ended) - len(scored)} without {metric} left out": len(scored) < len(ended),
         "too few seeds for an interval": 0 < len(scored) < statistics.FEWEST_RUNS,
         "a seed is repeated": repeats_a_seed(scored),
-        f"its runs may differ in {' or '.join(group[0].unrecorded)}": len(group) > 1 and bool(group[0].unrecorded),
+        f"its runs may differ in their {unrecorded}": len(group) > 1 and bool(unrecorded),
         "unequal lengths": len(lengths) > 1,
         "ended by env.stop_value": any(run.summary["status"] == "solved" for run in scored),
         "the final weights were not evaluated": metric.startswith("eval_") and any(map(_is_stale, scored)),
