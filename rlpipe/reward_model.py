@@ -9,18 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.config.ding.keys import RND_NOT_HONOURED
 from rlpipe.data import Batch
 from rlpipe.functional import distillation_error
 from rlpipe.model import ModelSettings, ObservationNormalizer, make_encoder
 from rlpipe.policy import LearnSettings, Metrics, RNDSettings, UpdateStep, minibatches, network_input
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.spelling import refuse_unknown
 
 __all__ = ["RndRewardModel"]
 
 log = logging.getLogger(__name__)
 
+_NOT_HONOURED = "obs_norm", "extrinsic_reward_norm"  # DI-engine's keys that start so give a warning
 _FEATURES = 32
 _MEMORY = 1000  # observations, over which the mean error is taken
 _LARGEST_BONUS = 10.0  # times the mean
@@ -40,8 +39,9 @@ class RndRewardModel:
             raise UsageError("RndRewardModel's config needs obs_shape, and its intrinsic_reward_type can only be add")
         self.settings = s = RNDSettings.parse({"weight": 0.01 if weight is None else weight, **given}, "reward_model")
         unused = sorted((s.model_extra or {}).keys() - {"type", "cfg_type"})
-        unknown = [key for key in unused if key not in RND_NOT_HONOURED]
-        refuse_unknown("reward_model", unknown, ["obs_shape", *RNDSettings.model_fields])
+        if unknown := [key for key in unused if not key.startswith(_NOT_HONOURED)]:
+            known = ", ".join(["obs_shape", *RNDSettings.model_fields])
+            raise UsageError(f"RndRewardModel has no setting {', '.join(unknown)}; it has {known}")
         if unused:
             log.warning("RndRewardModel does not use these settings: %s", ", ".join(unused))
         self._shape = ModelSettings.parse({"obs_shape": shape}, "reward_model").obs_shape

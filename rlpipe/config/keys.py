@@ -6,6 +6,7 @@ from typing import Any
 
 from rlpipe.config.ding import keys as ding_keys
 from rlpipe.config.schema import TOP_LEVEL_KEYS, schema_for
+from rlpipe.policy.settings import PolicySettings
 from rlpipe.utils.dotted import assign
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Settings, folded, is_section
@@ -87,7 +88,8 @@ def errors_for(key: str, value: Any, schema: type[Settings]) -> list[str]:
 
 def check_assignment(ran_with: Collection[str], cfg: Settings, key: str, value: Any) -> None:
     """Refuse to add a key to a compiled config, if `compile_config` would have refused it."""
-    if key not in ran_with and (errors := errors_for(key, value, schema_for(type(cfg["policy"])))):
+    policy: PolicySettings = cfg["policy"]
+    if key not in ran_with and (errors := errors_for(key, value, schema_for(type(policy)))):
         raise UsageError("\n".join(errors))
 
 

@@ -15,7 +15,18 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from rlpipe.utils.errors import UsageError
 
-__all__ = ["Count", "Fraction", "NonNegative", "Number", "Positive", "PositiveCount", "Rule", "Settings"]
+__all__ = [
+    "Copies",
+    "Count",
+    "Fraction",
+    "NonNegative",
+    "Number",
+    "Positive",
+    "PositiveCount",
+    "Rule",
+    "Settings",
+    "Size",
+]
 
 NUMBER_ADVICE = "write decimals as 0.99, thousands as 100_000 and lists as [64, 64]"
 
@@ -41,11 +52,11 @@ Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
 PositiveCount = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
 """An integer setting of at least 1."""
 Size = Annotated[int, Field(ge=1, le=2**16), BeforeValidator(_number)]
-"""The length of one axis, such as a layer's width."""
+"""The length of one axis, such as a layer's width: from 1 to 65,536."""
 Layers = Annotated[int, Field(ge=0, le=1000), BeforeValidator(_number)]
 """A number of layers."""
 Copies = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_number)]
-"""A number of networks, frames, threads or processes."""
+"""A number of networks, frames, threads or processes: from 1 to 1,024."""
 EnvCount = Annotated[int, Field(ge=1, le=2**20), BeforeValidator(_number)]
 """A number of parallel envs."""
 Number = Annotated[float, BeforeValidator(_number)]

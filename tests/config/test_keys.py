@@ -129,7 +129,7 @@ def test_rnds_section_warns_of_di_engines_keys_and_refuses_others(caplog):
     assert [message.endswith("obs_norm") for message in caplog.messages] == [True, True]
     with pytest.raises(UsageError, match=r"did you mean reward_model\.batch_size"):
         compiled({**rnd, "reward_model.batchsize": 1})
-    with pytest.raises(UsageError, match=r"did you mean reward_model\.weight"):
+    with pytest.raises(UsageError, match=r"no setting wieght; it has obs_shape, weight"):
         RndRewardModel({"obs_shape": 2, "wieght": 1})
 
 
