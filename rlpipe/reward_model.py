@@ -19,6 +19,7 @@ __all__ = ["RndRewardModel"]
 
 log = logging.getLogger(__name__)
 
+_NOT_HONOURED = "obs_norm", "extrinsic_reward_norm"  # DI-engine's keys that start so give a warning
 _FEATURES = 32
 _MEMORY = 1000  # observations, over which the mean error is taken
 _LARGEST_BONUS = 10.0  # times the mean
@@ -37,7 +38,11 @@ class RndRewardModel:
         if shape is None or given.pop("intrinsic_reward_type", "add") != "add":
             raise UsageError("RndRewardModel's config needs obs_shape, and its intrinsic_reward_type can only be add")
         self.settings = s = RNDSettings.parse({"weight": 0.01 if weight is None else weight, **given}, "reward_model")
-        if unused := sorted((s.model_extra or {}).keys() - {"type", "cfg_type"}):
+        unused = sorted((s.model_extra or {}).keys() - {"type", "cfg_type"})
+        if unknown := [key for key in unused if not key.startswith(_NOT_HONOURED)]:
+            known = ", ".join(["obs_shape", *RNDSettings.model_fields])
+            raise UsageError(f"RndRewardModel has no setting {', '.join(unknown)}; it has {known}")
+        if unused:
             log.warning("RndRewardModel does not use these settings: %s", ", ".join(unused))
         self._shape = ModelSettings.parse({"obs_shape": shape}, "reward_model").obs_shape
         self.device, self.networks = torch.device(device), nn.ModuleDict()
