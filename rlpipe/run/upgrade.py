@@ -106,7 +106,7 @@ def _config_from_format_1(config: Tree) -> None:
     if take(config, "env.compat_0_1"):
         _keep_envs_of_0_1(config)
         take(config, "policy.load_path")  # which was ignored, and now means `init_from`
-    _add(config, {"env.allow_running_statistics": False})
+    _add(config, {"env.allow_running_statistics": "NormalizeReward" in str(lookup(config, "env.wrappers"))})
     _policy_from_format_1(config)
 
 
@@ -137,9 +137,11 @@ def _origin_from_format_1(origin: Tree) -> None:
 def _weights_from_format_1(weights: Tree, header: Tree) -> None:
     _policy_from_format_1(header)
     if env := header["env"]:
+        if "groups" in env:
+            env["masked_agents"] = []
         descriptions = [group["env"] for group in env["groups"]] if "groups" in env else [env]
         for description in descriptions:
-            _add(description, {"mask_from_method": False, "is_inferred": False})
+            _add(description, {"mask_from_method": False, "is_inferred": False, "unscaled_space": None})
 
 
 def _snapshot_from_format_1(state: Tree) -> None:
@@ -153,6 +155,12 @@ def _snapshot_from_format_1(state: Tree) -> None:
         if part.keys() == {"kl_factor", "captures"}:  # the compute backend of a policy, or of its acting copy
             # A digest sums the numbers that the old code read. A different one would count as a change of settings.
             part["captures"] = {_capture_name(name): each | {"digest": None} for name, each in part["captures"].items()}
+        if part.keys() >= {"noise", "obs", "streams"}:  # a collector
+            part["late_rewards"] = {"pays_late": False, "open": {}, "due": []}
+        if part.keys() >= {"envs", "manager"} and isinstance(part["envs"], list):  # an env manager
+            for history in part["envs"]:
+                if isinstance(history, dict):
+                    history["trace"] = None
 
 
 def _capture_name(name: str) -> str:
