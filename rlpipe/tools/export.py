@@ -64,7 +64,7 @@ class _Graph(nn.Module):
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         given, members = iter(tensors), self._env.members.values()
-        own = [member.inputs(member.encode(_nested(member.raw_space, given), torch.tensor)) for member in members]
+        own = [x.inputs(x.encode(x.served_tensors(_nested(x.raw_space, given)), torch.tensor)) for x in members]
         inputs = self._env.join_members(own, torch)
         if self._policy.state_size:
             inputs.state = next(given)
@@ -79,7 +79,7 @@ class _Graph(nn.Module):
 
 def _examples(env: EnvDescription, suffix: str) -> dict[str, Tensor]:
     """A batch of two for each input that an observation takes."""
-    parts = _leaves(env.observation_space, f"obs{suffix}")
+    parts = _leaves(env.served_space, f"obs{suffix}")
     examples = {name: np.zeros((2, *(space.shape or ())), space.dtype) for name, space in parts}
     if env.mask_in_info:
         examples[f"action_mask{suffix}"] = np.ones((2, sum(env.actions.choices)), bool)
