@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -42,6 +43,9 @@ class GoalTask:
                 f"With policy.her, an {ACHIEVED} stands in for a {DESIRED}, but {self.name} has them in "
                 f"{space[ACHIEVED]} and {space[DESIRED]}; make each one array, in the same space"
             )
+        own_space = getattr(owner, "observation_space", space)
+        if own_forms and any(_is_rescaled(own_space[key], space[key]) for key in (ACHIEVED, DESIRED)):
+            raise _changed_goals(self.name, "compute_reward")
         self._decode = observation_codec(space[ACHIEVED], getattr(description, "channel_axis", "auto")).decode
         self._reward: Any = getattr(owner, "compute_reward", None)
         self._terminated = getattr(owner_of(env, "compute_terminated"), "compute_terminated", None)
@@ -82,6 +86,45 @@ class GoalTask:
                 is_stale = error.args and error.args[0] in SUCCESS_KEYS
                 advice = "compute that from the two goals" if is_stale else "add keys of info to env.info_keys"
             raise UsageError(f"For hindsight replay, {self.name}'s {method} raised {error!r}; {advice}") from error
+
+
+def refuse_changed_goals(env: gymnasium.Env[Any, Any], name: str) -> None:
+    """Reset a spare env, and raise if its wrappers give other goals than the layers that compute from goals do."""
+    watches = {}
+    for method in ("compute_reward", "compute_terminated"):
+        owner, layer = owner_of(env, method), env
+        while isinstance(layer, gymnasium.Wrapper) and layer.env is not owner:
+            layer = layer.env
+        if isinstance(layer, gymnasium.Wrapper):
+            layer.env = watches[method] = _GoalWatch(owner)
+    outer = _GoalWatch(env)
+    outer.reset(seed=0)
+    for method, watch in watches.items():
+        if not all(np.allclose(outer.goals[key], goal, rtol=1e-3, atol=0) for key, goal in watch.goals.items()):
+            raise _changed_goals(name, method)
+
+
+class _GoalWatch(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Keeps a copy of the last goals that passed through it."""
+
+    def observation(self, observation: Any) -> Any:
+        keys = (ACHIEVED, DESIRED) if _forms(self.observation_space) else ()
+        self.goals = {key: np.array(observation[key]) for key in keys}
+        return observation
+
+
+def _changed_goals(name: str, method: str) -> UsageError:
+    return UsageError(
+        f"A wrapper changes the goals of {name}, so hindsight replay would give its {method} goals in other units. "
+        f"Give the wrapper a {method} of its own, or remove it and set policy.model.normalize_obs"
+    )
+
+
+def _is_rescaled(own: Space, seen: Space) -> bool:
+    """Whether both are bounded Boxes, with different bounds."""
+    if not (isinstance(own, spaces.Box) and isinstance(seen, spaces.Box) and own.is_bounded() and seen.is_bounded()):
+        return False
+    return not np.allclose([own.low, own.high], [seen.low, seen.high], rtol=1e-3, atol=0)
 
 
 def _forms(space: Space) -> list[object]:

@@ -14,7 +14,7 @@ from rlpipe.data.buffer.priority import PriorityReplay
 from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
 from rlpipe.data.columns import Rows, put, take
 from rlpipe.envs.factory import has_only_vector_form, make_env, with_callable
-from rlpipe.envs.goals import ACHIEVED, DESIRED, SUCCESS_KEYS, GoalTask, Infos
+from rlpipe.envs.goals import ACHIEVED, DESIRED, SUCCESS_KEYS, GoalTask, Infos, refuse_changed_goals
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.settings import HINDSIGHT_ALONE, HindsightSettings
 from rlpipe.utils.errors import UsageError
@@ -22,6 +22,7 @@ from rlpipe.utils.errors import UsageError
 log = logging.getLogger(__name__)
 
 _CHECK_EVERY = 200  # batches
+_ROUNDING_ROWS, _ROUNDING_SHARE = 2, 0.001  # rewards that may differ, as float32 moves a goal across a threshold
 _PATIENCE = 5000  # batches in a row without a finished episode, before a warning
 
 
@@ -39,7 +40,7 @@ class HindsightReplay(BufferMiddleware):
         self._episodes = EpisodeIndex(buffer.storage)
         self._rng = np.random.default_rng(0)
         self._batches = self._idle = 0
-        self._agrees = True
+        self._compared, self._differing = 0, set[int]()
 
     @classmethod
     def for_env(cls, buffer: ReplayBuffer, settings: EnvSettings, strategy: str = "future", ratio: float = 0.8) -> Self:
@@ -50,7 +51,10 @@ class HindsightReplay(BufferMiddleware):
                 "own, call buffer.use(HindsightReplay(buffer, env, **cfg.policy.other.hindsight))"
             )
         with closing(make_env(settings)) as env:
-            return cls(buffer, env, strategy, ratio)
+            replay = cls(buffer, env, strategy, ratio)
+        with closing(make_env(settings)) as env:  # a second one, so that no reward depends on a stale episode
+            refuse_changed_goals(env, replay._task.name)
+        return replay
 
     def pushed(self, rows: Rows) -> None:
         """Index the new rows by episode."""
@@ -65,7 +69,7 @@ class HindsightReplay(BufferMiddleware):
         """Relabel the batch's goals in place, and recompute its rewards and terminations."""
         if "discount" in batch or self._buffer.uses(PriorityReplay):
             raise UsageError(f"Hindsight replay {HINDSIGHT_ALONE}")
-        if self._agrees and self._batches % _CHECK_EVERY == 0:
+        if self._batches % _CHECK_EVERY == 0:
             self._compare_with_env(batch)
         self._batches += 1
         left = self._episodes.steps_left(batch.row)
@@ -92,17 +96,17 @@ class HindsightReplay(BufferMiddleware):
             self.pushed(np.arange(storage.start, storage.stop))
 
     def _compare_with_env(self, batch: Batch) -> None:
-        """Warn if `compute_reward` does not reproduce the recorded rewards for the original goals."""
+        """Raise if `compute_reward` does not reproduce the recorded rewards for the original goals."""
         computed = self._task.rewards(*_arguments(batch, np.arange(len(batch.row))))
         recorded = to_arrays(batch.reward)
-        if (wrong := ~np.isclose(computed, recorded, atol=1e-4)).any():
-            self._agrees = False
-            log.warning(
-                "%s's compute_reward gives %s for a step that recorded %s, so hindsight replay teaches another task; "
-                "look for a wrapper, a middleware or a curriculum that changes one and not the other",
-                self._task.name,
-                computed[wrong][0],
-                recorded[wrong][0],
+        wrong = ~np.isclose(computed, recorded, rtol=1e-3, atol=1e-4)
+        self._compared += len(wrong)
+        self._differing.update(batch.row[wrong].tolist())
+        if len(self._differing) > max(_ROUNDING_ROWS, _ROUNDING_SHARE * self._compared):
+            raise UsageError(
+                f"{self._task.name}'s compute_reward gives {computed[wrong][0]} for a step that recorded "
+                f"{recorded[wrong][0]}, so hindsight replay would teach another task. Move what a wrapper or a "
+                "middleware does to rewards into compute_reward, and pass it what a curriculum changes in env.info_keys"
             )
 
     def _note_progress(self, has_finished_episode: bool) -> None:

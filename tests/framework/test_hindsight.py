@@ -15,6 +15,7 @@ from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.data.batch import to_arrays
 from rlpipe.data.buffer.middleware import PriorityReplay
 from rlpipe.envs.goals import GoalTask
+from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.observations import observation_codec
 from rlpipe.framework.middleware import HindsightReplay
 from tests.framework.resuming import ALGORITHMS, config
@@ -170,11 +171,30 @@ def test_the_env_gets_goals_as_it_made_them(space):
     assert GoalTask(Judge()).rewards(encoded, encoded[::-1], [{}] * 5).tolist() == [0, 1, 2, 3, 4]
 
 
-def test_rewards_that_the_env_would_not_compute_give_one_warning(caplog):
-    rlpipe.train(config(HER))
-    assert "compute_reward" not in caplog.text
-    rlpipe.train(config(HER), env=lambda: gymnasium.wrappers.TransformReward(FourBits(), lambda reward: 2 * reward))
-    assert caplog.text.count("FourBits's compute_reward gives -1.0 for a step that recorded -2.0") == 1
+def test_rewards_that_the_env_would_not_compute_are_refused():
+    with pytest.raises(UsageError, match=r"FourBits's compute_reward gives -1\.0 for a step that recorded -2\.0"):
+        rlpipe.train(config(HER), env=lambda: gymnasium.wrappers.TransformReward(FourBits(), lambda reward: 2 * reward))
+
+
+class Field(Count, gymnasium.Env):
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return {key: np.float32([30]) for key in self.observation_space}, {}
+
+
+@pytest.mark.parametrize("space", [None, goal_space(spaces.Box(-0.02, 2e4, (1,)))], ids=["same bounds", "new bounds"])
+def test_a_wrapper_that_scales_goals_is_refused(space):
+    def replay_for(change):
+        def make():
+            return gymnasium.wrappers.TransformObservation(Field(), change, space)
+
+        return HindsightReplay.for_env(ReplayBuffer(9), EnvSettings.parse({"env_id": make}, "env"))
+
+    with pytest.raises(UsageError, match="A wrapper changes the goals"):
+        replay_for(lambda obs: {key: value / 50 for key, value in obs.items()})
+    if space is None:
+        assert isinstance(replay_for(lambda obs: {**obs, "observation": obs["observation"] / 50}), HindsightReplay)
 
 
 def test_an_episode_that_never_ends_gives_a_warning(caplog, monkeypatch):
