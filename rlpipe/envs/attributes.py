@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -93,20 +92,17 @@ class ChangeLog:
     def __init__(self) -> None:
         self.requests: list[Request] = []
         self.count = 0
-        self._reported: set[str] = set()
 
-    def add(self, request: Request, step: int) -> Request:
-        """Give a change its number, and log it."""
-        self.count += 1
-        request = replace(request, number=self.count, step=step)
+    def add(self, request: Request) -> None:
+        """Log a change that the envs have made."""
         self.requests.append(request.copy())  # the caller may go on to change its value
-        return request
+        self.count = request.number
 
     def since(self, number: int) -> list[Request]:
-        """The changes with a higher number, except those that can be neither saved nor sent to another node."""
+        """The changes with a higher number."""
         if number >= self.count:
             return []
-        return list(self._savable([each for each in self.requests if each.number > number]))
+        return [each for each in self.requests if each.number > number]
 
     def forget_overwritten(self, before_step: int) -> None:
         """Of the changes before that step, drop each value that was set again with no call in between."""
@@ -125,15 +121,3 @@ class ChangeLog:
     def shift(self, steps: int | None) -> None:
         """Renumber the changes' steps relative to `steps`. With None, mark them all as made before the reset."""
         self.requests = [replace(x, step=-1 if steps is None else x.step - steps) for x in self.requests]
-
-    def _savable(self, requests: list[Request]) -> Iterator[Request]:
-        for request in requests:
-            if request.is_data:
-                yield request
-            elif request.name not in self._reported:
-                self._reported.add(request.name)
-                log.warning(
-                    "What was passed to the envs' %s cannot be saved or sent to collectors, so a resume will not "
-                    "restore it; pass numbers, text, lists, dicts or arrays",
-                    request.name,
-                )

@@ -1,7 +1,6 @@
 """Making envs and managers from the config's `env` section."""
 
 import importlib
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -33,8 +32,6 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import search_current_folder
 from rlpipe.utils.lazy import missing_extra
 from rlpipe.utils.machine import usable_cores
-
-log = logging.getLogger(__name__)
 
 _EXTRAS = {"Box2D": "box2d", "MuJoCo": "mujoco"}  # as Gymnasium names what is missing
 
@@ -73,7 +70,10 @@ def configure_manager(envs: EnvManager, cfg: Section, *, state: bool = False) ->
         raise UsageError(f"Expected an env manager, such as SerialEnvManager([make_env] * 8), but got {envs!r}")
     options = options_of(EnvSettings.parse(cfg, "env"), state)
     if replace(envs.options, state=state) not in (EnvOptions(state=state), options):
-        log.warning("The manager's %s give way to the config's env section, which has %s", envs.options, options)
+        raise UsageError(
+            f"The manager has {envs.options}, but the config's env section has {options}; "
+            "set these keys in the config, and make a new manager without options"
+        )
     envs.reopen(options)
     return envs
 

@@ -193,5 +193,5 @@ def _repetition(new_env: Callable[[], closing[EnvManager]], steps: int) -> Itera
                 "resume exactly. Call super().reset(seed=seed), and draw only from self.np_random"
             )
         elif problem := resumed.replay(first.state_dict(), one.last_obs):
-            advice = "" if first.state_dict()["envs"] is None else "; have reset() set all of its state"
+            advice = "; have reset() set all of its state" if "does not repeat" in problem else ""
             yield f"A resume would start new episodes, and so not be exact: {problem}{advice}"

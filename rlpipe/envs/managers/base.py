@@ -119,14 +119,17 @@ class EnvManager(EnvAccess):
         self._check_name(request)
         if request.kind == "get":
             return self._serve(request)
-        request = self.changes.add(request, self._steps)
+        if not request.is_data:
+            raise UsageError(
+                f"What was passed to the envs' {request.name} cannot be saved or sent to collectors, so a resume would "
+                "lose it. Pass numbers, text, lists, dicts, arrays or tensors, and have the env build any object"
+            )
+        request = replace(request, number=self.changes.count + 1, step=self._steps)
+        answers = self._serve(request)  # before it is logged, or a worker that is restarted now would apply it twice
+        self.changes.add(request)
         if request.number % _CHANGES_PER_SWEEP == 0:
             self.changes.forget_overwritten(self._steps - MAX_HISTORY if self._has_reset else 1)
-        try:
-            return self._serve(request)
-        except BaseException:
-            self.changes.requests.pop()
-            raise
+        return answers
 
     def state_dict(self) -> dict[str, Any]:
         """Each env's actions in its episode, and the attribute changes. Simulators cannot be saved, only replayed."""
@@ -214,10 +217,12 @@ class EnvManager(EnvAccess):
     def _replay(self, histories: list[Any] | None, obs: Any, changes: list[Request]) -> str | None:
         if histories is None:
             return "a native vector env cannot be replayed"
+        if not all(self.ask_runners("is_replayable") or ()):
+            return f"{self.description.name} has replayable = False"
         if len(histories) != self.num_envs:
             return f"there were {len(histories)} envs, and now there are {self.num_envs}"
         if None in histories:
-            return f"an episode had gone on for more than {MAX_HISTORY:,} steps"
+            return f"an episode had gone on for more than {MAX_HISTORY:,} steps, or its worker had just been restarted"
         self.reset(range(self.num_envs))
         reached = self.ask_runners("replay", [(history, index, changes) for index, history in enumerate(histories)])
         if reached is None or any(raw is None for raw in reached) or not self._are_same(reached, obs):

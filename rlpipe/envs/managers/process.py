@@ -19,6 +19,10 @@ from rlpipe.utils.signals import describe_exit
 _TICK = 0.1  # seconds between polls of a worker that has not replied
 
 
+class WorkerLost(RunError):
+    """A worker process has died or hung."""
+
+
 class WorkerProcess:
     """Starts a fresh interpreter for the envs `indices`. Forking is not safe beside NNG, CUDA or threads."""
 
@@ -59,7 +63,7 @@ class WorkerProcess:
             ticks = ticks + 1 if busy == self._channel.busy_env else 0
             busy = self._channel.busy_env
             if timeout is not None and ticks * _TICK >= timeout:
-                raise RunError(
+                raise WorkerLost(
                     f"Env {busy} hung: it has not answered for {timeout:g} s. "
                     f"If it is only slow, increase the timeout env.manager.{setting}."
                 )
@@ -90,12 +94,12 @@ class WorkerProcess:
             self._channel.close()
             os.close(self._lifeline)
 
-    def _death(self) -> RunError:
+    def _death(self) -> WorkerLost:
         try:
             how = describe_exit(self._process.wait(5))
         except subprocess.TimeoutExpired:
             how = "closed its connection"
-        return RunError(
+        return WorkerLost(
             f"Env {self._channel.busy_env} stopped: its worker process {how}. "
             "Look above for what it printed, or set env.manager.type to base to debug it in this process."
         )

@@ -1,6 +1,8 @@
 """Run one env across episodes, tracking its return and action history. Used by the serial and subprocess managers."""
 
 import copy
+import zlib
+from array import array
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from rlpipe.envs.episode import Episode
 from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Array
 from rlpipe.envs.statistics import running_statistics
 from rlpipe.utils.errors import UsageError
 
@@ -48,6 +51,7 @@ class EnvRunner:
         self._score, self._length = 0.0, 0
         self._origin: int | Mapping[str, Any] = 0  # the last full reset's seed, or the RNG state before it
         self._actions: list[Any] = []
+        self._trace = array("d")  # for each reset and step since then, a checksum of the observation and the reward
         self._has_reset = False
         self._changes = 0  # the number of the last attribute change that it has made
         self.info: Mapping[str, Any] = {}
@@ -69,6 +73,7 @@ class EnvRunner:
         self.description = description
         self._adapter.adopt(description)
         self._shape, self._dtype = description.raw_space.shape, description.raw_space.dtype  # None if it has parts
+        self._row = np.zeros(1, description.record_type)
         self._plain_action = not records.is_composite(description.action_space)
         self._box_action = isinstance(description.action_space, gymnasium.spaces.Box)
         self._mask_owner = owner_of(self.env, masks.METHOD) if description.mask_from_method else None
@@ -95,9 +100,9 @@ class EnvRunner:
         self._score, self._length, self._has_reset = 0.0, 0, True
         if seed is not None or not self.between_lives:
             self._origin = self._random_state() if seed is None else seed
-            self._actions = []
+            self._actions, self._trace = [], array("d")
         obs, self.info = self._checked(self.env.reset(seed=seed))
-        return obs if self._is_plain(obs, self.info) else self._record(obs, False, False)
+        return self._observe(obs, 0.0, False, False)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, bool]:
         """Step once. If the last item is true, the caller copies the observation and then calls `reset`."""
@@ -111,8 +116,7 @@ class EnvRunner:
         terminated, truncated = bool(terminated), bool(truncated)
         self._score += reward
         self._length += 1
-        if not self._is_plain(obs, self.info):
-            obs = self._record(obs, terminated, truncated)
+        obs = self._observe(obs, reward, terminated, truncated)
         return obs, reward, terminated, truncated, terminated or truncated
 
     def keys_of_info(self) -> list[str]:
@@ -124,6 +128,10 @@ class EnvRunner:
             return Episode(self._score, self._length, self._adapter.episode_info())
         return Episode(self._game.total, self._game.length, {})
 
+    def is_replayable(self) -> bool:
+        """False if the env or a wrapper has `replayable = False`, since its actions have effects outside it."""
+        return bool(getattr(owner_of(self.env, "replayable"), "replayable", True))
+
     def history(self) -> dict[str, Any] | None:
         """Return what `replay` needs to restore this episode, or None if it is longer than `MAX_HISTORY` steps."""
         if len(self._actions) > MAX_HISTORY:
@@ -131,12 +139,18 @@ class EnvRunner:
         actions = np.zeros(len(self._actions), self.description.action_type)
         for index, action in enumerate(self._actions):
             actions[index] = action
-        return {"origin": self._origin, "actions": np.frombuffer(actions, np.uint8), "outcome": self._outcome()}
+        return {
+            "origin": self._origin,
+            "actions": np.frombuffer(actions, np.uint8),
+            "trace": np.array(self._trace),
+            "outcome": self._outcome(),
+        }
 
     def replay(self, history: dict[str, Any], index: int, changes: Sequence[Request]) -> Any:
         """Replay a history's actions and return the last observation, or None if the env diverged from it.
 
-        Each change is made where it was: its `step` counts back from the end of the history.
+        No action is sent after an observation or a reward has differed. Each change is made where it was: its `step`
+        counts back from the end of the history.
         """
         actions = np.frombuffer(bytearray(history["actions"]), self.description.action_type)
         pending = deque(changes)
@@ -154,6 +168,8 @@ class EnvRunner:
         else:
             return None
         for step, action in enumerate(actions, -len(actions)):
+            if not self._follows(history["trace"]):
+                return None
             change_up_to(step)
             obs, *_, over = self.step(action)
             if over and not self.between_lives:
@@ -164,17 +180,28 @@ class EnvRunner:
         change_up_to(0)
         return obs if self._outcome() == history["outcome"] else None
 
+    def _follows(self, trace: Array | None) -> bool:
+        """Whether the last observation and reward are those of `trace`. A history without one is checked at its end."""
+        end = len(self._trace)
+        return trace is None or self._trace[-2:].tolist() == trace[end - 2 : end].tolist()
+
+    def _observe(self, obs: Any, reward: float, terminated: bool, truncated: bool) -> Any:
+        """Return `obs` in a form that a row can be assigned, and add it to the trace."""
+        row, info = obs, self.info
+        is_plain = type(obs) is np.ndarray and obs.shape == self._shape and obs.dtype == self._dtype
+        if not is_plain or (info and masks.KEY in info):  # the common case skips the cost of `description.record`
+            row = self._row
+            row[0] = obs = self._record(obs, terminated, truncated)
+        if len(self._actions) <= MAX_HISTORY:
+            self._trace.append(zlib.crc32(row.tobytes()))
+            self._trace.append(reward)
+        return obs
+
     def _record(self, obs: Any, terminated: bool, truncated: bool) -> Any:
         info = self.info
         if self._mask_owner is not None and not terminated:
             info = {masks.KEY: getattr(self._mask_owner, masks.METHOD)()}
         return self.description.record(obs, info, terminated or truncated)
-
-    def _is_plain(self, obs: Any, info: Mapping[str, Any]) -> bool:
-        """Whether `obs` can be stored as it is. This common case skips the cost of `description.record`."""
-        if type(obs) is not np.ndarray or obs.shape != self._shape or obs.dtype != self._dtype:
-            return False
-        return not info or masks.KEY not in info
 
     def _random_state(self) -> Mapping[str, Any]:
         rng: Any = self.env.unwrapped.np_random  # dm_control's is a legacy RandomState

@@ -12,9 +12,10 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
+from rlpipe.envs.attributes import Request
 from rlpipe.envs.managers.base import SEED_BITS, EnvManager
 from rlpipe.envs.managers.group import check_factories
-from rlpipe.envs.managers.process import WorkerProcess, end_all
+from rlpipe.envs.managers.process import WorkerLost, WorkerProcess, end_all
 from rlpipe.envs.managers.runner import EnvFactory
 from rlpipe.envs.managers.step import EnvsRestarted, Step, join_steps
 from rlpipe.envs.options import EnvOptions
@@ -58,20 +59,29 @@ class SubprocessEnvManager(EnvManager):
         self._seeds: Sequence[int] = ()
         self._obs: dict[Share, Any] = {}  # each worker's current observations
         self._stepped: dict[Share, Step] = {}  # finished steps, held until restarted envs have stepped too
+        self._restarted: set[Share] = set()  # workers whose new episodes the next `step` has to announce
         self._restarts = 0
         weakref.finalize(self, _end, self._workers, _GRACE)
 
     def ask_runners(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
         given = arguments or [()] * self.num_envs
+        answers: dict[Share, Any] = {}
         with self._closing_on_failure():
             self._start(self._shares, self.description)
-            answers, failures = self._exchange(self._shares, "ask", lambda share: (method, _part(given, share)))
-            if failures:
-                raise next(iter(failures.values()))
+            while due := [share for share in self._shares if share not in answers]:
+                answered, failures = self._exchange(due, "ask", lambda share: (method, _part(given, share)))
+                answers.update(answered)
+                self._restart(failures)
         return [answer for share in self._shares for answer in answers[share]]
 
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        for share in self._restarted:  # the caller still holds observations of the episodes that were lost
+            state["envs"][share.start : share.stop] = [None] * len(share)
+        return state
+
     def close(self) -> None:
-        self._obs, self._stepped = {}, {}
+        self._seeds, self._obs, self._stepped, self._restarted = (), {}, {}, set()
         _end(self._workers, _GRACE)
 
     def _describe(self) -> EnvDescription:
@@ -86,24 +96,31 @@ class SubprocessEnvManager(EnvManager):
         self._seeds, self._stepped = list(seeds), {}
         with self._closing_on_failure():
             self._restart(self._reset_shares(self._shares, self._seeds))
+        self._restarted.clear()
         return np.concatenate([self._obs[share] for share in self._shares])
 
     def _step(self, actions: Array) -> Step:
         if not self._workers:
             raise UsageError("The envs have not started; call reset before step")
-        due = [share for share in self._shares if share not in self._stepped]
+        due = [share for share in self._shares if share not in self._stepped and share not in self._restarted]
         with self._closing_on_failure():
             steps, failures = self._exchange(due, "step", lambda share: (_part(actions, share),))
             self._stepped.update(steps)
             self._restart(failures)
-        if failures:
+        if self._restarted:
             obs = self._encode(np.concatenate([self._obs[share] for share in self._shares]))
-            restarted = [index for share in failures for index in share]
+            restarted = sorted(index for share in self._restarted for index in share)
+            self._restarted.clear()
             self._tally.clear(restarted)
             raise EnvsRestarted(restarted, obs)
         parts = [self._stepped.pop(share) for share in self._shares]
         self._obs = {share: step.obs for share, step in zip(self._shares, parts, strict=True)}
         return join_steps(parts)
+
+    def _replay(self, histories: list[Any] | None, obs: Any, changes: list[Request]) -> str | None:
+        problem = super()._replay(histories, obs, changes)
+        self._restarted.clear()  # a worker that was restarted meanwhile has replayed its episodes too
+        return problem
 
     def _exchange(
         self, shares: list[Share], method: str, arguments: Callable[[Share], tuple[Any, ...]]
@@ -117,6 +134,8 @@ class SubprocessEnvManager(EnvManager):
             try:
                 results[share] = self._workers[share].reply(getattr(self.settings, setting), setting)
             except RunError as error:
+                if method == "ask" and not isinstance(error, WorkerLost):  # a new env would raise it again
+                    raise
                 failures[share] = error
                 if self._restarts + len(failures) > self.settings.max_restarts:
                     if self.settings.max_restarts:
@@ -139,9 +158,18 @@ class SubprocessEnvManager(EnvManager):
                 self._restarts += 1
                 log.warning("Restarting the worker of envs %d to %d. %s", share[0], share[-1], error)
                 self._workers.pop(share).end(_GRACE_AFTER_FAILURE)
-            sequences = [seed_sequence(seed, "restart", self._restarts) for seed in self._seeds]
-            seeds = [integer_seeds(sequence, 1, SEED_BITS)[0] for sequence in sequences]
-            failures = self._reset_shares(list(failures), seeds)
+                self._stepped.pop(share, None)
+            if self._seeds:
+                self._restarted.update(failures)
+                sequences = [seed_sequence(seed, "restart", self._restarts) for seed in self._seeds]
+                seeds = [integer_seeds(sequence, 1, SEED_BITS)[0] for sequence in sequences]
+                failures = self._reset_shares(list(failures), seeds)
+            else:  # no episode has begun
+                self._start(list(failures), self.description)
+                failures = self._exchange(list(failures), "ask", self._missed_changes)[1]
+
+    def _missed_changes(self, share: Share) -> tuple[Any, ...]:
+        return "catch_up", [(index, self.changes.requests) for index in share]
 
     def _start(self, shares: list[Share], description: EnvDescription | None) -> None:
         if not (absent := [share for share in shares if share not in self._workers]):

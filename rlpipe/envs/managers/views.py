@@ -1,16 +1,13 @@
 """Access to the attributes of envs that another thread, or another process, steps."""
 
-import logging
 import threading
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from typing import Any, NoReturn, cast
 
 from rlpipe.envs.attributes import Request
 from rlpipe.envs.managers.access import EnvAccess
 from rlpipe.envs.managers.base import EnvManager
-
-log = logging.getLogger(__name__)
+from rlpipe.utils.errors import UsageError
 
 
 class QueuedEnvs(EnvAccess):
@@ -51,10 +48,10 @@ class IdleEnvs(EnvAccess):
         self.num_envs, self.changes, self._envs = envs.num_envs, envs.changes, envs
 
     def submit(self, request: Request) -> list[Any]:
-        answers = self._envs.submit(replace(request, after_reset=True))  # as the real envs have been reset
-        if request.kind != "set":
-            _warn_of_idle_envs()
-        return answers
+        if request.kind == "get":
+            _refuse_reading(f"get_attr({request.name!r})")
+        self._envs.submit(replace(request, after_reset=True))  # as the real envs have been reset
+        return cast(list[Any], _NoResults(request.name))
 
     def state_dict(self) -> dict[str, Any] | None:
         """The changes so far, or None if there are none."""
@@ -65,9 +62,20 @@ class IdleEnvs(EnvAccess):
             self._envs.replay({"envs": None, "manager": state}, None)
 
 
-@cache
-def _warn_of_idle_envs() -> None:
-    log.warning(
-        "On a learner, get_attr and call return the values of idle copies of the collectors' envs. "
-        "To read what the real ones do, put it in their info, and name it in env.info_keys"
+class _NoResults:
+    """What `call` returns on a learner. The collectors make the call later, so any use of its results is an error."""
+
+    def __init__(self, method: str) -> None:
+        self._method = method
+
+    def _refuse(self, *_: object) -> NoReturn:
+        _refuse_reading(f"the result of call({self._method!r})")
+
+    __getitem__ = __iter__ = __len__ = __eq__ = __str__ = _refuse
+
+
+def _refuse_reading(what: str) -> NoReturn:
+    raise UsageError(
+        f"A learner cannot read {what}, since its collectors step the envs. Put the value in the env's info and name "
+        "it in env.info_keys, or read it in a middleware with the collector's role"
     )

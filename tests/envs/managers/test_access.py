@@ -136,17 +136,16 @@ def test_a_restarted_worker_gets_every_change_once(stack):
     assert [x.info["cost"] for _ in range(5) for x in envs.step(ONES[:2]).episodes.values()] == [15, 15]
 
 
-def test_a_value_of_a_local_class_reaches_a_worker_and_a_lock_is_refused(stack, caplog):
+def test_a_value_that_a_resume_would_lose_is_refused():
     @dataclass
     class Tariff:
         rate: int
 
-    envs = stack.enter_context(closing(SubprocessEnvManager([Shop])))
-    envs.set_attr("price", Tariff(3))
-    assert envs.get_attr("price") == [Tariff(3)]
-    assert envs.state_dict()["manager"]["requests"] == [] and "a resume will not restore it" in caplog.text
-    with pytest.raises(UsageError, match="cannot be sent"):
-        envs.set_attr("price", threading.Lock())
+    envs = SerialEnvManager([Shop])
+    for value in (Tariff(3), threading.Lock()):
+        with pytest.raises(UsageError, match="price cannot be saved or sent"):
+            envs.set_attr("price", value)
+    assert envs.get_attr("price") == [1]
 
 
 def test_values_that_were_overwritten_before_the_present_episodes_are_forgotten():

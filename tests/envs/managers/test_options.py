@@ -52,11 +52,10 @@ def test_equal_options_leave_the_envs_alone():
     assert envs.step(np.ones(1, int)).info["cost"].tolist() == [2]
 
 
-def test_options_that_the_config_replaces_are_warned_of(caplog):
-    configure_manager(SerialEnvManager([Shop]), {"mask_method": False})
-    assert not caplog.messages
-    configure_manager(SerialEnvManager([Shop], options=EnvOptions(info_keys={"cost": "sum"})), {})
-    assert "give way to the config" in caplog.text
+def test_options_that_the_config_would_replace_are_refused():
+    assert not configure_manager(SerialEnvManager([Shop]), {"mask_method": False}).options.mask_method
+    with pytest.raises(UsageError, match="set these keys in the config"):
+        configure_manager(SerialEnvManager([Shop], options=EnvOptions(info_keys={"cost": "sum"})), {})
 
 
 def test_make_manager_follows_the_section_for_collecting_or_for_evaluation():

@@ -22,6 +22,7 @@ from rlpipe.functional import episode_continues
 from tests.envs.faulty import Faulty
 from tests.envs.helpers import assert_same_trajectory, trajectory
 from tests.kit import build, run
+from tests.shop import Shop
 from tests.toys import Counter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at processes through /proc")
@@ -241,3 +242,31 @@ def test_a_collector_cuts_the_stream_at_each_restart_and_records_only_real_steps
     assert (rollout.next_obs == rollout.obs + 1).all() and not rollout.terminated.any()
     continues = episode_continues(rollout.terminated, rollout.truncated, rollout.stream)
     assert [np.flatnonzero(~linked).tolist() for linked in continues.T] == [[9, 13], [5, 11, 13]]
+
+
+class Mortal(Shop):
+    def pid(self):
+        return os.getpid()
+
+
+def test_a_worker_that_dies_while_idle_is_restarted_by_whoever_asks_next():
+    def kill():
+        os.kill(envs.call("pid", indices=1)[0], signal.SIGKILL)
+
+    with closing(SubprocessEnvManager([Mortal] * 2, {"workers": 2, "max_restarts": 2})) as envs:
+        envs.call("promote")
+        kill()  # before any episode
+        assert envs.get_attr("level") == [1, 1]
+        envs.reset([0, 1])
+        envs.step(ZEROS[:2])
+        kill()
+        assert [history is None for history in envs.state_dict()["envs"]] == [False, True]
+        assert envs.call("promote") == [2, 2]
+        with pytest.raises(EnvsRestarted) as caught:
+            envs.step(ZEROS[:2])
+        assert caught.value.indices == [1]
+        envs.step(ZEROS[:2])
+        assert envs.get_attr("time") == [2, 1]
+        kill()
+        with pytest.raises(RunError, match="are used up"):
+            envs.get_attr("time")

@@ -7,7 +7,6 @@ import pytest
 
 from rlpipe import UsageError
 from rlpipe.envs import SerialEnvManager
-from rlpipe.envs.managers import views
 from rlpipe.envs.managers.views import IdleEnvs, QueuedEnvs
 from tests.shop import Shop
 
@@ -49,17 +48,20 @@ def test_nothing_is_queued_between_rollouts_or_for_the_collecting_thread():
     assert envs.get_attr("price") == [3]
 
 
-def test_idle_envs_check_and_log_changes_and_warn_of_their_answers(caplog):
-    views._warn_of_idle_envs.cache_clear()
+def test_idle_envs_check_and_log_changes_but_give_no_answers():
     idle = IdleEnvs(SerialEnvManager([Shop]))
     assert idle.state_dict() is None
     idle.set_attr("luck", 2.0)  # which only reset() defines
     with pytest.raises(UsageError, match="an attribute 'lukc'"):
         idle.set_attr("lukc", 2.0)
-    assert not caplog.messages
-    assert idle.call("promote") == [1] and "idle copies" in caplog.text
+    with pytest.raises(UsageError, match=r"cannot read get_attr.*env\.info_keys"):
+        idle.get_attr("level")
+    levels = idle.call("promote")
+    for read in (sum, len, lambda results: results[0], lambda results: results == [1]):
+        with pytest.raises(UsageError, match="cannot read the result of call"):
+            read(levels)
 
-    resumed = IdleEnvs(SerialEnvManager([Shop]))
+    resumed = IdleEnvs(copies := SerialEnvManager([Shop]))
     resumed.load_state_dict(idle.state_dict())
     assert [each.name for each in resumed.changes.since(0)] == ["luck", "promote"]
-    assert resumed.get_attr("level") == [1]
+    assert copies.get_attr("level") == [1]
