@@ -87,7 +87,7 @@ class EnvSettings(Settings):
     stop_value: Annotated[Number | None, Rule.TRAINING_ONLY] = None
     """The run ends when an evaluation's mean return reaches this."""
     allow_running_statistics: bool = False
-    """Only warn of a `NormalizeObservation` wrapper, whose statistics no checkpoint holds. Left out, it is refused."""
+    """Only warn of `NormalizeObservation` and `NormalizeReward` wrappers, whose statistics no checkpoint holds."""
     manager: Annotated[ManagerSettings, Rule.LOCAL] = Field(default_factory=ManagerSettings)
 
     @field_validator("kwargs", "wrappers", mode="before")

@@ -32,10 +32,11 @@ def running_statistics(env: Any) -> tuple[str, ...]:
     return tuple(sorted(set(_find(env))))
 
 
-def refuse_running_statistics(env: EnvDescription) -> None:
-    """Raise for a `NormalizeObservation` wrapper. `NormalizeReward` only gets a warning, since acting is unchanged."""
-    if "NormalizeObservation" in env.running_statistics:
-        raise UsageError(_PROBLEMS["NormalizeObservation"].format(env.name))
+def refuse_running_statistics(env: EnvDescription, training: bool) -> None:
+    """Raise for such a wrapper. `NormalizeReward` may wrap training envs, whose returns do not choose `best`."""
+    for wrapper in env.running_statistics:
+        if wrapper == "NormalizeObservation" or not training:
+            raise UsageError(_PROBLEMS[wrapper].format(env.name))
 
 
 def statistics_problems(env: EnvDescription) -> list[str]:

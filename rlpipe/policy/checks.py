@@ -29,7 +29,7 @@ def check_envs(cfg: EnvSettings, policy: Policy[Any], envs: EnvManager, *, train
     """
     env = envs.description
     if not cfg.allow_running_statistics:
-        refuse_running_statistics(env)
+        refuse_running_statistics(env, training)
     check_env(policy, env)
     check_info_keys(envs)
     if training:

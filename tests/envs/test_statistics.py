@@ -58,8 +58,12 @@ def test_frozen_statistics_are_accepted(caplog):
     assert "Normalize" not in caplog.text
 
 
-def test_normalize_reward_gets_a_warning(caplog):
-    rlpipe.train(settings("ppo", {"env.wrappers": ["NormalizeReward"]}), steps=8)
+def test_normalize_reward_is_refused_in_evaluations_and_warned_of_in_training(caplog):
+    with pytest.raises(UsageError, match=r"set policy\.reward_norm"):
+        rlpipe.train(settings("ppo", {"env.wrappers": ["NormalizeReward"]}), steps=8)
+    caplog.clear()
+    cfg, policy = build("ppo", {"env.wrappers": ["NormalizeReward"]})
+    run(StepCollector(cfg, policy.collect_mode, rlpipe.envs.make_manager(cfg.env)))
     assert caplog.text.count("set policy.reward_norm") == 1
 
 
