@@ -6,6 +6,7 @@ from typing import Any, cast
 import gymnasium
 
 from rlpipe.envs.guards import no_exit
+from rlpipe.envs.images import space_before_scaling
 from rlpipe.envs.legacy import LegacyEnv, is_legacy
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
@@ -50,6 +51,7 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
         else:
             seen = with_keys(env.observation_space, obs_keys)
             self.description = EnvDescription(spec.id if spec else None, seen, env.action_space)
+            self.description.unscaled_space = space_before_scaling(env, obs_keys)
         _ = self.description.observations, self.description.masked  # refuse an unsupported space now
 
     @property

@@ -1,11 +1,15 @@
 import gymnasium
 import numpy as np
+import onnxruntime
 import pytest
+import torch
 from gymnasium import spaces
 
 import rlpipe
 from rlpipe import UsageError
+from rlpipe.data.batch import leaves
 from rlpipe.envs.factory import make_env
+from rlpipe.tools.export import _Graph
 from tests.kit import settings
 from tests.toys import Counter
 
@@ -46,7 +50,7 @@ gymnasium.register("Camera-v0", Camera)
 def train(kind, wrappers=()):
     overrides = {"env.env_id": "Camera-v0", "env.kwargs.kind": kind, "env.wrappers": list(wrappers)}
     overrides |= {"policy.model.encoder_hidden_size_list": [2, 2, 2, 8], "policy.eval.evaluator.eval_freq": 0}
-    rlpipe.train(settings("dqn", overrides), steps=8)
+    return rlpipe.train(settings("dqn", overrides), steps=8)
 
 
 @pytest.mark.parametrize("kind", ["floats", "depth", "grey", "nested"])
@@ -68,3 +72,26 @@ def test_other_images_are_left_alone(kind, caplog):
     assert "unscaled" not in caplog.text
     with pytest.raises(UsageError, match="has no image to scale"):
         train(kind, [SCALE])
+
+
+@pytest.mark.parametrize("kind", ["floats", "nested"])
+def test_a_loaded_policy_scales_images_as_training_did(kind):
+    policy, seen = rlpipe.load_policy(train(kind, [SCALE])), []
+    policy.policy.model.register_forward_pre_hook(lambda _, inputs: seen.extend(leaves(inputs[0])))
+    scaled = make_env({"env_id": "Camera-v0", "kwargs": {"kind": kind}, "wrappers": [SCALE]}).reset()[0]
+    with pytest.raises(UsageError, match="applies ScaleImages by itself"):
+        policy.act(scaled)
+    policy.inspect(fifth(SPACES[kind]))
+    images = [part for _, part in seen if part.ndim == 4]
+    assert images and all(np.allclose(image, 0.2) for image in images)
+
+
+def test_an_exported_policy_scales_images():
+    policy = rlpipe.load_policy(train("depth", [SCALE]))
+    session = onnxruntime.InferenceSession(policy.export("policy.onnx"))
+    assert session.get_inputs()[0].type == "tensor(uint16)"
+    images = np.random.default_rng(0).integers(65536, size=(20, 1, 8, 8), dtype=np.uint16)
+    assert session.run(None, {"obs": images})[0].tolist() == policy.act_batch(list(images))
+    graph = _Graph(policy.policy, policy.env)
+    graph.model.register_forward_pre_hook(lambda _, inputs: np.testing.assert_allclose(inputs[0], images / 65535, 1e-6))
+    graph([torch.from_numpy(images)])

@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rlpipe.data.batch import holds_tensors, to_arrays
 from rlpipe.envs.attributes import Request, mask_owner
+from rlpipe.envs.images import space_before_scaling
 from rlpipe.envs.managers.autoreset import Autoreset, Outcome, where
 from rlpipe.envs.managers.formats import DeviceFormat, HostFormat, Info
 from rlpipe.envs.options import EnvOptions
@@ -71,6 +72,8 @@ class Driver(Autoreset):
         observations = with_keys(env.single_observation_space, options.obs_keys)
         env_id = getattr(env.unwrapped.spec, "id", None)
         found = EnvDescription(env_id, observations, env.single_action_space, channel_axis=options.channel_axis)
+        if isinstance(env, SyncVectorEnv):
+            found.unscaled_space = space_before_scaling(env.envs[0], options.obs_keys)
         if found.may_have_mask_in_info:
             in_info = masks.KEY in self._seeded_reset(0)[1]
             found.mask_from_method = not in_info and options.mask_method and self._has_mask_method()

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.data.batch import Batch
-from rlpipe.envs.spaces import masks, records
+from rlpipe.envs.spaces import masks, records, scaling
 from rlpipe.envs.spaces.actions import ActionCodec
 from rlpipe.envs.spaces.checks import ValueCheck, check_form
 from rlpipe.envs.spaces.observations import ChannelAxis, ObservationCodec, in_order, observation_codec, with_keys
@@ -36,11 +36,14 @@ class EnvDescription:
     """Whether the mask of `mask_in_info` comes from the env's `action_masks()` instead."""
     is_inferred: bool = field(default=False, init=False, compare=False)
     """Whether the spaces were inferred from a dataset's values, so that the env's own may be larger."""
+    unscaled_space: Space | None = field(default=None, init=False, compare=False)
+    """The observation space before `ScaleImages`, which a trained policy applies by itself."""
 
     streams = 1
     """The rows that a policy acts on for each env: one for each agent."""
     multi_agent = False
     """Whether the env takes and gives values by agent."""
+    _has_served_unscaled = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = tuple(getattr(self, each.name) for each in fields(self) if each.init)
@@ -59,7 +62,11 @@ class EnvDescription:
 
     def variant(self, obs_keys: Sequence[str] | None, channel_axis: ChannelAxis, state: bool) -> "EnvDescription":
         """Return a copy with these fields of `EnvOptions` applied."""
-        return replace(self, observation_space=with_keys(self.observation_space, obs_keys), channel_axis=channel_axis)
+        found = replace(self, observation_space=with_keys(self.observation_space, obs_keys), channel_axis=channel_axis)
+        if self.unscaled_space is not None:
+            seen = with_keys(self.unscaled_space, obs_keys)
+            found.unscaled_space = seen if scaling.unscaled_images(seen) else None
+        return found
 
     @cached_property
     def observations(self) -> ObservationCodec:
@@ -113,12 +120,27 @@ class EnvDescription:
         """Convert a step's `reward`, `terminated`, `truncated` and `valid` from a row per env to a row per stream."""
         return by_env
 
+    @property
+    def served_space(self) -> Space:
+        """The space of the observations that a trained policy takes."""
+        return self.observation_space if self.unscaled_space is None else self.unscaled_space
+
+    def served_tensors(self, rows: Any) -> Any:
+        """For export, scale the images among tensors of `served_space`, which are nested like `raw_space`."""
+        if self.unscaled_space is None:
+            return rows
+        if self.mask_in_info:
+            return {**rows, "0": scaling.scaled_tensors(self.unscaled_space, rows["0"])}
+        return scaling.scaled_tensors(self.unscaled_space, rows)
+
     def served_record(self, observation: Any, info: Mapping[Any, Any] | None, caller: str) -> Any:
         """Check one observation that a user passed to a trained policy's method `caller`, and `record` it."""
         if not records.fits(self.observation_space, observation):
             needed = "a list of observations" if caller == "act_batch" else "one observation"
             found = f"a {type(observation).__name__} of {records.outline(observation)}"
-            raise UsageError(f"{caller}() takes {needed} from {self.observation_space}, but got {found}")
+            raise UsageError(f"{caller}() takes {needed} from {self.served_space}, but got {found}")
+        if self.unscaled_space is not None:
+            observation = self._scale_served(observation, caller)
         if not self.mask_in_info:
             return self.record(observation, {})
         if self.mask_from_method and masks.KEY not in (info or {}):
@@ -129,6 +151,22 @@ class EnvDescription:
         if info is None:
             raise UsageError(f"{self.name} says in its info which actions are legal; call act(observation, info)")
         return self.record(observation, info)
+
+    def _scale_served(self, observation: Any, caller: str) -> Any:
+        space = self.served_space
+        if not self._has_served_unscaled:  # after one that is clearly unscaled, a dark image is only dark
+            values = scaling.image_values(space, observation)
+            self._has_served_unscaled = bool(values.min() < 0 or values.max() > 1)
+            if not self._has_served_unscaled and (values % 1).any():
+                raise UsageError(
+                    f"{caller}() got images from 0 to 1, but this policy applies ScaleImages by itself; "
+                    f"pass observations from {space}, as the env gives them without that wrapper"
+                )
+        return scaling.scaled(space, self._scaled_space, observation)
+
+    @cached_property
+    def _scaled_space(self) -> Space:
+        return scaling.scaled_space(self.served_space)
 
     def served_action(self, record: Any, observation: Any) -> Any:
         """The action that a trained policy returns for `observation`, from its decoded row."""
@@ -201,6 +239,7 @@ class EnvDescription:
             "channel_axis": self.channel_axis,
             "mask_from_method": self.mask_from_method,
             "is_inferred": self.is_inferred,
+            "unscaled_space": None if self.unscaled_space is None else space_to_json(self.unscaled_space),
         }
 
     @classmethod
@@ -208,6 +247,8 @@ class EnvDescription:
         observations, actions = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
         found = cls(data["env_id"], observations, actions, data["mask_in_info"], data["channel_axis"])
         found.mask_from_method, found.is_inferred = data["mask_from_method"], data["is_inferred"]
+        if data["unscaled_space"] is not None:
+            found.unscaled_space = space_from_json(data["unscaled_space"])
         return found
 
     def adapt(self, other: "EnvDescription", ours: str) -> None:

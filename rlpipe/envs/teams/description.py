@@ -48,6 +48,8 @@ class TeamDescription(EnvDescription):
         self, title: str, groups: Sequence[AgentGroup], state_space: Space | None, reads_state: bool = False
     ) -> None:
         self.title, self.groups, self.state_space, self.reads_state = title, list(groups), state_space, reads_state
+        self.masked_agents: list[Agent] = []
+        """The agents that had an action mask in their info at the first reset."""
         self.agents = [agent for group in groups for agent in group.agents]
         self.sizes = [len(group.agents) for group in groups]
         self.streams, self.indices = len(self.agents), {agent: index for index, agent in enumerate(self.agents)}
@@ -67,7 +69,11 @@ class TeamDescription(EnvDescription):
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.title, self.groups, self.state_space, self.reads_state
-        return TeamDescription, arguments, {"running_statistics": self.running_statistics}
+        return (
+            TeamDescription,
+            arguments,
+            {"running_statistics": self.running_statistics, "masked_agents": self.masked_agents},
+        )
 
     @property
     def name(self) -> str:
@@ -83,7 +89,9 @@ class TeamDescription(EnvDescription):
 
     def variant(self, obs_keys: Sequence[str] | None, channel_axis: ChannelAxis, state: bool) -> EnvDescription:
         groups = [AgentGroup(agents, env.variant(obs_keys, channel_axis, False)) for agents, env in self.groups]
-        return TeamDescription(self.title, groups, self.state_space, state)
+        found = TeamDescription(self.title, groups, self.state_space, state)
+        found.masked_agents = self.masked_agents
+        return found
 
     @cached_property
     def observations(self) -> ObservationCodec:
@@ -190,6 +198,9 @@ class TeamDescription(EnvDescription):
             raise UsageError(f"{caller}() takes a dict of infos by agent, not a {type(info).__name__}")
         if not info and any(group.env.mask_in_info for group in self.groups):
             raise UsageError(f"{self.name} says in its infos which actions are legal; pass those too")
+        for agent in self.masked_agents:
+            if agent in observation and masks.KEY not in ((info or {}).get(agent) or ()):
+                raise UsageError(f"{agent} was trained with an {masks.KEY} in its info; pass it to {caller}() too")
         record = self.blank_record((), {}, observation)
         self.pack(observation, info or {}, record)
         return record
@@ -279,13 +290,21 @@ class TeamDescription(EnvDescription):
     def to_json(self) -> dict[str, Any]:
         groups = [{"agents": agents, "env": env.to_json()} for agents, env in self.groups]
         state = None if self.state_space is None else space_to_json(self.state_space)
-        return {"env_id": None, "title": self.title, "groups": groups, "state_space": state}
+        return {
+            "env_id": None,
+            "title": self.title,
+            "groups": groups,
+            "state_space": state,
+            "masked_agents": self.masked_agents,
+        }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> EnvDescription:
         groups = [AgentGroup(each["agents"], EnvDescription.from_json(each["env"])) for each in data["groups"]]
         state = data["state_space"]
-        return cls(data["title"], groups, None if state is None else space_from_json(state))
+        found = cls(data["title"], groups, None if state is None else space_from_json(state))
+        found.masked_agents = data["masked_agents"]
+        return found
 
     def check_same_spaces(self, other: EnvDescription, ours: str, theirs: str) -> None:
         found = [group.agents for group in other.groups] if isinstance(other, TeamDescription) else "a single one"
