@@ -16,13 +16,14 @@ from rlpipe import RunError, UsageError
 from rlpipe.cli import main
 from rlpipe.config import compile_config, load_config
 from rlpipe.data import Batch
-from rlpipe.data.batch import leaves
+from rlpipe.data.batch import leaves, to_arrays
 from rlpipe.envs import EnvDescription, SerialEnvManager
 from rlpipe.envs.teams.description import AgentGroup, TeamDescription
 from rlpipe.framework import current_task
 from rlpipe.framework.middleware import StepCollector, gae_estimator
 from rlpipe.model import Categorical, ObservationNormalizer
 from rlpipe.policy import MAPPOPolicy
+from rlpipe.utils import arrays
 from tests.kit import run, same_weights
 from tests.teams import Motley, Roles, Roster, Secret
 
@@ -128,7 +129,7 @@ def test_only_mappos_critic_learns_a_value_that_only_the_state_shows(algo, value
 
 def test_without_a_state_the_critic_sees_all_observations_and_ippo_reads_neither():
     steps = rollout(partial(Roster, [(0, 5), (3, 5)]))[0]
-    ((_, state),) = leaves(steps.obs.state)
+    state = steps.obs.state["0"]
     assert state[:, 0].tolist() == state[:, 1].tolist() == [[0, 0], [1, 0], [2, 0], [3, 3], [4, 4]]
     assert "state" not in rollout(Secret, algo="ippo")[0].obs
 
@@ -183,6 +184,68 @@ class HalfMasked(Roster):
 
 def test_only_some_agents_need_a_mask():
     assert rollout(HalfMasked)[0].action_mask[3].tolist() == [[1, 1], [0, 1]]
+
+
+def test_a_policy_does_not_act_for_an_agent_whose_mask_is_missing():
+    policy, obs = rlpipe.load_policy(rollout(HalfMasked)[1]), np.zeros(1, np.float32)
+    assert policy.act({"agent_0": obs}, {"agent_0": {}}).keys() == {"agent_0"}
+    with pytest.raises(UsageError, match="agent_1 was trained with an action_mask"):
+        policy.act({"agent_1": obs}, {"agent_1": {}})
+
+
+class Pensions(Roster):
+    """`agent_0` earns 1 in each of its two steps, and 10 in each of the four steps after it has left."""
+
+    def __init__(self):
+        super().__init__([(0, 2), (0, 6)], [1, 0])
+
+    def step(self, actions):
+        result = super().step(actions)
+        result[1].setdefault("agent_0", 10)
+        return result
+
+
+def pension_rollouts(steps, count, storage="host", state=None):
+    changes = {"env.env_id": Pensions, "policy.collect.n_sample": steps, "policy.storage": storage}
+    cfg = compile_config(settings("mappo", changes))
+    collector = StepCollector(cfg, MAPPOPolicy(cfg.policy).collect_mode, SerialEnvManager([Pensions]))
+    saved = []
+    if state:
+        collector.on_start = lambda task: collector.load_state_dict(arrays.decode(state))
+    contexts = run(
+        collector, lambda ctx: saved.append(bytearray().join(arrays.encode(collector.state_dict()))), steps=count
+    )
+    return [to_arrays(ctx.trajectories) for ctx in contexts], saved[-1]
+
+
+def last_steps(rollouts):
+    """The observation, the state and the reward of each valid row in which `agent_0` terminated."""
+    rows = [each[each.valid & each.terminated] for each in rollouts]
+    return [(x.obs.group0[i, 0], *x.obs.state["0"][i], x.reward[i]) for x in rows for i in range(len(x))]
+
+
+def test_a_reward_after_leaving_belongs_to_the_agents_last_step():
+    assert pension_rollouts(6, 1)[0][0].reward[:, 0].tolist() == [1, 41, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("storage", ["host", "device"])
+def test_a_last_step_waits_for_rewards_of_later_rollouts(storage):
+    rollouts = pension_rollouts(2, 9, storage)[0]
+    # The first is also delivered early, before the env has been seen to pay late.
+    assert last_steps(rollouts) == [(1, 1, 1, 1)] + [(1, 1, 1, 41)] * 3
+    assert rollouts[3].valid[:, 0].tolist() == [True, False] and rollouts[3].truncated[0, 0]
+
+
+def test_a_waiting_step_is_in_a_snapshot():
+    state = pension_rollouts(2, 5)[1]
+    assert last_steps(pension_rollouts(2, 1, state=state)[0]) == [(1, 1, 1, 41)]
+
+
+def test_a_rollout_holds_one_state_for_each_team():
+    steps = rollout(partial(Roster, [(0, 5)] * 40, [1] * 40))[0]
+    sent = b"".join(arrays.encode(steps.obs.select("state")))
+    assert len(sent) < 5 * 40 * 40  # a quarter of 40 floats for each of 40 agents in 5 steps
+    assert arrays.decode(sent).state["0"][:, 39].tolist() == [[step] * 40 for step in range(5)]
 
 
 def test_an_attribute_named_state_is_not_the_global_state():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.data.batch import tree_map
+from rlpipe.data.repeated import Repeated
 
 CPU = torch.device("cpu")
 
@@ -27,7 +28,9 @@ def network_input(obs: Any) -> Any:
     return tree_map(_as_float, obs)
 
 
-def _as_tensor(device: torch.device, array: Any) -> Tensor:
+def _as_tensor(device: torch.device, array: Any) -> Tensor | Repeated:
+    if type(array) is Repeated:
+        return array.converted(partial(_as_tensor, device))
     tensor = torch.from_numpy(np.asarray(array, order="C")) if type(array) is np.ndarray else torch.as_tensor(array)
     if (dtype := tensor.dtype) is torch.float64:
         tensor = tensor.float()
@@ -40,9 +43,11 @@ def _as_tensor(device: torch.device, array: Any) -> Tensor:
     return tensor.to(device)
 
 
-def _as_float(obs: Tensor) -> Tensor:
+def _as_float(obs: Tensor | Repeated) -> Tensor | Repeated:
     if obs.dtype is torch.float32:
         return obs
+    if isinstance(obs, Repeated):
+        return Repeated(_as_float(obs.values), obs.index)
     if obs.dtype == torch.uint8 and obs.ndim >= 4:
         return obs.float().div_(255)
     return obs.float()

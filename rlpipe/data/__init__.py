@@ -5,13 +5,16 @@ from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
 from rlpipe.data.columns import Rollout, count_transitions, like, with_rows
 from rlpipe.data.ding import DequeBuffer
 from rlpipe.data.memory import check_rollout_fits
+from rlpipe.data.teams import LateRewards, TeamRollout
 
 __all__ = [
     "Batch",
     "BufferMiddleware",
     "DequeBuffer",
+    "LateRewards",
     "ReplayBuffer",
     "Rollout",
+    "TeamRollout",
     "check_rollout_fits",
     "count_transitions",
     "holds_tensors",

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from rlpipe.data.repeated import Repeated
 from rlpipe.utils.arrays import register
 
 
@@ -29,7 +30,8 @@ class Batch:
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
-            return self._fields[index]
+            value = self._fields[index]
+            return self._expand(index) if type(value) is Repeated else value
         return self.map(lambda array: array[index])
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -42,9 +44,10 @@ class Batch:
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return self._fields[name]
+            value = self._fields[name]
         except KeyError:
             raise AttributeError(f"This Batch has no field {name!r}; it has {', '.join(self._fields)}") from None
+        return self._expand(name) if type(value) is Repeated else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
@@ -78,7 +81,7 @@ class Batch:
 
     def get(self, name: str, default: Any = None) -> Any:
         """The field `name`, or `default` if there is none."""
-        return self._fields.get(name, default)
+        return self[name] if name in self._fields else default
 
     def select(self, *names: str) -> "Batch":
         """A batch with only the named fields, skipping any that are missing. The arrays are shared."""
@@ -104,8 +107,13 @@ class Batch:
     @staticmethod
     def concatenate(batches: Sequence["Batch"], axis: int = 0) -> "Batch":
         """Join batches along an existing dimension: 0 for steps, 1 for envs."""
-        joined: Batch = tree_map(lambda *arrays: _library(arrays[0]).concatenate(arrays, axis), *batches)
+        joined: Batch = tree_map(lambda *each: _library(each[0]).concatenate(each, axis), *map(expanded, batches))
         return joined
+
+    def _expand(self, name: str) -> Any:
+        """Replace a `Repeated` field by its plain array, so that the reader may also write to it."""
+        self._fields[name] = self._fields[name].expanded()
+        return self._fields[name]
 
 
 _set_fields = vars(Batch)["_fields"].__set__  # past __setattr__, which would make a field of it
@@ -131,7 +139,18 @@ def holds_tensors(tree: Any) -> bool:
 
 def to_arrays(tree: Any) -> Any:
     """Convert an array, a tensor or a `Batch` to NumPy. Tensors on the CPU share their memory."""
-    return tree_map(lambda each: each.numpy(force=True) if holds_tensors(each) else each, tree)
+    return tree_map(_to_array, tree)
+
+
+def _to_array(leaf: Any) -> Any:
+    if type(leaf) is Repeated:
+        return leaf.converted(_to_array)
+    return leaf.numpy(force=True) if holds_tensors(leaf) else leaf
+
+
+def expanded(tree: Any) -> Any:
+    """An array or a `Batch` with a plain array in place of each `Repeated`."""
+    return tree_map(lambda leaf: leaf.expanded() if type(leaf) is Repeated else leaf, tree)
 
 
 def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
@@ -149,11 +168,15 @@ def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
 
 
 def leaves(tree: Any, path: str = "") -> list[tuple[str, Any]]:
-    """Each array of an array or a `Batch`, with its dotted path."""
+    """Each array of an array or a `Batch`, with its dotted path. For a `Repeated`, that is its distinct rows."""
     if not isinstance(tree, Batch):
         return [(path, tree)]
     found = []
     for name, value in tree._fields.items():
         name = f"{path}.{name}" if path else name
-        found += leaves(value, name) if isinstance(value, Batch) else [(name, value)]
+        found += leaves(value, name) if isinstance(value, Batch) else [(name, _stored(value))]
     return found
+
+
+def _stored(leaf: Any) -> Any:
+    return leaf.values if type(leaf) is Repeated else leaf

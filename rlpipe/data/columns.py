@@ -49,9 +49,9 @@ def zeros(count: int, example: Any) -> Any:
 
 def count_transitions(rollout: Batch, agents: int = 1) -> int:
     """The env steps of a `[steps, envs * agents]` rollout, less those that only reset an env."""
-    if "valid" in rollout:
-        return int(rollout.valid.reshape(-1, agents).any(1).sum())
-    return math.prod(np.shape(rollout.get("reward", ())))
+    if "valid" in rollout and agents == 1:  # a team has no such steps
+        return int(rollout.valid.sum())
+    return math.prod(np.shape(rollout.get("reward", ()))) // agents
 
 
 class Rollout:

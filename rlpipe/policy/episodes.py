@@ -11,8 +11,11 @@ from rlpipe.envs.managers.step import EnvsRestarted
 from rlpipe.policy.actor import Actor
 from rlpipe.utils.distributed import report_progress
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.pacing import Reminder
 
 log = logging.getLogger(__name__)
+
+_SILENT_SECONDS = 15.0
 
 
 def play_episodes(
@@ -29,6 +32,7 @@ def play_episodes(
     owed = np.bincount(np.arange(count) % envs.num_envs, minlength=envs.num_envs)
     episodes: list[Episode] = []
     playing = np.zeros(envs.num_envs, bool)
+    reminder = Reminder(_SILENT_SECONDS)
     while owed.any():
         if not playing.any():  # at the start, or when every env with episodes left was cut at `max_steps`
             obs = envs.reset(envs.seeds(seeds))
@@ -36,6 +40,16 @@ def play_episodes(
             lengths, playing = np.zeros(envs.num_envs, int), owed > 0
             memory = actor.first_memory(envs.num_streams)
         report_progress()
+        if reminder.due():
+            log.info(
+                "Evaluating for %.0f s: %d of %d episodes have ended. The longest under way has %d steps, and is cut "
+                "at %d (env.max_evaluator_steps)",
+                reminder.waited,
+                len(episodes),
+                count,
+                lengths[playing].max(),
+                max_steps,
+            )
         chosen = actor(Batch(envs.description.inputs(obs) | memory))
         try:
             step = envs.step(chosen["action"])
@@ -54,12 +68,14 @@ def play_episodes(
                 owed[index] -= 1
                 playing[index] = owed[index] > 0
         for index in np.flatnonzero((lengths >= max_steps) & playing).tolist():
+            if not (episode := envs.episode_so_far(index)).length:  # its worker was restarted, so it is played again
+                continue
             log.warning(
                 "An evaluation episode was cut after %d steps; give the env a time limit, "
                 "or raise env.max_evaluator_steps",
                 max_steps,
             )
-            episodes.append(envs.episode_so_far(index))
+            episodes.append(episode)
             owed[index] -= 1
             playing[index] = False
     return episodes

@@ -237,9 +237,7 @@ def _run_node(
             task.use(middleware)
         task.run()
         if (folder := task.output_dir()) and not Run(folder).checkpoint_dir.exists():
-            log.warning(
-                "The recipe saved no weights, so the run cannot be evaluated; add CkptSaver, and resume"
-            )
+            log.warning("The recipe saved no weights, so the run cannot be evaluated; add CkptSaver, and resume")
     return task.run_path or Path()
 
 

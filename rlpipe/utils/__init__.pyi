@@ -8,5 +8,6 @@ from .distributed import totals as totals
 from .files import write_atomically as write_atomically
 from .global_rng import set_pkg_seed as set_pkg_seed
 from .pacing import Every as Every
+from .pacing import Reminder as Reminder
 from .seeding import seed_sequence as seed_sequence
 from .torchrun import DistContext as DistContext

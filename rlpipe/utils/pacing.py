@@ -27,9 +27,11 @@ class Reminder:
 
     @property
     def waited(self) -> float:
+        """The seconds since it was made."""
         return time.monotonic() - self._began
 
     def due(self) -> bool:
+        """Whether to log a line now."""
         if self.waited < self._next:
             return False
         self._next = self.waited + min(60.0, max(5.0, self.waited))

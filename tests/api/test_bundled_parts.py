@@ -14,7 +14,6 @@ EXCHANGE = "rlpipe.framework.middleware.exchange"
 ALLOWED = {
     EXCHANGE: {
         "EVENTS",  # the router's channel for events, which wake a waiting node
-        "Reminder",  # paces the log lines of a wait
         "IdleEnvs",  # the learner's log of changes to the collectors' envs
         "task.logged",  # a collector's metrics travel with its report
         "as_data",  # with `flattened`, the settings that two nodes compare

@@ -41,3 +41,10 @@ def test_a_reset_step_counts_in_no_episode():
 def test_a_policy_in_place_of_its_actor_is_refused():
     with pytest.raises(UsageError, match=r"takes policy\.eval_mode"):
         play_episodes(build("ppo")[1], counters(1), 1)
+
+
+def test_a_long_evaluation_says_how_far_it_is(caplog, monkeypatch):
+    caplog.set_level("INFO")
+    monkeypatch.setattr("rlpipe.policy.episodes._SILENT_SECONDS", 0)
+    play_episodes(build("ppo")[1].eval_mode, counters(3), 2)
+    assert "0 of 2 episodes have ended" in caplog.text and "env.max_evaluator_steps" in caplog.text

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, expanded
 from rlpipe.data.buffer.storage import Storage
 from rlpipe.data.columns import Rows
 from rlpipe.data.memory import check_replay_fits
@@ -100,7 +100,7 @@ class ReplayBuffer:
 
     def push(self, batch: Batch) -> None:
         """Copy in a time-major batch, `[steps, envs, ...]`, with all of its fields. Rows not `valid` are left out."""
-        self.storage.push(batch)
+        self.storage.push(expanded(batch))
 
     def sample(
         self, size: int, *, nstep: int = 1, gamma: float = 1.0, rng: np.random.Generator | None = None

@@ -64,6 +64,8 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         infos = checked_reset(env, title, 0)[1]
         groups = _groups(env, agents, infos, obs_keys)
         self.team = TeamDescription(title, groups, _state_space(env))
+        with_masks = [agent for group in groups if group.env.mask_in_info for agent in group.agents]
+        self.team.masked_agents = [agent for agent in with_masks if masks.KEY in (infos.get(agent) or ())]
         self.observation_space, self.action_space = self.team.observation_space, self.team.action_space
         self._returns: dict[Agent, float] = {}
         self._gone: set[Agent] = set()
@@ -101,7 +103,8 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             returns[agent] += reward
         if len(returns) > len(acted):
             for agent in returns.keys() - acted:
-                returns[agent] += _number(rewards.get(agent, 0))
+                column[indices[agent]] = reward = _number(rewards.get(agent, 0))  # for `LateRewards` to move
+                returns[agent] += reward
         before = self._score
         self._score = sum(returns.values()) / len(returns)
         return record, self._score - before, False, not self._alive, _MeanInfo(infos)

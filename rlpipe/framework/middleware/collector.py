@@ -16,6 +16,7 @@ from rlpipe.config.schema import Config
 from rlpipe.data.batch import Batch, holds_tensors, to_arrays
 from rlpipe.data.columns import Rollout, count_transitions, with_rows
 from rlpipe.data.memory import check_rollout_fits
+from rlpipe.data.teams import LateRewards, TeamRollout
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.factory import configure_manager
 from rlpipe.envs.managers.base import EnvManager
@@ -30,8 +31,12 @@ from rlpipe.policy.base import policy_of
 from rlpipe.policy.checks import check_actions, check_envs
 from rlpipe.utils.distributed import report_progress, totals
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.pacing import Reminder
 
 log = logging.getLogger(__name__)
+
+_SILENT_SECONDS = 30.0
+_LONG_EPISODE = 5000  # steps of each env without an episode's end, before the first log line
 
 
 def _zero_if_absent(values: Any) -> Any:
@@ -64,6 +69,8 @@ class _Collector(Seeded, ABC):
         self._streams: Any = np.zeros(0, np.int64)
         self._on_device = False  # whether experience is kept on the policy's device
         self._keeps_tensors = False  # whether an env's own tensors may stay tensors
+        self._reminder = Reminder(_SILENT_SECONDS)
+        self._steps_without_end, self._long_episode = 0, _LONG_EPISODE
 
     def on_start(self, task: Task) -> None:
         check_envs(self.cfg.env, self.policy, self.envs, training=True)
@@ -73,10 +80,12 @@ class _Collector(Seeded, ABC):
             raise UsageError(f"ctx.collect_kwargs lacks {missing[0]!r}; add eps_greedy_handler before the collector")
         if self._obs is None:
             self._start_episodes(ctx)
+        self._reminder = Reminder(_SILENT_SECONDS)
         spare = self.envs.spare_cores  # after acting, torch's other threads spin on cores that the workers need
         threads = nullcontext() if spare is None else torch_threads(min(torch.get_num_threads(), 1 + spare))
         with threads, self._actor.frozen():
             ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
+        self._note_endless_episodes(bool(ctx.finished_episodes))
         collected = count_transitions(ctx.trajectories, self.envs.description.streams)
         steps, episodes = totals(collected, len(ctx.finished_episodes))
         ctx.env_step += int(steps)
@@ -107,6 +116,10 @@ class _Collector(Seeded, ABC):
     @abstractmethod
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]: ...
 
+    @abstractmethod
+    def _progress(self) -> str:
+        """What a long collection is waiting for."""
+
     def _start_episodes(self, ctx: OnlineRLContext) -> None:
         purpose = f"collect from {ctx.env_step}" if ctx.env_step else "collect"
         obs = self.envs.reset(self.envs.seeds(self.seeds(purpose)), tensors=self._keeps_tensors)
@@ -115,6 +128,17 @@ class _Collector(Seeded, ABC):
         count = self.envs.num_streams
         self._memory, self._streams = self._actor.first_memory(count), np.zeros(count, np.int64)
         self._cut(list(range(count)), ctx)
+
+    def _note_endless_episodes(self, any_ended: bool) -> None:
+        if any_ended:
+            self._steps_without_end = 0
+        elif self._steps_without_end >= self._long_episode:
+            self._long_episode *= 4
+            log.info(
+                "No training episode has ended in %d steps of each env, so no return is logged. "
+                "If they never end, set env.kwargs.max_episode_steps",
+                self._steps_without_end,
+            )
 
     @cached_property
     def _noise(self) -> torch.Generator:
@@ -127,6 +151,9 @@ class _Collector(Seeded, ABC):
     def _step(self, ctx: OnlineRLContext) -> tuple[dict[str, Any], dict[int, Episode]]:
         """Step every env once. Return the transitions, and the episodes that ended."""
         report_progress()
+        self._steps_without_end += 1
+        if self._reminder.due():
+            log.info("Collecting for %.0f s: %s", self._reminder.waited, self._progress())
         envs, chosen = self.envs, self._choose(ctx, self._obs)
         while True:
             try:
@@ -187,6 +214,10 @@ class StepCollector(_Collector):
     Actions are random until the run has taken `random_collect_size` env steps.
     """
 
+    def __init__(self, cfg: Config, policy: Actor, env: EnvManager, random_collect_size: int | None = None) -> None:
+        super().__init__(cfg, policy, env, random_collect_size)
+        self._late_rewards = LateRewards()
+
     @property
     def _steps(self) -> int:
         return math.ceil(self.cfg.policy.collect.n_sample / self.envs.num_envs)
@@ -196,16 +227,33 @@ class StepCollector(_Collector):
         self._on_device = storage == "device" and task.has_role(Role.LEARNER)  # messages carry arrays
         self._keeps_tensors = storage != "host"
         super().on_start(task)
-        check_rollout_fits(self._steps, self.envs.num_streams, self.envs.description.observations.zeros(1)[0])
+        obs = self.envs.description.observations.zeros(1)[0]
+        if self.envs.description.multi_agent and "state" in obs:
+            del obs["state"]  # which is not stored for each agent
+        check_rollout_fits(self._steps, self.envs.num_streams, obs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "late_rewards": self._late_rewards.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._late_rewards.load_state_dict(state["late_rewards"])
 
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
-        rollout = Rollout(steps := self._steps)
-        episodes: list[Episode] = []
+        steps, env = self._steps, self.envs.description
+        rollout = TeamRollout(steps, env.streams) if env.multi_agent else Rollout(steps)
+        ended: list[dict[int, Episode]] = []
         for _ in range(steps):
-            step, ended = self._step(ctx)
+            step, episodes = self._step(ctx)
             rollout.add(step)
-            episodes += ended.values()
-        return rollout.batch, episodes + self.envs.fetch_episodes()
+            ended.append(episodes)
+        batch = rollout.batch
+        if env.multi_agent:
+            self._late_rewards.credit(batch, ended, env.streams)
+        return batch, [episode for each in ended for episode in each.values()] + self.envs.fetch_episodes()
+
+    def _progress(self) -> str:
+        return f"a rollout takes {self._steps} steps of each env (policy.collect.n_sample)"
 
 
 class EpisodeCollector(_Collector):
@@ -238,6 +286,12 @@ class EpisodeCollector(_Collector):
             del self._recent[: len(self._recent) - self._ages.max()]
         delivered, self._whole = self._whole[:count], self._whole[count:]
         return Batch.concatenate([steps for steps, _ in delivered]), [episode for _, episode in delivered if episode]
+
+    def _progress(self) -> str:
+        return (
+            f"{len(self._whole)} of {self.cfg.policy.collect.n_episode} episodes have ended, and the longest under way "
+            f"has {self._ages.max()} steps. If they never end, set env.kwargs.max_episode_steps"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "recent": self._recent, "ages": self._ages, "whole": self._whole}

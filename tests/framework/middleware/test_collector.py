@@ -137,3 +137,16 @@ def test_leaving_the_task_closes_all_envs_after_an_error():
         task.use(StepCollector(cfg, policy.collect_mode, SerialEnvManager([Closing] * 3)))
         task.use(lambda ctx: 1 / 0).run()
     assert len(closed) == 5
+
+
+def test_episodes_that_do_not_end_are_logged(caplog, monkeypatch):
+    caplog.set_level("INFO")
+    monkeypatch.setattr("rlpipe.framework.middleware.collector._LONG_EPISODE", 16)
+    cfg, policy = build("ppo", {"policy.collect.n_episode": 1})
+    run(StepCollector(cfg, policy.collect_mode, counters(5)), steps=3)
+    assert "No training episode" not in caplog.text
+    run(StepCollector(cfg, policy.collect_mode, counters(99)), steps=3)
+    assert caplog.text.count("No training episode has ended in 16 steps") == 1
+    monkeypatch.setattr("rlpipe.framework.middleware.collector._SILENT_SECONDS", 0)
+    run(EpisodeCollector(cfg, policy.collect_mode, counters(5)))
+    assert "0 of 1 episodes have ended" in caplog.text
