@@ -28,6 +28,7 @@ nav:
       - Write a training loop: recipes.md
       - Checkpoint and resume: runs.md
       - Evaluate, film and export: tools.md
+      - Share and open runs: sharing.md
       - Sweep, tune and compare: experiments.md
       - Learn from a dataset: offline.md
       - Train several agents: multi-agent.md

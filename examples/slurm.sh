@@ -2,7 +2,7 @@
 # A job on several machines that goes on from its snapshot when it is requeued. The arguments are `rlpipe train`'s.
 #
 #   sbatch examples/slurm.sh pong_ppo                          DDP, with a rank in each process
-#   sbatch examples/slurm.sh pong_ppo --collectors 6 --encrypt a learner, an evaluator and 6 collectors
+#   sbatch examples/slurm.sh pong_ppo --collectors 6           a learner, an evaluator and 6 collectors
 #
 # PROCESSES is the number on each machine. Submit from a shared folder, with rlpipe's venv active.
 #SBATCH --nodes=2

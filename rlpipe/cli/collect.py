@@ -2,7 +2,13 @@
 
 import argparse
 
-from rlpipe.cli.options import add_checkpoint_argument, add_set_argument, assignments_from, whole_number
+from rlpipe.cli.options import (
+    add_checkpoint_argument,
+    add_set_argument,
+    add_trust_argument,
+    assignments_from,
+    whole_number,
+)
 from rlpipe.utils.terminal import print_path
 
 
@@ -17,11 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--env", metavar="ID", help="a Gymnasium id or module:Class with the run's spaces (default: the run's env)")
     add("--seed", type=whole_number(0), default=0, metavar="N", help="random seed of the episodes (default: 0)")
     add_set_argument(parser)
+    add_trust_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from rlpipe.tools.collect import collect
 
-    names = "dataset", "episodes", "epsilon", "sample", "checkpoint", "env", "seed"
+    names = "dataset", "episodes", "epsilon", "sample", "checkpoint", "env", "seed", "trust"
     options = {name: getattr(args, name) for name in names}
     print_path(collect(args.run, overrides=assignments_from(args), **options))

@@ -4,13 +4,14 @@ import argparse
 import json
 import sys
 
-from rlpipe.cli.options import add_config_arguments, config_from
+from rlpipe.cli.options import add_config_arguments, add_trust_argument, config_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print JSON rather than YAML")
     parser.add_argument("--pipeline", action="store_true", help="print the middleware that `train` would run, in order")
+    add_trust_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     if not (args.config or args.algo or args.env or args.dataset or args.set or args.pipeline):
         print(json.dumps(list(presets())) if args.json else "\n".join(presets()))
         return
-    cfg = compile_config(config_from(args))
+    cfg = compile_config(config_from(args), trust=args.trust)
     model = getattr(algorithm(cfg.policy.type), "Model", None)
     if isinstance(model, type) and issubclass(model, BundledModel):
         model.Settings.parse(cfg.policy.model).refuse_unknown_keys()

@@ -3,7 +3,13 @@
 import argparse
 import json
 
-from rlpipe.cli.options import add_checkpoint_argument, add_set_argument, assignments_from, whole_number
+from rlpipe.cli.options import (
+    add_checkpoint_argument,
+    add_set_argument,
+    add_trust_argument,
+    assignments_from,
+    whole_number,
+)
 from rlpipe.utils.terminal import printable
 
 
@@ -17,12 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--video", metavar="FILE", help="record the first episode to an .mp4 or .gif file")
     add("--json", action="store_true", help="print the result as one JSON object")
     add_set_argument(parser)
+    add_trust_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from rlpipe.tools.evaluate import evaluate
 
-    options = {name: getattr(args, name) for name in ("env", "episodes", "checkpoint", "seed", "video")}
+    options = {name: getattr(args, name) for name in ("env", "episodes", "checkpoint", "seed", "video", "trust")}
     result = evaluate(args.run, overrides=assignments_from(args), **options)
     names = ["mean_return", "std_return", "returns", "lengths"]
     if result.info:

@@ -40,7 +40,9 @@ def add_network_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="P[,P...]",
         help="a TCP port for each worker, or the first of a range; without --address, they listen on all interfaces",
     )
-    add("--encrypt", action="store_true", default=None, help="encrypt the traffic with TLS, keyed from the job secret")
+    add(
+        "--encrypt", action=argparse.BooleanOptionalAction, help="TLS over TCP, keyed from the job secret (default: on)"
+    )
     add("--address", metavar="HOST", help="the address to listen on")
     add("--attach-to", metavar="URL[,URL...]", help="addresses of a job's nodes to connect to, as tcp://HOST:PORT")
     add(

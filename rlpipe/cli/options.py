@@ -62,6 +62,11 @@ def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
 
 
+def add_trust_argument(parser: argparse.ArgumentParser) -> None:
+    text = "let a run, weights or a dataset that you did not make import and call any code that it names"
+    parser.add_argument("--trust", action="store_true", help=text)
+
+
 def add_metric_argument(parser: argparse.ArgumentParser) -> None:
     text = "the metric whose last value is a run's score (default: eval_return)"
     parser.add_argument("--metric", default="eval_return", metavar="NAME", help=text)

@@ -5,6 +5,7 @@ import argparse
 from rlpipe.cli.options import (
     add_dataset_argument,
     add_set_argument,
+    add_trust_argument,
     add_updates_argument,
     assignments_from,
     whole_number,
@@ -20,10 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_updates_argument(parser)
     add_dataset_argument(parser)
     add_set_argument(parser)
+    add_trust_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from rlpipe.tools.train import resume
 
-    overrides = assignments_from(args)
-    print_outcome(resume(args.run, steps=args.steps, updates=args.updates, dataset=args.dataset, overrides=overrides))
+    options = {name: getattr(args, name) for name in ("steps", "updates", "dataset", "trust")}
+    print_outcome(resume(args.run, overrides=assignments_from(args), **options))

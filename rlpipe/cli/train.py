@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from rlpipe.cli.launch import add_network_arguments, launch_options
-from rlpipe.cli.options import add_config_arguments, add_updates_argument, config_from, whole_number
+from rlpipe.cli.options import add_config_arguments, add_trust_argument, add_updates_argument, config_from, whole_number
 from rlpipe.utils.command import launched_rank
 from rlpipe.utils.terminal import print_path
 
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--init-from", metavar="RUN", help="initialise the model from a run folder or a weights file, to fine-tune it"
     )
+    add_trust_argument(parser)
     add_network_arguments(parser)
 
 
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     if args.config is None and args.steps is None and args.updates is None:
         with log_to_stderr():
             add_ending(config)
-    names = "seed", "steps", "updates", "out", "resume", "collectors", "init_from"
+    names = "seed", "steps", "updates", "out", "resume", "collectors", "init_from", "trust"
     options = {name: getattr(args, name) for name in names}
     result = train(config, **options, **launch_options(args))
     if args.attach_to:

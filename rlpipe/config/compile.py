@@ -37,12 +37,13 @@ def compile_config(
     seed: int | None = None,
     auto: bool = True,
     save_cfg: bool = False,
+    trust: bool = False,
 ) -> Config:
     """Validate `cfg`, and return it as a new `Config` with every default filled in. Nothing is written.
 
     Given `env.env_id`, the model's shapes come from that env or are checked against it.
     `create_cfg` is DI-engine's second dictionary, which names the algorithm; `auto` and `save_cfg` are its
-    arguments too, and have no effect.
+    arguments too, and have no effect. With `trust`, the config's dataset, or a run that it resumes, may name any code.
     """
     config = plain_copy(cfg)
     if create_cfg:
@@ -50,12 +51,12 @@ def compile_config(
     if seed is not None:
         config["seed"] = seed
     if folder := os.environ.get(RESUME_VARIABLE):
-        keep_stored_settings(config, folder)
+        keep_stored_settings(config, folder, trust)
     try:
         follow_meanings(config)
         translate_load_path(config)
         _check(config)
-        return _resolve(config)
+        return _resolve(config, trust)
     except UsageError as error:
         raise UsageError(name_the_file(cfg, str(error))) from error.__cause__
 
@@ -78,10 +79,10 @@ def _check(config: dict[str, Any]) -> None:
         raise UsageError("\n".join(errors))
 
 
-def _resolve(config: dict[str, Any]) -> Config:
+def _resolve(config: dict[str, Any], trust: bool) -> Config:
     """Fill in what depends on the dataset and the env: the env's id, the algorithm's form and the model's shapes."""
     kind = _algorithm(config)
-    recorded = follow_dataset(config, kind)
+    recorded = follow_dataset(config, kind, trust)
     if kind.discrete_form:
         found = recorded or describe_env(config)
         if found and found.actions.kind in algorithm(kind.discrete_form).action_kinds:

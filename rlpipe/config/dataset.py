@@ -1,25 +1,29 @@
 """Infer the env, or the observation and action spaces, from a config's dataset."""
 
 import logging
+import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
+from rlpipe.config.trust import refuse_code
 from rlpipe.data.datasets.base import Dataset
 from rlpipe.data.datasets.naming import dataset_name, open_dataset
 from rlpipe.envs.factory import trial_env
-from rlpipe.envs.recorded.origin import describe_dataset, recorded_env
+from rlpipe.envs.recorded.origin import describe_dataset
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.settings import OffPolicySettings
 from rlpipe.utils.dotted import assign, has, lookup
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.seal import is_sealed
+from rlpipe.utils.secrets import refuse_redacted
+from rlpipe.utils.settings import Rule
 
 log = logging.getLogger(__name__)
 
 
-def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]]) -> EnvDescription | None:
+def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]], trust: bool) -> EnvDescription | None:
     """Fill in the env that `policy.dataset` was recorded in. If there is no env, return the dataset's own spaces."""
     name = lookup(config, "policy.dataset")
     if name is None or not issubclass(kind.Settings, OffPolicySettings):
@@ -31,15 +35,19 @@ def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]]) -> EnvDescri
         config["env"]["env_id"] = settings.env_id = settings.eval_env_id  # it is the only env that the run makes
     given = config.get("env") or {}
     if settings.env_id is not None:
-        with suppress(UsageError):  # only a learner needs the dataset, and its loader says what is wrong
+        try:
             dataset = open_dataset(config["policy"]["dataset"])
-            if _was_recorded_in(dataset, settings.env_id):
-                config["env"] = _merged(recorded_env(dataset), given)
+        except UsageError:  # only a learner needs the dataset, and its loader says what is wrong
+            return None
+        if _was_recorded_in(dataset, settings.env_id):
+            config["env"] = _merged(_recorded_env(dataset, given, trust), given)
         return None
     dataset = open_dataset(config["policy"]["dataset"])
-    if dataset.env and not has(config, "env.env_id") and _has_usable_env(dataset, given):
-        assign(config, "env", _merged(recorded_env(dataset), given))
-        return None
+    if dataset.env and not has(config, "env.env_id"):
+        recorded = _recorded_env(dataset, given, trust)
+        if _is_usable(recorded, given):
+            assign(config, "env", _merged(recorded, given))
+            return None
     found = describe_dataset(dataset, settings)
     if not kind.Settings.collects:
         log.info(
@@ -56,15 +64,33 @@ def _was_recorded_in(dataset: Dataset, env_id: str) -> bool:
     return bool(dataset.env) and str(lookup(dataset.env, "env_id")).split(":")[-1] == env_id.split(":")[-1]
 
 
-def _has_usable_env(dataset: Dataset, given: Mapping[str, Any]) -> bool:
+def _recorded_env(dataset: Dataset, given: Mapping[str, Any], trust: bool) -> dict[str, Any]:
+    """The `env` section that a dataset names, without what the user's section replaces."""
+    stored, source = dataset.env or {}, f"The dataset {dataset.name}"
+    section = {key: stored[key] for key in EnvSettings.keys_with(Rule.RECORDED) if key in stored and key not in given}
+    if not isinstance(kwargs := stored.get("kwargs") or {}, Mapping):
+        raise UsageError(f"{source} has env.kwargs {kwargs!r:.80}, which is not a mapping; record it again")
+    section["kwargs"] = {key: value for key, value in kwargs.items() if key not in (given.get("kwargs") or {})}
+    if isinstance(env_id := section.get("env_id"), str):
+        section["env_id"] = re.sub(r"^ale_py[\w.]*:", "", env_id)  # the id alone has our preprocessing
+    if not (trust or is_sealed(stored)):
+        try:
+            refuse_code({"env": section}, source)
+        except UsageError as error:
+            raise UsageError(f"{error}. Or name the env yourself, or none with --set env.env_id=null") from None
+    refuse_redacted(section, "env", f"set it in your config, to make the env of {dataset.name}")
+    return section
+
+
+def _is_usable(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
     """Whether the recorded env works, with the user's settings or without. Bad settings are reported later."""
     for changes in (given, {}):
         try:
-            with trial_env(_merged(recorded_env(dataset), changes)):
+            with trial_env(_merged(recorded, changes)):
                 return True
         except UsageError as error:
             cause = str(error)
-    log.warning("The dataset's env, %s, cannot be used: %s", (dataset.env or {}).get("env_id"), cause)
+    log.warning("The dataset's env, %s, cannot be used: %s", recorded.get("env_id"), cause)
     return False
 
 

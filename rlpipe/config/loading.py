@@ -13,6 +13,7 @@ from rlpipe.config import formats
 from rlpipe.config.ding import files as ding_files
 from rlpipe.config.keys import is_free_form
 from rlpipe.config.limits import MAX_BYTES, TOO_DEEP, check_limits
+from rlpipe.config.schema import TOP_LEVEL_KEYS
 from rlpipe.config.yaml_reader import parse_scalar, parse_yaml
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import stored_format
@@ -29,6 +30,17 @@ _PARSERS: dict[str, Callable[[bytes], Any]] = {
     ".toml": formats.parse_toml,
 }
 _EMPTY = "it is empty; a config needs at least env.env_id and policy.type"
+
+
+class _Section(EasyDict):  # type: ignore[misc]
+    """An `EasyDict` in which a key such as `items`, which an env's argument may be called, hides no method."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _Section(value) if type(value) is dict else value)
+        if hasattr(dict, str(name)):
+            del vars(self)[name]
+
+    __setitem__ = __setattr__
 
 
 def presets() -> dict[str, Path]:
@@ -54,7 +66,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         file = None if source in presets() else path
     for key, value in (overrides or {}).items():
         assign(config, key, value)
-    loaded = EasyDict(plain_copy(config))
+    loaded = _Section(plain_copy(config))
     if file is not None:
         vars(loaded)["_origin"] = file, (*overridden, *(overrides or ()))  # an attribute that is not also a key
     return loaded
@@ -107,7 +119,8 @@ def _copy_into(copy: dict[str, Any], section: Mapping[Any, Any], prefix: str) ->
                 value = {name: value}
             if inner:
                 check_limits({key: value})
-        if not isinstance(key, str) or hasattr(dict, key):  # as an EasyDict attribute it would hide the method
+        is_argument = is_free_form(prefix) and prefix.partition(".")[0] in TOP_LEVEL_KEYS
+        if not isinstance(key, str) or (hasattr(dict, key) and not is_argument):  # `cfg.items` is a method
             raise UsageError(f"A config key cannot be called '{prefix}{key}'; rename it")
         if isinstance(value, Mapping) and isinstance(copy.setdefault(key, {}), dict):
             _copy_into(copy[key], value, f"{prefix}{key}.")

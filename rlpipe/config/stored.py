@@ -11,6 +11,7 @@ from rlpipe.config.ding.meanings import follow_meanings
 from rlpipe.config.keys import RAN_WITH, unknown_keys
 from rlpipe.config.loading import read_file
 from rlpipe.config.schema import schema_for
+from rlpipe.config.trust import is_own, refuse_code
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm
 from rlpipe.run.folder import Run
@@ -43,7 +44,7 @@ def last_config(run: Run) -> dict[str, Any]:
     return read_config(run)
 
 
-def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str]) -> None:
+def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str], trust: bool = False) -> None:
     """Complete `config` from the run in `folder`, if there is one, so that a new default applies to new runs only.
 
     A key that `config` leaves out takes the run's value. The exception is a key whose default is null or empty, such as
@@ -53,8 +54,10 @@ def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str])
         folder = str(config.get("exp_name", "run"))
     run = Run(Path(folder).expanduser())
     stored = read_config(run)
-    if not stored or (kind := _same_algorithm(config, stored)) is None:
+    is_trusted = trust or (bool(stored) and is_own(run, stored))
+    if not stored or (kind := _same_algorithm(config, stored, is_trusted)) is None:
         return
+    stated = flattened(config)
     schema = schema_for(kind.Settings)
     _apply_ding_defaults(config, stored)
     _repeat_upgrade(config, read_file(run.config_path), stored)
@@ -65,13 +68,22 @@ def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str])
             assign(config, key, value)
             if value != default:
                 log.info("%s stays %s, as in the run; the default is %s", key, value, default)
+    if not is_trusted:
+        refuse_code(
+            config, run.path, given=[key for key, value in flattened(config).items() if stated.get(key) == value]
+        )
 
 
-def _same_algorithm(config: Mapping[str, Any], stored: Mapping[str, Any]) -> type[Policy[Any]] | None:
+def _same_algorithm(config: Mapping[str, Any], stored: Mapping[str, Any], is_trusted: bool) -> type[Policy[Any]] | None:
     """Return the run's algorithm if `config` names it too. A wrong name is for the caller's later checks to report."""
-    with suppress(UsageError):
+    try:
         given = algorithm(as_name(lookup(config, "policy.type")))
-        name = lookup(stored, "policy.type")
+    except UsageError:
+        return None
+    name = lookup(stored, "policy.type")
+    if not is_trusted:
+        refuse_code({"policy": {"type": name}}, "The run to resume")
+    with suppress(UsageError):
         if name == given.discrete_form or algorithm(name) is given:
             return algorithm(name)
     return None
@@ -94,7 +106,11 @@ def _apply_ding_defaults(config: dict[str, Any], stored: Mapping[str, Any]) -> N
 def _repeat_upgrade(config: dict[str, Any], written: Mapping[str, Any], upgraded: Mapping[str, Any]) -> None:
     """Where `config` repeats a stored value that the upgrade replaces or removes, do the same there."""
     for key in flattened(written):
-        if not has(written, key) or not has(config, key) or lookup(config, key) != lookup(written, key):
+        if (
+            not has(written, key)
+            or not has(config, key)
+            or as_data(lookup(config, key), f"{key}.") != lookup(written, key)
+        ):
             continue
         if not has(upgraded, key):
             take(config, key)

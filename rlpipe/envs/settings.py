@@ -10,7 +10,7 @@ from rlpipe.envs.infos import Reduction
 from rlpipe.envs.spaces.observations import ChannelAxis
 from rlpipe.envs.teams.parallel import PREFIX
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.plain import with_tuples
+from rlpipe.utils.plain import with_types
 from rlpipe.utils.settings import Count, Number, Positive, PositiveCount, Rule, Settings
 
 _RESET_TIMEOUT = 300.0
@@ -92,8 +92,8 @@ class EnvSettings(Settings):
 
     @field_validator("kwargs", "wrappers", mode="before")
     @classmethod
-    def _restore_tuples(cls, value: Any) -> Any:
-        return with_tuples(value)
+    def _restore_types(cls, value: Any) -> Any:
+        return with_types(value)
 
     @field_validator("info_keys", mode="before")
     @classmethod

@@ -49,6 +49,6 @@ def locate_code(policy: Policy[Any]) -> dict[str, Any] | None:
 def find_code(name: object, code: Mapping[str, Any] | None) -> None:
     """Prepare for `algorithm(name)`, and for building that policy, with what `locate_code` returned."""
     if code:
-        search_folders(code["folders"])
+        search_folders(code.get("folders", {}))
         if code["class"] and ":" not in str(name) and name not in ALGORITHMS:
             import_name(code["class"], "The run's algorithm")  # which registers its names

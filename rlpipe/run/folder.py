@@ -28,8 +28,8 @@ class Run:
     """The path of the run folder."""
 
     @classmethod
-    def create(cls, name: str | os.PathLike[str], config_yaml: str) -> "Run":
-        """Claim the folder `name`, or `name_2`, `name_3`, ... if it holds anything."""
+    def create(cls, name: str | os.PathLike[str], config_yaml: str, private: bool = False) -> "Run":
+        """Claim the folder `name`, or `name_2`, `name_3`, ... if it holds anything. A `private` config gets 0600."""
         base = Path(name).expanduser().resolve()
         for number in itertools.count(1):
             run = cls(base if number == 1 else base.with_name(f"{base.name}_{number}"))
@@ -37,8 +37,8 @@ class Run:
                 continue
             try:
                 run.path.mkdir(parents=True, exist_ok=True)
-                with run.config_path.open("x", encoding="utf-8") as file:  # of two runs that race, one wins
-                    file.write(config_yaml)
+                run.config_path.touch(0o600 if private else 0o666, exist_ok=False)  # of two runs that race, one wins
+                run.config_path.write_text(config_yaml, encoding="utf-8")
             except FileExistsError as error:
                 if not run.config_path.exists():
                     raise UsageError(f"Cannot create the run folder {run.path}: {error.filename} is a file") from None

@@ -16,6 +16,8 @@ from rlpipe.utils.command import command_line
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.plain import as_data
 from rlpipe.utils.resuming import RESUME_VARIABLE
+from rlpipe.utils.seal import is_sealed, sealed
+from rlpipe.utils.secrets import secrets_in
 
 _TORCHRUN_WORDS = 4  # the program and the flags that `_torchrun_command` puts before its arguments
 
@@ -50,6 +52,8 @@ class Origin:
     """Where the user's algorithm, encoder or optimiser was imported from."""
     config: dict[str, Any]
     """The settings that the run last had, against which an edited `config.yaml` is compared."""
+    is_own: bool = True
+    """Whether this user wrote it, and it has not been altered."""
 
     @classmethod
     def of_this_process(
@@ -62,16 +66,19 @@ class Origin:
     def read(cls, run: Run) -> "Origin":
         """Read the run's `origin.json`, in the present format."""
         data = _read_json(run)
+        is_own = is_sealed(data)
         try:
             upgrade_origin(data, run)
             train = None if data["train"] is None else TrainCall(**data["train"])
-            return cls(train, data["command"], data["folder"], data["code"], data["config"])
+            return cls(train, data["command"], data["folder"], data["code"], data["config"], is_own)
         except (KeyError, TypeError) as error:
             raise _damaged(run, error) from None
 
     def write(self, run: Run) -> None:
-        text = json.dumps({"format": FORMAT, **asdict(self)}, indent=2, default=str)
-        write_atomically(run.origin_path, text.encode(), b"\n")
+        content = {"format": FORMAT, **asdict(self)}
+        del content["is_own"]
+        text = json.dumps(sealed(content), indent=2, default=str)
+        write_atomically(run.origin_path, text.encode(), b"\n", private=bool(secrets_in(content)))
 
     def resume_command(self, run_path: Path) -> str:
         """The command that resumes the run: a quoted shell command, or a Python call for a run in a notebook."""

@@ -52,7 +52,8 @@ class Slot:
                 sync_folder(self._chunks)
             # Safetensors limits its header to 100 MB, which a long list of transitions would overflow.
             index = np.frombuffer(json.dumps({"tree": tree, "arrays": layouts}).encode(), np.uint8)
-            write_tensors(self.path, {"index": _joined([index]), "small": _joined(small)}, {"label": label})
+            tensors = {"index": _joined([index]), "small": _joined(small)}
+            write_tensors(self.path, tensors, {"label": label}, private=self._is_private())
             sync_folder(self.path.parent)
         except OSError:
             self._remove_chunks_except(before)  # on a full disk, leave room for the rest of the run
@@ -86,6 +87,10 @@ class Slot:
         state = arrays.join(index["tree"], found)
         upgrade_snapshot(state, header["format"], self._run)
         return state
+
+    def _is_private(self) -> bool:
+        """The state repeats some settings, so it is private if the config is."""
+        return self._run.has_config and not self._run.config_path.stat().st_mode & 0o044
 
     def _write_chunk(self, data: arrays.Array) -> str:
         name = hashlib.sha256(data.data).hexdigest()

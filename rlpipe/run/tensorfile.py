@@ -22,10 +22,11 @@ class DamagedFile(UsageError):
         super().__init__(f"{path} is damaged, or is not an rlpipe file ({why})")
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], header: Mapping[str, Any]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], header: Mapping[str, Any], private: bool = False) -> None:
     text = json.dumps({"format": FORMAT, **header})
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, safetensors.torch.save(tensors, {"rlpipe": text, "sha256": _checksum(text, tensors)}))
+    content = safetensors.torch.save(tensors, {"rlpipe": text, "sha256": _checksum(text, tensors)})
+    write_atomically(path, content, private=private)
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -10,10 +10,12 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.base import BundledModel
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import locate_code, type_name
-from rlpipe.run.tensorfile import DamagedFile, read_tensors, write_tensors
+from rlpipe.run.tensorfile import FORMAT, DamagedFile, read_tensors, write_tensors
 from rlpipe.run.upgrade import upgrade_weights
 from rlpipe.utils.errors import RunError
 from rlpipe.utils.plain import as_data
+from rlpipe.utils.seal import is_sealed, sealed
+from rlpipe.utils.secrets import redacted
 
 
 def describe(policy: Policy[Any], env: EnvDescription | None) -> dict[str, Any]:
@@ -24,9 +26,10 @@ def describe(policy: Policy[Any], env: EnvDescription | None) -> dict[str, Any]:
         settings["model"] = model.settings.model_dump()
         if isinstance(model.settings.encoder, nn.Module):  # an instance cannot be built again from a file
             is_default, settings["model"]["encoder"] = False, None
+    code = locate_code(policy)
     return {
         "algorithm": type_name(policy),
-        "code": locate_code(policy),
+        "code": code and {"class": code["class"]},
         "policy": as_data(settings),
         "custom_model": None if is_default else type(model).__qualname__,
         "env": env.to_json() if env else None,
@@ -34,14 +37,21 @@ def describe(policy: Policy[Any], env: EnvDescription | None) -> dict[str, Any]:
 
 
 def save_weights(path: Path, weights: dict[str, Tensor], header: Mapping[str, Any]) -> None:
+    """Write a weights file, which is sealed and holds no secret or local path."""
     if broken := [name for name, tensor in weights.items() if tensor.isnan().any()]:
         raise RunError(f"{broken[0]} holds NaN, so {path.name} was left as it was")
-    write_tensors(path, weights, header)
+    shared = {**header, **redacted({key: header[key] for key in ("policy", "task") if key in header})}
+    write_tensors(path, weights, sealed({"format": FORMAT, **shared}))
 
 
 def load_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Read the tensors and the header of a weights file, in the present format."""
+    """Read the tensors and the header of a weights file, in the present format.
+
+    The header's `seal` is left in only if it is this user's, and still holds.
+    """
     weights, header = read_tensors(path)
+    if not is_sealed(header):
+        header.pop("seal", None)
     if "algorithm" not in header:
         raise DamagedFile(path, "it holds no weights; those are under ckpt/")
     upgrade_weights(weights, header)

@@ -4,11 +4,13 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from torch import nn
 
 from rlpipe.data.batch import Batch
@@ -28,9 +30,12 @@ from rlpipe.tools.overrides import with_env_overrides
 from rlpipe.tools.trained import TrainedPolicy, load_policy
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.plain import as_data
+from rlpipe.utils.seal import sealed
+from rlpipe.utils.secrets import redacted
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators, seed_sequence
 from rlpipe.utils.settings import Rule
 from rlpipe.utils.signals import StopRequest
+from rlpipe.utils.variables import as_written
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +52,7 @@ def collect(
     seed: int = 0,
     overrides: Mapping[str, Any] | None = None,
     model: nn.Module | None = None,
+    trust: bool = False,
 ) -> Path:
     """Record episodes as the new Minari dataset `dataset`, with a run's policy or, without a run, random actions.
 
@@ -65,8 +71,8 @@ def collect(
             trained, settings = None, EnvSettings.parse(with_env_overrides({"env_id": env}, overrides or {}), "env")
         else:
             run = Run.open(run.path if isinstance(run, Run) else run)
-            trained = load_policy(run, checkpoint=checkpoint, model=model, seed=seed)
-            settings = env_settings(run, trained, env, overrides or {})
+            trained = load_policy(run, checkpoint=checkpoint, model=model, seed=seed, trust=trust)
+            settings = env_settings(run, trained, env, overrides or {}, trust)
         settings = in_this_process(settings).model_copy(update={"is_train": False})
         seed_global_generators(seed)
         with closing(EnvRunner(partial(make_env, settings), options_of(settings))) as runner:
@@ -74,11 +80,18 @@ def collect(
             spaces = recorder.env.observation_space, recorder.env.action_space
             task = as_data({"env": settings.model_dump(include=set(EnvSettings.keys_with(Rule.RECORDED)))})["env"]
             spec = None if is_atari(settings) or settings.obs_keys else runner.env.spec  # it would not make this env
+            task, spec = sealed(redacted(task)), spec and _shared_spec(spec)
             about = "random play" if trained is None else f"{type(trained.policy).__name__} with epsilon {epsilon}"
             folder = write_dataset(dataset, recorder.play(episodes), spaces, task, spec, f"rlpipe recorded {about}.")
         mean_return = recorder.total_reward / episodes
         log.info("Recorded %d episodes, with %d steps and mean return %.1f", episodes, recorder.steps, mean_return)
     return folder
+
+
+def _shared_spec(spec: EnvSpec) -> EnvSpec:
+    """A copy of an env's spec for a dataset, with its arguments and those of its wrappers redacted."""
+    wrappers = tuple(replace(each, kwargs=redacted(as_written(each.kwargs))) for each in spec.additional_wrappers)
+    return replace(spec, kwargs=redacted(as_written(spec.kwargs)), additional_wrappers=wrappers)
 
 
 class _Recorder:

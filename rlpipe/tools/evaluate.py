@@ -11,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from rlpipe.config.stored import read_config
+from rlpipe.config.trust import is_own, refuse_code
 from rlpipe.envs.episode import Episode, info_values
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.managers.base import EnvManager
@@ -24,6 +25,7 @@ from rlpipe.run.origin import Origin
 from rlpipe.tools.overrides import with_env_overrides
 from rlpipe.tools.trained import TrainedPolicy, load_policy
 from rlpipe.tools.video import Video, filmed_env
+from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import search_folders
 from rlpipe.utils.seeding import seed_global_generators, seed_sequence
@@ -75,18 +77,20 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
     model: nn.Module | None = None,
     video: str | os.PathLike[str] | None = None,
+    trust: bool = False,
 ) -> EvaluationResult:
     """Evaluate a run's greedy policy, from `checkpoint` or by default from `best`, else `last`.
 
     `env` is an id, or a callable that makes an env; left out, it is the one on which the run was evaluated.
     `overrides` maps dotted keys under `env` to values. `video` is an .mp4 or .gif file for the first episode.
+    With `trust`, a run that is not your own may name any code.
     """
     check_counts(episodes, seed)
     film = None if video is None else Video(video)
     with log_to_stderr():
         run = Run.open(run.path if isinstance(run, Run) else run)
-        trained = load_policy(run, checkpoint=checkpoint, model=model)
-        settings = env_settings(run, trained, env, overrides or {})
+        trained = load_policy(run, checkpoint=checkpoint, model=model, trust=trust)
+        settings = env_settings(run, trained, env, overrides or {}, trust)
         with closing(make_manager(settings, min(episodes, settings.evaluator_env_num), evaluation=True)) as envs:
             played = _play(trained, envs, settings, episodes, seed)
         if film:
@@ -112,11 +116,14 @@ def _play(trained: TrainedPolicy, envs: EnvManager, settings: EnvSettings, episo
     return play_episodes(trained.policy.eval_mode, envs, episodes, seeds, settings.max_evaluator_steps)
 
 
-def env_settings(run: Run, trained: TrainedPolicy, env: object, overrides: Mapping[str, Any]) -> EnvSettings:
+def env_settings(
+    run: Run, trained: TrainedPolicy, env: object, overrides: Mapping[str, Any], trust: bool
+) -> EnvSettings:
     """The env in which to play a run's policy: `env`, or else the one on which the run was evaluated."""
     config = read_config(run)
-    with suppress(UsageError):
-        search_folders((Origin.read(run).code or {}).get("folders", {}))
+    if is_trusted := trust or is_own(run, config):
+        with suppress(UsageError):
+            search_folders((Origin.read(run).code or {}).get("folders", {}))
     section = dict(config.get("env", {}))
     section["env_id"] = section.get("env_id") or trained.env.env_id
     env_id = EnvSettings.parse({"env_id": env}, "env").env_id
@@ -133,6 +140,11 @@ def env_settings(run: Run, trained: TrainedPolicy, env: object, overrides: Mappi
         raise UsageError(
             f"{run.path} was trained on a dataset, or on an env that has no Gymnasium id; name one with --env, or env="
         )
+    given = [*overrides] if env is None else [*overrides, "env.env_id"]
+    if not is_trusted:
+        refuse_code({"env": section}, run.path, given)
+    elif not trust and not any(lookup(config, f"env.{key}") for key in ("env_id", "eval_env_id")):
+        refuse_code({"env": {"env_id": section["env_id"]}}, run.path, given)  # it comes from the weights
     return EnvSettings.parse(with_env_overrides(section, overrides), "env")
 
 

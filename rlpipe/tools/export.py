@@ -43,8 +43,21 @@ def export_onnx(policy: Policy[Any], env: EnvDescription, path: str | os.PathLik
         raise RunError(f"{type(policy.model).__name__} cannot be exported to ONNX: {cause}") from error
     assert program is not None
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, program.model_proto.SerializeToString())
+    model = program.model_proto
+    for part in (model.graph, *model.functions):
+        _remove_traces(part)
+    write_atomically(path, model.SerializeToString())
     return path
+
+
+def _remove_traces(message: Any) -> None:
+    """Remove the exporter's notes from a part of an ONNX model. Its stack traces have this machine's paths."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                _remove_traces(part)
 
 
 class _Graph(nn.Module):

@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from rlpipe.config.compile import compile_config
 from rlpipe.config.loading import ConfigSource, load_config
 from rlpipe.config.schema import Config
-from rlpipe.config.stored import keep_stored_settings
+from rlpipe.config.stored import keep_stored_settings, read_config
+from rlpipe.config.trust import Untrusted, is_own, refuse_code, refuse_code_of_policy
 from rlpipe.data.datasets.naming import ARRAYS, dataset_name
 from rlpipe.envs.callables import is_importable, with_factory
 from rlpipe.envs.factory import make_manager
@@ -33,6 +33,7 @@ from rlpipe.recipes.assembly import find_recipe, pipeline
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin, TrainCall
 from rlpipe.run.weights import load_weights
+from rlpipe.tools.stored_policy import restore_settings
 from rlpipe.utils import imports
 from rlpipe.utils.command import launched_rank
 from rlpipe.utils.distributed import get_rank
@@ -41,9 +42,11 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import set_pkg_seed
 from rlpipe.utils.plain import as_data, flattened
 from rlpipe.utils.resuming import AUTO, RESUME_VARIABLE
+from rlpipe.utils.secrets import refuse_redacted
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators
 from rlpipe.utils.spelling import check_keywords
 from rlpipe.utils.torchrun import DistContext
+from rlpipe.utils.variables import REFERENCE
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +72,7 @@ def train(
     init_from: str | os.PathLike[str] | Run | None = None,
     dataset: Dataset | None = None,
     updates: int | None = None,
+    trust: bool = False,
     **launch_options: Any,
 ) -> Run:
     """Train an agent from a preset, a config file or a mapping, and return its `Run`.
@@ -81,7 +85,8 @@ def train(
     iteration between collecting and learning. `init_from` is a run, or a weights file, whose weights to start from.
 
     `dataset` is a Minari id, a file or a dict of arrays. An offline algorithm learns from it for `updates` updates,
-    and an off-policy one starts with it in its replay buffer.
+    and an off-policy one starts with it in its replay buffer. With `trust`, a dataset, `init_from` or a run to resume
+    may name any code, though it is not your own.
 
     With `collectors`, that many processes collect for a learner and an evaluator, and the options of `launch`
     apply. With `attach_to` as well, only the collectors start; they join a running job, whose run is returned.
@@ -96,20 +101,10 @@ def train(
     with log_to_stderr():
         loaded = load_config(config, {**(overrides or {}), **given})
         if out is not None and (resume or os.environ.get(RESUME_VARIABLE) == AUTO):
-            keep_stored_settings(loaded, out)
-        inherit_architecture(loaded)
+            keep_stored_settings(loaded, out, trust)
+        inherit_architecture(loaded, trust)
         _check_kind_of_run(loaded, updates, collectors)
-        cfg = compile_config(loaded)
-        for name, value in cfg.env.kwargs.items():
-            if isinstance(value, np.ndarray) or (
-                isinstance(as_data(value), str) and not isinstance(value, str | os.PathLike)
-            ):
-                log.warning(
-                    "env.kwargs.%s is a %s, which a resume or an evaluation would get as a list or as text; "
-                    "pass it in env=functools.partial(...) instead",
-                    name,
-                    type(value).__name__,
-                )
+        cfg = compile_config(loaded, trust=trust)
     check_keywords(train, launch_options, LaunchOptions.model_fields, flattened(as_data(cfg)))
     if launch_options and not collectors:
         raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
@@ -146,21 +141,28 @@ def resume(
     init_from: str | os.PathLike[str] | Run | None = None,
     dataset: Dataset | None = None,
     updates: int | None = None,
+    trust: bool = False,
 ) -> Run:
     """Resume a run of `train` from its newest snapshot, and return it.
 
     `steps` or `updates` is the total budget, including what is already done. Pass again any arguments of `train`
     that cannot be saved, such as `model` or `middleware`. `init_from` applies only if the run has to start over.
+    With `trust`, a run that is not your own may name any code.
     """
     run = Run.open(run.path if isinstance(run, Run) else run)
     origin = Origin.read(run)
     if origin.train is None or (origin.train.custom_model and model is None):
         raise UsageError(f"A script of your own made this run; resume it with\n  {origin.resume_command(run.path)}")
     passed: dict[str, Any] = {"env": env, "eval_env": eval_env, "middleware": middleware, "dataset": dataset}
+    replaced = [f"env.{key}" for name, key in _ENV_KEYS.items() if passed[name] is not None]
+    is_trusted = trust or is_own(run, read_config(run))
+    if not is_trusted:
+        _refuse_code_of_run(run, origin, replaced, list(overrides or {}))
     _check_passed_again(run, origin, [name for name in origin.train.needs if passed[name] is None])
     configs = origin.config, load_config(run.config_path, overrides)
     before, now = (imports.as_name(lookup(each, "policy.type")) for each in configs)
-    find_code(before, origin.code)
+    if is_trusted:
+        find_code(before, origin.code)
     if now != before and algorithm(now) is not algorithm(before):  # before its keys are judged by the other's schema
         raise UsageError(f"{run.path} has policy.type {before}, and cannot go on with {now}; start a new run")
     job = {"collectors": origin.train.collectors, **origin.train.launch}
@@ -169,8 +171,21 @@ def resume(
         "middleware": () if middleware is None else middleware,
         "init_from": init_from,
         "updates": updates,
+        "trust": trust,
     }
     return train(run.config_path, steps=steps, out=run.path, overrides=overrides, model=model, resume=True, **job)
+
+
+def _refuse_code_of_run(run: Run, origin: Origin, replaced: list[str], overridden: list[str]) -> None:
+    """Check all that `resume` takes from a run that is not trusted. The caller gives the keys in the two lists."""
+    refuse_code(read_config(run), run.path, [*replaced, *overridden])
+    name = lookup(origin.config, "policy.type")
+    envs = {key: lookup(origin.config, f"env.{key}") for key in _ENV_KEYS.values()}
+    refuse_code({"policy": {"type": name}, "env": envs}, run.origin_path, replaced)
+    refuse_code_of_policy(name, origin.code, run.origin_path)
+    launch_options = origin.train.launch if origin.train else {}
+    if REFERENCE.search(repr(launch_options)) or LaunchOptions.parse(launch_options, "launch").attach_to:
+        raise Untrusted(run.origin_path, "the launch options", launch_options)
 
 
 def _check_kind_of_run(config: Any, updates: int | None, collectors: int) -> None:
@@ -197,15 +212,25 @@ def _check_passed_again(run: Run, origin: Origin, absent: list[str]) -> None:
         )
 
 
-def inherit_architecture(config: Any) -> None:
+def inherit_architecture(config: Any, trust: bool = False) -> None:
     """Fill in the keys of `policy.model` that a config leaves out, from the weights that it starts from."""
     source = PolicySettings.parse({"init_from": lookup(config, "policy.init_from")}, "policy").init_from
-    with suppress(UsageError):  # the session refuses such a source, unless it resumes and needs none
+    if not source:
+        return
+    try:
         settings = algorithm(imports.as_name(lookup(config, "policy.type"))).Settings
-        schema = settings.model_fields["model"].annotation
-        for key, value in architecture(load_weights(weights_file(source))[1], settings).items() if source else ():
-            if key in getattr(schema, "model_fields", ()) and not has(config, f"policy.model.{key}"):
-                assign(config, f"policy.model.{key}", value)
+        _, header = load_weights(path := weights_file(source))
+    except UsageError:  # the session refuses such a source, unless it resumes and needs none
+        return
+    restore_settings(path, header, trust)
+    declared = getattr(settings.model_fields["model"].annotation, "model_fields", ())
+    stored = architecture(header, settings)
+    model = {key: stored[key] for key in stored if key in declared and not has(config, f"policy.model.{key}")}
+    if not (trust or "seal" in header):
+        refuse_code({"policy": {"model": model}}, path)
+    refuse_redacted(model, "policy.model", "set it in your config")
+    for key, value in model.items():
+        assign(config, f"policy.model.{key}", value)
 
 
 def _make_policy(
@@ -237,9 +262,7 @@ def _run_node(
             task.use(middleware)
         task.run()
         if (folder := task.output_dir()) and not Run(folder).checkpoint_dir.exists():
-            log.warning(
-                "The recipe saved no weights, so the run cannot be evaluated; add CkptSaver, and resume"
-            )
+            log.warning("The recipe saved no weights, so the run cannot be evaluated; add CkptSaver, and resume")
     return task.run_path or Path()
 
 

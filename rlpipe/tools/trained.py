@@ -21,12 +21,13 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
 from rlpipe.envs.stored import description_from_json
 from rlpipe.policy.base import Policy
-from rlpipe.policy.registry import algorithm, find_code
+from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import EpsilonSettings
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.weights import load_weights
 from rlpipe.tools.export import export_onnx
+from rlpipe.tools.stored_policy import prepare_policy
 from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Rule
@@ -164,11 +165,12 @@ def load_policy(
     checkpoint: str | None = None,
     model: nn.Module | None = None,
     seed: int | None = None,
+    trust: bool = False,
 ) -> TrainedPolicy:
     """Load a run's policy onto the CPU, from `checkpoint` or else `best` or `last`. `run` may be a weights file.
 
     A run that trained your own `nn.Module` needs a new instance of it as `model`.
-    `seed` makes sampled actions reproducible.
+    `seed` makes sampled actions reproducible. With `trust`, weights that are not your own may name any code.
     """
     path = run.path if isinstance(run, Run) else Path(run)
     if not path.is_file():
@@ -183,7 +185,7 @@ def load_policy(
         raise UsageError(f"{path} holds your own model; load it in Python with load_policy(run, model={name}(...))")
     if header["env"] is None:
         raise UsageError(f"{path} does not describe an env, because its pipeline had no collector or evaluator")
-    find_code(header["algorithm"], header["code"])
+    prepare_policy(path, header, trust)
     unneeded = algorithm(header["algorithm"]).Settings.keys_with(Rule.TRAINING_ONLY)
     learn = {key: value for key, value in header["policy"]["learn"].items() if f"learn.{key}" not in unneeded}
     settings = {**header["policy"], **_ON_ANY_MACHINE, "type": None, "learn": learn}

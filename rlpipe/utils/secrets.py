@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from rlpipe.utils.errors import UsageError
@@ -112,6 +114,13 @@ def _redacted_text(text: str, found: list[str], hides_paths: bool) -> str:
 def _without_folders(path: str) -> str:
     """Reduce a path to its last part. Text such as the topic `/robot/joints` is no path: its first part is not here."""
     parts = [part for part in re.split(r"[/\\]", path) if part]
-    if not parts or not (parts[0] == "~" or parts[0].endswith(":") or os.path.exists(f"/{parts[0]}")):
+    if not parts or not (parts[0] == "~" or parts[0].endswith(":") or _is_here(parts[0])):
         return path
-    return LOCAL if os.path.normpath(path) == os.path.expanduser("~") else f"{LOCAL}/{parts[-1]}"
+    is_home = len(parts) == 2 and parts[0] in ("home", "Users")  # whose last part is the user's name
+    return LOCAL if is_home else f"{LOCAL}/{parts[-1]}"
+
+
+def _is_here(top: str) -> bool:
+    with suppress(OSError):  # the name is too long
+        return Path("/", top).exists()
+    return False

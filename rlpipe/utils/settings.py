@@ -14,6 +14,7 @@ from easydict import EasyDict
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.variables import as_written, with_variables
 
 __all__ = ["Count", "Fraction", "NonNegative", "Number", "Positive", "PositiveCount", "Rule", "Settings"]
 
@@ -117,7 +118,12 @@ class Settings(BaseModel, MutableMapping[str, Any]):
             if type(None) in options and folded(value) in ("null", "none"):
                 return None
         may_be_empty = get_origin(kind) is dict or is_section(kind)
-        return {} if value is None and may_be_empty else value
+        return {} if value is None and may_be_empty else as_written(value)
+
+    @field_validator("*")
+    @classmethod
+    def _read_variables(cls, value: Any) -> Any:
+        return with_variables(value)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any] | None, section: str = "") -> Self:
@@ -233,7 +239,7 @@ class Settings(BaseModel, MutableMapping[str, Any]):
 
     def model_post_init(self, context: Any, /) -> None:
         for name, value in list((self.model_extra or {}).items()):
-            self.assign_unchecked(name, value)
+            self.assign_unchecked(name, with_variables(value))
         self._adopt_sections()
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:

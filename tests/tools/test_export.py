@@ -90,3 +90,9 @@ def test_another_file_is_not_overwritten():
     run = rlpipe.train(settings(), steps=8)
     with pytest.raises(UsageError, match=r"must end in \.onnx"):
         rlpipe.load_policy(run.path).export(run.weights_path("last"))
+
+
+def test_an_export_holds_no_path_of_this_machine():
+    run = rlpipe.train("cartpole_ppo", steps=8, overrides={"policy.tape": False, "policy.collect.n_sample": 64})
+    graph = rlpipe.load_policy(run).export("policy.onnx").read_bytes()
+    assert rlpipe.__path__[0].encode() not in graph and b"site-packages" not in graph

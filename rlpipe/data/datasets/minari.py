@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, registry
 from gymnasium.spaces import Dict, Tuple
 
 from rlpipe.data.datasets.base import CHUNK_BYTES, MASKS, NEXT_MASKS, Columns, Dataset, by_path, reading
@@ -43,6 +43,7 @@ class MinariDataset(Dataset):
             )
         try:
             with reading(f"the dataset {dataset_id}"):
+                _refuse_making_env(json.loads((folder / "data" / "metadata.json").read_bytes()), dataset_id)
                 dataset = minari.load_dataset(dataset_id, download=False)
         except ImportError as error:  # of its storage format
             raise UsageError(f"Cannot read the dataset {dataset_id}: {error}") from None
@@ -99,6 +100,20 @@ class MinariDataset(Dataset):
         if steps and not np.any(columns["terminals"][-1]):
             columns["timeouts"][-1] = True
         return {name: np.asarray(column) for name, column in columns.items()}
+
+
+def _refuse_making_env(metadata: Mapping[str, Any], dataset_id: str) -> None:
+    """To learn spaces that a dataset lacks, Minari calls whatever its spec names. Allow only a registered env."""
+    if ("observation_space" in metadata and "action_space" in metadata) or not metadata.get("env_spec"):
+        return
+    spec = json.loads(metadata["env_spec"])
+    known = registry.get(spec.get("id"))
+    is_known = known and (known.entry_point, known.kwargs) == (spec.get("entry_point"), spec.get("kwargs"))
+    if not is_known or spec.get("additional_wrappers"):
+        raise UsageError(
+            f"The dataset {dataset_id} stores no spaces, so reading it would run {spec.get('entry_point')}; "
+            "if you trust it, load it with Minari and save it again"
+        )
 
 
 def _env_section(spec: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,7 @@
-"""Find the env that a dataset was recorded in, and its observation and action spaces."""
+"""Find a dataset's observation and action spaces."""
 
-import importlib
-import re
 from contextlib import closing
-from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -16,36 +12,8 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
 from rlpipe.envs.spaces.records import Array, Space, is_composite, parts
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.imports import import_name
-from rlpipe.utils.settings import Rule
 
 _MOST_CATEGORIES = 2000
-
-
-def recorded_env(dataset: Dataset) -> dict[str, Any]:
-    """The `env` section that a dataset names. A dataset is not code, so it may name only envs and wrappers."""
-    allowed = EnvSettings.keys_with(Rule.RECORDED)
-    section = {key: value for key, value in (dataset.env or {}).items() if key in allowed}
-    settings = EnvSettings.parse(section, "env")
-    module, _, name = (settings.env_id or "").rpartition(":")
-    if module and re.search(r"-v\d+$", name):
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise UsageError(str(error)) from None
-        section["env_id"] = name if module.partition(".")[0] == "ale_py" else settings.env_id
-    elif module and not _is_subclass(f"{module}:{name.removesuffix('()')}", gymnasium.Env):
-        raise UsageError("it is neither a registered id nor a subclass of gymnasium.Env")
-    for entry in settings.wrappers:
-        wrapper = entry if isinstance(entry, str) else next(iter(entry), "")
-        if not _is_subclass(wrapper if ":" in wrapper else f"gymnasium.wrappers:{wrapper}", gymnasium.Wrapper):
-            raise UsageError(f"its wrapper {wrapper} is not a subclass of gymnasium.Wrapper")
-    return section
-
-
-def _is_subclass(name: str, base: type) -> bool:
-    found = import_name(name, "The dataset's env")
-    return isinstance(found, type) and issubclass(found, base)
 
 
 def describe_dataset(dataset: Dataset, settings: EnvSettings) -> EnvDescription:

@@ -31,7 +31,7 @@ class Dialer:
     One connection sends and another receives, so that a large message one way delays nothing the other way.
     """
 
-    def __init__(self, address: str, job_secret: bytes, members: Members, encrypts: bool = False) -> None:
+    def __init__(self, address: str, job_secret: bytes, members: Members, encrypts: bool) -> None:
         self.address, self._encrypts = address, encrypts
         self._misses = 0  # attempts without an answer, which take the host's addresses in turn
         self.link = members.new_link()

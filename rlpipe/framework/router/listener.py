@@ -38,7 +38,7 @@ class _Context(pynng.Context):  # type: ignore[misc]
 
 
 class Listener:
-    def __init__(self, address: str, job_secret: bytes, members: Members, encrypts: bool = False) -> None:
+    def __init__(self, address: str, job_secret: bytes, members: Members, encrypts: bool) -> None:
         self._secret, self._members = job_secret, members
         self._connections: dict[int, _Connection] = {}
         self._removed: SimpleQueue[int] = SimpleQueue()

@@ -38,7 +38,7 @@ class Place:
     """Whether it is its launcher's only node, and attaches to no other."""
     labels: list[str] = field(default_factory=list)
     peer_timeout: float = 30.0
-    encrypt: bool = False
+    encrypt: bool = True
 
 
 class Message(NamedTuple):

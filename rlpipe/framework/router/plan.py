@@ -55,8 +55,8 @@ class LaunchOptions(Settings):
     """Seconds without a message after which a node is considered dead."""
     max_restarts: Count = 3
     """How many times in a row to restart a crashed collector or evaluator."""
-    encrypt: bool = False
-    """Use TLS over TCP, keyed from the job secret. Every launcher of a job needs it."""
+    encrypt: bool = True
+    """Use TLS over TCP, keyed from the job secret. It must be the same for every launcher of a job."""
 
     def each_node_id(self) -> list[int]:
         return _one_each(self.node_ids or [0], self.parallel_workers, "--node-ids")

@@ -1,18 +1,16 @@
 """The secret that the nodes of a job share."""
 
 import os
-import secrets
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.files import create_key, user_folder
 
 VARIABLE = "RLPIPE_TOKEN"
 
 
 def token_path() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "rlpipe" / "token"
+    return user_folder() / "token"
 
 
 def job_secret() -> bytes:
@@ -22,7 +20,7 @@ def job_secret() -> bytes:
     path = token_path()
     try:
         if not path.exists():
-            _create(path)
+            create_key(path)
         if os.name == "posix" and path.stat().st_mode & 0o077:
             raise UsageError(f"Other users can read the job secret in {path}; run `chmod 600` on it")
         secret = path.read_bytes().strip()
@@ -37,12 +35,3 @@ def advice() -> str:
     if os.environ.get(VARIABLE, "").strip():
         return f"Here it comes from {VARIABLE}; give that the same value on every machine."
     return f"Copy {token_path()} from one machine to the others, or give {VARIABLE} the same value on all."
-
-
-def _create(path: Path) -> None:
-    """Link a finished file into place, so that of several launchers one wins and none reads half a secret."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as file, suppress(FileExistsError):  # its mode is 0600
-        file.write(secrets.token_hex(32) + "\n")
-        file.flush()
-        os.link(file.name, path)

@@ -53,10 +53,10 @@ def why_refused(probe: Any, address: str, job_secret: bytes, encrypts: bool) -> 
     if not address.startswith("tcp:") or (plain := attempt(False)) in (pynng.ConnectionRefused, pynng.Timeout):
         return None
     if plain is None:
-        return "is not encrypted; add --encrypt there, or leave it out here" if encrypts else None
+        return "is not encrypted; leave out --no-encrypt there, or add it here" if encrypts else None
     if (failure := attempt(True)) is None:
-        return None if encrypts else "is encrypted; add --encrypt here too"
+        return None if encrypts else "is encrypted; leave out --no-encrypt here"
     if failure is pynng.CryptoError:
-        found = f"has another secret{'' if encrypts else ', and needs --encrypt'}"
+        found = f"has another secret{'' if encrypts else ', and refuses --no-encrypt'}"
         return f"{found}. {secret.advice()} If that is not it, the port may be another program's."
     return None

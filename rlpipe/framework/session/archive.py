@@ -23,8 +23,10 @@ from rlpipe.utils.clock import ENV_STEPS
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.imports import folders_of
-from rlpipe.utils.plain import as_data
+from rlpipe.utils.plain import as_data, refuse_unstorable
 from rlpipe.utils.resuming import AUTO, RESUME_VARIABLE
+from rlpipe.utils.secrets import redacted_message, secrets_in
+from rlpipe.utils.settings import is_under
 from rlpipe.utils.terminal import write_stderr
 
 log = logging.getLogger(__name__)
@@ -64,8 +66,10 @@ class Archive:
         if resume:
             self.run = Run.open(resume)
             self._changes = changes_since(self.run, cfg, _fixed_keys(setup))
+            _check_arguments(cfg, self._changes)
         else:
-            self.run = Run.create(cfg.exp_name, as_yaml(self._config))
+            _check_arguments(cfg)
+            self.run = Run.create(cfg.exp_name, as_yaml(self._config), bool(secrets_in(self._config)))
             self._prepare()
         self.task, self.earlier_task = task_of(cfg), task_of(cfg, self._changes)
         self.recorder = Recorder(setup.clock, cfg.metrics.every_steps)
@@ -88,7 +92,7 @@ class Archive:
             set_aside([run.metrics_path], run.path, "Metrics logged after the snapshot are taken out")
         for key, (old, new) in self._changes.items():
             log.info("%s changes from %s to %s", key, old, new)
-        write_atomically(run.config_path, as_yaml(self._config).encode())
+        self._write_config()
         self._prepare()
         run.summary_path.unlink(missing_ok=True)
         self.recorder.rewind(recorder_state)
@@ -111,7 +115,9 @@ class Archive:
         own = {"status": status, **counters}
         summary = own | {"best_eval_return": self.recorder.highest_return} | more | own
         if status == "failed":
-            summary["error"] = f"{type(error).__name__}: {error}"
+            summary["error"] = redacted_message(
+                f"{type(error).__name__}: {error}", [self._config, self._origin.command]
+            )
         try:
             self.replace_lost_folder()
             self.recorder.flush(ctx, more["wall_seconds"])
@@ -139,7 +145,7 @@ class Archive:
             self.run.metrics_path if self.run.path.exists() else self.run.path,
         )
         self.run.path.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.run.config_path, as_yaml(self._config).encode())
+        self._write_config()
         self._prepare()
         self._open_metrics(self._writing[0])
 
@@ -155,6 +161,9 @@ class Archive:
             if path != Path.cwd():
                 with suppress(OSError):  # it may be a mount point
                     path.rmdir()
+
+    def _write_config(self) -> None:
+        write_atomically(self.run.config_path, as_yaml(self._config).encode(), private=bool(secrets_in(self._config)))
 
     def _prepare(self) -> None:
         self._origin.write(self.run)
@@ -173,6 +182,13 @@ def _resolved_config(setup: Setup) -> Config:
     if setup.description is not None and not cfg.env.env_id:
         cfg.env.env_id = setup.description.env_id
     return cfg
+
+
+def _check_arguments(cfg: Config, changes: Changes | None = None) -> None:
+    """Refuse env arguments that `config.yaml` cannot hold. A resumed run keeps those that it had."""
+    for name in ("kwargs", "wrappers"):
+        if changes is None or any(is_under(key, [f"env.{name}"]) for key in changes):
+            refuse_unstorable(cfg.env[name], f"env.{name}")
 
 
 def _fixed_keys(setup: Setup) -> list[str]:

@@ -16,6 +16,7 @@ from rlpipe.run.folder import Run
 from rlpipe.run.superseded import set_aside
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.weights import describe, load_weights, save_weights
+from rlpipe.utils.secrets import redacted
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ class Checkpoints:
             header["env_step"],
             header["train_iter"],
             header.get("eval_return"),
-            same_task=(header.get("task") or before) == now,
+            same_task=redacted(header.get("task") or before) == redacted(now),
             env_may_differ=header.get("task") != now or UNNAMED in now,
         )
 

@@ -14,6 +14,7 @@ from rlpipe.policy.settings import PolicySettings
 from rlpipe.run.folder import Run
 from rlpipe.run.weights import describe, load_weights
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.secrets import redacted
 from rlpipe.utils.settings import Rule
 
 log = logging.getLogger(__name__)
@@ -39,8 +40,8 @@ def start_from(source: str, policy: Policy[Any], env: EnvDescription | None) -> 
     weights, header = load_weights(path := weights_file(source))
     if env and header["env"]:
         _check_spaces(source, description_from_json(header["env"]), env)
-    ours = architecture(describe(policy, env), policy.Settings)
-    for key, value in architecture(header, policy.Settings).items():
+    ours = redacted(architecture(describe(policy, env), policy.Settings))
+    for key, value in redacted(architecture(header, policy.Settings)).items():
         if ours.get(key, value) != value:
             raise UsageError(f"policy.model.{key} is {ours[key]}, but the weights in init_from have {value}; use that")
     try:

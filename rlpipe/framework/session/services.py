@@ -11,6 +11,9 @@ from typing import Any
 
 from rlpipe.utils.plain import flattened
 
+_WANDB_SETTINGS = {"console": "off", "quiet": True, "x_disable_meta": True, "disable_git": True}
+"""W&B's metadata would hold the command line, local paths and the URL of the git remote."""
+
 
 class WeightsAndBiases:
     """The Weights & Biases tracker. It takes the arguments of `wandb.init`."""
@@ -20,8 +23,11 @@ class WeightsAndBiases:
 
     def start(self, run_id: str, path: Path, config: dict[str, Any]) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        defaults = {"name": _name(path), "dir": path, "config": config, "settings": {"console": "off", "quiet": True}}
-        fixed = {"id": run_id, "resume": "allow", "reinit": "create_new"}
+        defaults = {"name": _name(path), "dir": path, "config": config}
+        settings = self._options.get("settings") or {}
+        if isinstance(settings, dict):
+            settings = _WANDB_SETTINGS | settings
+        fixed = {"settings": settings, "id": run_id, "resume": "allow", "reinit": "create_new"}
         self._run = importlib.import_module("wandb").init(**defaults | self._options | fixed)
         self._run.define_metric("*", step_metric="env_step")  # its own step would drop the rows after a resume
 

@@ -18,6 +18,8 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.imports import import_name
 from rlpipe.utils.lazy import missing_extra
+from rlpipe.utils.secrets import redacted
+from rlpipe.utils.variables import with_variables
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ class Tracker(Protocol):
     """The interface of an experiment tracker, such as W&B or MLflow. Name its class in the config's `trackers`."""
 
     def start(self, run_id: str, path: Path, config: dict[str, Any]) -> None:
-        """Called when a run starts or resumes. `run_id` stays the same across resumes."""
+        """Called when a run starts or resumes. `run_id` stays the same across resumes, and `config` is redacted."""
 
     def log(self, env_step: int, metrics: dict[str, float]) -> None:
         """Log a row of metrics. Offline, `env_step` counts updates. A resume repeats the rows after its snapshot."""
@@ -53,7 +55,7 @@ def tracker_classes(entries: Sequence[str | Mapping[str, Any]]) -> list[tuple[st
         kind = _BUNDLED.get(name) or import_name(name, "trackers")
         if missing := [method for method in ("start", "log", "finish") if not hasattr(kind, method)]:
             raise UsageError(f"The tracker {name} lacks {', '.join(missing)}; see rlpipe.framework.Tracker")
-        found.append((name, partial(kind, **arguments or {})))
+        found.append((name, partial(kind, **with_variables(arguments or {}))))
     return found
 
 
@@ -63,7 +65,7 @@ class Trackers:
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
         classes = tracker_classes(config.get("trackers", ()))
         run_id = _run_id(path) if classes else ""
-        self._feeds = [_Feed(name, make, (run_id, path, config)) for name, make in classes]
+        self._feeds = [_Feed(name, make, (run_id, path, redacted(config))) for name, make in classes]
 
     def log(self, env_step: int, metrics: Mapping[str, float]) -> None:
         for feed in self._feeds:
@@ -71,7 +73,7 @@ class Trackers:
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         for feed in self._feeds:
-            feed.calls.put(("finish", dict(summary)))
+            feed.calls.put(("finish", redacted(summary)))
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for feed in self._feeds:
             feed.wait(deadline)

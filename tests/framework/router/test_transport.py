@@ -27,10 +27,10 @@ def test_a_relay_finds_a_known_array_only_without_encryption(stack, encrypt):
 @pytest.mark.parametrize(
     ("theirs", "ours", "secret", "message"),
     [
-        (True, False, None, "is encrypted; add --encrypt"),
+        (True, False, None, "is encrypted; leave out --no-encrypt"),
         (False, True, None, "is not encrypted"),
         (True, True, "another", "has another secret. "),
-        (True, False, "another", "another secret, and needs --encrypt"),
+        (True, False, "another", "another secret, and refuses --no-encrypt"),
     ],
 )
 def test_a_node_that_differs_is_told_how(stack, monkeypatch, theirs, ours, secret, message):
