@@ -2,7 +2,6 @@
 
 import enum
 import json
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -83,7 +82,7 @@ def stranger(monkeypatch, tmp_path):
 
 def forget_stranger():
     del sys.modules["stranger"]
-    os.rmdir("marker")
+    Path("marker").rmdir()
 
 
 def become_another_user(monkeypatch):

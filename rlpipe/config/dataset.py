@@ -2,10 +2,11 @@
 
 import logging
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from rlpipe.config.trust import refuse_code
+from rlpipe.config.trust import Untrusted, is_installed, refuse_code
 from rlpipe.data.datasets.base import Dataset
 from rlpipe.data.datasets.naming import dataset_name, open_dataset
 from rlpipe.envs.factory import trial_env
@@ -44,10 +45,16 @@ def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]], trust: bool)
         return None
     dataset = open_dataset(config["policy"]["dataset"])
     if dataset.env and not has(config, "env.env_id"):
-        recorded = _recorded_env(dataset, given, trust)
-        if _is_usable(recorded, given):
-            assign(config, "env", _merged(recorded, given))
-            return None
+        try:
+            recorded = _recorded_env(dataset, given, trust)
+        except Untrusted as error:
+            if _names_module_to_import(dataset.env):
+                raise UsageError(f"{error}. To train with no env, add --set env.env_id=null") from None
+            log.warning("The dataset's env cannot be used. %s", error)
+        else:
+            if _is_usable(recorded, given):
+                assign(config, "env", _merged(recorded, given))
+                return None
     found = describe_dataset(dataset, settings)
     if not kind.Settings.collects:
         log.info(
@@ -74,12 +81,15 @@ def _recorded_env(dataset: Dataset, given: Mapping[str, Any], trust: bool) -> di
     if isinstance(env_id := section.get("env_id"), str):
         section["env_id"] = re.sub(r"^ale_py[\w.]*:", "", env_id)  # the id alone has our preprocessing
     if not (trust or is_sealed(stored)):
-        try:
-            refuse_code({"env": section}, source)
-        except UsageError as error:
-            raise UsageError(f"{error}. Or name the env yourself, or none with --set env.env_id=null") from None
+        refuse_code({"env": section}, source)
     refuse_redacted(section, "env", f"set it in your config, to make the env of {dataset.name}")
     return section
+
+
+def _names_module_to_import(section: Mapping[str, Any]) -> bool:
+    """Whether trust is all that a recorded env lacks: it names a module that is installed, but not imported."""
+    modules = re.findall(r"(\w[\w.]*):\w", f"{section.get('env_id')} {section.get('wrappers')}")
+    return any(module not in sys.modules and is_installed(module) for module in modules)
 
 
 def _is_usable(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> bool:

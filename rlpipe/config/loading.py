@@ -38,7 +38,7 @@ class _Section(EasyDict):  # type: ignore[misc]
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, _Section(value) if type(value) is dict else value)
         if hasattr(dict, str(name)):
-            del vars(self)[name]
+            object.__delattr__(self, name)
 
     __setitem__ = __setattr__
 
@@ -66,7 +66,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         file = None if source in presets() else path
     for key, value in (overrides or {}).items():
         assign(config, key, value)
-    loaded = _Section(plain_copy(config))
+    loaded: EasyDict = _Section(plain_copy(config))
     if file is not None:
         vars(loaded)["_origin"] = file, (*overridden, *(overrides or ()))  # an attribute that is not also a key
     return loaded

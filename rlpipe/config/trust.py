@@ -76,6 +76,13 @@ def refuse_code_of_policy(name: object, code: Mapping[str, Any] | None, source: 
         raise Untrusted(source, "the algorithm", code["class"])
 
 
+def is_installed(module: str) -> bool:
+    """Whether a module's top-level package is on the Python path or in the current folder. This imports nothing."""
+    top = module.partition(".")[0]
+    is_here = Path(f"{top}.py").exists() or Path(top, "__init__.py").exists()
+    return top in sys.modules or is_here or importlib.util.find_spec(top) is not None
+
+
 def _words(config: Mapping[str, Any]) -> set[tuple[str, str]]:
     """Each text in a config that could name code, with its key, and the name of each wrapper and tracker."""
     words = {(key, repr(lookup(config, key))) for key in ("env.wrappers", "trackers") if lookup(config, key)}
@@ -91,10 +98,7 @@ def _names_code(value: object) -> bool:
         return False
     if re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w./()-]*|.*\.(py|pyc|so|dll|pkl|pickle|pt|pth)", text := value.strip()):
         return True
-    if re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)+", text):
-        top = text.partition(".")[0]
-        return top in sys.modules or Path(f"{top}.py").exists() or importlib.util.find_spec(top) is not None
-    return False
+    return bool(re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)+", text)) and is_installed(text)
 
 
 def _is_open(module: str) -> bool:

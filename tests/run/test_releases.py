@@ -5,6 +5,7 @@ The expected figures are what those releases measured: see `format1/make.py`. Ne
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 import rlpipe
 from rlpipe.run import Run
-from tests.run.format1 import cases
+from tests.run.format1 import cases, user_algorithm, user_team
 
 RUNS = [f"{release}/{name}" for release, names in cases.RELEASES.items() for name in names]
 IN_ONE_PROCESS = [each for each in RUNS if not each.endswith("collectors")]
@@ -40,6 +41,18 @@ def test_it_acts_as_it_did(stored, caplog):
     name, expected = copied(stored)
     assert_agrees(cases.behaviour(name), expected["stored"])
     assert warnings(caplog) == []
+
+
+@pytest.mark.parametrize(("stored", "module"), [("0.2/own_algorithm", user_algorithm), ("0.2/mappo", user_team)])
+def test_one_whose_module_is_not_imported_opens_with_trust(stored, module, monkeypatch):
+    name, expected = copied(stored)
+    monkeypatch.delitem(sys.modules, module.__name__)
+    monkeypatch.setattr("rlpipe.config.trust.named", {})
+    monkeypatch.setattr(sys.modules[module.__package__], module.__name__.rpartition(".")[2], module)  # to restore it
+    with pytest.raises(rlpipe.UsageError, match="--trust"):
+        rlpipe.evaluate(name)
+    result = rlpipe.evaluate(name, episodes=3, checkpoint="last", trust=True)
+    assert result.returns == pytest.approx(expected["stored"]["returns"], rel=1e-4, abs=1e-4)
 
 
 @pytest.mark.parametrize("stored", IN_ONE_PROCESS)

@@ -27,7 +27,7 @@ def test_weights_and_header_come_back():
     save_weights(PATH, WEIGHTS, {"note": "x"})
     weights, header = read_tensors(PATH)
     assert same_weights(weights, WEIGHTS)
-    assert header == {"format": 2, "note": "x"}
+    assert header.pop("seal") and header == {"format": 2, "note": "x"}
     assert list(Path().iterdir()) == [PATH]
 
 

@@ -17,8 +17,8 @@ HELLO = {"link": "by hand", "established": False, "node_id": 7, "instance": "a"}
 @pytest.fixture
 def target(stack, monkeypatch):
     monkeypatch.setattr(wire, "MAX_FRAME_BYTES", 2**20)
-    target = open_router(stack, 0)
-    peer = open_router(stack, 1, target.place.listen)
+    target = open_router(stack, 0, encrypt=False)
+    peer = open_router(stack, 1, target.place.listen, encrypt=False)
     until(lambda: peer.links)
     yield target
     peer.send(peer.links[0], "data", "the job goes on")
@@ -43,7 +43,7 @@ class Client:
 def test_both_sides_of_a_wrong_secret_say_what_to_do(stack, target, monkeypatch, caplog):
     monkeypatch.setenv("RLPIPE_TOKEN", "another")
     with pytest.raises(UsageError, match=r"has another secret.*RLPIPE_TOKEN"):
-        take(open_router(stack, 2, target.place.listen))
+        take(open_router(stack, 2, target.place.listen, encrypt=False))
     assert "wrong secret" in caplog.text
     assert "same value on every machine" in caplog.text
     assert [link.node_id for link in target.links] == [1]
@@ -98,4 +98,4 @@ def test_an_oversized_frame_closes_its_connection(stack, target, caplog):
 
 def test_a_port_in_use_is_refused(stack, target):
     with pytest.raises(UsageError, match=r"in use.*--ports"):
-        open_router(stack, 2, listen=target.place.listen)
+        open_router(stack, 2, listen=target.place.listen, encrypt=False)
