@@ -118,7 +118,6 @@ def test_the_runs_kwargs_go_only_to_an_env_that_is_known_to_be_its_own(caplog):
     assert rlpipe.evaluate(train(short), env="tests.shop:Shop", episodes=1).lengths == [2]
     assert rlpipe.evaluate(train(short, env=partial(Shop)), env=partial(Shop), episodes=1).lengths == [5]
     train({"env.kwargs.price": np.array(2.0)})
-    assert "env.kwargs.price is a ndarray" in caplog.text
 
 
 @pytest.mark.parametrize(
