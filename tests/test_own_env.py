@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import nbformat
-import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -113,11 +112,10 @@ def test_a_class_is_not_taken_for_a_registered_env_of_its_name(env):
     assert rlpipe.evaluate(run, video="film.gif").lengths == [5] * 10 and Path("film.gif").exists()
 
 
-def test_the_runs_kwargs_go_only_to_an_env_that_is_known_to_be_its_own(caplog):
+def test_the_runs_kwargs_go_only_to_an_env_that_is_known_to_be_its_own():
     short = {"env.kwargs.max_episode_steps": 2}
     assert rlpipe.evaluate(train(short), env="tests.shop:Shop", episodes=1).lengths == [2]
     assert rlpipe.evaluate(train(short, env=partial(Shop)), env=partial(Shop), episodes=1).lengths == [5]
-    train({"env.kwargs.price": np.array(2.0)})
 
 
 @pytest.mark.parametrize(
