@@ -1,5 +1,7 @@
 """What a run reports, ships and resumes with default settings. The expected values come from the envs' definitions."""
 
+import os
+import random
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +14,12 @@ from gymnasium.spaces import Box, Discrete
 
 import rlpipe
 from rlpipe import UsageError, recipes
+from rlpipe.config import load_config
 from rlpipe.framework import Evaluation, current_task
 from rlpipe.framework.middleware import CkptSaver, middleware
 from rlpipe.run import Run
 from rlpipe.run.weights import load_weights
-from rlpipe.utils import Every
+from rlpipe.utils import Every, set_pkg_seed
 from tests.framework.resuming import PPO, config, crashed, outcome
 from tests.kit import build, run, settings
 
@@ -162,3 +165,56 @@ def test_c51_finds_the_range_of_its_returns(unit):
 def test_c51_refuses_a_range_that_its_returns_are_far_outside():
     with pytest.raises(UsageError, match="range of returns, -10 to 10"):
         rlpipe.train(settings("c51", {"policy.model.v_min": -10, "policy.model.v_max": 10}), env=Pick, steps=80)
+
+
+def test_the_callers_generators_are_left_as_they_were():
+    def draws(between):
+        set_pkg_seed(7)
+        between()
+        return random.random(), np.random.random(), torch.rand(()).item()
+
+    def commands():
+        result = rlpipe.train(settings("ppo"), steps=8)
+        rlpipe.evaluate(rlpipe.resume(result, steps=16), episodes=1)
+        rlpipe.check_env(Coin, seconds=0.01)
+
+    assert draws(commands) == draws(lambda: None)
+
+
+def three_runs(names, interrupts=False, rates=(1e-2, 1e-3, 1e-4)):
+    """A script's loop, which a signal may stop in the second run."""
+
+    def interrupt(ctx):
+        if interrupts and ctx.env_step == 16 and current_task().setup.cfg.policy.learn.learning_rate == 1e-3:
+            signal.raise_signal(signal.SIGINT)
+
+    configs = [settings("ppo", {"policy.learn.learning_rate": rate}) for rate in rates]
+    return [rlpipe.train(x, steps=32, out=out, middleware=[interrupt]) for x, out in zip(configs, names, strict=True)]
+
+
+@pytest.mark.parametrize(("names", "second"), [("abc", "b"), ([None] * 3, "runs/run_2")])
+def test_the_resume_variable_is_for_the_one_run_that_it_names(names, second, monkeypatch):
+    with pytest.raises(SystemExit):
+        three_runs(names, interrupts=True)
+    monkeypatch.setenv("RLPIPE_RESUME", second)
+    runs = three_runs(names)
+    assert runs[1].path == Path(second).resolve() and "RLPIPE_RESUME" not in os.environ
+    assert [load_config(each.config_path).policy.learn.learning_rate for each in runs] == [1e-2, 1e-3, 1e-4]
+    assert [each.summary["env_step"] for each in runs] == [32] * 3
+    assert len(list(runs[0].path.parent.glob("*/origin.json"))) == 3
+
+
+@pytest.mark.parametrize("variable", ["runs/run_2", "auto"])
+def test_no_call_takes_over_another_run_of_its_script(variable, monkeypatch):
+    with pytest.raises(SystemExit):
+        three_runs([None] * 3, interrupts=True)
+    monkeypatch.setenv("RLPIPE_RESUME", variable)
+    with pytest.raises(UsageError, match=r"another run of this script, with another policy\.learn\.learning_rate"):
+        three_runs([None], rates=[1e-3])
+
+
+def test_a_report_holds_no_secret_and_keeps_runs_with_other_secrets_apart():
+    runs = [rlpipe.train(settings("ppo", {"mine.api_key": f"sk-12345{n}"}), steps=8) for n in range(2)]
+    rlpipe.report([each.path for each in runs], out="report.html")
+    page = Path("report.html").read_text()
+    assert "sk-12345" not in page and "#2" in page

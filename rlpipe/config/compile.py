@@ -1,7 +1,6 @@
 """Compile a config in two steps: check its keys, which opens nothing, and resolve it against its env or dataset."""
 
 import logging
-import os
 import re
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -24,10 +23,10 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.checks import check_action_space
 from rlpipe.policy.registry import algorithm
+from rlpipe.run.resuming import find_resumption
 from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
-from rlpipe.utils.resuming import RESUME_VARIABLE
 from rlpipe.utils.spelling import refuse_unknown
 
 log = logging.getLogger(__name__)
@@ -53,7 +52,8 @@ def compile_config(
         translate_policy(config, plain_copy(create_cfg))
     if seed is not None:
         config["seed"] = seed
-    if folder := os.environ.get(RESUME_VARIABLE):
+    name = str(config.get("exp_name", Config().exp_name))
+    if folder := find_resumption(name).resolve(name):
         keep_stored_settings(config, folder, trust)
     try:
         follow_meanings(config)

@@ -22,7 +22,6 @@ from rlpipe.utils.dotted import assign, has, lookup, take
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
 from rlpipe.utils.plain import as_data, flattened
-from rlpipe.utils.resuming import AUTO
 from rlpipe.utils.settings import Settings, is_section
 
 log = logging.getLogger(__name__)
@@ -50,8 +49,6 @@ def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str],
     A key that `config` leaves out takes the run's value. The exception is a key whose default is null or empty, such as
     `env.stop_value` or `env.kwargs`: leaving it out is how it is turned off.
     """
-    if folder == AUTO:
-        folder = str(config.get("exp_name", "run"))
     run = Run(Path(folder).expanduser())
     stored = read_config(run)
     is_trusted = trust or (bool(stored) and is_own(run, stored))

@@ -15,10 +15,10 @@ from rlpipe.run.upgrade import OLDEST_FORMAT, upgrade_origin
 from rlpipe.utils.command import command_line
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.plain import as_data
-from rlpipe.utils.resuming import RESUME_VARIABLE
 from rlpipe.utils.seal import is_sealed, sealed
 from rlpipe.utils.secrets import secrets_in
 
+RESUME_VARIABLE = "RLPIPE_RESUME"
 _TORCHRUN_WORDS = 4  # the program and the flags that `_torchrun_command` puts before its arguments
 
 
@@ -52,15 +52,21 @@ class Origin:
     """Where the user's algorithm, encoder or optimiser was imported from."""
     config: dict[str, Any]
     """The settings that the run last had, against which an edited `config.yaml` is compared."""
+    earlier_runs: list[tuple[str, str]]
+    """The name and the folder of each run that the same process had opened before this one."""
     is_own: bool = True
     """Whether this user wrote it, and it has not been altered."""
 
     @classmethod
     def of_this_process(
-        cls, train: TrainCall | None, code: dict[str, Any] | None, config: Mapping[str, Any]
+        cls,
+        train: TrainCall | None,
+        code: dict[str, Any] | None,
+        config: Mapping[str, Any],
+        earlier_runs: list[tuple[str, str]],
     ) -> "Origin":
         command = _torchrun_command() if "TORCHELASTIC_RUN_ID" in os.environ else command_line()
-        return cls(train, command, str(Path.cwd()), code, as_data(config))
+        return cls(train, command, str(Path.cwd()), code, as_data(config), earlier_runs)
 
     @classmethod
     def read(cls, run: Run) -> "Origin":
@@ -70,7 +76,9 @@ class Origin:
         try:
             upgrade_origin(data, run)
             train = None if data["train"] is None else TrainCall(**data["train"])
-            return cls(train, data["command"], data["folder"], data["code"], data["config"], is_own)
+            return cls(
+                train, data["command"], data["folder"], data["code"], data["config"], data["earlier_runs"], is_own
+            )
         except (KeyError, TypeError) as error:
             raise _damaged(run, error) from None
 

@@ -130,6 +130,7 @@ def _policy_from_format_1(config: Tree) -> None:
 
 
 def _origin_from_format_1(origin: Tree) -> None:
+    origin["earlier_runs"] = []
     call = origin.pop("recipe")
     origin["train"] = None if call is None else {"needs": [], **call}
     if origin["config"]:

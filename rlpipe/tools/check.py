@@ -22,6 +22,7 @@ from rlpipe.envs.statistics import statistics_problems
 from rlpipe.envs.trial import check_info_keys, random_actions
 from rlpipe.tools.overrides import with_env_overrides
 from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.global_rng import keeping_global_generators
 
 __all__ = ["EnvCheck"]
 
@@ -60,6 +61,7 @@ class _Play:
     last_obs: Any
 
 
+@keeping_global_generators()
 def check_env(
     env: str | Callable[..., Any], *, seconds: float = 3.0, overrides: Mapping[str, Any] | None = None
 ) -> EnvCheck:

@@ -29,6 +29,7 @@ from rlpipe.tools.evaluate import check_counts, env_settings
 from rlpipe.tools.overrides import with_env_overrides
 from rlpipe.tools.trained import TrainedPolicy, load_policy
 from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.global_rng import keeping_global_generators
 from rlpipe.utils.plain import as_data
 from rlpipe.utils.seal import sealed
 from rlpipe.utils.secrets import redacted
@@ -40,6 +41,7 @@ from rlpipe.utils.variables import as_written
 log = logging.getLogger(__name__)
 
 
+@keeping_global_generators()
 def collect(
     run: str | os.PathLike[str] | Run | None = None,
     *,

@@ -27,6 +27,7 @@ from rlpipe.tools.trained import TrainedPolicy, load_policy
 from rlpipe.tools.video import Video, filmed_env
 from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.global_rng import keeping_global_generators
 from rlpipe.utils.imports import search_folders
 from rlpipe.utils.seeding import seed_global_generators, seed_sequence
 
@@ -67,6 +68,7 @@ class EvaluationResult:
         return f"Mean return {self.mean_return:.1f} over {len(self.returns)} episodes ({spread}){means}"
 
 
+@keeping_global_generators()
 def evaluate(
     run: str | os.PathLike[str] | Run,
     *,

@@ -32,6 +32,7 @@ from rlpipe.policy.settings import PolicySettings
 from rlpipe.recipes.assembly import find_recipe, pipeline
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin, TrainCall
+from rlpipe.run.resuming import Resumption, claim_resumption, note_run, without_variable
 from rlpipe.run.weights import load_weights
 from rlpipe.tools.stored_policy import restore_settings
 from rlpipe.utils import imports
@@ -39,9 +40,8 @@ from rlpipe.utils.command import launched_rank
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.dotted import assign, has, lookup
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.global_rng import set_pkg_seed
+from rlpipe.utils.global_rng import keeping_global_generators, set_pkg_seed
 from rlpipe.utils.plain import as_data, flattened
-from rlpipe.utils.resuming import AUTO, RESUME_VARIABLE
 from rlpipe.utils.secrets import refuse_redacted
 from rlpipe.utils.seeding import integer_seeds, seed_global_generators
 from rlpipe.utils.spelling import check_keywords
@@ -52,10 +52,12 @@ log = logging.getLogger(__name__)
 
 Env = str | Callable[..., Any]
 Dataset = str | os.PathLike[str] | Mapping[str, Any]
+Node = Callable[[Mapping[int, Role]], Path]
 
 _ENV_KEYS = {"env": "env_id", "eval_env": "eval_env_id"}
 
 
+@keeping_global_generators()
 def train(
     config: ConfigSource,
     *,
@@ -100,16 +102,21 @@ def train(
     given = {key: value for key, value in given.items() if value is not None}
     with log_to_stderr():
         loaded = load_config(config, {**(overrides or {}), **given})
-        if out is not None and (resume or os.environ.get(RESUME_VARIABLE) == AUTO):
-            keep_stored_settings(loaded, out, trust)
+        name = _folder_name(loaded, out, resume)
+        resumption = claim_resumption(name, resumes_itself=resume)
+        if folder := resumption.resolve(name):
+            keep_stored_settings(loaded, folder, trust)
         inherit_architecture(loaded, trust)
         _check_kind_of_run(loaded, updates, collectors)
-        cfg = compile_config(loaded, trust=trust)
+        with without_variable():
+            cfg = compile_config(loaded, trust=trust)
     check_keywords(train, launch_options, LaunchOptions.model_fields, flattened(as_data(cfg)))
     if launch_options and not collectors:
         raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
-    cfg.exp_name = _folder_name(cfg, out, resume)
-    unnamed = [name for name, key in _ENV_KEYS.items() if not is_importable(cfg.env[key])]
+    if out is not None and not resumption.folder and launched_rank() == 0 and not is_vacant(Path(out).expanduser()):
+        raise UsageError(f"{out} already holds something; name a new or empty folder, or add --resume to go on there")
+    cfg.exp_name = name
+    unnamed = [argument for argument, key in _ENV_KEYS.items() if not is_importable(cfg.env[key])]
     if cfg.policy.get("dataset") == ARRAYS:
         unnamed.append("dataset")
     if middleware:
@@ -118,15 +125,12 @@ def train(
     kind = algorithm(cfg.policy.type)
     find_recipe(cfg, kind)  # to refuse a wrong name before any process starts
     make_policy = partial(_make_policy, kind, imports.named, cfg.policy, model)
-    node = partial(_run_node, cfg, make_policy, middleware, call, resume)
-    if collectors:
-        if cfg.env.info_keys:  # or only the collectors would find out, once the learner has made the folder
-            with closing(make_manager(cfg.env, 1)) as envs:
-                check_info_keys(envs)
-        options, roles = _plan_job(cfg, collectors, launch_options)
-        return Run(Path(launch(partial(node, roles), **options)[0] or ""))
-    with DistContext(cfg.rank_timeout):
-        return Run(node({}))
+    node = partial(_run_node, cfg, make_policy, middleware, call, resumption)
+    with without_variable():
+        path = _run_job(cfg, node, collectors, launch_options) if collectors else _run_here(cfg, node)
+    if not resume:
+        note_run(name, path)
+    return Run(path)
 
 
 def resume(
@@ -240,18 +244,31 @@ def _make_policy(
     return kind(cfg, model)
 
 
+def _run_here(cfg: Config, node: Node) -> Path:
+    with DistContext(cfg.rank_timeout):
+        return node({})
+
+
+def _run_job(cfg: Config, node: Node, collectors: int, launch_options: dict[str, Any]) -> Path:
+    if cfg.env.info_keys:  # or only the collectors would find out, once the learner has made the folder
+        with closing(make_manager(cfg.env, 1)) as envs:
+            check_info_keys(envs)
+    options, roles = _plan_job(cfg, collectors, launch_options)
+    return Path(launch(partial(node, roles), **options)[0] or "")
+
+
 def _run_node(
     cfg: Config,
     make_policy: Callable[[], Policy[Any]],
     own: Sequence[Middleware],
     call: TrainCall,
-    resumes: bool,
+    resumption: Resumption,
     roles: Mapping[int, Role],
 ) -> Path:
     """Run the pipeline in this process: all of it, or the part for this node's entry in `roles`."""
     with log_to_stderr(), idle_task().start() as task:
         task.session.store.train_call = call
-        task.session.store.resume = AUTO if resumes else None
+        task.session.store.resumption = resumption
         if roles:
             task.add_role(roles[task.router.node_id])
         set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda or cfg.policy.device not in (None, "cpu"))
@@ -281,12 +298,9 @@ def _plan_job(cfg: Config, collectors: int, options: dict[str, Any]) -> tuple[di
     return options, dict(zip(LaunchOptions.parse(options).each_node_id(), roles, strict=True))
 
 
-def _folder_name(cfg: Config, out: str | os.PathLike[str] | None, resumes: bool) -> str:
-    if out is None:
-        if resumes:
-            raise UsageError("--resume needs --out DIR, the folder of the run to start or resume")
-        return str(Path("runs", Path(cfg.exp_name).name))
-    resumes = resumes or bool(os.environ.get(RESUME_VARIABLE))
-    if not resumes and launched_rank() == 0 and not is_vacant(Path(out).expanduser()):
-        raise UsageError(f"{out} already holds something; name a new or empty folder, or add --resume to go on there")
-    return os.fspath(out)
+def _folder_name(config: Mapping[str, Any], out: str | os.PathLike[str] | None, resumes: bool) -> str:
+    if out is not None:
+        return os.fspath(out)
+    if resumes:
+        raise UsageError("--resume needs --out DIR, the folder of the run to start or resume")
+    return str(Path("runs", Path(str(config.get("exp_name") or Config().exp_name)).name))

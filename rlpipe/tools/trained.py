@@ -5,7 +5,6 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,6 @@ from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import EpsilonSettings
 from rlpipe.run.folder import Run
-from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.weights import load_weights
 from rlpipe.tools.export import export_onnx
 from rlpipe.tools.stored_policy import prepare_policy
@@ -176,10 +174,10 @@ def load_policy(
     if not path.is_file():
         path = Run.open(path).weights_path(checkpoint)
     elif checkpoint not in (None, path.stem):
-        log.warning("%s is a weights file, so checkpoint=%r is ignored; pass its run to choose one", path, checkpoint)
+        raise UsageError(
+            f"{path} is a weights file, so it has no checkpoint {checkpoint!r}; pass its run to choose one"
+        )
     weights, header = load_weights(path)
-    if checkpoint is None and path.stem == "best" and header["train_iter"] == 0 and _is_trained(path.with_stem("last")):
-        log.warning("%s has untrained weights, the best that were evaluated; the trained ones are in last", path)
     if header["custom_model"] and model is None:
         name = header["custom_model"]
         raise UsageError(f"{path} holds your own model; load it in Python with load_policy(run, model={name}(...))")
@@ -196,9 +194,3 @@ def load_policy(
     except RuntimeError as error:
         raise UsageError(f"The model is not built like the one in {path}: {error}") from None
     return TrainedPolicy(policy, description_from_json(header["env"]), seed)
-
-
-def _is_trained(path: Path) -> bool:
-    with suppress(DamagedFile):
-        return bool(load_weights(path)[1]["train_iter"])
-    return False

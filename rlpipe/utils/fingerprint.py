@@ -26,7 +26,6 @@ import numpy as np
 _MOST_VALUES, _MOST_DEPTH = 100_000, 24
 _RECENT_SECONDS = 7 * 24 * 3600
 _PER_RUN = ("seed", "exp_name")
-_SECRET = re.compile(r"(api|access|private)_?key|token|secret|passw|credential|authoriz", re.IGNORECASE)
 _COLLECTING = ("append", "extend", "add", "write")
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
@@ -121,7 +120,7 @@ class _Describer:
 
 
 def _is_left_out(name: str, value: object) -> bool:
-    is_secret = isinstance(value, str | bytes) and _SECRET.search(name) is not None
+    is_secret = isinstance(value, str | bytes) and bool(secrets_in({name: str(value)}))
     return is_secret or name.strip("_").lower() in _PER_RUN
 
 

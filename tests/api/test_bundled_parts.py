@@ -16,7 +16,8 @@ ALLOWED = {
         "EVENTS",  # the router's channel for events, which wake a waiting node
         "IdleEnvs",  # the learner's log of changes to the collectors' envs
         "task.logged",  # a collector's metrics travel with its report
-        "as_data",  # with `flattened`, the settings that two nodes compare
+        "as_data",
+        "redacted",  # with `flattened`, the settings that two nodes compare
         "flattened",
     },
     # This finds a recipe and completes its list. It is no recipe itself, and users call it as `recipes.pipeline`.

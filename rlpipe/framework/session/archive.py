@@ -16,15 +16,15 @@ from rlpipe.framework.session.recorder import Recorder
 from rlpipe.framework.session.setup import Setup
 from rlpipe.framework.session.trackers import Trackers, tracker_classes
 from rlpipe.policy.registry import locate_code
-from rlpipe.run.folder import Run, is_vacant
+from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin, TrainCall
+from rlpipe.run.resuming import Resumption
 from rlpipe.run.superseded import set_aside
 from rlpipe.utils.clock import ENV_STEPS
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.imports import folders_of
 from rlpipe.utils.plain import as_data, refuse_unstorable
-from rlpipe.utils.resuming import AUTO, RESUME_VARIABLE
 from rlpipe.utils.secrets import redacted_message, secrets_in
 from rlpipe.utils.settings import is_under
 from rlpipe.utils.terminal import write_stderr
@@ -36,6 +36,7 @@ _MADE_AT_THE_START = {
     ".lock",
     "ckpt",
     "config.yaml",
+    "fingerprints.json",
     "metrics.jsonl",
     "origin.json",
     "snapshot",
@@ -44,21 +45,16 @@ _MADE_AT_THE_START = {
 }
 
 
-def folder_to_resume(exp_name: str, resume: str | None) -> str | None:
-    """The folder that `resume` or else RLPIPE_RESUME names, or None for a new run."""
-    resume = resume or os.environ.get(RESUME_VARIABLE)
-    if resume == AUTO:
-        return None if is_vacant(Path(exp_name).expanduser()) else exp_name
-    return resume
-
-
 class Archive:
-    """Makes a new run folder, or opens the one that `resume` names."""
+    """Makes a new run folder, or opens the one that `resumption` names."""
 
-    def __init__(self, setup: Setup, train_call: TrainCall | None, resume: str | None) -> None:
+    def __init__(self, setup: Setup, train_call: TrainCall | None, resumption: Resumption) -> None:
+        resume = resumption.resolve(setup.cfg.exp_name)
+        itself = resume and str(Path(resume).expanduser().resolve())
+        earlier_runs = [(name, folder) for name, folder in resumption.earlier_runs if folder != itself]
         cfg = _resolved_config(setup)
         self._config, self._clock = as_data(cfg), setup.clock
-        self._origin = Origin.of_this_process(train_call, _locate_code(setup), self._config)
+        self._origin = Origin.of_this_process(train_call, _locate_code(setup), self._config, earlier_runs)
         tracker_classes(self._config["trackers"])  # to refuse one before the folder is made
         self.resumes = bool(resume)
         self._changes: Changes = {}
@@ -67,6 +63,11 @@ class Archive:
             self.run = Run.open(resume)
             self._changes = changes_since(self.run, cfg, _fixed_keys(setup))
             _check_arguments(cfg, self._changes)
+            if not resumption.is_named and (keys := sorted(self._changes.keys() - {setup.clock.key})):
+                raise UsageError(
+                    f"{self.run.path} is another run of this script, with another {keys[0]}; give each run a name of "
+                    "its own, and have the script make the same runs in the same order each time"
+                )
         else:
             _check_arguments(cfg)
             self.run = Run.create(cfg.exp_name, as_yaml(self._config), bool(secrets_in(self._config)))

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from rlpipe.envs.stored import description_from_json
 from rlpipe.framework.core import TaskCore
-from rlpipe.framework.session.archive import Archive, folder_to_resume
+from rlpipe.framework.session.archive import Archive
 from rlpipe.framework.session.fine_tuning import start_from
 from rlpipe.framework.session.identity import identify
 from rlpipe.framework.session.recovery import Snapshots
@@ -16,6 +16,7 @@ from rlpipe.policy.checks import check_new_run
 from rlpipe.run.fingerprints import Fingerprints
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import TrainCall
+from rlpipe.run.resuming import Resumption, claim_resumption, note_run
 from rlpipe.run.weights import load_weights
 from rlpipe.utils.distributed import from_rank_zero, get_rank, sync_state
 from rlpipe.utils.errors import UsageError
@@ -28,8 +29,8 @@ class Store:
 
     def __init__(self, task: TaskCore) -> None:
         self._task = task
-        self.resume: str | None = None
-        """A run folder to continue, or `auto`. It takes the place of RLPIPE_RESUME."""
+        self.resumption: Resumption | None = None
+        """What `rlpipe.train` has decided to resume. Left out, RLPIPE_RESUME decides."""
         self.train_call: TrainCall | None = None
         """How `rlpipe.train` was called, for `origin.json`."""
         self._state = TaskState(task)
@@ -59,13 +60,8 @@ class Store:
         state.begin()
         if setup.cfg.snapshot.enabled:
             state.check_policies()
-        if is_first and get_rank() == 0:
-            resumed = folder_to_resume(setup.cfg.exp_name, self.resume)
-            if not resumed:
-                _prepare_new_run(setup)
-            self.archive = Archive(setup, self.train_call, resumed)
-            if resumed:
-                _check_spaces(self.archive.run, setup)
+        if is_first:
+            self._open_archive(setup)
         if archive := self.archive:
             stack.enter_context(archive.run.lock())
             log.info("The run folder is %s", archive.run.path)
@@ -112,6 +108,19 @@ class Store:
                 "wall_seconds": self.wall_seconds,
             }
         )
+
+    def _open_archive(self, setup: Setup) -> None:
+        name = setup.cfg.exp_name
+        resumption = self.resumption or claim_resumption(name)
+        if get_rank() != 0:
+            return
+        if not resumption.resolve(name):
+            _prepare_new_run(setup)
+        self.archive = Archive(setup, self.train_call, resumption)
+        if self.archive.resumes:
+            _check_spaces(self.archive.run, setup)
+        if self.resumption is None:
+            note_run(name, self.archive.run.path)
 
     def _restore(self, snapshots: Snapshots, setup: Setup) -> bool:
         if (saved := snapshots.restore()) is None:

@@ -23,6 +23,7 @@ from rlpipe.tools.report.statistics import t_95
 from rlpipe.utils.clock import CLOCKS, Clock, clock_of
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.plain import flattened
+from rlpipe.utils.secrets import redacted, redacted_message
 from rlpipe.utils.settings import Rule, Settings
 
 Floats = NDArray[np.float64]
@@ -113,7 +114,23 @@ def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[list[Record]]:
         for record in alike:
             if record.pipeline:
                 record.settings["middleware"] = _pipeline_text(tuple(record.pipeline), pipelines)
-    return _by_settings(records)
+    groups = _by_settings(records)
+    _redact(records)
+    return groups
+
+
+def _redact(records: Sequence[Record]) -> None:
+    """Take secrets and paths out. Values that differed only in those get a number, so that they still differ."""
+    originals: dict[tuple[str, str], list[Any]] = {}
+    for record in records:
+        if "error" in record.summary:
+            record.summary["error"] = redacted_message(str(record.summary["error"]), record.settings)
+        for key, value in redacted(record.settings).items():
+            if (original := record.settings[key]) != value:
+                alike = originals.setdefault((key, repr(value)), [])
+                if original not in alike:
+                    alike.append(original)
+                record.settings[key] = value if original == alike[0] else f"{value} #{alike.index(original) + 1}"
 
 
 def _by_settings(records: Iterable[Record]) -> list[list[Record]]:

@@ -24,6 +24,7 @@ from rlpipe.utils.command import launched_processes
 from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.files import write_atomically
+from rlpipe.utils.global_rng import keeping_global_generators
 
 __all__ = ["SweepResult"]
 
@@ -55,6 +56,7 @@ class SweepResult:
         return "\n".join(lines)
 
 
+@keeping_global_generators()
 def sweep(
     config: ConfigSource | Sequence[ConfigSource],
     *,

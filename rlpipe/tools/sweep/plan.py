@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import torch
 
 from rlpipe.config.compile import compile_config
 from rlpipe.config.keys import errors_for, schema_keys
@@ -31,6 +30,7 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.imports import as_name
 from rlpipe.utils.plain import flattened
+from rlpipe.utils.secrets import secrets_in
 from rlpipe.utils.spelling import nearest
 
 MOST_RUNS = 10_000
@@ -108,7 +108,7 @@ def check_point(config: Any, point: Mapping[str, Any]) -> None:
         if budget_of(cfg) is None or (cfg.max_env_step and clock.key != "max_env_step"):
             raise UsageError(f"Each run needs a budget of {clock.unit}s, and no other; give {clock.flag}")
         tracker_classes(cfg.trackers)
-        with torch.random.fork_rng(devices=[]), idle_task().start() as task:
+        with idle_task().start() as task:
             task.serial(*pipeline(cfg))
     except UsageError as error:
         where = ", ".join(f"{key}={value}" for key, value in point.items())
@@ -167,7 +167,9 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **record}, indent=2).encode(), b"\n")
+    write_atomically(
+        path, json.dumps({"format": FORMAT, **record}, indent=2).encode(), b"\n", private=bool(secrets_in(record))
+    )
 
 
 def config_name(source: object) -> str:

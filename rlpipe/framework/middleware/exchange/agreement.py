@@ -10,6 +10,7 @@ from torch import nn
 from rlpipe.framework.session.setup import Setup
 from rlpipe.policy.base import algorithm_name
 from rlpipe.utils.plain import as_data, flattened
+from rlpipe.utils.secrets import redacted
 from rlpipe.utils.settings import Rule
 
 _UNSET = "not set"
@@ -38,7 +39,7 @@ def shared_settings(setup: Setup) -> dict[str, str]:
     sections = {"env": setup.cfg.env, "policy": setup.cfg.policy}
     return {
         key: re.sub(r" at 0x\w+", "", repr(value))  # a user's object has another address in each process
-        for key, value in flattened(as_data(sections)).items()
+        for key, value in flattened(redacted(as_data(sections))).items()
         if not (setup.cfg.has_rule(key, Rule.LOCAL) or key.startswith("policy.learn."))
     }
 
