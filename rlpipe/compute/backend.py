@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict
 from functools import partial
@@ -30,6 +30,7 @@ Function = Callable[[Any, Batch], dict[str, Tensor]]
 
 _SMALL_MODEL = 500_000  # parameters; in a larger model, arithmetic outweighs the Python around it
 _MAX_ACTORS = 16  # pairs of an acting function and a generator
+_MAX_WARNINGS = 8
 _BUSY_UPDATE = 2**25  # parameters times rows, from which a second thread of BLAS pays for waking it
 _HEAVY_UPDATE = 2**29  # and from which more threads beat one with compiled code
 _NOT_COMPILED = {
@@ -46,6 +47,8 @@ class Step(Protocol):
     groups_used: set[int]
 
     def is_finite(self) -> bool: ...
+
+    def follow_module(self) -> None: ...
 
 
 class Target(Protocol):
@@ -66,6 +69,8 @@ class Compute:
     ) -> None:
         settings = settings or ComputeOptions()
         self.device = choose_device(settings.device, settings.cuda)
+        if model is not None:
+            refuse_lazy_layers(model)
         self.model = None if model is None else model.to(self.device)
         self.schedule = Schedule()
         self.steps: list[Step] = []
@@ -100,7 +105,8 @@ class Compute:
         self._acting: dict[Hashable, Captured] = {}
         self._updating: dict[Hashable, Captured] = {}
         self._histories: dict[str, History] = {}
-        self._announced = self._warned = False
+        self._announced = False
+        self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_acting": {}, "_updating": {}}  # a copy must not replay on the original's tensors
@@ -194,6 +200,7 @@ class Compute:
                 del self._acting[next(iter(self._acting))]
             compiles = self._compiles if explores else self._compiles is True  # evaluating starts no compiler
             captured = self._capture(self._acting, key, function, "Acting", _name(function), compiles)
+            captured.before_recording = self._settle_parameters
         if captured and self.device == CPU:
             if not wants_tensors:
                 return captured.on_arrays(generator, inputs, self.period)
@@ -266,14 +273,31 @@ class Compute:
         table[key] = Captured(function, compiles, partial(self._warn, what), history, self.device, self._second_core)
         return table[key]
 
+    def _settle_parameters(self) -> None:
+        """Let the update steps move parameters now. If a snapshot did so later, acting would count that as a change."""
+        for step in self.steps:
+            with suppress(UsageError):  # a model that cannot be trained may still act
+                step.follow_module()
+
     def _warn(self, what: str, fate: str) -> None:
-        if not self._warned:
+        """Warn once of each cause. Acting and updating often share one."""
+        if fate not in self._warned and len(self._warned) < _MAX_WARNINGS:
             log.warning("%s %s", what, fate)
+            self._warned.add(fate)
             self._announced |= what != "Acting"
-        self._warned = True
 
 
 _active: ContextVar[Compute] = ContextVar("compute")
+
+
+def refuse_lazy_layers(module: nn.Module) -> None:
+    """Refuse a module with a parameter that has no shape yet."""
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise UsageError(
+                f"{type(module).__name__}.{name} belongs to a lazy layer and has no shape yet; "
+                "call the module once on an example input first, or give the layer its input size"
+            )
 
 
 def _code(function: Any) -> Hashable:

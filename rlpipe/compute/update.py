@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlpipe.compute.backend import Compute
+from rlpipe.compute.backend import Compute, refuse_lazy_layers
 from rlpipe.compute.capture.guard import Guard
 from rlpipe.compute.flat import FlatParameters
 from rlpipe.compute.optimizers.adapter import TorchOptimizer
@@ -43,6 +43,7 @@ class UpdateStep:
                 f"UpdateStep takes an nn.Module, not a {type(module).__name__}; "
                 "put several modules in an nn.ModuleList, and bare parameters in an nn.ParameterDict"
             )
+        refuse_lazy_layers(module)
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise UsageError(f"{type(module).__name__} needs trainable parameters, all of them float32")
         if isinstance(learning_rate, str) and not hasattr(settings, learning_rate):
@@ -68,7 +69,7 @@ class UpdateStep:
         """Take one optimiser step on `loss(batch)`, and return the loss's metrics with `grad_norm`."""
         if self._compute.model is None and (compute := Compute.active()).model is not None:
             self._join(compute)
-        self._follow_module()
+        self.follow_module()
         self.steps += 1
         if not self._flat.tensors:  # all are frozen
             return _detached(loss(batch)[1])
@@ -89,7 +90,7 @@ class UpdateStep:
         return math.isfinite(self._flat.weights.sum().item())
 
     def state_dict(self) -> dict[str, Any]:
-        self._follow_module()
+        self.follow_module()
         trainable = {name: each.requires_grad for name, each in self.module.named_parameters()}
         toggled = {name: now for name, now in trainable.items() if now != self._trainable_at_first.get(name, now)}
         own = {"steps": self.steps, "optimizer": self._settings.optimizer, "requires_grad": toggled}
@@ -174,7 +175,7 @@ class UpdateStep:
         compute.steps.append(self)
         self._arrange()
 
-    def _follow_module(self) -> None:
+    def follow_module(self) -> None:
         """Pick up layers that were frozen, unfrozen, replaced or moved since the last update."""
         if self._guard.changed(self._compute.period):
             if self._flat.holds(self._trainable()):

@@ -17,7 +17,7 @@ from rlpipe.functional.gaussian import gaussian_log_density
 
 def uniform_like(like: Tensor, generator: torch.Generator | np.random.Generator) -> Tensor:
     """Uniform noise from 0 to 1 shaped like `like`, from the generator that `explore` or `learn` is given."""
-    if isinstance(generator, np.random.Generator):
+    if not isinstance(generator, torch.Generator):
         if like.is_cpu:
             return torch.from_numpy(generator.random(like.shape, np.float32))
         generator = device_generator(generator, like.device)
@@ -26,7 +26,7 @@ def uniform_like(like: Tensor, generator: torch.Generator | np.random.Generator)
 
 def normal_like(like: Tensor, generator: torch.Generator | np.random.Generator) -> Tensor:
     """Standard normal noise shaped like `like`, from the generator that `explore` or `learn` is given."""
-    if isinstance(generator, np.random.Generator):
+    if not isinstance(generator, torch.Generator):
         if like.is_cpu:
             return torch.from_numpy(generator.standard_normal(like.shape, np.float32))
         generator = device_generator(generator, like.device)

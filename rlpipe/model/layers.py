@@ -87,13 +87,22 @@ def hidden_layers(widths: list[int], activation: str) -> list[nn.Module]:
     return [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), _ACTIVATIONS[activation]())]
 
 
+def fill_orthogonal(weight: Tensor, gain: float = 1.0) -> None:
+    """`nn.init.orthogonal_` on one thread, since its QR decomposition rounds differently with each number of them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        weight.detach().copy_(nn.init.orthogonal_(weight.new_empty(weight.shape), gain))  # it cannot fill channels_last
+    finally:
+        torch.set_num_threads(threads)
+
+
 def init_orthogonal(network: nn.Sequential, output_gain: float = math.sqrt(2)) -> nn.Sequential:
     """Orthogonal weights and zero biases, as policy gradients prefer (Engstrom et al., 2020)."""
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     for layer in layers:
         gain = output_gain if layer is layers[-1] else math.sqrt(2)
-        weight = layer.weight.detach()
-        weight.copy_(nn.init.orthogonal_(weight.new_empty(weight.shape), gain))  # it cannot fill channels_last
+        fill_orthogonal(layer.weight, gain)
         assert layer.bias is not None
         nn.init.zeros_(layer.bias)
     return network

@@ -5,6 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from rlpipe.model.layers import fill_orthogonal
+
 
 class Recurrent(nn.Module):
     """A GRU or LSTM layer with `size` inputs and outputs. Its hidden state is `[batch, state_size]`."""
@@ -15,7 +17,7 @@ class Recurrent(nn.Module):
         self.state_size = size if kind == "gru" else 2 * size
         for name, parameter in self.cell.named_parameters():
             if name.startswith("weight"):
-                nn.init.orthogonal_(parameter)
+                fill_orthogonal(parameter)
             else:
                 nn.init.zeros_(parameter)
 

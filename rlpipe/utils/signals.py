@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 _ECHO_SECONDS = 1.0  # `timeout` signals a process and then its group, and a wrapper script may forward a signal
+_listening: list["StopRequest"] = []
 
 supervised = "TORCHELASTIC_RUN_ID" in os.environ
 """Whether a launcher forwards signals to this process, and kills it when a stop takes too long.
@@ -34,13 +35,18 @@ class Stopped(SystemExit):
         super().__init__(128 + number)
 
 
+def seconds_since_stop_request() -> float:
+    """How long ago a signal asked this process to stop, or 0 if none has. It is for code that has no `StopRequest`."""
+    return max((time.monotonic() - each.came_at for each in _listening if each.signal), default=0.0)
+
+
 class StopRequest:
     """Records Ctrl-C or SIGTERM, for a loop to poll."""
 
     def __init__(self) -> None:
         self.signal = 0
         """The first signal's number, once one has come."""
-        self._came_at = 0.0
+        self.came_at = 0.0
 
     def abandon_wait(self) -> None:
         """Raise `Stopped` if a signal has come. Call this in a wait that may never end."""
@@ -53,11 +59,11 @@ class StopRequest:
 
         def handle(number: int, _: object) -> None:
             if self.signal:
-                echoes = number == signal.SIGTERM and time.monotonic() - self._came_at < _ECHO_SECONDS
+                echoes = number == signal.SIGTERM and time.monotonic() - self.came_at < _ECHO_SECONDS
                 if supervised or echoes:
                     return
                 raise KeyboardInterrupt if number == signal.SIGINT else Stopped(number)
-            self.signal, self._came_at = number, time.monotonic()
+            self.signal, self.came_at = number, time.monotonic()
             if notice and sys.__stderr__:  # if it was closed at the start, descriptor 2 may be any file
                 with suppress(OSError):  # Ctrl-C also ends a `tee` that was reading
                     os.write(2, f"\n{notice}\n".encode())  # logging takes locks that the interrupted code may hold
@@ -65,8 +71,10 @@ class StopRequest:
         on_main_thread = threading.current_thread() is threading.main_thread()
         wanted = [each for each in _SIGNALS if on_main_thread and signal.getsignal(each) is not None]
         before = {each: signal.signal(each, handle) for each in wanted}
+        _listening.append(self)
         try:
             yield
         finally:
+            _listening.remove(self)
             for each, handler in before.items():
                 signal.signal(each, handler)

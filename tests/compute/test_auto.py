@@ -1,7 +1,10 @@
 """`compile: auto` compiles once a run is long enough, at a point that no clock or cache decides."""
 
+import copy
 import logging
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,8 @@ import rlpipe
 from rlpipe.compute.capture import captured, compiler
 from rlpipe.config import load_config
 from rlpipe.data import Batch
+from rlpipe.utils.errors import RunError
+from rlpipe.utils.signals import StopRequest
 from tests.compute.helpers import Taped, learn, make
 from tests.framework.resuming import DQN, config, outcome
 from tests.kit import same_weights
@@ -65,6 +70,76 @@ def test_without_a_compiler_it_goes_on_with_no_warning(soon, monkeypatch, caplog
     monkeypatch.setenv("CXX", "no-compiler-of-this-name")
     assert same_weights(trained(80).weights(), trained(80, compile=False).weights())
     assert caplog.text.count("Tapes stay uncompiled") == 1 and "WARNING" not in caplog.text
+
+
+def compiler_that(script, monkeypatch):
+    """Name in CXX a compiler that runs a shell script before each build."""
+    path = Path("cxx").resolve()
+    path.write_text(f'#!/bin/sh\ncase "$*" in *-shared*) {script};; esac\nexec c++ "$@"\n')
+    path.chmod(0o700)
+    monkeypatch.setenv("CXX", str(path))
+
+
+def doubles(tapes):
+    return tapes.on_tensors(double, Batch(x=torch.ones(2)))["y"].tolist() == [2, 2]
+
+
+def double(batch):
+    return {"y": batch.x * 2}
+
+
+def test_a_cache_that_cannot_be_written_changes_no_code(soon):
+    soon.touch()
+    assert doubles(tapes := Taped(compiles=True)) and tapes.compiled
+
+
+def test_a_cache_that_others_can_write_is_not_used(soon, caplog):
+    soon.mkdir()
+    soon.chmod(0o777)
+    assert doubles(tapes := Taped(compiles=True)) and tapes.compiled
+    assert not list(soon.iterdir()) and f"others can write to {soon}" in caplog.text
+
+
+def test_a_build_that_fails_once_is_made_again(soon, monkeypatch):
+    compiler_that("mkdir failed && exit 1", monkeypatch)
+    assert doubles(tapes := Taped(compiles=True)) and tapes.compiled and Path("failed").exists()
+
+
+def test_a_build_that_fails_twice_is_an_error(soon, monkeypatch):
+    compiler_that("echo out of memory; exit 1", monkeypatch)
+    with pytest.raises(RunError, match=r"set policy\.compile to false.*out of memory"):
+        doubles(Taped(compiles=True))
+
+
+def test_a_compiled_run_does_not_go_on_without_a_compiler(soon, monkeypatch):
+    monkeypatch.setenv("CXX", "no-compiler-of-this-name")
+    tapes = Taped(compiles=True)
+    tapes.history.was_compiled = True
+    with pytest.raises(RunError, match="This run used compiled code"):
+        doubles(tapes)
+
+
+def test_a_hung_compiler_is_logged_and_gives_way_to_a_signal(soon, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    for name, seconds in {"_NOTICE_SECONDS": 0, "_GRACE_SECONDS": 0.5, "_BUILD_SECONDS": 20}.items():
+        monkeypatch.setattr(compiler, name, seconds, raising=False)
+    compiler_that(f"sleep 0.5; kill {os.getpid()}; exec sleep 30", monkeypatch)
+    with (stop := StopRequest()).listening(""):
+        assert doubles(tapes := Taped(compiles=True))
+    assert (stop.signal, tapes.compiled, tapes.reports) == (signal.SIGTERM, False, [])
+    assert "Waiting for the C++ compiler" in caplog.text and "runs uncompiled" in caplog.text
+
+
+def test_a_snapshot_of_an_acting_copy_does_not_put_compiling_off():
+    def history(snapshots):
+        twin = copy.deepcopy(make("ppo"))
+        for _ in range(3):
+            twin.collect_mode(Batch(obs=np.zeros((2, 3), np.float32)))
+            if snapshots:
+                twin.state_dict()
+        return twin.compute_backend.state_dict()
+
+    assert history(True) == history(False)
 
 
 def test_a_build_that_nothing_waits_for_is_ended_and_leaves_no_file(soon):

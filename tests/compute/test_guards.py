@@ -6,7 +6,6 @@ import random
 import shutil
 import sys
 from contextlib import nullcontext
-from multiprocessing.sharedctypes import RawValue
 from types import SimpleNamespace
 
 import numpy as np
@@ -242,14 +241,6 @@ def test_what_a_tape_would_freeze_runs_exactly_as_in_plain_torch(habit):
     taped = Taped()
     assert results(taped.on_tensors) == results(lambda function, batch: function(batch))
     assert taped.replays == 0 and taped.reports
-
-
-def test_what_no_guard_can_see_is_found_by_recording_again():
-    shared, taped = RawValue("d", 1.0), Taped()
-    for _ in range(1024):
-        result = taped.on_tensors(lambda batch: {"y": batch.x * shared.value}, ONES)
-        shared.value = 2.0
-    assert result["y"].tolist() == [2, 2] and "cannot watch" in taped.reports[0]
 
 
 @pytest.mark.parametrize("add", ["register_forward_hook", "register_full_backward_hook", "weight"])

@@ -4,6 +4,7 @@ from torch import nn
 from torch.nn import functional
 
 from rlpipe import UsageError
+from rlpipe.compute.threads import torch_threads
 from rlpipe.model import DQN, VAC
 
 
@@ -48,3 +49,15 @@ def test_kernels_are_orthogonal_and_stay_channels_last():
 def test_widths_that_do_not_suit_an_image_are_explained():
     with pytest.raises(UsageError, match="three convolutions"):
         VAC([4, 84, 84], 6, encoder_hidden_size_list=[8] * 5)
+
+
+@pytest.mark.parametrize("rnn", [None, "gru"])
+def test_the_first_weights_do_not_depend_on_the_number_of_threads(rnn):
+    def first_weights(threads):
+        torch.manual_seed(0)
+        with torch_threads(threads):
+            weights = VAC(obs_shape=4, action_shape=2, encoder_hidden_size_list=[256, 256], rnn=rnn).state_dict()
+            assert torch.get_num_threads() == threads
+        return weights
+
+    torch.testing.assert_close(first_weights(1), first_weights(2), rtol=0, atol=0)

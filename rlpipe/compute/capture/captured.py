@@ -1,26 +1,28 @@
 """Running a function from its tapes or CUDA graphs, with a fallback to plain torch."""
 
 import logging
-import random
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from rlpipe.compute.capture.allowed import PLAIN
+from rlpipe.compute.capture.compiler import NoCompiler, StoppedWaiting
 from rlpipe.compute.capture.graph import Graph
-from rlpipe.compute.capture.guard import PLAIN, Guard, bound_parts, cell_contents
+from rlpipe.compute.capture.guard import Guard, bound_parts, cell_contents
 from rlpipe.compute.capture.kernels import exact_kernels, numpy_kernels
-from rlpipe.compute.capture.recording import Recording, Untraceable
+from rlpipe.compute.capture.recording import Recording, Untraceable, is_dense
 from rlpipe.compute.capture.tape import Tape
+from rlpipe.compute.capture.tracer import Abandoned, Tracer
 from rlpipe.compute.settings import Compiles
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.threads import SecondCore
 from rlpipe.data.batch import Batch, leaves
+from rlpipe.utils.errors import RunError
 from rlpipe.utils.side_thread import wait_for_side_threads
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,6 @@ _MAX_INPUT = 2**20  # numbers; beyond this, arithmetic takes the time and a tape
 _PIXEL = 32  # what a pixel counts as, since convolutions use each many times
 _MAX_TAPES = 16  # shapes of one function
 _FREE_CHANGES, _CALLS_PER_CHANGE = 4, 1000  # recording more often than this costs more than it saves
-_FIRST_AUDIT = 1024  # calls
 # With `auto`, the nominal seconds of replays after which a build starts, and after which it is waited for and used.
 _BUILD_AFTER, _NATIVE_AFTER = 0.04, 0.4
 _STEADY = 8  # calls in a row with one shape
@@ -48,6 +49,7 @@ class History:
     shape: str = ""
     streak: int = 0
     """The calls in a row with that `shape` of batch since the last change, short batches aside."""
+    was_compiled: bool = False
 
 
 class Captured:
@@ -72,6 +74,7 @@ class Captured:
         self.compiled = False
         self.slow_because: str | None = None
         """Why the last call that was not replayed ran in plain torch."""
+        self.before_recording: Callable[[], None] = lambda: None
         self._argument: Any = None
         self._guard: Guard | None = None
         self._tapes: dict[Hashable, Tape | Graph | None] = {}
@@ -121,14 +124,12 @@ class Captured:
     def _is_current(self, argument: Any, key: Hashable, period: object, is_short: bool) -> bool:
         """Drop the tapes if they are out of date, and return whether `key` needs no recording."""
         history = self.history
-        history.calls = calls = history.calls + 1
+        history.calls += 1
         if self._guard is not None:
             if not (argument == self._argument or _equivalent(argument, self._argument)):
                 self._note_change("the function itself, or a value that it encloses,")
             elif changed := self._guard.changed(period):
                 self._note_change(changed)
-            elif calls >= _FIRST_AUDIT and not calls & (calls - 1) and (tape := self._tapes.get(key)):
-                self._audit(tape)
         if history.given_up:
             self._fall_back(history.given_up)
             return True
@@ -148,8 +149,18 @@ class Captured:
             if not native and spent >= _BUILD_AFTER:
                 _ = tape.build
             tape.use_native(native)
-            self.compiled |= native
-        except Exception as error:
+            if native:
+                self.compiled = history.was_compiled = True
+        except RunError:
+            raise
+        except StoppedWaiting:
+            self.compiles = False
+        except Exception as error:  # no compiler, or a tape with no C++ form: the same in every run on this machine
+            if isinstance(error, NoCompiler) and history.was_compiled:
+                raise RunError(
+                    f"This run used compiled code, but {error}. "
+                    "Or set policy.compile to false, to go on with other rounding"
+                ) from None
             asked, self.compiles = self.compiles is True, False
             if asked:
                 self._report(f"is not compiled, because {error}")
@@ -176,18 +187,6 @@ class Captured:
         self.slow_because = reason
         self._report(f"runs in plain torch, because {reason}")
 
-    def _audit(self, tape: Tape | Graph) -> None:
-        """Record again, at each doubling of the calls, in case the function reads something that no guard sees."""
-        try:
-            agrees = self._rehearse(tape.batch).outline == tape.outline
-        except Exception:
-            agrees = False
-        if not agrees:
-            self._give_up(
-                "it reads something that rlpipe cannot watch, such as a clock, a file or shared memory. "
-                "It has been using a stale value; set policy.tape and policy.compile to false"
-            )
-
     def _record(
         self, argument: Any, batch: Batch, key: Hashable, acts: bool, is_short: bool
     ) -> dict[str, Tensor] | None:
@@ -212,18 +211,30 @@ class Captured:
             self.slow_because = "the batch is so large that arithmetic takes the time"
             return None
 
-        wait_for_side_threads()  # an env's draws from `np.random` there would be taken for the function's
+        wait_for_side_threads()  # what an env changes there would be taken for the function's doing
+        if self._guard is None:
+            self.before_recording()
         first = Recording()
         try:
             if any(each.requires_grad for each in tensors):
                 raise Untraceable("a field of its batch was computed outside it, with gradients")
+            if not all(map(is_dense, tensors)):
+                raise Untraceable("a field of its batch is not a plain, dense tensor")
             inputs = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+            fields = leaves(inputs)
             outputs, stands = self._first_call(first, argument, inputs)
             if stands:
+                _pass_on_changes(first, dict(fields), inputs, batch)
                 return outputs
+            is_intact = [id(each) for _, each in fields] == [id(each) for _, each in leaves(inputs)]
+            if not is_intact or first.writes_to([each for _, each in fields]):
+                raise Untraceable("it changes its batch")
             self._check(first, inputs)
             if not self.history.given_up:
                 self._tapes[key] = self._capture(first, inputs, outputs, acts)
+        except Abandoned:
+            first.undo()
+            self._give_way()
         except Exception as error:  # if the fault is the function's own, it is raised again in plain torch
             first.undo()
             self._fall_back(str(error) if isinstance(error, Untraceable) else f"recording it raised {error!r}")
@@ -232,22 +243,30 @@ class Captured:
     def _first_call(self, recording: Recording, argument: Any, batch: Batch) -> tuple[dict[str, Tensor], bool]:
         """The function's outputs, and whether the call must stand because it may have had effects in Python."""
         if self._guard is None:
-            self._guard, self._argument = Guard(argument=argument, function=self._function), argument
-        guard, random_state, fields = self._guard, _random_state(), leaves(batch)
-        if guard.obstacle:
-            raise Untraceable(guard.obstacle)
-        with guard.following_code():
+            self._guard = Guard(argument=argument, function=self._function, batch=Batch)
+            self._argument = argument
+        guard = self._guard
+        if guard.obstacle or guard.hook:
+            raise Abandoned
+        with Tracer(guard).following():
             outputs = recording.run(partial(self._function, argument), batch)
-        if effect := guard.changed() or (random_state != _random_state() and "the state of random or np.random"):
+        if guard.obstacle or guard.hook:
+            self._give_way()
+        elif recording.is_final:
+            self._give_up(str(recording.obstacle))
+        elif effect := guard.changed():
             self._note_change(effect)
-            return outputs, True
-        if guard.obstacle:  # such as a generator of its own, which has moved on
-            self._fall_back(guard.obstacle)
-            return outputs, True
-        is_intact = [id(each) for _, each in fields] == [id(each) for _, each in leaves(batch)]
-        if not is_intact or recording.writes_to([each for _, each in fields]):
-            raise Untraceable("it changes its batch")
-        return outputs, False
+        else:
+            return outputs, False
+        return outputs, True
+
+    def _give_way(self) -> None:
+        """Run in plain torch: for good after an obstacle, and otherwise for as long as a hook is there."""
+        assert self._guard is not None
+        if self._guard.obstacle:
+            self._give_up(self._guard.obstacle)
+        else:
+            self._fall_back(f"{self._guard.hook} has a hook")
 
     def _check(self, first: Recording, batch: Batch) -> None:
         assert self._guard is not None
@@ -279,9 +298,14 @@ def _note_no_compiler(reason: str) -> None:
     log.info("Tapes stay uncompiled, because %s", reason)
 
 
-def _random_state() -> tuple[Any, ...]:
-    _, words, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), rest
+def _pass_on_changes(recording: Recording, before: dict[str, Tensor], copy: Batch, batch: Batch) -> None:
+    """Do to `batch` what a recorded call did to its `copy`, whose leaves were `before`."""
+    for path, tensor in leaves(batch):
+        if recording.writes_to([before[path]]):
+            tensor.copy_(before[path])
+    for name, value in copy.items():
+        if any(before.get(path) is not tensor for path, tensor in leaves(value, name)):
+            batch[name] = value
 
 
 def _equivalent(a: Any, b: Any) -> bool:

@@ -18,7 +18,7 @@ class Graph:
     ) -> None:
         if stray := recording.stray_call(device):  # a graph would keep that tensor's present value for ever
             raise Untraceable(f"its {stray.name} uses a tensor that is not on {device}")
-        self.batch, self.outline = batch, recording.outline
+        self._batch = batch  # the graph reads its memory
         self._inputs = recording.inputs(batch)
         self._graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
         for generator in recording.own_generators:

@@ -1,102 +1,74 @@
 """Guards: detecting changes to the Python state that a captured function reads.
 
-A tape replays kernels and runs no Python, so it is right only while that state stays as it was. A guard starts from
-some objects, and follows those of their attributes whose names occur in the code that ran.
+A tape replays kernels and runs no Python, so it is right only while that state stays as it was. Python can reach a
+value only through an argument, a global, a closure, an item, or an attribute that its code names. A guard watches all
+of those, and each value that it finds must be of a kind that it understands. Anything else is an obstacle.
 """
 
-import gc
-import random
-import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from operator import attrgetter, call, getitem, is_
-from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from inspect import isroutine
+from operator import attrgetter, call
+from types import (
+    BuiltinMethodType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from rlpipe.compute.capture import internals
+from rlpipe.compute.capture import allowed, internals
+from rlpipe.compute.capture.allowed import PLAIN
+from rlpipe.compute.capture.bytecode import Line
+from rlpipe.compute.capture.readings import QuickCheck, Readings
+from rlpipe.compute.capture.recording import is_dense
 
-PLAIN = (int, float, complex, str, bytes, np.generic, type(None))
-
-_DATA = (*PLAIN, np.ndarray, dict, list, tuple, deque, set)
-_LIBRARIES = {"torch", "numpy", "pydantic", *sys.stdlib_module_names} - {"__main__"}
-_HIDE_THEIR_STATE = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.jit.ScriptModule)
+_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+_DATA = (*PLAIN, *_CONTAINERS, np.ndarray)
+_NATIVE_METHODS = (BuiltinMethodType, MethodWrapperType, MethodDescriptorType, WrapperDescriptorType)
+_CALLED_BY_TORCH = ("forward", "backward", "setup_context")
 _READ_NO_ATTRIBUTE = (nn.Sequential, nn.Linear, nn.ReLU, nn.Tanh)  # none that changes their output
 _MAX_READINGS = 5000  # beyond this, checking them would cost more than a tape saves
 _ABSENT = object()
-_requires_grad = attrgetter("requires_grad")
-
-
-class _Readings(NamedTuple):
-    """What one function returned for many arguments. They are in columns, so that a check is one `map`."""
-
-    read: Callable[..., Any]
-    by_identity: bool
-    columns: list[list[Any]]
-    values: list[Any]
-    labels: list[str]
-
-    def hold(self) -> bool:
-        now = map(self.read, *self.columns)
-        return all(map(is_, now, self.values)) if self.by_identity else list(now) == self.values
-
-    def each(self) -> Iterator["_Readings"]:
-        for at in range(len(self.values)):
-            one = slice(at, at + 1)
-            yield self._replace(
-                columns=[x[one] for x in self.columns], values=self.values[one], labels=self.labels[one]
-            )
-
-
-class _Data:
-    """The few readings that are checked before every replay: of numbers, plain tensors, arrays and containers."""
-
-    def __init__(self) -> None:
-        self._plain_readers: list[Callable[[], object]] = []
-        self._plain_values: list[object] = []
-        self._object_readers: list[Callable[[], object]] = []
-        self._objects: list[object] = []
-
-    def add(self, read: Callable[..., object], *arguments: object) -> None:
-        value = read(*arguments)
-        if isinstance(value, PLAIN):
-            self._plain_readers.append(partial(read, *arguments))
-            self._plain_values.append(value)
-        else:
-            self._object_readers.append(partial(read, *arguments))
-            self._objects.append(value)
-
-    def holds(self) -> bool:
-        try:
-            if self._plain_values and list(map(call, self._plain_readers)) != self._plain_values:
-                return False
-            return not self._objects or all(map(is_, map(call, self._object_readers), self._objects))
-        except Exception:  # as in `_hold`
-            return False
+_requires_grad, _layout = attrgetter("requires_grad"), attrgetter("shape", "dtype")
 
 
 class Guard:
+    """Watches what can be reached from some objects through the names that `watch_line` has been shown."""
+
     def __init__(self, **roots: object) -> None:
         self.obstacle: str | None = None
-        """Why the state cannot be watched, or a tape could not be right whatever the state."""
-        self._readings: dict[tuple[Callable[..., Any], bool], _Readings] = {}
+        """What the function does or reaches that a guard cannot watch."""
+        self.hook: str | None = None
+        """What has a hook. Unlike an obstacle, that may go away."""
+        self._readings: dict[tuple[Callable[..., Any], bool], Readings] = {}
         self._period: object = None
-        self._data = _Data()
+        self._quick = QuickCheck()
         self._watched: set[tuple[int, object]] = set()
         self._hookable: list[tuple[str, nn.Module | Tensor | None]] = []
         self._hooks_ever_added: object = None
-        self._names: set[str] = set()
-        self._codes: set[CodeType] = set()
+        self._names: set[str] = set(_CALLED_BY_TORCH)
+        self._optional: set[str] = set()
         self._seen: dict[int, object] = {}
         self._holders: list[tuple[str, object]] = []
+        if roots:
+            self._watch_hooks("every module", None)
+            self._measure("torch's default dtype", call, torch.get_default_dtype)
+            self._measure("torch's autocast", torch.is_autocast_enabled, "cpu")
+            self._measure("torch's autocast", torch.is_autocast_enabled, "cuda")
         for label, root in roots.items():
             self._visit(label, root)
 
@@ -120,78 +92,81 @@ class Guard:
     def changed(self, period: object = None) -> str | None:
         """The path of something that is no longer as it was found.
 
-        The first call in a `period` looks at everything. Later ones look only at `_Data`, which is cheap, and so
+        The first call in a `period` looks at everything. Later ones look only at a `QuickCheck`, which is cheap, and so
         miss a layer or another object that was replaced, frozen or hooked meanwhile.
         """
-        if period is not None and period is self._period and self._data.holds():
+        if period is not None and period is self._period and self._quick.holds():
             return None
         self._period = period
         for readings in self._readings.values():
-            if not _hold(readings):
-                return next(each.labels[0] for each in readings.each() if not _hold(each))
+            if not readings.hold():
+                return next(each.labels[0] for each in readings.each() if not each.hold())
         return self._new_hook() if self._hookable else None
 
     def has_replacement(self) -> bool:
         """Whether an object or a tensor's memory has been replaced, which `digest` cannot show."""
-        return not all(_hold(x) for x in self._readings.values() if x.by_identity or x.read is Tensor.data_ptr)
+        return not all(x.hold() for x in self._readings.values() if x.by_identity or x.read is Tensor.data_ptr)
 
     def digest(self) -> int:
         """A checksum of the numbers that were found, which is the same in every process that finds those."""
-        numbers = [x for x in self._readings.values() if not x.by_identity and x.read is not Tensor.data_ptr]
+        numbers = [x for x in self._readings.values() if not x.by_identity and x.read not in (Tensor.data_ptr, list)]
         found = [f"{label} {value!r}" for x in numbers for label, value in zip(x.labels, x.values, strict=True)]
         return zlib.crc32(repr(sorted(found)).encode())
 
-    @contextmanager
-    def following_code(self) -> Iterator[None]:
-        """Watch what each function that is called in this block may read, from just before it runs."""
-        self._watch_hooks("every module", None)
-        before, collects = sys.gettrace(), gc.isenabled()
-        gc.disable()  # or finalisers and its callbacks would be taken for part of the function
-        sys.settrace(self._on_call)
-        try:
-            yield
-        finally:
-            sys.settrace(before)
-            if collects:
-                gc.enable()
+    def refuse(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
 
-    def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
-        code, space = frame.f_code, frame.f_globals
-        if code in self._codes:
-            return
-        self._codes.add(code)
-        is_recorder = space.get("__package__") == __package__  # it runs inside the function that it records
-        if is_recorder or _is_library(str(space.get("__name__"))):
-            return
-        names = set(code.co_names)
-        if names & {"getattr", "setattr"}:
-            names |= {each for each in code.co_consts if isinstance(each, str)}
-        new = names - self._names
-        self._names |= new
-        try:
+    def watch_line(self, line: Line, frame: FrameType) -> None:
+        """Watch what a line that is about to run in `frame` may read."""
+        if line.unknown_opcode:
+            self.refuse(f"it has a statement that rlpipe does not follow, {line.unknown_opcode}")
+        names = line.attributes | line.optional
+        for path in line.paths:
+            names.update(self._watch_global(path, frame))
+        if frame.f_code.co_name == "__init__":
+            names.discard("__setattr__")  # this is how a frozen dataclass fills a new instance
+        for name in sorted(names):
+            if not allowed.is_plain_attribute(name):
+                self.refuse(f"it uses .{name}")
+        if new := (names - self._names) | (line.optional - self._optional):
+            self._names |= new
+            self._optional |= line.optional
             for label, holder in list(self._holders):
                 self._visit_attributes(label, holder, new)
-            for name in sorted(space.keys() & code.co_names):
-                self._watch(name, dict.get, space, name, _ABSENT)
-        except Exception as error:  # it would otherwise be raised inside the user's function
-            self.obstacle = f"its Python state cannot be read ({error!r})"
 
-    def _watch(self, label: str, read: Callable[..., Any], holder: object, *key: object) -> None:
-        """Watch what `read(holder, *key)` returns, and what can be reached from that."""
-        if (id(holder), key) in self._watched:
-            return
-        self._watched.add((id(holder), key))
+    def _watch_global(self, path: list[str], frame: FrameType) -> list[str]:
+        """Watch a global, through any modules that `path` leads through. Return the attributes that are left."""
+        (name, *rest), space = path, frame.f_globals
+        if name not in space and name in frame.f_builtins:
+            space = frame.f_builtins
+        label, value = name, space.get(name, _ABSENT)
+        while True:
+            if not allowed.is_library(space.get("__name__")) or isinstance(value, _DATA):
+                self._watch(label, dict.get, space, name, _ABSENT, visits=False)
+            if not (rest and isinstance(value, ModuleType)):
+                self._visit(label, value)
+                return rest
+            module, space, name = value, vars(value), rest.pop(0)
+            label, value = f"{label}.{name}", getattr(module, name, _ABSENT)
+            if name not in space or not allowed.is_plain_attribute(name):
+                self.refuse(f"it uses {label}")
+
+    def _watch(self, label: str, read: Callable[..., Any], holder: object, *key: object, visits: bool = True) -> None:
+        """Watch what `read(holder, *key)` returns, and with `visits` what can be reached from that."""
         value = read(holder, *key)
-        self._add(label, not isinstance(value, PLAIN), read, holder, *key)
-        if isinstance(value, _DATA) or type(value) is Tensor:
-            self._data.add(read, holder, *key)
-        self._visit(label, value)
+        if (id(holder), key) not in self._watched:
+            self._watched.add((id(holder), key))
+            self._add(label, not isinstance(value, PLAIN), read, holder, *key)
+            if isinstance(value, _DATA) or type(value) is Tensor:
+                self._quick.add(not isinstance(value, PLAIN), read, holder, *key)
+        if visits:
+            self._visit(label, value)
 
     def _measure(self, label: str, read: Callable[..., Any], *arguments: object) -> None:
         self._add(label, False, read, *arguments)
 
     def _add(self, label: str, by_identity: bool, read: Callable[..., Any], *arguments: object) -> None:
-        empty = _Readings(read, by_identity, [[] for _ in arguments], [], [])
+        empty = Readings(read, by_identity, [[] for _ in arguments], [], [])
         readings = self._readings.setdefault((read, by_identity), empty)
         for column, argument in zip(readings.columns, arguments, strict=True):
             column.append(argument)
@@ -199,70 +174,138 @@ class Guard:
         readings.labels.append(label)
 
     def _visit(self, label: str, value: Any) -> None:
-        if isinstance(value, PLAIN) or id(value) in self._seen:
+        """Watch what a value holds, or refuse it if its kind is not understood."""
+        if self.obstacle or id(value) in self._seen or (isinstance(value, PLAIN) and not hasattr(value, "__dict__")):
             return
         self._seen[id(value)] = value
+        if allowed.is_stateless(value):
+            return
         if isinstance(value, Tensor):
             self._visit_tensor(label, value)
-        elif isinstance(value, np.ndarray):
+        elif type(value) is np.ndarray and not value.dtype.hasobject:
+            self._measure(label, _layout, value)
             self._measure(label, np.ndarray.tobytes, value)
-            self._data.add(np.ndarray.tobytes, value)
-        elif isinstance(value, _HIDE_THEIR_STATE):
-            self.obstacle = f"{label} is a {type(value).__name__}, whose state cannot be watched"
-        elif isinstance(value, dict | list | tuple | deque | set):
-            self._visit_items(label, value)
+            self._quick.add(False, np.ndarray.tobytes, value)
         elif isinstance(value, ContextVar):
             self._watch(label, ContextVar.get, value, None)
-        elif isinstance(value, FunctionType | MethodType | partial):
-            self._visit_function(value)
-        elif not _is_library(value.__name__ if isinstance(value, ModuleType) else _module_of_class(value)):
-            if isinstance(value, nn.Module):
-                self._visit_module(label, value)
-            if hasattr(value, "__dict__") and not isinstance(value, type | ModuleType) and not _is_torchs(type(value)):
-                self._measure(f"the attributes of {label}", len, vars(value))  # it may read or set one that is new
-            self._holders.append((label, value))
-            self._visit_attributes(label, value, self._names)
+        elif isinstance(value, FunctionType | MethodType | partial | property | staticmethod | classmethod):
+            self._visit_function(label, value)
+        elif isinstance(value, _NATIVE_METHODS):
+            self._visit_native(label, value)
+        elif isinstance(value, ModuleType):
+            self._hold(label, value)
+        elif isinstance(value, type):
+            self._visit_class(label, value)
+        elif allowed.has_visible_state(type(value)) and not isinstance(value, torch.jit.ScriptModule):
+            self._visit_instance(label, value)
+        else:
+            self.refuse(f"it uses {label}, a {type(value).__name__}, whose state cannot be watched")
 
     def _visit_tensor(self, label: str, tensor: Tensor) -> None:
+        if not is_dense(tensor):
+            self.refuse(f"{label} is not a plain, dense tensor")
+            return
+        if tensor.grad_fn is not None:
+            self.refuse(f"{label} was computed outside it, with gradients")
         self._measure(f"{label}.data", Tensor.data_ptr, tensor)
         if isinstance(tensor, nn.Parameter):
             self._measure(f"{label}.requires_grad", _requires_grad, tensor)
+        else:
+            self._measure(f"{label}.shape", Tensor.size, tensor)
+            self._measure(f"{label}.stride", Tensor.stride, tensor)
         self._watch_hooks(label, tensor)
-        if tensor.grad_fn is not None:
-            self.obstacle = f"{label} was computed outside it, with gradients"
+        self._hold(label, tensor)
+
+    def _visit_function(self, label: str, function: Any) -> None:
+        if isinstance(function, FunctionType):
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                if name == "__class__":  # which `super()` reads, and nothing assigns
+                    self._visit(label, cell_contents(cell))
+                else:
+                    self._watch(name, cell_contents, cell)
+            self._hold(label, function)
+        if isinstance(function, partial):
+            self._visit(label, function.keywords)
+        for part in bound_parts(function):
+            self._visit(label if isroutine(part) else type(part).__name__, part)
+
+    def _visit_native(self, label: str, function: Any) -> None:
+        """A native method is as safe as the object or the class that it belongs to."""
+        owner = getattr(function, "__self__", getattr(function, "__objclass__", None))
+        is_method = owner is not None and not isinstance(owner, ModuleType)
+        if is_method and allowed.is_plain_attribute(function.__name__):
+            self._visit(label, owner)
+        elif function is getattr or function is hasattr:
+            self.refuse(f"it calls {label} with a computed name")
+        else:
+            self.refuse(f"it calls {label}")
+
+    def _visit_class(self, label: str, kind: type) -> None:
+        if not allowed.is_pure_class(kind):
+            self.refuse(f"it calls {label}")
+        if not _is_followed(kind):
+            return
+        self._hold(kind.__name__, kind)
+        if not allowed.is_library(type(kind).__module__):
+            self._visit(label, type(kind))
+        for base in kind.__mro__:  # Python calls special methods without their names appearing in any code
+            if allowed.is_library(base.__module__):
+                continue
+            for name, member in vars(base).items():
+                if name.startswith("__") and isinstance(member, FunctionType | partial | staticmethod):
+                    self._visit(f"{base.__name__}.{name}", member)
+
+    def _visit_instance(self, label: str, value: Any) -> None:
+        kind = type(value)
+        self._visit(kind.__name__, kind)
+        if isinstance(value, _CONTAINERS):
+            self._visit_items(label, value)
+        if isinstance(value, nn.Module):
+            self._visit_module(label, value)
+        elif any(allowed.is_torch(each.__module__) for each in kind.__mro__):  # torch's code may read any attribute
+            self._visit(label, getattr(value, "__dict__", None))
+        if hasattr(value, "__dict__") and not allowed.is_torch(kind.__module__):
+            self._measure(f"the attributes of {label}", len, vars(value))  # it may read or set one that is new
+            self._add(f"the attributes of {label}", True, vars, value)
+        if isinstance(value, BaseModel):  # which may replace its `__dict__` on assignment
+            self._quick.add(True, vars, value)
+            for name in ("__pydantic_extra__", "__pydantic_private__"):
+                self._watch(f"the keys of {label}", getattr, value, name, None, visits=False)
+        self._hold(label, value)
 
     def _visit_items(self, label: str, items: Any) -> None:
-        if not isinstance(items, tuple):
-            self._measure(f"the length of {label}", len, items)
-            self._data.add(len, items)
         if len(items) + sum(len(each.labels) for each in self._readings.values()) > _MAX_READINGS:
-            self.obstacle = f"it can reach too many Python values to watch, such as those of {label}"
-        elif isinstance(items, set):
-            self._measure(label, set.issuperset, set(items), items)
-        elif isinstance(items, tuple):
-            for index, item in enumerate(items):
-                self._visit(f"{label}[{index}]", item)
-        else:
-            for key in list(items) if isinstance(items, dict) else range(len(items)):
-                self._watch(f"{label}[{key!r}]", getitem, items, key)
-
-    def _visit_function(self, function: Any) -> None:
-        if isinstance(function, FunctionType) and not _is_library(str(function.__module__)):
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                self._watch(name, cell_contents, cell)
-        for part in bound_parts(function):
-            self._visit(type(part).__name__, part)
+            self.refuse(f"it can reach too many Python values to watch, such as those of {label}")
+            return
+        if not isinstance(items, tuple | frozenset):
+            self._measure(f"the length of {label}", len, items)
+            self._quick.add(False, len, items)
+        if isinstance(items, dict | set):
+            self._measure(f"the keys of {label}", list, items)
+        for index, item in enumerate(list(items)):
+            if isinstance(items, list | deque):
+                read = list.__getitem__ if isinstance(items, list) else deque.__getitem__
+                self._watch(f"{label}[{index}]", read, items, index)
+                continue
+            self._visit(f"{label}[{index}]", item)
+            if isinstance(items, dict):
+                self._watch(f"{label}[{item if isinstance(item, PLAIN) else index!r}]", dict.get, items, item, _ABSENT)
+        if hasattr(type(items), "default_factory"):
+            self._visit(label, items.default_factory)
 
     def _visit_module(self, label: str, module: nn.Module) -> None:
         """Torch's own code is not followed, so watch all that it may read."""
         is_layer = any("forward" in vars(kind) for kind in type(module).__mro__ if _is_torch_layer(kind))
+        is_torchs = allowed.is_torch(type(module).__module__)
         if is_layer and type(module) not in _READ_NO_ATTRIBUTE:
             for name in list(vars(module)):
                 if not name.startswith("_"):
                     self._watch(f"{label}.{name}", dict.get, vars(module), name, _ABSENT)
+        if is_torchs:
+            self._watch(f"{label}.forward", dict.get, vars(module), "forward", _ABSENT)
         self._watch_hooks(label, module)
         for table in internals.members(module):
-            if table or isinstance(module, nn.Sequential | nn.ModuleList) or not _is_torchs(type(module)):
+            if table or not (is_torchs and is_layer) or isinstance(module, nn.Sequential):
                 self._measure(f"the members of {label}", len, table)
             for name in table:
                 self._watch(f"{label}.{name}", dict.get, table, name, _ABSENT)
@@ -270,7 +313,7 @@ class Guard:
     def _watch_hooks(self, label: str, holder: nn.Module | Tensor | None) -> None:
         self._hookable.append((label, holder))
         if internals.has_hooks(holder):
-            self.obstacle = f"{label} has a hook"
+            self.hook = label
             self._measure(f"the hooks of {label}", internals.has_hooks, holder)
 
     def _new_hook(self) -> str | None:
@@ -279,27 +322,42 @@ class Guard:
             return None
         self._hooks_ever_added = count
         hooked = (f"the hooks of {label}" for label, holder in self._hookable if internals.has_hooks(holder))
-        return None if self.obstacle else next(hooked, None)
+        return None if self.hook else next(hooked, None)
+
+    def _hold(self, label: str, holder: object) -> None:
+        """Watch the attributes of `holder` that any code names, now or later."""
+        self._holders.append((label, holder))
+        self._visit_attributes(label, holder, set(self._names))
 
     def _visit_attributes(self, label: str, holder: Any, names: set[str]) -> None:
-        own = {} if isinstance(holder, type) else getattr(holder, "__dict__", {})
-        if isinstance(holder, BaseModel) and (extra := holder.model_extra):  # a user's own keys in the settings
-            for name in sorted(extra.keys() & names):
-                self._watch(f"{label}.{name}", dict.get, extra, name, _ABSENT)
-        if isinstance(holder, BaseModel) and "vars" in names:  # settings that are read by item, under any name
-            self._visit(label, own)
-        kinds = holder.__mro__ if isinstance(holder, type) else type(holder).__mro__[:-1]
-        inherited = {name: vars(kind)[name] for kind in reversed(kinds) for name in vars(kind).keys() & names}
-        for name in sorted((own.keys() & names) | inherited.keys()):
-            path, declared = f"{label}.{name}", inherited.get(name)
-            if name in own:
-                self._watch(path, dict.get, own, name, _ABSENT)
-            elif isinstance(declared, MemberDescriptorType) or not hasattr(declared, "__get__"):  # a slot, or data
-                self._watch(path, getattr, holder, name, _ABSENT)
-            elif isinstance(declared, FunctionType) and not _is_library(str(declared.__module__)):
-                if own:  # an instance's attribute would hide the method
-                    self._watch(path, dict.get, own, name, _ABSENT)
-                self._visit(path, declared)
+        if isinstance(holder, type):
+            self._visit_class_attributes(label, holder, names)
+            return
+        tables = [vars(holder)] if type(holder).__dictoffset__ else []
+        if isinstance(holder, BaseModel):
+            tables += [x for x in (holder.__pydantic_extra__, holder.__pydantic_private__) if x is not None]
+        for table in tables:
+            for name in sorted(names & (table.keys() | self._optional)):
+                self._watch(f"{label}.{name}", dict.get, table, name, _ABSENT)
+        for base in filter(_is_followed, type(holder).__mro__):
+            for name in sorted(names & vars(base).keys()):
+                if isinstance(vars(base)[name], MemberDescriptorType):  # a slot
+                    self._watch(f"{label}.{name}", getattr, holder, name, _ABSENT)
+
+    def _visit_class_attributes(self, label: str, kind: type, names: set[str]) -> None:
+        bases = list(filter(_is_followed, kind.__mro__))
+        for name in sorted(names):
+            owners = [base for base in bases if name in vars(base)]
+            if not owners:
+                if name in self._optional:
+                    self._watch(f"{label}.{name}", getattr, kind, name, _ABSENT)
+                continue
+            member = vars(owners[0])[name]
+            if isinstance(member, FunctionType | property) or not hasattr(type(member), "__get__"):
+                self._watch(f"{label}.{name}", getattr, kind, name, _ABSENT)
+                del owners[0]
+            for base in owners:  # `super()` reaches these
+                self._watch(f"{label}.{name}", _class_member, base, name)
 
 
 class _Expired(Guard):
@@ -311,6 +369,10 @@ def bound_parts(function: object) -> list[Any]:
     """What a method, a partial or a function holds beside its code and its closure."""
     if isinstance(function, MethodType):
         return [function.__func__, function.__self__]
+    if isinstance(function, staticmethod | classmethod):
+        return [function.__func__]
+    if isinstance(function, property):
+        return [function.fget, function.fset]
     if isinstance(function, partial):
         return [function.func, *function.args, *function.keywords.values()]
     if isinstance(function, FunctionType):
@@ -325,26 +387,14 @@ def cell_contents(cell: Any) -> Any:
         return _ABSENT
 
 
-def _is_torchs(kind: type) -> bool:
-    """Whether a class is one of torch's, which gain no attributes as they run."""
-    return kind.__module__.startswith("torch.")
+def _class_member(kind: type, name: str) -> Any:
+    return vars(kind).get(name, _ABSENT)
 
 
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES
-
-
-def _module_of_class(value: object) -> str:
-    """An instance counts as the user's whatever its class, since the user's data may be in it."""
-    return value.__module__ if isinstance(value, type) else "an instance"
+def _is_followed(kind: type) -> bool:
+    """Whether a class's own methods are Python code that the tracer follows."""
+    return not (allowed.is_torch(kind.__module__) or allowed.is_native(kind))
 
 
 def _is_torch_layer(kind: type) -> bool:
-    return kind is not nn.Module and _is_torchs(kind)
-
-
-def _hold(readings: _Readings) -> bool:
-    try:
-        return readings.hold()
-    except Exception:  # such as an index past the end of a list that has shrunk
-        return False
+    return kind is not nn.Module and allowed.is_torch(kind.__module__)

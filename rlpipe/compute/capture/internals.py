@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+PLUMBING = ("_tensor", "_ops", "_VF", "_jit_internal", "utils._contextlib")
+"""The private modules of torch through which ordinary calls on tensors pass."""
+
 
 class Argument(NamedTuple):
     name: str
@@ -28,6 +31,16 @@ def intercepting(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) 
             return handle(op, args, kwargs or {})
 
     return Mode()  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def is_operator(value: Any) -> bool:
+    """Whether a value is one of torch's native operations on tensors, which a recording sees."""
+    if isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        return True
+    if type(value) is not type(len) or value.__name__ in ("frombuffer", "from_file"):
+        return False
+    spaces = torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft  # type: ignore[attr-defined, unused-ignore]
+    return any(getattr(each, value.__name__, None) == value for each in spaces)
 
 
 def arguments(op: Any) -> list[Argument]:

@@ -14,7 +14,17 @@ Function = Callable[[Batch], dict[str, Tensor]]
 
 _UNFILLED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _TAKE_ONLY_A_SHAPE = {"ones_like", "zeros_like", "full_like", "new_zeros", "new_ones"}
-_READ_VALUES = {"numpy", "tolist", "item", "__array__", "__dlpack__", "__float__", "__index__", "__repr__"}
+_READ_VALUES = {
+    "numpy",
+    "tolist",
+    "item",
+    "__array__",
+    "__dlpack__",
+    "__float__",
+    "__index__",
+    "__repr__",
+    "__format__",
+}
 _BUILD_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
@@ -62,6 +72,8 @@ class Recording:
     def __init__(self) -> None:
         self.obstacle: str | None = None
         """Why repeating these kernels would not repeat the function."""
+        self.is_final = False
+        """Whether it did something that `undo` cannot undo."""
         self.outline: list[Any] = []
         """The calls, in a form that is equal for two recordings that do the same."""
         self.draws: list[bytes] = []
@@ -124,7 +136,7 @@ class Recording:
             sources = [] if call.name in _TAKE_ONLY_A_SHAPE else call.tensors
             results = {place_of(tensor) for tensor in call.results}
             is_random = torch.Tag.nondeterministic_seeded in call.op.tags
-            is_pure = not (is_random or internals.writes_to_arguments(call.op))
+            is_pure = call.op.namespace == "aten" and not (is_random or internals.writes_to_arguments(call.op))
             if is_pure and not results & written and all(place_of(tensor) in constant for tensor in sources):
                 constant |= results
             else:
@@ -144,6 +156,8 @@ class Recording:
         if op.namespace == "c10d":
             self._note("it exchanges tensors between ranks")
         given = [args, list(kwargs.values())]
+        if self.is_final or not all(map(is_dense, _tensors(given))):
+            return self._give_way(op(*args, **kwargs))
         own = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)]
         is_random = own or torch.Tag.nondeterministic_seeded in op.tags
         states = [(each, each.get_state()) for each in own or [torch.default_generator]] if is_random else []
@@ -153,9 +167,13 @@ class Recording:
         for tensor in _tensors(given):
             if not self._knows(tensor):
                 self._given[place_of(tensor)] = tensor.untyped_storage(), tensor.untyped_storage().clone()  # type: ignore[no-untyped-call, unused-ignore]
-        if _name(op) == "lift_fresh":  # a new `torch.tensor(...)`, which may then be changed in place
+        if _name(op) == "lift_fresh" and not args[0].untyped_storage().resizable():
+            self._note("it makes a tensor from a NumPy array; keep the values in a tensor")
+        elif _name(op) == "lift_fresh":  # a new `torch.tensor(...)`, which may then be changed in place
             op, self._literals[place_of(args[0])] = torch.ops.aten.clone.default, _contents(args[0])
         result = op(*args, **kwargs)
+        if not all(map(is_dense, _tensors(result))):
+            return self._give_way(result)
         self.draws += [_contents(state) for each, state in states if not each.get_state().equal(state)]
         new = [tensor for tensor in _tensors(result) if not self._knows(tensor)]
         self._made.update(
@@ -166,6 +184,12 @@ class Recording:
             keywords = {name: _detached(value) for name, value in kwargs.items()}
             self._calls.append(Call(op, _detached(args), keywords, _detached(result)))
             self.outline.append((op, self._outlined(given)))
+        return result
+
+    def _give_way(self, result: Any) -> Any:
+        """Stop recording, at a tensor whose memory cannot be saved."""
+        self._note("it uses a tensor that is not dense")
+        self.is_final = True
         return result
 
     def _knows(self, tensor: Tensor) -> bool:
@@ -192,6 +216,8 @@ class _WaysOut(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name in _READ_VALUES:
             self._note(f"Tensor.{name} takes values out of torch")
+        elif name == "__get__" and (field := getattr(function.__self__, "__name__", "")) in ("grad", "_version"):
+            self._note(f"it reads Tensor.{field}")
         elif name in ("backward", "register_hook"):
             self._note(f"it calls Tensor.{name}")
         elif function in _BUILD_FROM_LISTS and list(_tensors([each for each in args if not isinstance(each, Tensor)])):
@@ -208,6 +234,11 @@ def _has_dynamic_shape(op: Any, args: Any) -> bool:
     if _name(op) == "index":
         return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
     return torch.Tag.dynamic_output_shape in op.tags
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a tensor is one block of memory with strides, unlike a sparse one or a subclass."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def place_of(tensor: Tensor) -> int:

@@ -32,7 +32,7 @@ class Tape:
         bind: Callable[[Call], list[Kernel]],
         second_core: SecondCore,
     ) -> None:
-        self.batch, self.outline, self._bind, self._second_core = batch, recording.outline, bind, second_core
+        self._batch, self._bind, self._second_core = batch, bind, second_core
         self._calls, self._results = recording.calls(), list(outputs.values())
         self._kernels = self._plain = [kernel for call in self._calls for kernel in bind(call)]
         self.nominal_seconds = sum(map(_nominal_seconds, self._calls))
