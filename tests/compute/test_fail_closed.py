@@ -179,13 +179,13 @@ PLAIN = {
     "calls time.time": lambda w, x: x * (time.time() > 0),
     "it calls": lambda w, x: x * float(Path("beta").read_text()),
     "torch.serialization.load": lambda w, x: x * torch.load("beta.pt"),
-    "calls torch.from_numpy": lambda w, x: x * torch.from_numpy(w.array).add_(1),
+    "makes a tensor from": lambda w, x: x * torch.from_numpy(w.array).add_(1),
     "from a NumPy array": lambda w, x: x * torch.as_tensor(w.array),
     "Tensor.grad": lambda w, x: x * w.parameter.grad,
-    "not a plain, dense tensor": lambda w, x: torch.sparse.mm(w.sparse, x.T),
+    "not a plain, dense tensor": lambda w, x: w.sparse @ x.T,
     "not dense": lambda w, x: x * x.detach().to_sparse().to_dense(),
     "it ": lambda w, x: x * copy.copy(w.args).beta,
-    "IMPORT_NAME": imports,
+    "IMPORT_": imports,
     "MATCH_CLASS": matches,
 }
 """By a part of the reason that the log must give."""

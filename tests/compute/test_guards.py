@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import random
 import shutil
 import sys
@@ -44,7 +45,7 @@ class Reader(nn.Module):
             getattr(self, "new", 1),
             self.nested.table["key"][-1],
         )
-        return {"y": -self.layers(-batch.x) * self.tensor * float(np.prod(numbers)) * (1 + current_task().ctx.env_step)}
+        return {"y": -self.layers(-batch.x) * self.tensor * math.prod(numbers) * (1 + current_task().ctx.env_step)}
 
 
 DOUBLINGS = {

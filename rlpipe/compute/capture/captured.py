@@ -79,6 +79,7 @@ class Captured:
         self._guard: Guard | None = None
         self._tapes: dict[Hashable, Tape | Graph | None] = {}
         self._last_key: Hashable = None
+        self._native_tape: Tape | None = None
 
     def on_tensors(self, argument: Any, batch: Batch, usual_rows: int = 0, period: object = None) -> dict[str, Tensor]:
         """The function's result bit for bit, or to rounding if it is compiled.
@@ -135,7 +136,7 @@ class Captured:
             return True
         if not is_short:
             if key != self._last_key:
-                self._last_key = key
+                self._last_key, self._native_tape = key, None
                 history.shape, history.streak = repr(key), history.streak if repr(key) == history.shape else 0
             history.streak += 1
         return key in self._tapes
@@ -143,6 +144,8 @@ class Captured:
     def _choose_kernels(self, tape: Any) -> None:
         """Switch a tape to compiled code when due. `auto` counts calls, not time, so that runs are reproducible."""
         history = self.history
+        if tape is self._native_tape:  # it stays compiled until a change, or a batch of another shape
+            return
         spent = history.streak * tape.nominal_seconds / (1 + history.changes) * (history.streak >= _STEADY)
         native = self.compiles is True or spent >= _NATIVE_AFTER
         try:
@@ -151,6 +154,7 @@ class Captured:
             tape.use_native(native)
             if native:
                 self.compiled = history.was_compiled = True
+                self._native_tape = tape
         except RunError:
             raise
         except StoppedWaiting:
@@ -173,7 +177,7 @@ class Captured:
 
     def _count_change(self, what: str) -> None:
         history = self.history
-        history.changes, history.streak = history.changes + 1, 0
+        history.changes, history.streak, self._native_tape = history.changes + 1, 0, None
         if history.changes > _FREE_CHANGES + history.calls // _CALLS_PER_CHANGE:
             self._give_up(
                 f"{what} keeps changing; pass it in the batch, or keep it in a tensor and change that in place"

@@ -16,6 +16,7 @@ from types import (
     BuiltinMethodType,
     FrameType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodDescriptorType,
     MethodType,
@@ -63,6 +64,7 @@ class Guard:
         self._names: set[str] = set(_CALLED_BY_TORCH)
         self._optional: set[str] = set()
         self._seen: dict[int, object] = {}
+        self._class_tables: dict[type, object] = {}
         self._holders: list[tuple[str, object]] = []
         if roots:
             self._watch_hooks("every module", None)
@@ -267,10 +269,12 @@ class Guard:
         if hasattr(value, "__dict__") and not allowed.is_torch(kind.__module__):
             self._measure(f"the attributes of {label}", len, vars(value))  # it may read or set one that is new
             self._add(f"the attributes of {label}", True, vars, value)
-        if isinstance(value, BaseModel):  # which may replace its `__dict__` on assignment
-            self._quick.add(True, vars, value)
-            for name in ("__pydantic_extra__", "__pydantic_private__"):
-                self._watch(f"the keys of {label}", getattr, value, name, None, visits=False)
+        if isinstance(value, BaseModel):
+            for table in (value.__pydantic_extra__, value.__pydantic_private__):
+                if table is not None:
+                    self._measure(f"the keys of {label}", len, table)
+            if value.model_config.get("validate_assignment"):  # each assignment then replaces its `__dict__`
+                self._quick.add(True, vars, value)
         self._hold(label, value)
 
     def _visit_items(self, label: str, items: Any) -> None:
@@ -336,8 +340,10 @@ class Guard:
         tables = [vars(holder)] if type(holder).__dictoffset__ else []
         if isinstance(holder, BaseModel):
             tables += [x for x in (holder.__pydantic_extra__, holder.__pydantic_private__) if x is not None]
+        is_counted = not isinstance(holder, ModuleType | Tensor) and not allowed.is_torch(type(holder).__module__)
+        absent = set() if is_counted else self._optional  # elsewhere, the count of attributes shows a new one
         for table in tables:
-            for name in sorted(names & (table.keys() | self._optional)):
+            for name in sorted(names & (table.keys() | absent)):
                 self._watch(f"{label}.{name}", dict.get, table, name, _ABSENT)
         for base in filter(_is_followed, type(holder).__mro__):
             for name in sorted(names & vars(base).keys()):
@@ -348,16 +354,23 @@ class Guard:
         bases = list(filter(_is_followed, kind.__mro__))
         for name in sorted(names):
             owners = [base for base in bases if name in vars(base)]
-            if not owners:
-                if name in self._optional:
+            for base in owners:  # `super()` reaches the later ones
+                member = vars(base)[name]
+                is_itself = isinstance(member, FunctionType | property) or not hasattr(type(member), "__get__")
+                if allowed.is_library(base.__module__):
+                    self._visit(f"{label}.{name}", member)
+                elif base is owners[0] and is_itself:  # this also sees one that a subclass gains
                     self._watch(f"{label}.{name}", getattr, kind, name, _ABSENT)
-                continue
-            member = vars(owners[0])[name]
-            if isinstance(member, FunctionType | property) or not hasattr(type(member), "__get__"):
-                self._watch(f"{label}.{name}", getattr, kind, name, _ABSENT)
-                del owners[0]
-            for base in owners:  # `super()` reaches these
-                self._watch(f"{label}.{name}", _class_member, base, name)
+                else:
+                    self._watch_member(base, name)
+            if not owners and name in self._optional:
+                for base in bases:
+                    self._watch_member(base, name)
+
+    def _watch_member(self, kind: type, name: str) -> None:
+        if not allowed.is_library(kind.__module__):
+            table = self._class_tables.setdefault(kind, vars(kind))
+            self._watch(f"{kind.__name__}.{name}", MappingProxyType.get, table, name, _ABSENT)
 
 
 class _Expired(Guard):
@@ -385,10 +398,6 @@ def cell_contents(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:  # the variable has not been assigned
         return _ABSENT
-
-
-def _class_member(kind: type, name: str) -> Any:
-    return vars(kind).get(name, _ABSENT)
 
 
 def _is_followed(kind: type) -> bool:
