@@ -1,4 +1,4 @@
-"""Capture against plain torch, on ordinary ways of reading a number that changes. Plain torch gives what is expected."""
+"""Capture against plain torch, on ordinary ways of reading a number that changes. Plain torch is the reference."""
 
 import copy
 import ctypes
@@ -128,6 +128,13 @@ def imports(w, x):
     return x * Scale.beta
 
 
+def catches_everything(w, x):
+    try:
+        return x * abs(id(w) > 0)
+    except BaseException:
+        return x * 0
+
+
 def matches(w, x):
     match w.args:
         case Namespace(beta=beta):
@@ -179,13 +186,14 @@ PLAIN = {
     "calls time.time": lambda w, x: x * (time.time() > 0),
     "it calls": lambda w, x: x * float(Path("beta").read_text()),
     "torch.serialization.load": lambda w, x: x * torch.load("beta.pt"),
-    "makes a tensor from": lambda w, x: x * torch.from_numpy(w.array).add_(1),
+    "world.array keeps changing": lambda w, x: x * torch.from_numpy(w.array).add_(1),
     "from a NumPy array": lambda w, x: x * torch.as_tensor(w.array),
     "Tensor.grad": lambda w, x: x * w.parameter.grad,
     "not a plain, dense tensor": lambda w, x: w.sparse @ x.T,
     "not dense": lambda w, x: x * x.detach().to_sparse().to_dense(),
     "it ": lambda w, x: x * copy.copy(w.args).beta,
     "IMPORT_": imports,
+    "calls id": catches_everything,
     "MATCH_CLASS": matches,
 }
 """By a part of the reason that the log must give."""

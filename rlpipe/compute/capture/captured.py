@@ -252,7 +252,7 @@ class Captured:
         guard = self._guard
         if guard.obstacle or guard.hook:
             raise Abandoned
-        with Tracer(guard).following():
+        with Tracer(guard, recording).following():
             outputs = recording.run(partial(self._function, argument), batch)
         if guard.obstacle or guard.hook:
             self._give_way()

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from rlpipe.compute.capture import allowed
 from rlpipe.compute.capture.bytecode import Line, lines_of
 from rlpipe.compute.capture.guard import Guard
+from rlpipe.compute.capture.recording import Recording
 
 # Torch runs these once in a process, so they are no part of the function.
 _INTERRUPTIONS = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "warnings", "_py_warnings")
@@ -28,10 +29,10 @@ class Abandoned(BaseException):
 class Tracer:
     """Shows a guard every line of Python that runs, other than torch's own."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, guard: Guard, recording: Recording) -> None:
+        self._guard, self._recording = guard, recording
         self._unseen: dict[tuple[int, int], tuple[CodeType, dict[int | None, Line]]] = {}
-        self._is_paused = self._has_ended = False
+        self._is_paused = self._has_ended = self._is_abandoned = False
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
         self._handlers = [getattr(each, "__code__", None) for each in handlers]
 
@@ -47,9 +48,14 @@ class Tracer:
                     yield
                 finally:
                     sys.settrace(before)
+        except Exception:
+            if not self._is_abandoned:
+                raise
         finally:
             if collects:
                 gc.enable()
+        if self._is_abandoned:  # the function caught it with a bare `except`
+            raise Abandoned
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         if self._is_paused or self._has_ended:
@@ -94,7 +100,8 @@ class Tracer:
         self._has_ended = True
         if self._guard.obstacle:
             self._guard.obstacle += f" ({_place(frame)})"
-        if not self._guard.changed():
+        if not (self._recording.is_final or self._guard.changed()):
+            self._is_abandoned = True
             raise Abandoned
 
 
