@@ -14,7 +14,7 @@ from torch import nn
 
 import rlpipe
 from rlpipe import UsageError
-from rlpipe.compute.capture import guard
+from rlpipe.compute.capture.readings import Readings
 from rlpipe.config import compile_config
 from rlpipe.data import Batch
 from rlpipe.framework import Task
@@ -139,8 +139,8 @@ def test_a_copy_of_a_bundled_file_makes_the_same_checks_and_the_same_weights(mon
     shutil.copy(inspect.getfile(PPOPolicy), "my_ppo.py")
     monkeypatch.syspath_prepend(".")
     monkeypatch.setitem(ALGORITHMS, "ppo", PPOPolicy)  # the copy takes this name, until the test ends
-    hold, readings = guard._Readings.hold, []
-    monkeypatch.setattr(guard._Readings, "hold", lambda self: readings.append(len(self.values)) or hold(self))
+    hold, readings = Readings.hold, []
+    monkeypatch.setattr(Readings, "hold", lambda self: readings.append(len(self.values)) or hold(self))
 
     def trained(name):
         readings.clear()
