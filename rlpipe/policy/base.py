@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rlpipe.compute.backend import Compute
 from rlpipe.compute.settings import ComputeOptions
 from rlpipe.compute.tensors import network_input, to_tensors
+from rlpipe.compute.threads import torch_threads
 from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces.actions import ActionKind
@@ -274,7 +275,8 @@ def _run_learn(policy: Policy[Any], data: Batch, rng: np.random.Generator) -> li
 def _default_model(policy: Policy[Any]) -> nn.Module:
     if not hasattr(policy, "Model"):
         raise UsageError(f"{type(policy).__name__} has no default network; set its Model, or pass model=")
-    return policy.Model(**policy.settings.model.model_dump())
+    with torch_threads(1):  # some initialisers round differently with more
+        return policy.Model(**policy.settings.model.model_dump())
 
 
 def _check_type(policy: Policy[Any], name: str | None) -> None:

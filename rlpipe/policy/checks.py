@@ -1,6 +1,6 @@
 """Checks, before a run starts, that the algorithm and its model suit the env."""
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -87,7 +87,8 @@ def check_new_run(policy: Policy[Any], env: EnvDescription) -> None:
         )
     trained = {id(each) for step in policy.compute_backend.steps for each in step.module.parameters()}
     if outside := trained - {id(each) for each in policy.model.parameters()}:
-        with torch.no_grad(), _TensorUse() as use:
+        use = _TensorUse()
+        with torch.no_grad(), use:
             policy.greedy(_example_inputs(policy, env))
         if outside & use.ids:
             raise UsageError(
@@ -102,10 +103,6 @@ class _TensorUse(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.ids: set[int] = set()
-
-    def __enter__(self) -> Self:
-        super().__enter__()
-        return self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for argument in (*args, *(kwargs or {}).values()):

@@ -174,9 +174,7 @@ def load_policy(
     if not path.is_file():
         path = Run.open(path).weights_path(checkpoint)
     elif checkpoint not in (None, path.stem):
-        raise UsageError(
-            f"{path} is a weights file, so it has no checkpoint {checkpoint!r}; pass its run to choose one"
-        )
+        raise UsageError(f"{path} is a weights file, so it has no checkpoint {checkpoint!r}; pass its run folder")
     weights, header = load_weights(path)
     if header["custom_model"] and model is None:
         name = header["custom_model"]

@@ -23,6 +23,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 import gymnasium
 import numpy as np
 
+from rlpipe.utils.secrets import secrets_in
+
 _MOST_VALUES, _MOST_DEPTH = 100_000, 24
 _RECENT_SECONDS = 7 * 24 * 3600
 _PER_RUN = ("seed", "exp_name")
