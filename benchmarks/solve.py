@@ -8,11 +8,12 @@ from pathlib import Path
 import rlpipe
 
 PRESETS = ["cartpole_ppo", "cartpole_dqn", "cartpole_ppg", "pendulum_ppo"]
+UNCONFIRMED = {"policy.eval.evaluator.confirm_episodes": 0}
 
 
 def steps_to_solve(preset: str, seed: int) -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        summary = rlpipe.train(preset, seed=seed, out=Path(scratch)).summary
+        summary = rlpipe.train(preset, seed=seed, out=Path(scratch), overrides=UNCONFIRMED).summary
     return f"{summary['env_step']:,}" if summary["status"] == "solved" else "not solved"
 
 

@@ -21,7 +21,7 @@ def timed(command: list) -> tuple[float, str]:
 
 if __name__ == "__main__":
     commands = {
-        "rlpipe": [*RLPIPE, "train", "cartpole_ppo", "--seed"],
+        "rlpipe": [*RLPIPE, "train", "cartpole_ppo", "--set", "policy.eval.evaluator.confirm_episodes=0", "--seed"],
         "sb3": [peer_python("sb3"), Path(__file__).resolve().parent / "runners/solve_sb3.py"],
     }
     seconds: dict[str, list[float]] = {name: [] for name in commands}

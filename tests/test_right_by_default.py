@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -123,9 +124,12 @@ class Curriculum:
         self.step, self.count, self.level, self.due = step, 0, Level(), Every(48)
         self.rng, self.layer = np.random.default_rng(0), torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
         self.layer.weight.zero_()
+        self.visits, self.dice, self.bonus = Counter(), random.Random(0), np.array([step])
 
     def __call__(self, ctx):
         self.count += self.step
+        self.visits[self.dice.randrange(3)] += 1
+        current_task().log("visits", self.visits[0] + self.dice.random())
         self.level.number += self.due(ctx.env_step)
         self.layer.weight += self.rng.random()
         current_task().log("state", 100 * self.count + 10 * self.level.number + self.layer.weight)
@@ -143,7 +147,20 @@ def test_a_middlewares_attributes_survive_a_resume(as_middleware):
 def test_a_middleware_resumes_with_its_new_arguments():
     result = rlpipe.train(settings("ppo"), steps=16, middleware=[Curriculum()])
     rlpipe.resume(result, steps=24, middleware=[faster := Curriculum(step=10)])
-    assert faster.count == 2 + 10
+    assert (faster.count, faster.bonus.tolist()) == (2 + 10, [10])
+
+
+def test_a_flag_is_not_restored_without_the_object_that_was_made_with_it(stack):
+    class Writer:
+        is_open = False
+
+        def __call__(self, ctx):
+            if not self.is_open:
+                self.file, self.is_open = stack.enter_context(Path("notes").open("a")), True  # noqa: SIM115
+
+    result = rlpipe.train(settings("ppo"), steps=8, middleware=[Writer()])
+    with pytest.raises(UsageError, match=r"Writer\.file was made during the run"):
+        rlpipe.resume(result, steps=16, middleware=[Writer()])
 
 
 @pytest.mark.parametrize("algo", ["sac", "td3"])
@@ -181,13 +198,15 @@ def test_the_callers_generators_are_left_as_they_were():
     assert draws(commands) == draws(lambda: None)
 
 
-def three_runs(names, interrupts=False, rates=(1e-2, 1e-3, 1e-4)):
-    """A script's loop, which a signal may stop in the second run."""
+def interrupt(ctx):
+    is_second = current_task().setup.cfg.policy.learn.learning_rate == 1e-3
+    if is_second and ctx.env_step == 16 and not Path("interrupted").exists():
+        Path("interrupted").touch()
+        signal.raise_signal(signal.SIGINT)
 
-    def interrupt(ctx):
-        if interrupts and ctx.env_step == 16 and current_task().setup.cfg.policy.learn.learning_rate == 1e-3:
-            signal.raise_signal(signal.SIGINT)
 
+def three_runs(names, rates=(1e-2, 1e-3, 1e-4)):
+    """A script's loop, which a signal stops once, in the second run."""
     configs = [settings("ppo", {"policy.learn.learning_rate": rate}) for rate in rates]
     return [rlpipe.train(x, steps=32, out=out, middleware=[interrupt]) for x, out in zip(configs, names, strict=True)]
 
@@ -195,7 +214,7 @@ def three_runs(names, interrupts=False, rates=(1e-2, 1e-3, 1e-4)):
 @pytest.mark.parametrize(("names", "second"), [("abc", "b"), ([None] * 3, "runs/run_2")])
 def test_the_resume_variable_is_for_the_one_run_that_it_names(names, second, monkeypatch):
     with pytest.raises(SystemExit):
-        three_runs(names, interrupts=True)
+        three_runs(names)
     monkeypatch.setenv("RLPIPE_RESUME", second)
     runs = three_runs(names)
     assert runs[1].path == Path(second).resolve() and "RLPIPE_RESUME" not in os.environ
@@ -207,10 +226,13 @@ def test_the_resume_variable_is_for_the_one_run_that_it_names(names, second, mon
 @pytest.mark.parametrize("variable", ["runs/run_2", "auto"])
 def test_no_call_takes_over_another_run_of_its_script(variable, monkeypatch):
     with pytest.raises(SystemExit):
-        three_runs([None] * 3, interrupts=True)
+        three_runs([None] * 3)
     monkeypatch.setenv("RLPIPE_RESUME", variable)
     with pytest.raises(UsageError, match=r"another run of this script, with another policy\.learn\.learning_rate"):
         three_runs([None], rates=[1e-3])
+    monkeypatch.setattr("rlpipe.run.resuming._passed", Counter())  # as in a new process
+    with pytest.raises(UsageError, match="another run of this script, with other middleware"):
+        rlpipe.train(settings("ppo", {"policy.learn.learning_rate": 1e-2}), steps=32)
 
 
 def test_a_report_holds_no_secret_and_keeps_runs_with_other_secrets_apart():

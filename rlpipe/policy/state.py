@@ -3,12 +3,15 @@
 import copy
 import inspect
 import logging
+import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from functools import partial
+from io import IOBase
+from pathlib import PurePath
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -25,8 +28,8 @@ from rlpipe.utils.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_DATA = "(data)"  # no attribute has this name
-_GENERATORS = torch.Generator, np.random.Generator
+DATA = "(data)"  # no attribute has this name
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _STATELESS = (
     type,
     partial,
@@ -93,26 +96,40 @@ class AttributeState:
                 data[path] = {"value": value}
             elif repr(value) != repr(self._initial[path]):
                 data[path] = {"value": value, "initial": self._initial[path]}
-        return {**state, _DATA: data} if data else state
+        return {**state, DATA: data} if data else state
 
     def restore(self, state: dict[str, Any], device: torch.device) -> None:
         self.begin()
         assert self._initial is not None
         found = {each.path: each for each in self._walk()}
         for path, saved in state.items():
-            if path != _DATA:
-                if path in found:
-                    found[path].value.load_state_dict(saved)
-                else:
-                    self._warn_added_later(path)
-        for path, saved in state.get(_DATA, {}).items():
+            if path != DATA:
+                if path not in found or not _is_part(found[path].value):
+                    self.refuse_to_restore(path)
+                found[path].value.load_state_dict(saved)
+        for path, saved in state.get(DATA, {}).items():
             place = found.get(path) or _Found(path, vars(self._owner), path)
             if path not in found and ("generator" in saved or not path.isidentifier()):
-                self._warn_added_later(path)
+                self.refuse_to_restore(path)
             elif "generator" in saved:
                 _set_generator_state(place.value, saved["generator"])
-            elif "initial" not in saved or repr(saved["initial"]) == repr(self._initial.get(path, saved["initial"])):
+            elif "initial" not in saved or repr(saved["initial"]) == _as_stored(
+                self._initial.get(path, saved["initial"])
+            ):
                 _put(place, saved["value"], device)
+            else:
+                owner = type(self._owner).__name__
+                log.info("%s.%s has another first value than the run had, so it starts from that", owner, path)
+
+    def refuse_to_restore(self, path: str) -> NoReturn:
+        raise UsageError(
+            f"{type(self._owner).__name__}.{path} was made during the run, so a resume cannot restore it; make it "
+            "before the run starts, or define state_dict and load_state_dict"
+        )
+
+    def values(self) -> dict[str, Any]:
+        """Each value that was found among the attributes, by its path."""
+        return {each.path: each.value for each in self._walk()}
 
     def follow(self, source: "AttributeState", seen: dict[str, bytes], device: torch.device) -> None:
         """Copy the networks from `source`, and any of its data that differs from `seen`, which is then updated."""
@@ -125,7 +142,7 @@ class AttributeState:
                 only_learns = isinstance(value, UpdateStep) or path in self._not_state  # such as the reward scale
                 if path in places and not only_learns:
                     places[path].value.load_state_dict(copy.deepcopy(value.state_dict()))
-            elif _is_data(value) and seen.get(path) != (now := b"".join(arrays.encode(value))):
+            elif _is_data(value) and seen.get(path) != (now := encoded(value)):
                 seen[path] = now
                 if path in places or path.isidentifier():
                     _put(places.get(path) or _Found(path, vars(self._owner), path), value, device)
@@ -153,7 +170,7 @@ class AttributeState:
                         f"{name} has state_dict but no load_state_dict, so it could not be resumed; add it"
                     )
                 arrays.split(value.state_dict(), [], f"The state of {name}")
-            elif not (_is_data(value) or inspect.isroutine(value) or isinstance(value, (*_STATELESS, *_GENERATORS))):
+            elif is_opaque(value):
                 log.warning(
                     "Snapshots leave out %s, a %s; if it changes during a run, give it state_dict and load_state_dict",
                     name,
@@ -210,10 +227,17 @@ def _is_part(value: object) -> bool:
     return hasattr(value, "state_dict") and not isinstance(value, type)
 
 
+def is_opaque(value: object) -> bool:
+    """Whether it is an object that may have state, but offers none that a snapshot could save."""
+    if _is_part(value) or inspect.isroutine(value) or isinstance(value, (*_STATELESS, *_GENERATORS)):
+        return False
+    return not _is_data(value)
+
+
 def _is_record(value: object) -> bool:
     """Whether it is an object, such as a schedule or a dataclass, whose attributes are all data or generators."""
     attributes = getattr(value, "__dict__", {}).values()
-    if not attributes or isinstance(value, (*_STATELESS, Tensor, Batch, dict, list, tuple)):
+    if not attributes or isinstance(value, (*_STATELESS, Tensor, Batch, IOBase, *_GENERATORS, dict, list, tuple)):
         return False
     if inspect.isroutine(value) or _is_part(value) or _is_data(value):
         return False
@@ -234,7 +258,7 @@ def is_plain(value: object) -> bool:
         return all(map(is_plain, value.items()))
     if isinstance(value, list | tuple | set | deque):
         return all(map(is_plain, value))
-    return isinstance(value, bool | int | float | str | np.generic | None) and not isinstance(value, Enum)
+    return isinstance(value, int | float | str | bytes | PurePath | np.generic | None) and not isinstance(value, Enum)
 
 
 def _held_by(part: object) -> Iterator[object]:
@@ -268,7 +292,8 @@ def _restored(present: Any, saved: Any, device: torch.device) -> Any:
         items = {key: _restored(known.get(key), value, device) for key, value in saved.items()}
         for key in known.keys() - items.keys():
             del known[key]
-        known.update(items)
+        for key, value in items.items():  # a Counter's `update` would add
+            known[key] = value
         return known
     if isinstance(saved, list | tuple | deque):
         before = list(present) if isinstance(present, list | tuple | deque) else []
@@ -286,12 +311,25 @@ def _restored(present: Any, saved: Any, device: torch.device) -> Any:
     return copy.deepcopy(saved)
 
 
-def _generator_state(generator: torch.Generator | np.random.Generator) -> Any:
-    return generator.get_state() if isinstance(generator, torch.Generator) else generator.bit_generator.state
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _set_generator_state(generator: torch.Generator | np.random.Generator, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(state)
-    else:
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _as_stored(value: Any) -> str:
+    """Plain data as text, in the form that a snapshot gives back: a `defaultdict` is then a `dict`."""
+    return repr(arrays.decode(bytearray(encoded(value))))
+
+
+def encoded(value: Any) -> bytes:
+    return b"".join(arrays.encode(value))

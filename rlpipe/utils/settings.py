@@ -182,7 +182,7 @@ class Settings(BaseModel, MutableMapping[str, Any]):
     # The mapping interface.
 
     def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]  # a capture guard that sees `vars` watches the whole section
+        return vars(self)[name]
 
     def __iter__(self) -> Iterator[str]:  # type: ignore[override]  # pydantic's yields pairs
         return iter([*type(self).model_fields, *(self.model_extra or ())])

@@ -285,3 +285,26 @@ def test_a_signal_during_a_recording_is_handled_and_is_no_part_of_the_function(m
 def test_a_lazy_layer_is_refused_with_the_remedy():
     with pytest.raises(UsageError, match=r"Sequential\.0\.weight belongs to a lazy layer.*example input"):
         DQNPolicy({}, nn.Sequential(nn.LazyLinear(2)))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, k, alpha: x * x.new([k]),
+        lambda x, k, alpha: x * torch.tensor(data=[k]),
+        lambda x, k, alpha: x[:, [k, k]],
+        lambda x, k, alpha: x.tensor_split(k[None], dim=1)[0].sum(1),
+        lambda x, k, alpha: x * (2 if alpha.requires_grad else 1),
+    ],
+)
+def test_what_torch_reads_from_a_tensor_without_a_kernel_is_not_replayed_stale(read):
+    k, alpha, taped = torch.tensor(1), torch.zeros(()), Taped()
+    batch = Batch(x=torch.arange(8.0).view(2, 4))
+
+    def function(batch):
+        return {"y": read(batch.x, k, alpha)}
+
+    for step in range(3):
+        k.fill_(1 + step)
+        alpha.requires_grad_(step == 1)
+        assert taped.on_tensors(function, batch)["y"].tolist() == function(batch)["y"].tolist()

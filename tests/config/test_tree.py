@@ -187,4 +187,4 @@ def test_a_tape_never_replays_a_stale_setting(read):
     for value in (1, 1, 2, 2, 3):
         cfg.policy.nstep = cfg.scale = cfg.mine.scale = value
         results.append(taped.on_tensors(model, Batch(x=torch.ones(1)))["y"].item())
-    assert (results, taped.replays) == ([1, 1, 2, 2, 3], 5)
+    assert (results, taped.replays) == ([1, 1, 2, 2, 3], 0 if read in ("item", "get") else 5)  # those run plain

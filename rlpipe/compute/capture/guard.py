@@ -210,9 +210,8 @@ class Guard:
         if tensor.grad_fn is not None:
             self.refuse(f"{label} was computed outside it, with gradients")
         self._measure(f"{label}.data", Tensor.data_ptr, tensor)
-        if isinstance(tensor, nn.Parameter):
-            self._measure(f"{label}.requires_grad", _requires_grad, tensor)
-        else:
+        self._measure(f"{label}.requires_grad", _requires_grad, tensor)
+        if not isinstance(tensor, nn.Parameter):
             self._measure(f"{label}.shape", Tensor.size, tensor)
             self._measure(f"{label}.stride", Tensor.stride, tensor)
         self._watch_hooks(label, tensor)

@@ -1,6 +1,6 @@
 """Recording which of torch's kernels a function runs, and on which memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ _READ_VALUES = {
     "__repr__",
     "__format__",
 }
-_BUILD_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_BUILD_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
 
 
 class Untraceable(Exception):
@@ -220,9 +220,20 @@ class _WaysOut(TorchFunctionMode):
             self._note(f"it reads Tensor.{field}")
         elif name in ("backward", "register_hook"):
             self._note(f"it calls Tensor.{name}")
-        elif function in _BUILD_FROM_LISTS and list(_tensors([each for each in args if not isinstance(each, Tensor)])):
+        elif function in _BUILD_FROM_LISTS and _nests_tensors([*args, *(kwargs or {}).values()]):
             self._note(f"{name}([...]) takes values out of torch; use torch.stack")
+        elif name in ("__getitem__", "__setitem__") and _nests_tensors(
+            args[1] if type(args[1]) is tuple else args[1:2]
+        ):
+            self._note("an index that is a list of tensors takes values out of torch; use torch.stack")
+        elif name == "tensor_split" and len(list(_tensors([args, list((kwargs or {}).values())]))) > 1:
+            self._note("tensor_split takes a shape from a tensor's values")
         return function(*args, **(kwargs or {}))
+
+
+def _nests_tensors(arguments: Iterable[Any]) -> bool:
+    """Whether an argument is a list or a tuple with a tensor in it."""
+    return bool(list(_tensors([each for each in arguments if not isinstance(each, Tensor)])))
 
 
 def _name(op: Any) -> str:

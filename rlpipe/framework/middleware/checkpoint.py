@@ -80,6 +80,9 @@ class CkptSaver(Bundled):
 
     def on_evaluation(self, result: Evaluation) -> None:
         if self._rank(result.train_iter, result.mean_return) >= self._best:
+            is_own_model = type(self.policy.model) is not getattr(type(self.policy), "Model", None)
+            if is_own_model and result.mean_return < self._best[1]:  # it may have been pretrained
+                self._files().back_up(["best"], "Trained weights replace starting weights that scored more")
             self._files().save("best", result)
             self._note_best(result.train_iter, result.mean_return)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from rlpipe.config.dump import as_yaml
 from rlpipe.config.schema import Config
-from rlpipe.framework.session.changes import Changes, changes_since, task_of
+from rlpipe.framework.session.changes import Changes, changes_since, differences, task_of
 from rlpipe.framework.session.recorder import Recorder
 from rlpipe.framework.session.setup import Setup
 from rlpipe.framework.session.trackers import Trackers, tracker_classes
@@ -61,13 +61,10 @@ class Archive:
         self._writing: tuple[ExitStack, int] | None = None  # and a descriptor of the open metrics file
         if resume:
             self.run = Run.open(resume)
+            if not resumption.is_named:
+                _check_same_settings(self.run, cfg, setup.clock.key)
             self._changes = changes_since(self.run, cfg, _fixed_keys(setup))
             _check_arguments(cfg, self._changes)
-            if not resumption.is_named and (keys := sorted(self._changes.keys() - {setup.clock.key})):
-                raise UsageError(
-                    f"{self.run.path} is another run of this script, with another {keys[0]}; give each run a name of "
-                    "its own, and have the script make the same runs in the same order each time"
-                )
         else:
             _check_arguments(cfg)
             self.run = Run.create(cfg.exp_name, as_yaml(self._config), bool(secrets_in(self._config)))
@@ -190,6 +187,15 @@ def _check_arguments(cfg: Config, changes: Changes | None = None) -> None:
     for name in ("kwargs", "wrappers"):
         if changes is None or any(is_under(key, [f"env.{name}"]) for key in changes):
             refuse_unstorable(cfg.env[name], f"env.{name}")
+
+
+def _check_same_settings(run: Run, cfg: Config, budget_key: str) -> None:
+    """Refuse a folder that was only inferred, unless this call has the settings that made it."""
+    if keys := sorted(differences(run, cfg).keys() - {budget_key, "exp_name"}):
+        raise UsageError(
+            f"{run.path} is another run of this script, with another {keys[0]}; give each run a name of its own, "
+            "and have the script make the same runs in the same order each time"
+        )
 
 
 def _fixed_keys(setup: Setup) -> list[str]:

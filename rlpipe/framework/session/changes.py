@@ -14,18 +14,20 @@ from rlpipe.utils.settings import Rule, is_under
 Changes = dict[str, tuple[Any, Any]]
 
 
-def changes_since(run: Run, cfg: Config, fixed: Iterable[str] = ()) -> Changes:
-    """Each key in which `cfg` differs from what `run` last ran with, with its old and new value.
-
-    A change to a key that has `Rule.FIXED`, or is in `fixed`, raises `UsageError`.
-    """
+def differences(run: Run, cfg: Config) -> Changes:
+    """Each key in which `cfg` differs from what `run` last ran with, with its old and new value."""
     if not (stored := last_config(run)):
         return {}
     after = flattened(as_data(cfg))
     not_default = flattened(as_data(cfg.model_dump(exclude_defaults=True)))
     defaults = {key: value for key, value in after.items() if key not in not_default}
     before = defaults | flattened(stored)  # a key that the algorithm has gained since then is no change
-    changes = {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+
+
+def changes_since(run: Run, cfg: Config, fixed: Iterable[str] = ()) -> Changes:
+    """Return the `differences`. One in a key that has `Rule.FIXED`, or is in `fixed`, raises `UsageError`."""
+    changes = differences(run, cfg)
     for key, (old, new) in changes.items():
         if key == "env.env_id" and not (old and new and is_importable(old) and is_importable(new)):
             continue  # such a name tells nothing about the env

@@ -1,21 +1,16 @@
 """The state of a whole task: gathering it from the middleware, and handing it back."""
 
-import inspect
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from rlpipe.compute.tensors import CPU
-from rlpipe.data.buffer.replay import ReplayBuffer
 from rlpipe.data.buffer.storage import DatasetChanged
-from rlpipe.framework.context import Context
 from rlpipe.framework.core import TaskCore, distinct
-from rlpipe.framework.hooks import Hooks
+from rlpipe.framework.session.attributes import MiddlewareAttributes
 from rlpipe.framework.session.setup import uses_of
 from rlpipe.framework.stage import Stage
 from rlpipe.policy.base import Policy
-from rlpipe.policy.state import AttributeState
 from rlpipe.utils import arrays
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import global_rng_state, set_global_rng_state
@@ -45,22 +40,14 @@ class TaskState:
     def __init__(self, task: TaskCore) -> None:
         self._task = task
         self._reported: set[str] = set()
-        self._attributes: dict[int, AttributeState] = {}
+        self._attributes: dict[int, MiddlewareAttributes | None] = {}
 
     def begin(self) -> None:
         """Refuse a part that cannot be saved, and note the first values of the middleware's attributes."""
         elsewhere = {id(part) for part in self._parts().values()} | {id(each.middleware) for each in self._task.stages}
-
-        def is_saved_elsewhere(value: object) -> bool:
-            cannot_load = hasattr(value, "state_dict") and not hasattr(value, "load_state_dict")
-            return cannot_load or id(value) in elsewhere or isinstance(value, Policy | ReplayBuffer | Context)
-
         for stage in self._task.active():
-            owner = stage.middleware.__self__ if inspect.ismethod(stage.middleware) else stage.middleware
-            if id(stage.middleware) not in self._attributes and _has_only_attributes(owner):
-                state = AttributeState(owner, set(inspect.get_annotations(Hooks)), is_saved_elsewhere)
-                state.begin()
-                self._attributes[id(stage.middleware)] = state
+            if id(stage.middleware) not in self._attributes:
+                self._attributes[id(stage.middleware)] = MiddlewareAttributes.of(stage.middleware, elsewhere)
 
     def check_policies(self) -> None:
         """Raise if a policy cannot be saved. Other parts get only a warning, but a snapshot needs the policy."""
@@ -72,7 +59,9 @@ class TaskState:
         return {
             "ctx": savable(self._task.ctx.state_dict(), "ctx.", self._reported),
             "parts": savable({name: part.state_dict() for name, part in self._parts().items()}, "", self._reported),
-            "attributes": savable({name: each.gather() for name, each in self._named_attributes()}, "", self._reported),
+            "attributes": savable(
+                {name: each.state_dict() for name, each in self._named_attributes()}, "", self._reported
+            ),
             "rng": global_rng_state(),
             "stage_seconds": {name: stage.seconds for name, stage in named_stages(self._task).items()},
         }
@@ -85,7 +74,8 @@ class TaskState:
             log.warning("The snapshot has state for %s, but this pipeline has no such part", name)
         self.adopt(state)
         for name, attributes in self._named_attributes():
-            attributes.restore(state["attributes"].get(name, {}), CPU)
+            if name in state["attributes"]:
+                attributes.load_state_dict(state["attributes"][name])
         set_global_rng_state(state["rng"])
         for name, stage in named_stages(self._task).items():
             stage.seconds = state["stage_seconds"].get(name, 0.0)
@@ -105,7 +95,7 @@ class TaskState:
                     f"The snapshot's {name} does not fit this run's ({error}); resume with the settings that it had"
                 ) from error
 
-    def _named_attributes(self) -> list[tuple[str, AttributeState]]:
+    def _named_attributes(self) -> list[tuple[str, MiddlewareAttributes]]:
         stages = numbered((stage.name, stage) for stage in distinct(self._task.active()))
         pairs = ((name, self._attributes.get(id(stage.middleware))) for name, stage in stages.items())
         return [(name, attributes) for name, attributes in pairs if attributes]
@@ -124,12 +114,6 @@ class TaskState:
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
                 raise UsageError(f"{name} needs both state_dict and load_state_dict, or it could not be resumed")
         return parts
-
-
-def _has_only_attributes(owner: object) -> bool:
-    """Whether it is an object whose state, if it has any, no `state_dict` gives."""
-    is_object = hasattr(owner, "__dict__") and not (inspect.isroutine(owner) or isinstance(owner, type))
-    return is_object and not hasattr(owner, "state_dict")
 
 
 def savable(values: dict[str, Any], prefix: str, reported: set[str]) -> dict[str, Any]:

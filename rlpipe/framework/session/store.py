@@ -119,8 +119,20 @@ class Store:
         self.archive = Archive(setup, self.train_call, resumption)
         if self.archive.resumes:
             _check_spaces(self.archive.run, setup)
+        if self.archive.resumes and not resumption.is_named:
+            self._check_same_run(self.archive.run, setup)
         if self.resumption is None:
             note_run(name, self.archive.run.path)
+
+    def _check_same_run(self, run: Run, setup: Setup) -> None:
+        """Refuse a folder that was only inferred, unless this call has the parts that made it."""
+        if identify(self._task, setup, self.train_call) != (Fingerprints.read(run) or Fingerprints()):
+            raise UsageError(
+                f"{run.path} is another run of this script, with other middleware, envs or model; give each run a name "
+                "of its own, and have the script make the same runs in the same order each time"
+            )
+        if self.train_call and run.summary_path.exists() and run.summary["status"] == "finished":
+            self._task.finish = True  # a middleware may have ended it within its budget
 
     def _restore(self, snapshots: Snapshots, setup: Setup) -> bool:
         if (saved := snapshots.restore()) is None:

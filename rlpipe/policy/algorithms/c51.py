@@ -48,8 +48,8 @@ class C51Policy(Policy[C51Settings]):
             raise UsageError("Set both policy.model.v_min and v_max, or neither for a range that fits the returns")
         self.grows = support.v_min is None
         if support.v_min is None or support.v_max is None:
-            self.fractions = torch.linspace(0, 1, support.n_atom, device=next(self.model.parameters()).device)
-            self.atoms = _FIRST_BOUND * (2 * self.fractions - 1)
+            self.fractions = torch.linspace(0, 1, support.n_atom)
+            self.atoms = (_FIRST_BOUND * (2 * self.fractions - 1)).to(next(self.model.parameters()))
             self.model.register_buffer("atoms", self.atoms)  # so that the range is saved and sent with the weights
         else:
             self.atoms = torch.linspace(support.v_min, support.v_max, support.n_atom)
