@@ -13,13 +13,19 @@ def in_scratch_folder(tmp_path, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def with_own_secrets_and_cache(tmp_path_factory):
+    """The user's token, seal key and cache are never read or made, not even by a fixture that tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RLPIPE_TOKEN", "the tests' secret")
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def with_own_job_secret(tmp_path_factory, monkeypatch):
-    """The user's token, cache and datasets are never read or made."""
+def with_own_datasets(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path_factory.mktemp("minari")))
-    monkeypatch.setenv("RLPIPE_TOKEN", "the tests' secret")
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 @pytest.fixture

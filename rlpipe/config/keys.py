@@ -97,6 +97,11 @@ def _unknown_key_error(
     path: str, value: Any, siblings: list[str], known: list[str], schema: type[Settings]
 ) -> str | None:
     """Say what to write in place of a key that `schema` lacks. Return None if it is the user's own."""
+    if path == "policy.dataset":
+        return (
+            f"{path} is set, but this algorithm learns only from its own actions; "
+            "train bc on the dataset, and start from that run with --init-from"
+        )
     prefix, _, key = path.rpartition(".")
     is_own_section = not prefix and isinstance(value, dict)
     near = nearest(key, siblings)

@@ -15,7 +15,7 @@ from rlpipe import UsageError
 from rlpipe.policy import DQNPolicy
 from rlpipe.utils import arrays
 from tests.framework.resuming import DQN, config, crashed, outcome
-from tests.kit import same_weights, settings
+from tests.kit import settings
 
 
 class Hoarder(DQNPolicy):
@@ -71,13 +71,14 @@ def test_a_subclass_keeps_its_own_names_and_the_numbers_of_its_layers():
     assert resumed.view == 6
 
 
-def test_a_module_that_is_added_later_is_warned_of_and_does_not_stop_a_resume(caplog):
+def test_a_module_that_is_added_later_is_named_at_once_and_no_resume_goes_on_without_it(caplog):
     saved, resumed = (Hoarder({}, nn.Linear(1, 2)) for _ in range(2))
     saved.state_dict()
     saved.nested["layers"].append(nn.Linear(1, 1))
-    resumed.load_state_dict(saved.state_dict())
-    assert same_weights(resumed.weights(), saved.weights())
-    assert caplog.text.count("Hoarder.nested['layers'][1] was added during the run") == 2
+    state = saved.state_dict()
+    assert "Hoarder.nested['layers'][1] was added during the run" in caplog.text
+    with pytest.raises(UsageError, match=r"Hoarder\.nested\['layers'\]\[1\] was made during the run"):
+        resumed.load_state_dict(state)
 
 
 class Locked:
