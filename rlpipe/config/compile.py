@@ -107,6 +107,8 @@ def _resolve(config: dict[str, Any], trust: bool) -> Config:
     elif cfg.env.env_id is not None:
         with trial_env(cfg.env) as env:
             _fit_to_env(cfg, kind, env)
+    if model.normalize_obs == "auto":  # there is no env to ask
+        model.normalize_obs = model.parts_with_units(None)
     return cfg
 
 
@@ -169,6 +171,8 @@ def _fit_to_env(cfg: Config, kind: type[Policy[Any]], env: EnvDescription) -> No
     model = cfg.policy.model
     model.check_env(env)
     model.update(model.implied_by(env))
+    if model.normalize_obs == "auto":
+        model.normalize_obs = model.parts_with_units(env)
     if cfg.env.eval_env_id is not None:
         with trial_env(evaluation_env(cfg.env)) as held_out:
             env.check_same_spaces(held_out, "A policy for the env", f"eval_env, {cfg.env.eval_env_id},")

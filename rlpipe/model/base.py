@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, Valida
 from torch import nn
 
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.observations import in_order
 from rlpipe.model.shapes import encoded_shapes
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
@@ -41,6 +42,14 @@ def _obs_shape(shape: Any) -> Any:
     return as_sizes(shape)
 
 
+def _parts_to_normalize(value: Any) -> Any:
+    try:
+        kind = list[bool] if isinstance(value, list | tuple) else bool
+        return value if value == "auto" else TypeAdapter(kind).validate_python(value)
+    except ValidationError:
+        raise ValueError("Input should be auto, true, false, or a list of true and false for a Dict's parts") from None
+
+
 def is_unset(value: Any) -> bool:
     return value is None or value == {}
 
@@ -68,8 +77,8 @@ class ModelSettings(Settings):
     """The widths of the encoder's layers. Left out for an image, it is [32, 64, 64, 512]."""
     activation: Activation = "relu"
     """The activation after every hidden layer."""
-    normalize_obs: bool = False
-    """Standardise observations by their running mean and standard deviation, except images in a Dict or Tuple."""
+    normalize_obs: Annotated[bool | list[bool] | Literal["auto"], BeforeValidator(_parts_to_normalize)] = "auto"
+    """Standardise observations by running statistics; a list is by part. Compiling turns `auto` on where units are."""
     encoder: Annotated[Any, BeforeValidator(as_name)] = Field(default=None, exclude_if=is_unset)
     """Your own encoder as `module:Class`, built as `Class(obs_shape, **encoder_kwargs)`. It keeps the bundled heads."""
     encoder_kwargs: dict[str, Any] = Field(default_factory=dict, exclude_if=is_unset)
@@ -87,6 +96,27 @@ class ModelSettings(Settings):
         if is_image and self.encoder is None and "encoder_hidden_size_list" not in self.model_fields_set:
             implied["encoder_hidden_size_list"] = [32, 64, 64, 512]
         return implied
+
+    def parts_with_units(self, env: EnvDescription | None) -> bool | list[bool]:
+        """The value of `normalize_obs` that `auto` stands for. With no env, every image is taken to hold pixels."""
+        if env is not None:
+            parts = in_order(env.observations.zeros(1))
+            chosen = [self._has_units(part) for part in parts]
+            is_image = [part.ndim == 4 for part in parts]
+        elif self.obs_shape is None:
+            return False
+        else:
+            shapes = encoded_shapes(self.obs_shape) if isinstance(self.obs_shape, dict) else self.obs_shape
+            is_image = [len(shape) == 3 for shape in (shapes if isinstance(shapes[0], list) else [shapes])]
+            chosen = [not each for each in is_image]
+        means_true = all(is_chosen != image for is_chosen, image in zip(chosen, is_image, strict=True))
+        return any(chosen) if means_true or len(chosen) == 1 or not any(chosen) else chosen
+
+    def _has_units(self, part: Any) -> bool:
+        """Flags, one-hot vectors and pixels have none. A user's encoder gets integers raw, as they may be indices."""
+        if self.encoder is not None:
+            return bool(part.dtype.kind == "f")
+        return bool(part.dtype != bool and not (part.dtype == np.uint8 and part.ndim == 4))
 
     @classmethod
     def _forced_by(cls, env: EnvDescription) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rlpipe.envs.spaces.observations import in_order
 from rlpipe.model.base import ModelSettings
-from rlpipe.model.normalizer import ObservationNormalizer, PixelNormalizer
+from rlpipe.model.normalizer import ObservationNormalizer, PartNormalizer, PixelNormalizer, normalizer_for
 from rlpipe.model.shapes import AsDeclared, declared_zeros, encoded_shapes
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
@@ -52,12 +52,19 @@ def flattener(settings: ModelSettings, second: bool = False) -> tuple[list[nn.Mo
     """Return the layers that flatten an observation, and the widths of that vector and of the layers to follow."""
     shape: Any = encoded_shapes(settings.obs_shape) if isinstance(settings.obs_shape, dict) else settings.obs_shape
     sizes = settings.encoder_hidden_size_list
+    chosen = settings.normalize_obs
+    if isinstance(chosen, list) and (not isinstance(shape[0], list) or len(chosen) != len(shape)):
+        raise UsageError(
+            f"policy.model.normalize_obs is {chosen}, but observations have the shape {shape}; give true or false, "
+            "or for a Dict or Tuple one of them for each part"
+        )
     if settings.encoder is not None:
         layers, width = _own_encoder(settings, second)
-        return layers, [width, *sizes]
+        return [*_normalizers(chosen, shape), *layers], [width, *sizes]
     if isinstance(shape[0], list):
         parts = _Parts(settings, shape)
-        return [parts], [parts.width, *sizes]
+        first = _normalizers(chosen, shape) if isinstance(chosen, list) else []
+        return [*first, parts], [parts.width, *sizes]
     if len(shape) != 3:
         return _vector_layers(settings, math.prod(shape), len(shape) > 1), [math.prod(shape), *sizes]
     if len(sizes) > 4:
@@ -70,7 +77,7 @@ def flattener(settings: ModelSettings, second: bool = False) -> tuple[list[nn.Mo
     else:
         image_sizes, widths = sizes, sizes[-1:]
     layers = _image_layers(image_sizes, settings.activation, *shape)
-    if settings.normalize_obs:
+    if chosen is True:
         layers.insert(1, PixelNormalizer(shape))
     return layers, widths
 
@@ -113,8 +120,6 @@ def _own_encoder(settings: ModelSettings, second: bool) -> tuple[list[nn.Module]
     name = type(given).__name__ if isinstance(given, nn.Module) else given
     is_declared = isinstance(shape, dict)
     is_composite = is_declared or isinstance(shape[0], list)
-    if settings.normalize_obs and (is_composite or len(shape) > 1):
-        raise UsageError(f"policy.model.normalize_obs is for vectors; put an ObservationNormalizer in {name} instead")
     try:
         if isinstance(given, nn.Module):
             network = copy.deepcopy(given) if second else given
@@ -134,7 +139,16 @@ def _own_encoder(settings: ModelSettings, second: bool) -> tuple[list[nn.Module]
             f"For Dict or Tuple observations, {name} needs an attribute output_size: its number of features"
         )
     width: Any = network.output_size if is_composite else _count_features(network, name, torch.zeros(2, *shape))
-    return [*_vector_layers(settings, shape[0], False), network], width
+    return [network], width
+
+
+def _normalizers(chosen: bool | list[bool] | str, shape: list[Any]) -> list[nn.Module]:
+    """The layer, if any, that standardises observations and keeps their shapes."""
+    if not isinstance(shape[0], list):
+        return [normalizer_for(shape)] if chosen is True else []
+    if chosen is True:
+        chosen = [len(part) != 3 for part in shape]
+    return [PartNormalizer(shape, chosen)] if isinstance(chosen, list) else []
 
 
 def _count_features(network: nn.Module, name: str, obs: Any) -> int:
@@ -155,7 +169,7 @@ def _count_features(network: nn.Module, name: str, obs: Any) -> int:
 
 def _vector_layers(settings: ModelSettings, size: int, flattens: bool) -> list[nn.Module]:
     layers: list[nn.Module] = [nn.Flatten()] if flattens else []
-    return [*layers, ObservationNormalizer(size)] if settings.normalize_obs else layers
+    return [*layers, ObservationNormalizer(size)] if settings.normalize_obs is True else layers
 
 
 def _image_layers(sizes: list[int], activation: str, channels: int, height: int, width: int) -> list[nn.Module]:
@@ -191,7 +205,8 @@ class _Parts(nn.Module):
         images = [_image_layers(_PART_SIZES, settings.activation, *shape) for shape in shapes if len(shape) == 3]
         size = sum(math.prod(shape) for shape in shapes if len(shape) != 3)
         self.images = nn.ModuleList(nn.Sequential(*layers) for layers in images)
-        self.normalizer = ObservationNormalizer(size, _vector) if size and settings.normalize_obs else nn.Identity()
+        is_normalized = size > 0 and settings.normalize_obs is True
+        self.normalizer = ObservationNormalizer(size, _vector) if is_normalized else nn.Identity()
         self.width, self._has_vector = len(images) * _PART_SIZES[-1] + size, size > 0
 
     def forward(self, obs: Any) -> Tensor:

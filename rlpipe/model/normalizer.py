@@ -1,14 +1,18 @@
 """Running statistics, kept in buffers so that they travel with a model's weights."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rlpipe.data.batch import Batch
+from rlpipe.envs.spaces.observations import in_order
 from rlpipe.utils.distributed import sum_over_ranks
 
-_PIXEL_NOISE = 0.02  # the least standard deviation of a pixel, since many never change
+_ROUNDING = 1e-12  # a standard deviation below this share of the mean is rounding, so the feature is constant
+_PIXEL_NOISE = 0.1  # a pixel's least standard deviation, as a share of its channel's, since many never change
 
 
 def moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -22,7 +26,13 @@ def moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def standardize(values: Tensor) -> Tensor:
     """Shift and scale a vector to mean 0 and standard deviation 1, over all ranks."""
     _, mean, variance = moments(values)
-    return ((values - mean) / (variance.sqrt() + 1e-8)).float()
+    return ((values - mean) * _inverse_deviation(mean, variance)).float()
+
+
+def _inverse_deviation(mean: Tensor, variance: Tensor) -> Tensor:
+    """One over the standard deviation, or 0 for a constant. An added epsilon would assume a scale."""
+    deviation = variance.sqrt()
+    return torch.where(deviation > _ROUNDING * mean.abs(), 1 / deviation, 0)
 
 
 class RunningMoments(nn.Module):
@@ -52,33 +62,90 @@ class RunningMoments(nn.Module):
 class ObservationNormalizer(RunningMoments):
     """Standardises observations. Make it the first layer of a model, and the policy keeps it up to date.
 
-    The statistics move after each iteration's updates and never while acting, so a rollout is learned from
-    under the statistics that it was collected with. For a part of a Dict, `select` picks that from the whole.
+    The statistics never move while acting, so a rollout is learned from under those that it was collected with.
+    A feature that has never varied gives 0. For a part of a Dict, `select` picks that from the whole.
     """
 
     sample_size: int | None = None
     """The approximate number of observations sampled per iteration for the statistics. None uses all."""
+    shift: Tensor
+    """What is subtracted from an observation: the mean, in float32."""
+    scale: Tensor
+    """What that is then multiplied by."""
 
     def __init__(self, size: int | Sequence[int], select: Callable[[Any], Tensor] | None = None) -> None:
         shape = size if isinstance(size, Sequence) else [size]
         super().__init__(*shape)
+        self.register_buffer("shift", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
         self.select = select
 
     def observe(self, obs: Any) -> None:
         """Update the running statistics with a batch of observations."""
         self.update(self.select(obs) if self.select else obs)
 
+    def update(self, values: Tensor) -> None:
+        """Add a batch of `values` to the statistics, over all ranks, and standardise by the new ones."""
+        super().update(values)
+        self.shift.copy_(self.mean)
+        self.scale.copy_(_inverse_deviation(self.mean, self._variance()).clamp(max=torch.finfo().max))
+
+    def hide_until_observed(self) -> None:
+        """Give zeros until there are statistics, so that a run's first actions do not depend on the units either."""
+        self.scale.masked_fill_(self.count == 0, 0)
+
     def forward(self, obs: Tensor) -> Tensor:
         """Standardise `obs` and clip it to [-10, 10], without updating the statistics."""
-        return ((obs - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10).float()
+        return ((obs - self.shift) * self.scale).clamp(-10, 10)
+
+    def _variance(self) -> Tensor:
+        return self.var
 
 
 class PixelNormalizer(ObservationNormalizer):
-    """Standardises each pixel of images in [0, 1], which removes a still background and brings out what moves."""
+    """Standardises each pixel of an image, which removes a still background and brings out what moves."""
 
     sample_size = 64
 
     def forward(self, obs: Tensor) -> Tensor:
-        scale = (self.var + _PIXEL_NOISE**2).rsqrt()
-        shift, scale = (torch.empty_like(obs[:1]).copy_(each) for each in (-self.mean * scale, scale))  # obs's layout
-        return torch.addcmul(shift, obs, scale).clamp_(-5, 5)
+        offset = -self.shift * self.scale
+        offset, scale = (torch.empty_like(obs[:1]).copy_(each) for each in (offset, self.scale))  # in obs's layout
+        return torch.addcmul(offset, obs, scale).clamp_(-5, 5)
+
+    def _variance(self) -> Tensor:
+        of_channel = self.var.mean((1, 2), keepdim=True) + self.mean.var((1, 2), correction=0, keepdim=True)
+        return self.var + _PIXEL_NOISE**2 * of_channel
+
+
+class PartNormalizer(nn.Module):
+    """Standardises the `chosen` parts of a Dict or Tuple observation, and passes on the others as they are.
+
+    `shapes` and `chosen` have an entry for each part, in order of name.
+    """
+
+    def __init__(self, shapes: Sequence[Sequence[int]], chosen: Sequence[bool]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(
+            normalizer_for(shape, partial(_part, index)) if is_chosen else nn.Identity()
+            for index, (shape, is_chosen) in enumerate(zip(shapes, chosen, strict=True))
+        )
+
+    def forward(self, obs: Batch) -> Any:
+        return _with_parts(obs, [layer(part) for layer, part in zip(self.parts, in_order(obs), strict=True)])
+
+
+def normalizer_for(shape: Sequence[int], select: Callable[[Any], Tensor] | None = None) -> ObservationNormalizer:
+    return PixelNormalizer(shape, select) if len(shape) == 3 else ObservationNormalizer(shape, select)
+
+
+def _part(index: int, obs: Batch) -> Tensor:
+    part: Tensor = in_order(obs)[index]
+    return part
+
+
+def _with_parts(obs: Any, parts: list[Tensor]) -> Any:
+    """An observation that is nested like `obs`, and takes its arrays from the front of `parts`."""
+    if not isinstance(obs, Batch):
+        return parts.pop(0)
+    by_name = {name: _with_parts(obs[name], parts) for name in sorted(obs.keys())}
+    return Batch({name: by_name[name] for name in obs.keys()})  # noqa: SIM118

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rlpipe.data.batch import Batch, tree_map
 from rlpipe.envs.spaces.actions import ActionKind
 from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.observations import in_order
 from rlpipe.envs.teams.description import TeamDescription
 from rlpipe.model.base import Activation, BundledModel, ModelSettings, as_sizes
 from rlpipe.model.distributions import Distribution
@@ -136,6 +137,15 @@ class TeamModelSettings(ModelSettings):
     def implied_by(self, env: EnvDescription) -> dict[str, Any]:
         """The shapes, action kinds and group sizes that `env` requires."""
         return self._forced_by(env)
+
+    def parts_with_units(self, env: EnvDescription | None) -> bool | list[bool]:
+        """One value serves all groups: true, unless an agent sees nothing with units, or an encoder gets integers."""
+        if not isinstance(env, TeamDescription):
+            return False
+        by_group = [in_order(group.env.observations.zeros(1)) for group in env.groups]
+        if self.encoder is not None:
+            return all(self._has_units(part) for parts in by_group for part in parts)
+        return all(any(map(self._has_units, parts)) for parts in by_group)
 
     @classmethod
     def _forced_by(cls, env: EnvDescription) -> dict[str, Any]:

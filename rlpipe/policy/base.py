@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from math import gcd
 from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 import numpy as np
@@ -12,19 +11,19 @@ from torch import Tensor, nn
 
 from rlpipe.compute.backend import Compute
 from rlpipe.compute.settings import ComputeOptions
-from rlpipe.compute.tensors import network_input, to_tensors
+from rlpipe.compute.tensors import to_tensors
 from rlpipe.compute.threads import torch_threads
 from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces.actions import ActionKind
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.functional.returns import td_target
-from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.model.qac import without_unused_value
 from rlpipe.policy.acting import Acting
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.batches import agreed, end_to_end, valid_rows
 from rlpipe.policy.live import LiveSettings
+from rlpipe.policy.observations import ObservationStatistics
 from rlpipe.policy.rewards import RewardScale
 from rlpipe.policy.settings import PolicySettings
 from rlpipe.policy.state import AttributeState
@@ -102,6 +101,7 @@ class Policy(ABC, Generic[S]):
         self.live_settings = LiveSettings(settings, cfg)
         self.reward_scale = RewardScale(settings, self.device)
         """Call it on rewards to normalise them. Without `reward_norm` it returns them unchanged."""
+        self.observation_statistics = ObservationStatistics(self.compute_backend)
         self.remaining = 1.0
         """The fraction of the step budget that is left, for schedules."""
         self.state_size = 0
@@ -207,6 +207,10 @@ class Policy(ABC, Generic[S]):
             return []
         if "valid" in data and not self.skips_invalid_rows:
             tensors = end_to_end(tensors) if tensors.valid.ndim == 2 else valid_rows(tensors)
+        self.observe_training_data(tensors)
+        if not any(step.steps for step in compute.steps):
+            for target in compute.targets:
+                target.copy_buffers()  # it was copied before there were statistics
         updates = compute.activating(lambda: _run_learn(self, tensors, rng))
         if updates:
             compute.announce()
@@ -219,15 +223,11 @@ class Policy(ABC, Generic[S]):
 
     def observe(self, trajectories: Batch) -> None:
         """Update the model's observation normalisers with fresh experience."""
-        for layer in self.compute_backend.layers:
-            if isinstance(layer, ObservationNormalizer):
-                rows = trajectories.select("obs").flatten()
-                if layer.sample_size:
-                    envs, stride = len(rows) // len(trajectories), max(1, len(rows) // layer.sample_size)
-                    while gcd(stride, envs) > 1:  # a coprime stride samples every env
-                        stride += 1
-                    rows = rows[::stride]
-                layer.observe(network_input(to_tensors(rows.obs, self.device)))
+        self.observation_statistics.observe(trajectories)
+
+    def observe_training_data(self, data: Batch) -> None:
+        """Update the observation normalisers before learning from `data`, if `observe` has not been called yet."""
+        self.observation_statistics.observe_training_data(data[self.views[0]] if self.views else data)
 
     def sync_targets(self) -> None:
         """Copy each online network to its target network."""

@@ -99,7 +99,7 @@ class HindsightReplay(BufferMiddleware):
         """Raise if `compute_reward` does not reproduce the recorded rewards for the original goals."""
         computed = self._task.rewards(*_arguments(batch, np.arange(len(batch.row))))
         recorded = to_arrays(batch.reward)
-        wrong = ~np.isclose(computed, recorded, rtol=1e-3, atol=1e-4)
+        wrong = ~np.isclose(computed, recorded, rtol=1e-3, atol=1e-4 * np.abs(recorded).max(initial=0))
         self._compared += len(wrong)
         self._differing.update(batch.row[wrong].tolist())
         if len(self._differing) > max(_ROUNDING_ROWS, _ROUNDING_SHARE * self._compared):

@@ -251,8 +251,8 @@ class PolicySettings(Settings):
     """Speed up by replaying recorded kernels (a tape on a CPU, a CUDA graph on a GPU). Turn it off to debug."""
     compile: Annotated[Compiles, Rule.AT_START, Rule.LOCAL] = "auto"
     """Compile tapes to native code on a CPU. `auto` does so once a run is long enough, if there is a C++ compiler."""
-    reward_norm: bool = False
-    """Normalise rewards by the running standard deviation of the discounted return."""
+    reward_norm: bool = True
+    """Learn from rewards divided by the running standard deviation of the discounted return, so units do not matter."""
     rnd_exploration: Annotated[RNDSettings, Rule.AT_START] = Field(default_factory=RNDSettings)
     model: Annotated[ModelSettings, Rule.ARCHITECTURE] = Field(default_factory=ModelSettings)
     learn: LearnSettings = Field(default_factory=LearnSettings)

@@ -35,8 +35,13 @@ class TargetNetwork:
         with torch.no_grad():
             for mine, theirs in self._parameters:
                 mine.lerp_(theirs, rate)
-            for mine, theirs in self._buffers:
-                mine.copy_(theirs)
+        self.copy_buffers()
+
+    @torch.no_grad()
+    def copy_buffers(self) -> None:
+        """Copy the source's buffers, such as its observation statistics."""
+        for mine, theirs in self._buffers:
+            mine.copy_(theirs)
 
     def copy_source(self) -> None:
         """Copy the source's weights now (a hard update)."""

@@ -10,12 +10,15 @@ release under `tests/run/`. A config's steps must leave a converted config as it
 """
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
+from torch import Tensor
 
 from rlpipe.envs.atari import is_atari, is_plain_atari_id
 from rlpipe.envs.settings import EnvSettings
@@ -140,6 +143,8 @@ def _origin_from_format_1(origin: Tree) -> None:
 def _weights_from_format_1(weights: Tree, header: Tree) -> None:
     take(header, "task.unnamed_env")
     _policy_from_format_1(header)
+    _normalizers_from_format_1(weights)
+    header["reward_unit"] = None
     if env := header["env"]:
         if "groups" in env:
             env["masked_agents"] = []
@@ -161,12 +166,35 @@ def _snapshot_from_format_1(state: Tree) -> None:
         if part.keys() == {"kl_factor", "captures"}:  # the compute backend of a policy, or of its acting copy
             # A digest sums the numbers that the old code read. A different one would count as a change of settings.
             part["captures"] = {_capture_name(name): each | {"digest": None} for name, each in part["captures"].items()}
+        if part.keys() >= {"model", "reward_scale"}:  # a policy
+            _reward_scale_from_format_1(part["reward_scale"])
+            part["observation_statistics"] = {"rows_seen": 1, "waiting": []}
+        _normalizers_from_format_1(part)
         if part.keys() >= {"noise", "obs", "streams"}:  # a collector
             part["late_rewards"] = {"pays_late": False, "open": {}, "due": []}
         if part.keys() >= {"envs", "manager"} and isinstance(part["envs"], list):  # an env manager
             for history in part["envs"]:
                 if isinstance(history, dict):
                     history["trace"] = None
+
+
+def _normalizers_from_format_1(tensors: Tree) -> None:
+    """Give each observation normaliser in a module's state the shift and the scale that it computed as it ran."""
+    for name in [key.removesuffix("count") for key in tensors if f".{key}".endswith(".count")]:
+        count, mean, var = (tensors.get(name + each) for each in ("count", "mean", "var"))
+        statistics = [each for each in (count, mean, var) if isinstance(each, Tensor) and each.dtype is torch.float64]
+        if len(statistics) == 3 and statistics[0].ndim and statistics[0].shape == statistics[1].shape:
+            _, mean, var = statistics
+            is_pixels = var.ndim == 3 and name.endswith(".1.")  # where the bundled encoders have that layer
+            floor = 0.02**2 if is_pixels else 1e-8
+            tensors |= {f"{name}shift": mean.float(), f"{name}scale": (var + floor).rsqrt().float()}
+
+
+def _reward_scale_from_format_1(scale: Tree) -> None:
+    moments = scale.pop("moments")
+    count, mean, var = (float(moments[name]) for name in ("count", "mean", "var"))
+    scale["powers"] = [count, count * mean, count * (var + mean**2)]
+    scale |= {"peak": math.sqrt(var) if count else 0.0, "is_fixed": False, "learned_unit": torch.zeros(())}
 
 
 def _capture_name(name: str) -> str:

@@ -32,6 +32,7 @@ def describe(policy: Policy[Any], env: EnvDescription | None) -> dict[str, Any]:
         "code": code and {"class": code["class"]},
         "policy": as_data(settings),
         "custom_model": None if is_default else type(model).__qualname__,
+        "reward_unit": policy.reward_scale.critic_unit,
         "env": env.to_json() if env else None,
     }
 

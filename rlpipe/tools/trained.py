@@ -102,10 +102,13 @@ class TrainedPolicy:
         """Return the network's outputs for one observation, without changing the recurrent state.
 
         The keys are those that the algorithm has of `probabilities`, `value`, `q_values`, `mean` and `std`.
+        Values are in the env's units of reward.
         """
         with _acting:
             inputs = self._inputs("inspect", [observation], [info], [self._state if state is None else state])
             outputs = self._run(self.policy.inspect, inputs)
+        unit = self.policy.reward_scale.critic_unit or 1
+        outputs |= {name: unit * outputs[name] for name in ("value", "q_values") if name in outputs}
         first = {name: rows[0] if rows.ndim > 1 else rows[0].item() for name, rows in outputs.items()}
         return self.env.served_outputs(first, observation)
 
@@ -191,4 +194,6 @@ def load_policy(
         policy.model.load_state_dict(weights)
     except RuntimeError as error:
         raise UsageError(f"The model is not built like the one in {path}: {error}") from None
+    if header["reward_unit"]:
+        policy.reward_scale.fix(header["reward_unit"])
     return TrainedPolicy(policy, description_from_json(header["env"]), seed)

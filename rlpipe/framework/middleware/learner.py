@@ -52,6 +52,7 @@ class PolicyTrainer(Seeded):
                 "policy.rnd_exploration.weight is set, but this pipeline has no reward model; "
                 "add an RndRewardModel, or set the weight to 0"
             )
+        self.policy.observation_statistics.hide_until_observed()
         sync_state(self.policy)  # ranks that start alike and average their gradients stay alike
 
     def __call__(self, ctx: OnlineRLContext) -> None:
@@ -206,7 +207,7 @@ class OffPolicyLearner(PolicyTrainer):
         return self._fetcher.why_idle(ctx)
 
     def _observe_rewards(self, ctx: OnlineRLContext) -> None:
-        """The scale must include the bonus, or with sparse rewards every bonus would be clipped."""
+        """The scale must include the bonus, or with sparse rewards the bonus would be far too large."""
         if self._reward_model is not None and self.policy.settings.reward_norm and isinstance(ctx.trajectories, Batch):
             steps = Batch(ctx.trajectories)
             add_bonus(self._reward_model, steps, steps.flatten())

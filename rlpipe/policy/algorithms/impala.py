@@ -41,7 +41,6 @@ class IMPALACollectSettings(RolloutSettings):
 
 
 class IMPALASettings(OnPolicySettings):
-    reward_norm: bool = True
     model: VACSettings = Field(default_factory=VACSettings)
     learn: IMPALALearnSettings = Field(default_factory=IMPALALearnSettings)
     collect: IMPALACollectSettings = Field(default_factory=IMPALACollectSettings)

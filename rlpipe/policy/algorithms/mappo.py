@@ -53,7 +53,6 @@ class TeamCollectSettings(RolloutSettings):
 
 
 class IPPOSettings(OnPolicySettings):
-    reward_norm: bool = True
     model: TeamModelSettings = Field(default_factory=TeamModelSettings)
     learn: TeamLearnSettings = Field(default_factory=TeamLearnSettings)
     collect: TeamCollectSettings = Field(default_factory=TeamCollectSettings)
@@ -146,6 +145,8 @@ class MAPPOPolicy(Policy[IPPOSettings]):
             own = share.view(rows)[share.among(rows)]
             if agreed(not len(own)):
                 continue
+            if not update.steps:  # or it would learn from zeros
+                observe_agents(network, network_input(own.obs))
             own = normalize_targets(own, self.value_scale, learn)
             yield from ppo_epochs(partial(update, partial(self.guarded_loss, network)), own, learn, self.remaining, rng)
             observe_agents(network, network_input(own.obs))
@@ -159,6 +160,9 @@ class MAPPOPolicy(Policy[IPPOSettings]):
 
     def observe(self, trajectories: Batch) -> None:
         """Do nothing: `learn` updates each observation normaliser from its own agents' rows."""
+
+    def observe_training_data(self, data: Batch) -> None:
+        """Do nothing, for the same reason."""
 
     def inspect(self, inputs: Batch) -> dict[str, Tensor]:
         """Each agent's distribution parameters, under keys such as `0/probabilities`, since shapes may differ."""

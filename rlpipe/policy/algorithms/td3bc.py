@@ -24,12 +24,8 @@ class TD3BCLearnSettings(OfflineLearnSettings, DelayedLearnSettings):
     """The weight of the Q term against the behaviour-cloning loss. Q-values are divided by their mean magnitude."""
 
 
-class TD3BCModelSettings(QACSettings):
-    normalize_obs: bool = True
-
-
 class TD3BCSettings(OfflineSettings):
-    model: TD3BCModelSettings = Field(default_factory=TD3BCModelSettings)
+    model: QACSettings = Field(default_factory=QACSettings)
     learn: TD3BCLearnSettings = Field(default_factory=TD3BCLearnSettings)
 
 

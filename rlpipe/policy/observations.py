@@ -1,0 +1,60 @@
+"""Keeping a model's observation normalisers up to date."""
+
+from math import gcd
+from typing import Any
+
+from rlpipe.compute.backend import Compute
+from rlpipe.compute.tensors import network_input, to_tensors
+from rlpipe.data.batch import Batch
+from rlpipe.model.normalizer import ObservationNormalizer
+from rlpipe.utils.distributed import on_any_rank
+
+_ROWS_AT_ONCE = 256  # since an update of the statistics costs as much for one row as for hundreds
+
+
+class ObservationStatistics:
+    """Passes experience to each `ObservationNormalizer` in a policy's model."""
+
+    def __init__(self, compute: Compute) -> None:
+        self._compute = compute
+        self._rows_seen = 0
+        self._waiting: list[Batch] = []
+
+    def hide_until_observed(self) -> None:
+        """Have each normaliser give zeros until it has statistics."""
+        for layer in self._normalizers():
+            layer.hide_until_observed()
+
+    def observe(self, trajectories: Batch) -> None:
+        """Add a `[steps, envs]` rollout. Later in a run, small ones wait until there are enough rows."""
+        if not self._normalizers():
+            return
+        self._waiting.append(trajectories.select("obs").flatten())
+        count = sum(map(len, self._waiting))
+        if on_any_rank(count >= min(_ROWS_AT_ONCE, self._rows_seen // 8)):
+            envs = len(self._waiting[-1]) // len(trajectories)
+            self._update(self._waiting[0] if len(self._waiting) == 1 else Batch.concatenate(self._waiting), envs)
+            self._rows_seen, self._waiting = self._rows_seen + count, []
+
+    def observe_training_data(self, data: Batch) -> None:
+        """Take the statistics from what is about to be learned, as long as no rollout has been observed."""
+        if self._rows_seen or "obs" not in data or not self._normalizers():
+            return
+        rows, is_rollout = data.select("obs"), "reward" in data and data.reward.ndim == 2
+        self._update(rows.flatten() if is_rollout else rows, data.reward.shape[1] if is_rollout else 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows_seen": self._rows_seen, "waiting": list(self._waiting)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rows_seen, self._waiting = state["rows_seen"], list(state["waiting"])
+
+    def _normalizers(self) -> list[ObservationNormalizer]:
+        return [layer for layer in self._compute.layers if isinstance(layer, ObservationNormalizer)]
+
+    def _update(self, rows: Batch, envs: int) -> None:
+        for layer in self._normalizers():
+            stride = max(1, len(rows) // layer.sample_size) if layer.sample_size else 1
+            while gcd(stride, envs) > 1:  # a coprime stride samples every env
+                stride += 1
+            layer.observe(network_input(to_tensors(rows[::stride].obs, self._compute.device)))
