@@ -50,8 +50,9 @@ def start_from(source: str, policy: Policy[Any], env: EnvDescription | None) -> 
         raise UsageError(
             f"The model is not built like the one in init_from, {path}, which {header['algorithm']} trained: {error}"
         ) from None
-    if header["reward_unit"] and policy.settings.reward_norm:
-        policy.reward_scale.fix(header["reward_unit"])
+    unit = header["reward_unit"] if header["policy"]["reward_norm"] else 1.0
+    if unit and policy.settings.reward_norm:
+        policy.reward_scale.fix(unit)
     if not header["train_iter"] and not header["policy"].get("init_from"):
         log.warning("%s has untrained weights; for the run's newest, name its ckpt/last.safetensors", path)
     log.info("Starting from the weights in %s", path)

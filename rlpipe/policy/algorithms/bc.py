@@ -17,7 +17,6 @@ from rlpipe.utils.errors import UsageError
 
 
 class BCSettings(OfflineSettings):
-    reward_norm: bool = False  # it learns from no reward
     model: VACSettings = Field(default_factory=VACSettings)
 
 
