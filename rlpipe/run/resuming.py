@@ -52,7 +52,8 @@ def find_resumption(name: str) -> Resumption:
         for earlier_name, folder in origin.earlier_runs[_passed[value] :][:1]:
             if name == earlier_name:
                 return Resumption(None if is_vacant(Path(folder)) else folder, False, opened)
-            if name != origin.config.get("exp_name"):
+            is_made_here = any(Path(each).resolve() == Path(value).expanduser().resolve() for _, each in opened)
+            if name != origin.config.get("exp_name") and not is_made_here:  # an earlier call, with a name that varies
                 return Resumption(None, False, opened)
     return Resumption(value, True, opened)
 

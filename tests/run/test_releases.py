@@ -71,6 +71,9 @@ def test_it_resumes_as_its_release_resumed_it(stored, caplog):
         assert found["best_eval_return"] == max(found["eval_return"])
         for key in ("eval_return", "best_eval_return", "best weights", "best actions"):
             del expected[key]
+    elif (returns := expected["eval_return"]) and returns[0] > max(returns[1:]):
+        expected["best_eval_return"] = max(returns[1:])  # 0.2 let the untrained weights be `best`
+        del expected["best weights"], expected["best actions"]
     assert_agrees(found, expected)
 
 

@@ -48,6 +48,7 @@ def test_a_run_ends_with_an_evaluation(eval_freq, expected):
     assert same_weights(*(rlpipe.load_policy(result, checkpoint=name).policy.weights() for name in (None, "last")))
 
 
+@pytest.mark.parametrize("overrides", [{"env.kwargs.length": 2}, {"env.max_evaluator_steps": 2}])
 def test_best_fits_the_present_task_and_the_old_one_is_kept(overrides):
     result = rlpipe.train(settings("ppo", {"env.stop_value": 3}), steps=16, out="run")
     old = (result.path / "ckpt" / "best.safetensors").read_bytes()
