@@ -26,7 +26,7 @@ from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import pipeline
 from rlpipe.utils import DistContext, get_rank, get_world_size, set_pkg_seed
-from rlpipe.utils.distributed import heartbeat
+from rlpipe.utils.distributed import from_rank_zero, heartbeat
 from tests.kit import build, counters, run, same_weights, settings
 from tests.toys import Counter
 
@@ -226,6 +226,15 @@ def rank_1_hangs():
     mishap(wait_for_ever)
 
 
+def the_scripts_own_group_takes_no_cpu_tensor():
+    """A bare `init_process_group()` makes such a group on a machine with a GPU."""
+    dist.init_process_group(*([] if torch.cuda.is_available() else ["cuda:gloo"]))
+    assert "cpu" not in dist.get_backend_config()
+    cfg, policy = build("ppo", {"policy.device": "auto" if torch.cuda.device_count() > 1 else "cpu"})
+    assert run(*pipeline(cfg, policy), steps=3)[-1].env_step == 48
+    assert same_weights(from_rank_zero(policy.weights()), policy.weights())
+
+
 def rank_1_hangs_in_the_scripts_own_group():
     dist.init_process_group("gloo")
     cfg, policy = build("ppo", {"rank_timeout": TIMEOUT})
@@ -237,7 +246,7 @@ def a_gpu_never_finishes_its_collective():
     with DistContext():
         dist.barrier()
     with DistContext(TIMEOUT):
-        heartbeat.enqueued = Mock(query=lambda: False)
+        heartbeat.enqueued = Mock(query=lambda: False, device=-1)
         threading.Event().wait()
 
 

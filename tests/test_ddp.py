@@ -10,13 +10,15 @@ import pytest
 import torch
 
 import rlpipe
+from rlpipe.compute import threads
 from rlpipe.compute.devices import choose_device
 from rlpipe.config.dump import as_yaml
+from rlpipe.framework.middleware import StepCollector
 from rlpipe.framework.router.plan import free_ports
 from rlpipe.run import Run
 from rlpipe.utils import DDPContext, DistContext, get_rank, get_world_size, torchrun
 from tests.framework.router.helpers import LOOPBACK, Torchrun, free_address, until
-from tests.kit import mean_return, settings
+from tests.kit import build, counters, mean_return, run, settings
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "ppo_ddp.py"
 
@@ -47,6 +49,28 @@ def test_half_of_torchruns_variables_are_refused(monkeypatch):
 @pytest.mark.slow
 def test_two_ranks_share_gradients_statistics_and_decisions(stack):
     assert Torchrun(stack, "--nproc-per-node", 2, "-m", "tests.ranks", "scenarios").status() == 0
+
+
+@pytest.mark.slow
+def test_a_script_may_open_a_group_that_takes_only_gpu_tensors(stack):
+    job = Torchrun(stack, "--nproc-per-node", 2, "-m", "tests.ranks", "the_scripts_own_group_takes_no_cpu_tensor")
+    assert job.status() == 0
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [({}, 1), ({"TORCHELASTIC_RUN_ID": "none"}, 8), ({"TORCHELASTIC_RUN_ID": "none", "LOCAL_WORLD_SIZE": "1"}, 1)],
+)
+def test_a_rank_takes_its_share_of_the_cores_though_torchrun_allows_one_thread(monkeypatch, variables, expected):
+    """Torchrun sets `OMP_NUM_THREADS` only for several processes. Otherwise the user has."""
+    monkeypatch.setattr(threads, "usable_cores", lambda: 8)
+    for name, value in {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "2", **variables}.items():
+        monkeypatch.setenv(name, value)
+    seen, large = [], {"policy.model.encoder_hidden_size_list": [800, 800]}
+    with threads.torch_threads(1):
+        cfg, policy = build("dqn", large)
+        run(StepCollector(cfg, policy.collect_mode, counters(3)), lambda ctx: seen.append(torch.get_num_threads()))
+    assert seen == [expected]
 
 
 @pytest.mark.slow

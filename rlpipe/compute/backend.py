@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import asdict
 from functools import partial
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from rlpipe.compute.capture import internals
 from rlpipe.compute.capture.captured import Captured, History
 from rlpipe.compute.capture.guard import Guard
-from rlpipe.compute.devices import choose_device, has_bf16
-from rlpipe.compute.precision import cast_hidden_layers
+from rlpipe.compute.devices import choose_device, has_bf16, stream_for
+from rlpipe.compute.precision import cast_hidden_layers, cudnn_tf32, matmul_tf32
 from rlpipe.compute.schedule import Schedule
 from rlpipe.compute.settings import Compiles, ComputeOptions
 from rlpipe.compute.tensors import CPU, to_tensors
@@ -105,11 +105,13 @@ class Compute:
         self._acting: dict[Hashable, Captured] = {}
         self._updating: dict[Hashable, Captured] = {}
         self._histories: dict[str, History] = {}
+        self._acting_stream: torch.cuda.Stream | None = None
         self._announced = False
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_acting": {}, "_updating": {}}  # a copy must not replay on the original's tensors
+        """A copy must not replay on the original's tensors."""
+        return {**vars(self), "_acting": {}, "_updating": {}, "_acting_stream": None}
 
     @staticmethod
     def active() -> "Compute":
@@ -178,10 +180,19 @@ class Compute:
         with ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
+                stack.enter_context(cudnn_tf32(self.precision == "tf32"))
                 if self.precision == "tf32":
-                    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-                    torch.set_float32_matmul_precision("high")
+                    stack.enter_context(matmul_tf32())
             yield
+
+    def act_beside_the_learner(self) -> None:
+        """Act on arrays on a CUDA stream of its own, after all work that is queued now, such as loading weights.
+
+        Otherwise each action would wait for every update that the learner has queued.
+        """
+        if self.device != CPU:
+            self._acting_stream = stream_for("acting", self.device)
+            self._acting_stream.wait_stream(torch.cuda.current_stream(self.device))
 
     def is_finite(self) -> bool:
         return all(step.is_finite() for step in self.steps)
@@ -206,9 +217,12 @@ class Compute:
                 return captured.on_arrays(generator, inputs, self.period)
             arrays = captured.on_arrays(generator, to_arrays(inputs), self.period)
             return {name: torch.from_numpy(array) for name, array in arrays.items()}
-        inputs = to_tensors(inputs, self.device)
-        outputs = captured.on_tensors(generator, inputs, 0, self.period) if captured else function(generator, inputs)
-        return outputs if wants_tensors else {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
+        if wants_tensors:  # they belong to the caller's stream, so acting stays there from now on
+            self._acting_stream = None
+        with nullcontext() if self._acting_stream is None else torch.cuda.stream(self._acting_stream):
+            batch = to_tensors(inputs, self.device)
+            outputs = captured.on_tensors(generator, batch, 0, self.period) if captured else function(generator, batch)
+            return outputs if wants_tensors else {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
 
     def update(self, function: Function, loss: object, batch: Batch, usual_rows: int) -> dict[str, Tensor]:
         """`function(loss, batch)`, which is all or part of an update step."""

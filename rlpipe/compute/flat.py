@@ -16,6 +16,7 @@ class FlatParameters:
         self.weights, self.grad = torch.zeros(size, device=device), torch.zeros(size, device=device)
         self.grad_views = tuple(self.views(self.grad).values())
         self._weight_views = tuple(self.views(self.weights).values())
+        self._offsets = tuple(each.storage_offset() for each in self._weight_views)
         self.adopt()
 
     def holds(self, parameters: dict[str, nn.Parameter]) -> bool:
@@ -27,9 +28,10 @@ class FlatParameters:
 
     def adopt(self) -> None:
         """Make the parameters views of `weights`: at first, and after `to()` or another owner has moved their data."""
-        for parameter, view in zip(self.tensors, self._weight_views, strict=True):
-            if parameter.data_ptr() != view.data_ptr():
-                parameter.data = view.copy_(parameter.data)
+        storage = self.weights.untyped_storage()  # captured updates run this too, and may not read addresses
+        for index, parameter in enumerate(self.tensors):
+            if parameter.untyped_storage() is not storage or parameter.storage_offset() != self._offsets[index]:
+                parameter.data = self._weight_views[index].copy_(parameter.data)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Each parameter's part of `flat`, in that parameter's memory layout."""

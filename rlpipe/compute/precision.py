@@ -1,9 +1,11 @@
-"""Running the hidden layers of any model in bfloat16.
+"""TF32 on a GPU, and running the hidden layers of any model in bfloat16.
 
 Autocast would also round a network's outputs, and values of 8 significant bits are too coarse for a TD error. So the
 cast is made layer by layer. Weights stay float32, and so does whatever leaves a run of hidden layers.
 """
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,35 @@ from torch.nn import functional
 _KEEP_THE_TYPE = (nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.LeakyReLU, nn.Flatten, nn.MaxPool2d)
 _WEIGHTED, _NEVER_LAST = (nn.Linear, nn.Conv2d), (nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.LeakyReLU)
 _NARROW = 32  # a linear layer with fewer inputs or outputs gains nothing, and those are likely the model's own
+
+
+def cudnn_tf32(allowed: bool) -> AbstractContextManager[None]:
+    """Allow or forbid TF32 in a GPU's convolutions and RNNs, for a block. Torch allows it by default."""
+    cudnn: Any = torch.backends.cudnn
+    return _tf32(allowed, cudnn, [cudnn.conv, cudnn.rnn])
+
+
+def matmul_tf32() -> AbstractContextManager[None]:
+    """Allow TF32 in a GPU's matrix products, for a block."""
+    return _tf32(True, torch.backends.cuda.matmul, [torch.backends.cuda.matmul])
+
+
+@contextmanager
+def _tf32(allowed: bool, library: Any, operations: list[Any]) -> Iterator[None]:
+    """Torch has an old flag for a library and a new one for each operation. Reading the old raises if they differ."""
+
+    def assign(values: list[str]) -> None:
+        if values != [each.fp32_precision for each in operations]:
+            library.allow_tf32 = "tf32" in values
+            for operation, value in zip(operations, values, strict=True):
+                operation.fp32_precision = value
+
+    before = [each.fp32_precision for each in operations]
+    assign(["tf32" if allowed else "ieee"] * len(operations))
+    try:
+        yield
+    finally:
+        assign(before)
 
 
 def cast_hidden_layers(model: nn.Module, bf16: bool) -> list[str]:

@@ -1,14 +1,28 @@
 """CPU threads: torch's, and a second one for compiled code."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
 import torch
 
+from rlpipe.utils.machine import usable_cores
+
 _MOST_SAVED = 0.02  # seconds of gain that may be set against a stall
 _REST = 30  # times a loss, so that trying again on a busy machine costs about 3%
 _FIRST_CALLS, _EVERY = 3, 256  # the calls that are timed on one thread
+
+
+def available_threads() -> int:
+    """The most threads that this process should use: its share of the cores, or fewer if torch is set to fewer.
+
+    Torchrun sets `OMP_NUM_THREADS` to 1 when it starts several processes, so there that value is no limit.
+    """
+    is_one_of_several = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
+    if is_one_of_several and os.environ.get("OMP_NUM_THREADS") == "1" and torch.get_num_threads() == 1:
+        return usable_cores()
+    return min(torch.get_num_threads(), usable_cores())
 
 
 @contextmanager

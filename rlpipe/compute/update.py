@@ -127,6 +127,7 @@ class UpdateStep:
         grads = torch.autograd.grad(result[0], self._flat.tensors, allow_unused=True)
         for view, grad in zip(self._flat.grad_views, grads, strict=True):
             view.zero_() if grad is None else view.copy_(grad)
+        self._flat.adopt()  # the loss may have moved parameters, as an RNN's `flatten_parameters` does on a GPU
         return result
 
     def _clip(self) -> Tensor:

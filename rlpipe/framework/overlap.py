@@ -13,6 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
+from rlpipe.compute.tensors import to_tensors
+from rlpipe.data.batch import Batch, holds_tensors, to_arrays
 from rlpipe.envs.managers.access import EnvAccess
 from rlpipe.envs.managers.views import QueuedEnvs
 from rlpipe.framework.context import OnlineRLContext
@@ -22,6 +24,7 @@ from rlpipe.framework.scheduler import SkipRest
 from rlpipe.framework.session.setup import Setup
 from rlpipe.framework.session.state import savable
 from rlpipe.framework.stage import Stage
+from rlpipe.policy.base import Policy
 from rlpipe.policy.lagging import LaggingCopy
 from rlpipe.utils import arrays
 from rlpipe.utils.distributed import totals
@@ -90,7 +93,8 @@ class Overlap(Hooks[_Task]):
         self._collecting = task.inner(self)
         self._thread = SideThread("rlpipe-collect")
         self._cleanup.callback(self._thread.close)
-        self._copies = [LaggingCopy(policy, self._thread) for policy in task.setup.policies]
+        self._policies = task.setup.policies
+        self._copies = [LaggingCopy(policy, self._thread) for policy in self._policies]
         for each in self._copies:
             self._cleanup.callback(each.withdraw)
         if task.setup.envs is not None:
@@ -123,6 +127,9 @@ class Overlap(Hooks[_Task]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._in_hand = state["in_hand"]
+        fields = self._in_hand["fields"] if self._in_hand else {}
+        if self._policies and isinstance(fields.get("trajectories"), Batch):
+            fields["trajectories"] = _in_storage(fields["trajectories"], self._policies[0])
         for each, saved in zip(self._copies, state["copies"], strict=True):
             each.load_state_dict(saved)
 
@@ -185,6 +192,14 @@ class Overlap(Hooks[_Task]):
         elif self._queued_envs:
             with suppress(UsageError):  # the first error is the one to report
                 self._queued_envs.flush()
+
+
+def _in_storage(rollout: Batch, policy: Policy[Any]) -> Any:
+    """Put a saved rollout where `policy.storage` says. That key and the device may have changed on resume."""
+    storage = policy.settings.storage
+    if storage == "device" or (storage == "auto" and holds_tensors(rollout)):
+        return to_tensors(rollout, policy.device)
+    return to_arrays(rollout)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
+from rlpipe.compute.devices import choosing_by_role
 from rlpipe.envs.managers.access import EnvAccess
 from rlpipe.envs.managers.views import IdleEnvs
 from rlpipe.framework.context import Context, Evaluation
@@ -87,7 +88,7 @@ class Task(TaskCore):
         self._reset(ctx, labels)
         self._is_async = async_mode
         self._open = True
-        with self._current():
+        with self._current(), choosing_by_role(lambda: self.has_role(Role.LEARNER)):
             try:
                 yield self
             except Exception as error:

@@ -25,6 +25,7 @@ class LaggingCopy:
         """Sync the copy with its source, and let it act."""
         self._copy.live_settings.follow(self._source.live_settings)
         self._copy.follow_state(self._source, self._seen)
+        self._copy.compute_backend.act_beside_the_learner()
         for policy in (self._source, self._copy):
             policy.acting_copies[self._thread_id] = self._copy
 

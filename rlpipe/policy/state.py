@@ -98,7 +98,8 @@ class AttributeState:
                 data[path] = {"value": value, "initial": self._initial[path]}
         return {**state, DATA: data} if data else state
 
-    def restore(self, state: dict[str, Any], device: torch.device) -> None:
+    def restore(self, state: dict[str, Any], device: torch.device | None) -> None:
+        """Load what `gather` returned. New tensors go to `device`, or with None stay where they are."""
         self.begin()
         assert self._initial is not None
         found = {each.path: each for each in self._walk()}
@@ -267,7 +268,7 @@ def _held_by(part: object) -> Iterator[object]:
     return (each.value for name in attributes for each in _walk(_Found(name, attributes, name)))
 
 
-def _put(place: _Found, saved: Any, device: torch.device) -> None:
+def _put(place: _Found, saved: Any, device: torch.device | None) -> None:
     try:
         present = place.value
     except LookupError:
@@ -277,14 +278,14 @@ def _put(place: _Found, saved: Any, device: torch.device) -> None:
         place.holder[place.key] = restored
 
 
-def _restored(present: Any, saved: Any, device: torch.device) -> Any:
+def _restored(present: Any, saved: Any, device: torch.device | None) -> Any:
     """Restore `saved` into `present` in place where possible, since a module or an optimiser may share it."""
     if isinstance(saved, Tensor):
         if isinstance(present, Tensor) and (present.shape, present.dtype) == (saved.shape, saved.dtype):
             if not torch.equal(present.cpu(), saved.cpu()):  # an expanded constant could not be written
                 present.detach().copy_(saved)
             return present
-        return saved.detach().to(device, copy=True)
+        return saved.detach().to(device=device, copy=True)
     if isinstance(saved, Batch):
         return saved.map(partial(_restored, None, device=device))
     if isinstance(saved, dict):

@@ -28,8 +28,8 @@ def finish_updates(policy: Policy[Any], updates: list[Metrics]) -> dict[str, flo
 def _means(updates: list[Metrics]) -> dict[str, float]:
     """The mean of each metric, in one transfer from the device."""
     tensors = [value for metrics in updates for value in metrics.values()]
-    on_gpu = tensors and all(getattr(each, "is_cuda", False) for each in tensors)
-    values = iter(torch.stack(tensors).tolist() if on_gpu else tensors)
+    on_gpu = tensors and all(getattr(each, "is_cuda", False) and each.numel() == 1 for each in tensors)
+    values = iter(torch.stack([each.reshape(()) for each in tensors]).tolist() if on_gpu else tensors)
     series: dict[str, list[float]] = {}
     for metrics in updates:
         for name in metrics:

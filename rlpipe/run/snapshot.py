@@ -2,11 +2,12 @@
 
 A rank has two slots, and writes to them in turn, so the newest two snapshots share no file and damage to one
 leaves the other whole. A large array is cut into chunks that are named by their hash. Only the chunks that have
-changed since the slot was last used are written, straight from the array's memory.
+changed since the slot was last used are written, straight from the array's memory, or one at a time from a GPU.
 """
 
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import safetensors
 import safetensors.numpy
 import torch
 
+from rlpipe.compute.tensors import CPU
 from rlpipe.run.folder import Run
 from rlpipe.run.tensorfile import DamagedFile, read_tensors, write_tensors
 from rlpipe.run.upgrade import upgrade_encoded_snapshot, upgrade_snapshot
@@ -37,13 +39,16 @@ class Slot:
 
     def write(self, state: Any, label: dict[str, Any]) -> None:
         """Replace this slot's snapshot. Until the last step, the old one is whole."""
-        found: list[arrays.Array] = []
+        found: list[arrays.Array | arrays.Deferred] = []
         tree = arrays.split(state, found)
-        small, layouts = [], []
+        small = []
+        layouts: list[dict[str, Any]] = []
         before = set(self._chunks.glob("*.safetensors"))
         try:
             for array in found:
                 layouts.append({"dtype": array.dtype.str, "shape": array.shape})
+                if isinstance(array, arrays.Deferred) and array.is_gpu_tensor:
+                    layouts[-1]["on_gpu"] = True
                 if array.nbytes > _SMALL_BYTES:
                     layouts[-1]["chunks"] = [self._write_chunk(part) for part in _parts(array)]
                 else:
@@ -67,22 +72,22 @@ class Slot:
             raise DamagedFile(self.path, "it holds no snapshot")
         return dict(header["label"])
 
-    def read(self) -> Any:
-        """Read the state, in the present format."""
+    def read(self, device: torch.device = CPU) -> Any:
+        """Read the state, in the present format. Tensors that were on a GPU go to `device`."""
         tensors, header = read_tensors(self.path)
         index, small = json.loads(tensors["index"].numpy().tobytes()), tensors["small"].numpy()
-        found = []
+        found: list[Any] = []
         for layout in index["arrays"]:
             if (dtype := np.dtype(layout["dtype"])).hasobject:
                 raise DamagedFile(self.path, "it describes an array of objects")
             array = np.empty(layout["shape"], dtype)
-            found.append(array)
             if "chunks" in layout:
                 for part, name in zip(_parts(array), layout["chunks"], strict=True):
                     part[:] = self._read_chunk(name)
             else:
                 arrays.raw_bytes(array)[:] = small[: array.nbytes]
                 small = small[array.nbytes :]
+            found.append(torch.from_numpy(array).to(device) if layout.get("on_gpu") else array)
         upgrade_encoded_snapshot(index["tree"], header["format"])
         state = arrays.join(index["tree"], found)
         upgrade_snapshot(state, header["format"], self._run)
@@ -131,6 +136,9 @@ def _joined(parts: list[arrays.Array]) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([np.empty(0, np.uint8), *parts]))
 
 
-def _parts(array: arrays.Array) -> list[arrays.Array]:
+def _parts(array: arrays.Array | arrays.Deferred) -> Iterator[arrays.Array]:
+    starts = range(0, array.nbytes, _CHUNK_BYTES)
+    if isinstance(array, arrays.Deferred):
+        return (array.byte_range(start, start + _CHUNK_BYTES) for start in starts)
     data = arrays.raw_bytes(array)
-    return [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
+    return (data[start : start + _CHUNK_BYTES] for start in starts)

@@ -12,7 +12,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,16 +32,44 @@ class DecodeError(ValueError):
     """The data was not made by this module, or is damaged."""
 
 
+class Deferred:
+    """Stands for an array whose contents are fetched only when they are written, such as from a GPU, in parts.
+
+    `read` returns a slice of the rows, or of the flattened elements, as an array.
+    """
+
+    def __init__(self, shape: Sequence[int], read: Callable[[slice], Array], is_gpu_tensor: bool = False) -> None:
+        self.shape, self._read, self.is_gpu_tensor = tuple(shape), read, is_gpu_tensor
+        empty = read(slice(0))
+        self.dtype, self._row_bytes = empty.dtype, empty.itemsize * math.prod(empty.shape[1:])
+        self.nbytes = empty.itemsize * math.prod(shape)
+
+    @classmethod
+    def of_rows(cls, count: int, read: Callable[[slice], Array]) -> Self:
+        return cls((count, *read(slice(0)).shape[1:]), read)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self._read(slice(None)), dtype).reshape(self.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.array, (np.asarray(self),)  # a copy is a plain array
+
+    def byte_range(self, start: int, stop: int) -> NDArray[np.uint8]:
+        first, skipped = divmod(start, self._row_bytes)
+        rows = self._read(slice(first, math.ceil(stop / self._row_bytes)))
+        return raw_bytes(rows)[skipped : skipped + stop - start]
+
+
 def register(kind: type, name: str, take_apart: Callable[[Any], Any], build: Callable[[Any], Any]) -> None:
     """Make a type serialisable. `name` is stored in files, so it must never change."""
     _kinds[kind], _builders[name] = (name, take_apart), build
 
 
-def split(value: Any, arrays: list[Array], path: str = "the value") -> Any:
+def split(value: Any, arrays: list[Array | Deferred], path: str = "the value") -> Any:
     """`value` as JSON data, with its arrays moved to the end of `arrays`. They are not copied."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC:
+    if isinstance(value, np.ndarray | Deferred) and value.dtype.kind in _NUMERIC:
         arrays.append(value)
         return {"array": len(arrays) - 1}
     if isinstance(value, list):
@@ -50,10 +78,10 @@ def split(value: Any, arrays: list[Array], path: str = "the value") -> Any:
         return {"dict": [[split(k, arrays, path), split(v, arrays, f"{path}[{k!r}]")] for k, v in value.items()]}
     torch = sys.modules.get("torch")  # which another thread may be half-way through importing
     if torch and hasattr(torch, "Tensor") and isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu()
+        tensor = value.detach()
         if tensor.dtype == torch.bfloat16:  # which NumPy lacks
-            return {"bfloat16": split(tensor.view(torch.int16).numpy(), arrays)}
-        return {"tensor": split(tensor.numpy(), arrays)}
+            return {"bfloat16": split(_as_array(tensor.view(torch.int16)), arrays)}
+        return {"tensor": split(_as_array(tensor), arrays)}
     for kind in type(value).__mro__:
         if kind in _kinds:
             name, take_apart = _kinds[kind]
@@ -65,8 +93,8 @@ def split(value: Any, arrays: list[Array], path: str = "the value") -> Any:
     )
 
 
-def join(data: Any, arrays: Sequence[Array]) -> Any:
-    """The inverse of `split`."""
+def join(data: Any, arrays: Sequence[Any]) -> Any:
+    """The inverse of `split`. In place of a tensor's array, `arrays` may hold the tensor itself."""
     if isinstance(data, list):
         return [join(item, arrays) for item in data]
     if not isinstance(data, dict):
@@ -77,7 +105,7 @@ def join(data: Any, arrays: Sequence[Array]) -> Any:
 
 def encode(value: Any, name: str = "the value") -> list[Buffer]:
     """The parts of one message: the header's length, the JSON header, and each array's memory, aligned."""
-    arrays: list[Array] = []
+    arrays: list[Array | Deferred] = []
     data = split(value, arrays, name)
     header = json.dumps([data, [[array.dtype.str, array.shape] for array in arrays]]).encode()
     parts: list[Buffer] = [struct.pack("<I", len(header)) + header + bytes(-(4 + len(header)) % _ALIGNMENT)]
@@ -105,12 +133,21 @@ def decode(message: Buffer) -> Any:
         raise DecodeError(f"{type(error).__name__}: {error}") from None
 
 
-def raw_bytes(array: Array) -> NDArray[np.uint8]:
+def raw_bytes(array: Array | Deferred) -> NDArray[np.uint8]:
     """The memory of `array` in C order; a view where it is already so."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _tensor(array: Array) -> Any:
+def _as_array(tensor: Any) -> Array | Deferred:
+    if tensor.is_cpu:
+        return np.asarray(tensor.numpy())
+    flat = tensor.reshape(-1)
+    return Deferred(tensor.shape, lambda part: flat[part].cpu().numpy(), is_gpu_tensor=True)
+
+
+def _tensor(array: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return array
     return importlib.import_module("torch").from_numpy(np.require(array, requirements="W"))
 
 

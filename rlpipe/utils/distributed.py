@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,7 +18,11 @@ from rlpipe.utils.side_thread import on_side_thread, raise_if_cancelled
 
 T = TypeVar("T")
 
+NO_TIMEOUT = timedelta(days=20)
+"""Torch's own timeout cannot tell a long evaluation from a hang, so the watchdog stands in for it."""
+
 _AVAILABLE = dist.is_available()
+_cpu_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by default group
 
 
 @dataclass
@@ -30,7 +37,10 @@ class Heartbeat:
 
     @property
     def waiting(self) -> bool:
-        return self.in_collective or not (self.enqueued is None or self.enqueued.query())
+        if self.in_collective or (event := self.enqueued) is None:
+            return self.in_collective
+        with torch.cuda.device(event.device):  # the watchdog's threads start on GPU 0, and would open a context there
+            return not event.query()
 
     @contextmanager
     def awaiting_ranks(self) -> Iterator[None]:
@@ -98,7 +108,7 @@ def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
     if get_world_size() > 1:
         for tensor in tensors:
             dense = tensor.detach().contiguous()
-            _run_collective(lambda each: dist.broadcast(each, 0), dense)
+            _run_collective(partial(dist.broadcast, src=0), dense)
             tensor.detach().copy_(dense)
 
 
@@ -119,15 +129,21 @@ def sync_state(part: Any) -> None:
         part.load_state_dict(from_rank_zero(part.state_dict()))
 
 
-def _run_collective(collective: Callable[[Tensor], Any], tensor: Tensor) -> None:
+def _cpu_group() -> Any:
+    """The group for CPU tensors: None for the default group, or a gloo group beside one that takes only GPU tensors.
+
+    That is what a script gets from `init_process_group("nccl")`, or on a machine with a GPU from naming no backend.
+    """
+    if (world := dist.group.WORLD) not in _cpu_groups:
+        takes_cpu = "cpu:" in dist.get_backend_config()
+        _cpu_groups[world] = None if takes_cpu else dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+    return _cpu_groups[world]
+
+
+def _run_collective(collective: Callable[..., Any], tensor: Tensor) -> None:
     try:
         with heartbeat.awaiting_ranks():
-            if tensor.is_cpu and dist.get_backend() == "nccl":  # a group that the user opened, with no CPU backend
-                on_gpu = tensor.cuda()
-                collective(on_gpu)
-                tensor.copy_(on_gpu)
-            else:
-                collective(tensor)
+            collective(tensor, group=_cpu_group() if tensor.is_cpu else None)
             if tensor.is_cuda:
                 heartbeat.enqueued = torch.cuda.current_stream(tensor.device).record_event()
     except RuntimeError as error:

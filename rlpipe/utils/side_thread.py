@@ -9,6 +9,21 @@ from queue import SimpleQueue
 from rlpipe.utils.errors import RunError
 
 
+class _WatchedEvent(threading.Event):
+    """An event that shows whether a thread is waiting for it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.awaited = threading.Event()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self.awaited.set()
+        try:
+            return super().wait(timeout)
+        finally:
+            self.awaited.clear()
+
+
 class SideThread(threading.Thread):
     """Runs one job at a time for the thread that made it. It lasts a whole run, since some simulators need one thread.
 
@@ -18,7 +33,7 @@ class SideThread(threading.Thread):
     def __init__(self, name: str) -> None:
         super().__init__(name=name, daemon=True)
         self.owner = threading.current_thread()
-        self.idle = threading.Event()
+        self.idle = _WatchedEvent()
         self.idle.set()
         self.is_cancelled = False
         """Set this to make the present job fail at its next `raise_if_cancelled`."""
@@ -58,6 +73,13 @@ def raise_if_cancelled() -> None:
     thread = threading.current_thread()
     if isinstance(thread, SideThread) and thread.is_cancelled:
         raise RunError("The training loop has failed")
+
+
+def wait_for_owner() -> None:
+    """On a side thread, wait until its owner is waiting for this job. The rest of the job then runs alone."""
+    thread = threading.current_thread()
+    if isinstance(thread, SideThread):
+        thread.idle.awaited.wait()
 
 
 def wait_for_side_threads() -> None:

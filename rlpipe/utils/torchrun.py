@@ -9,7 +9,6 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import timedelta
 from typing import Self
 
 import torch
@@ -17,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from rlpipe.utils.command import launched_processes, launched_rank
-from rlpipe.utils.distributed import get_rank, get_world_size, heartbeat, in_group
+from rlpipe.utils.distributed import NO_TIMEOUT, get_rank, get_world_size, heartbeat, in_group
 from rlpipe.utils.errors import RunError, UsageError
 
 _POLL_SECONDS = 0.01
@@ -70,6 +69,24 @@ def _wait_for_ranks(ranks: list[int], began: float, timeout: float) -> None:
     time.sleep(_POLL_SECONDS)
 
 
+def claim_gpu(device: torch.device) -> None:
+    """Refuse a GPU that another rank learns on, as NCCL would. This waits for no other rank.
+
+    GPUs go by their UUID, since a scheduler may show each rank only its own, as number 0.
+    """
+    if device.type != "cuda" or get_world_size() == 1 or "cuda:nccl" not in dist.get_backend_config():
+        return
+    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    rank = os.environ.get("LOCAL_RANK", str(get_rank()))  # unlike the global rank, a restart does not change it
+    owner = store.compare_set(f"rlpipe/gpu/{torch.cuda.get_device_properties(device).uuid}", "", rank).decode()
+    if owner != rank:
+        raise UsageError(
+            f"Ranks {owner} and {rank} of this machine would both learn on {device}, but NCCL needs a GPU for each. "
+            f"Torch sees {torch.cuda.device_count()} here: lower --nproc-per-node, give policy.device no index, "
+            "or set it to cpu"
+        )
+
+
 @contextmanager
 def watching_ranks(timeout: float) -> Iterator[None]:
     """Run the watchdog of `DistContext` on a process group that the user's program has opened."""
@@ -106,14 +123,12 @@ class DistContext:
         cuda = torch.cuda.is_available() and dist.is_nccl_available()
         if cuda and local_rank < torch.cuda.device_count():  # the rest can still learn on CPUs
             torch.cuda.set_device(local_rank)
-        # Torch's own timeout cannot tell a long evaluation from a hang, so the watchdog stands in for it.
-        never = timedelta(days=20)
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
         store = open_store(self._timeout)
         watchdog = _Watchdog(open_store(self._timeout), rank, size, self._timeout)
         try:
             with heartbeat.awaiting_ranks():
-                dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=never)
+                dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
         except BaseException:
             watchdog.stop()
             raise

@@ -1,55 +1,24 @@
-"""What surrounds a CUDA graph, with torch's graph replaced by a stand-in. tests/test_cuda.py runs the real one."""
+"""CUDA graphs and streams, on the stand-in for a GPU. tests/test_cuda.py runs the real ones."""
 
-from contextlib import contextmanager, nullcontext
-from unittest.mock import Mock
+import gc
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from rlpipe.compute.capture import internals
-from rlpipe.compute.capture.captured import Captured
 from rlpipe.compute.capture.graph import Graph
-from rlpipe.compute.capture.kernels import exact_kernels
 from rlpipe.compute.capture.recording import Recording, Untraceable
 from rlpipe.data import Batch
+from rlpipe.data.batch import holds_tensors
+from rlpipe.framework import Task
+from rlpipe.recipes import pipeline
+from tests.compute import hazards
 from tests.compute.helpers import CASES, learn, make
-from tests.kit import same_weights
+from tests.kit import build, same_weights
 
-
-class StandIn:
-    """As a real graph does, it has no effect while it captures, and replays kernels on the same memory."""
-
-    def __init__(self):
-        self.generators, self.kernels = [], []
-
-    def register_generator_state(self, generator):
-        self.generators.append(generator)
-
-    def replay(self):
-        for kernel in self.kernels:
-            kernel()
-
-
-@contextmanager
-def capturing(graph, **_):
-    with internals.intercepting((recording := Recording())._record):
-        yield
-    recording.undo()
-    assert recording.own_generators == graph.generators
-    graph.kernels = [kernel for call in recording.calls() for kernel in exact_kernels(call)]
-
-
-@pytest.fixture(autouse=True)
-def graphs_on_the_cpu(monkeypatch):
-    def capture(self, recording, batch, outputs, acts):
-        assert not any(tensor.grad_fn for _, tensor in recording._made.values()), "it would pin the default stream"
-        return Graph(lambda batch: self._function(self._argument, batch), recording, batch, self._device)
-
-    monkeypatch.setattr(Captured, "_capture", capture)
-    stand_ins = {"CUDAGraph": StandIn, "graph": capturing, "Stream": Mock(), "current_stream": Mock()}
-    for name, value in (stand_ins | {"stream": nullcontext}).items():
-        monkeypatch.setattr(torch.cuda, name, value)
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -82,12 +51,70 @@ def test_a_tensor_on_another_device_is_refused_since_a_graph_would_freeze_it():
         Graph(double, Recording.rehearsal(double, batch), batch, torch.device("cuda:0"))
 
 
-def test_a_capture_that_fails_gives_one_warning_and_the_plain_results(monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=RuntimeError("operation not permitted")))
-    failed, plain = make("sac-continuous", compile=False), make("sac-continuous", tape=False)
-    for step in range(3):
-        for policy in (failed, plain):
-            learn("sac-continuous", policy, np.random.default_rng(step))
-    assert same_weights(failed.weights(), plain.weights())
+@pytest.mark.parametrize(("is_foreseen", "reason"), [(True, "it waits for the GPU"), (False, "during capture")])
+def test_a_capture_that_fails_gives_one_warning_and_leaves_the_gpu_as_it_was(gpu, caplog, is_foreseen, reason):
+    gpu.notices_syncs = is_foreseen
+    hazards.check_that_it_learns_as_in_torch(partial(hazards.Noisy, 3, 2))
     [warning] = caplog.messages
-    assert "runs in plain torch" in warning and "not permitted" in warning
+    assert "runs in plain torch" in warning and reason in warning
+    assert gpu.capture_began.is_set() != is_foreseen
+    assert torch.cuda.current_stream() is gpu.default_stream and gpu.default_stream.waited_for
+    assert not (gpu.locked_generators or gpu.pools_in_use or gpu.sync_mode) and gc.isenabled()
+
+
+def test_a_graph_keeps_its_cublas_workspace_when_others_are_destroyed():
+    hazards.check_that_a_graph_outlives_others()
+
+
+def test_the_garbage_collector_destroys_no_old_graph_during_a_capture(stack):
+    stack.callback(gc.set_threshold, *gc.get_threshold())
+    gc.set_threshold(0)  # the first policy's graph then lives until the stand-in collects garbage
+    assert [hazards.replays_of_a_policy_that_is_then_dropped() for _ in range(2)] == [1, 1]
+
+
+class CudnnLSTM(nn.LSTM):
+    def flatten_parameters(self):
+        """As `torch._cudnn_rnn_flatten_weight` does: move the weights into one new buffer, at each call."""
+        with torch.no_grad():
+            buffer = torch.cat([each.flatten() for each in self._flat_weights])
+            for each, part in zip(self._flat_weights, buffer.split([x.numel() for x in self._flat_weights]), strict=True):
+                each.set_(part.view_as(each))
+
+
+class Clamping(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data.clamp(-0.2, 0.2)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("tape", [True, False])
+@pytest.mark.parametrize("model", [partial(hazards.Flattening, CudnnLSTM), partial(Clamping, 3, 2)])
+def test_a_model_that_moves_its_parameters_learns_in_plain_torch(model, tape, caplog):
+    assert hazards.check_that_it_learns_as_in_torch(model, tape=tape).compute.replays["updating"] == 0
+    assert ("flatten_parameters" in caplog.text) == tape
+
+
+@pytest.mark.usefixtures("backward_on_another_thread")
+def test_what_a_custom_backward_reads_is_watched(monkeypatch):
+    hazards.check_that_a_backward_is_watched(monkeypatch)
+
+
+@pytest.mark.parametrize("storage", ["auto", "device"])
+def test_under_async_mode_acting_has_its_own_stream_and_is_captured_while_the_learner_waits(gpu, storage, caplog):
+    def learning_slowly(ctx):
+        assert holds_tensors(ctx.trajectories) == (storage == "device")
+        if ctx.total_step == 0:  # the next rollout is the first that is not random
+            gpu.other_thread_is_busy = True
+            gpu.capture_began.wait(0.3)
+            gpu.other_thread_is_busy = False
+
+    cfg, policy = build("dqn", {"policy.random_collect_size": 8, "policy.storage": storage, "async_mode": True})
+    cfg.policy.eval.evaluator.eval_freq = 0
+    with Task().start() as task:
+        for each in pipeline(cfg, policy, middleware=[learning_slowly]):
+            task.use(each)
+        task.run(3)
+    streams = dict(gpu.replays)
+    assert len(gpu.replays) == 2 and "plain torch" not in caplog.text
+    assert streams["MainThread"] is gpu.default_stream is not streams["rlpipe-collect"]
+    assert streams["rlpipe-collect"].waited_for.count(gpu.default_stream) >= 3  # for each copy of the weights

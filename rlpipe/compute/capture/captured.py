@@ -23,7 +23,7 @@ from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.threads import SecondCore
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.utils.errors import RunError
-from rlpipe.utils.side_thread import wait_for_side_threads
+from rlpipe.utils.side_thread import wait_for_owner, wait_for_side_threads
 
 log = logging.getLogger(__name__)
 
@@ -216,6 +216,8 @@ class Captured:
             return None
 
         wait_for_side_threads()  # what an env changes there would be taken for the function's doing
+        if self._device != CPU:
+            wait_for_owner()  # a capture changes the process's generators, cuBLAS workspaces and allocator
         if self._guard is None:
             self.before_recording()
         first = Recording()
@@ -292,7 +294,7 @@ class Captured:
         return Recording.rehearsal(partial(self._function, self._argument), batch)
 
     def _capture(self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], acts: bool) -> Tape | Graph:
-        if self._device.type == "cuda":
+        if self._device != CPU:
             return Graph(partial(self._function, self._argument), recording, batch, self._device)
         return Tape(recording, batch, outputs, numpy_kernels if acts else exact_kernels, self._second_core)
 

@@ -1,7 +1,7 @@
 """Every use of torch's private API. If a release of torch changes one, capture fails and plain torch takes over."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -75,6 +75,16 @@ def has_hooks(holder: nn.Module | Tensor | None) -> bool:
 def hooks_ever_added() -> object:
     """A value that changes whenever a hook is added to anything."""
     return getattr(RemovableHandle, "next_id", object())
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def stop_allocating_from(pool: Any, device: torch.device) -> None:
+    """Tell the GPU's allocator that a failed capture is over. Until then it cannot empty its cache."""
+    with suppress(RuntimeError):  # torch has told it already
+        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def set_training(module: nn.Module, training: bool) -> None:

@@ -218,6 +218,8 @@ class _WaysOut(TorchFunctionMode):
             self._note(f"Tensor.{name} takes values out of torch")
         elif name == "__get__" and (field := getattr(function.__self__, "__name__", "")) in ("grad", "_version"):
             self._note(f"it reads Tensor.{field}")
+        elif name == "__set__" and getattr(function.__self__, "__name__", "") == "data":
+            self._note("it moves a tensor to other memory, as flatten_parameters() or assigning to .data does")
         elif name in ("backward", "register_hook"):
             self._note(f"it calls Tensor.{name}")
         elif function in _BUILD_FROM_LISTS and _nests_tensors([*args, *(kwargs or {}).values()]):

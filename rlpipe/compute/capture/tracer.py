@@ -26,6 +26,19 @@ class Abandoned(BaseException):
     """Ends a recording before it does something that could not be undone. No `except Exception` catches it."""
 
 
+@contextmanager
+def on_this_thread_without_gc() -> Iterator[None]:
+    """Turn the garbage collector off, and keep backward passes on this thread, which for a GPU they would leave."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 class Tracer:
     """Shows a guard every line of Python that runs, other than torch's own."""
 
@@ -39,10 +52,9 @@ class Tracer:
     @contextmanager
     def following(self) -> Iterator[None]:
         """Follow the block. An obstacle raises `Abandoned`, unless Python state has changed, so that it must go on."""
-        before, collects = sys.gettrace(), gc.isenabled()
-        gc.disable()  # or finalisers and its callbacks would be taken for part of the function
+        before = sys.gettrace()
         try:
-            with torch.autograd.set_multithreading_enabled(False):  # or a GPU's backward pass runs on another thread
+            with on_this_thread_without_gc():  # or finalisers would be taken for part of the function
                 sys.settrace(self._on_call)
                 try:
                     yield
@@ -51,9 +63,6 @@ class Tracer:
         except Exception:
             if not self._is_abandoned:
                 raise
-        finally:
-            if collects:
-                gc.enable()
         if self._is_abandoned:  # the function caught it with a bare `except`
             raise Abandoned
 

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.data.batch import holds_tensors, to_arrays
-from rlpipe.data.columns import Rows, like, put, take, zeros
+from rlpipe.data.buffer.frame_stores import ArrayStore, TensorStore, frames_at, new_store, put_in_parts
+from rlpipe.data.columns import Rows
 
 
 class FramePool:
@@ -23,8 +24,8 @@ class FramePool:
         self._depth = example.shape[0] if example.ndim >= 3 else 1
         self._frame_shape = self._shape[1:] if example.ndim >= 3 else self._shape
         self._index = np.zeros((2, capacity, self._depth), np.int32)  # of obs, then of next_obs
-        self._frames = zeros(capacity, example[0] if example.ndim >= 3 else example)
-        self._last_user = np.zeros(capacity, np.int64)  # a frame is free once this row is evicted
+        self._frames = new_store(capacity, example[0] if example.ndim >= 3 else example)
+        self._last_user = np.zeros(self._frames.size, np.int64)  # a frame is free once this row is evicted
         self._used = 0  # frames from here on were never handed out
         self._free: list[int] = []
 
@@ -33,7 +34,10 @@ class FramePool:
         return self._depth > 1
 
     def move_like(self, column: Any) -> None:
-        self._frames = like(column, self._frames)
+        """Move the frames from the host to the device of `column`, if that is a tensor."""
+        if isinstance(self._frames, ArrayStore) and holds_tensors(column):
+            self._frames = TensorStore.copy_of(self._frames.first(self._used), self._capacity, column)
+            self._last_user = np.resize(self._last_user, self._frames.size)
 
     def obs(self, slots: Rows) -> Any:
         return self._read(self._index[0].take(slots, axis=0))
@@ -54,7 +58,7 @@ class FramePool:
 
         self._index[1, slots, -1:] = self._store(next_obs[:, -1:])
         index, next_index = self._index[1, previous % self._capacity], self._index[1, slots]
-        follows = (previous >= 0) & _same(take(self._frames, index), obs)
+        follows = (previous >= 0) & _same(self._frames.take(index), obs)
         if not follows.all():
             index[~follows] = self._store(obs[~follows])
 
@@ -70,7 +74,7 @@ class FramePool:
     def state_dict(self) -> dict[str, Any]:
         used = self._used
         return {
-            "frames": to_arrays(self._frames[:used]),
+            "frames": self._frames.first(used),
             "last_user": self._last_user[:used],
             "index": self._index,
             "free": np.array(self._free, np.int32),
@@ -78,9 +82,9 @@ class FramePool:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # Views of a pool that is still in use are copied. Arrays fresh from a file are large, and are not.
-        self._frames, self._last_user = (np.require(state[name], requirements="O") for name in ("frames", "last_user"))
+        frames, self._last_user = (np.require(state[name], requirements="O") for name in ("frames", "last_user"))
+        self._frames, self._used = ArrayStore(frames), len(frames)
         self._index[:], self._free = state["index"], state["free"].tolist()
-        self._used = len(self._frames)
 
     def state_since(self, first: int, slots: Rows) -> dict[str, Any]:
         """The part of the state that rows from `first` on have written. `slots` are the slots of those still held."""
@@ -88,7 +92,7 @@ class FramePool:
         return {
             "used": self._used,
             "places": places,
-            "frames": to_arrays(take(self._frames, places)),
+            "frames": frames_at(self._frames, places),
             "last_user": self._last_user[places],
             "index": self._index[:, slots],
             "free": np.array(self._free, np.int32),
@@ -96,13 +100,13 @@ class FramePool:
 
     def load_since(self, slots: Rows, state: dict[str, Any]) -> None:
         self._used, self._free = state["used"], state["free"].tolist()
-        if self._used > len(self._frames):
+        if self._used > self._frames.size:
             self._grow(self._used)
-        put(self._frames, state["places"], state["frames"])
+        put_in_parts(self._frames, state["places"], np.asarray(state["frames"]))
         self._last_user[state["places"]], self._index[:, slots] = state["last_user"], state["index"]
 
     def _read(self, index: NDArray[np.int32]) -> Any:
-        return take(self._frames, index).reshape(len(index), *self._shape)
+        return self._frames.take(index).reshape(len(index), *self._shape)
 
     def _evict(self, rows: Rows) -> None:
         index = self._index.take(rows % self._capacity, axis=1)
@@ -117,25 +121,17 @@ class FramePool:
         if len(index) < count:
             start = self._used
             self._used += count - len(index)
-            if self._used > len(self._frames):
+            if self._used > self._frames.size:
                 self._grow(self._used + self._used // 64)
             index = np.concatenate([index, np.arange(start, self._used, dtype=np.int32)])
         places = index.reshape(frames.shape[:2])
-        put(self._frames, places, frames)
+        self._frames.put(places, frames)
         return places
 
     def _grow(self, size: int) -> None:
-        """Enlarge the pool, since episode starts need extra frames. Resizing in place avoids a second copy."""
-        if holds_tensors(self._frames):
-            size = max(size, len(self._frames) * 9 // 8)  # a tensor has to be copied, so do that less often
-            before, self._frames = self._frames, zeros(size, self._frames[0])
-            self._frames[: len(before)] = before
-        else:
-            try:
-                self._frames.resize((size, *self._frame_shape))
-            except ValueError:  # someone holds a view, which must stay valid
-                self._frames = np.resize(self._frames, (size, *self._frame_shape))
-        self._last_user = np.resize(self._last_user, size)
+        """Enlarge the pool, since episode starts need extra frames."""
+        self._frames.grow(size)
+        self._last_user = np.resize(self._last_user, self._frames.size)
 
 
 def _same(a: Any, b: Any) -> NDArray[np.bool_]:

@@ -13,6 +13,7 @@ from rlpipe.data.buffer.frames import FramePool
 from rlpipe.data.columns import Rows, like, put, take, zeros
 from rlpipe.data.memory import check_replay_fits
 from rlpipe.functional.returns import n_step_return
+from rlpipe.utils.arrays import Deferred
 from rlpipe.utils.errors import UsageError
 
 REQUIRED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "stream")
@@ -142,7 +143,7 @@ class Storage:
             "capacity": self.capacity,
             "stop": self.stop,
             "example": to_arrays(self.read(np.array([self.start]))),
-            "columns": to_arrays(self._columns[:held]),
+            "columns": self._columns[:held].map(_for_snapshot),
             "pools": {path: pool.state_dict() for path, pool in leaves(self._pools)},
             "successor": self._successor[:held],
             "open_episodes": list(self._open_episodes.items()),
@@ -270,6 +271,11 @@ class Storage:
             if not ended[stop - 1]:
                 self._open_episodes[stream] = self.stop + stop - 1
         return previous
+
+
+def _for_snapshot(column: Any) -> Any:
+    """A column as an array. From a device, the snapshot fetches it in parts."""
+    return Deferred(column.shape, lambda rows: to_arrays(column[rows])) if holds_tensors(column) else column
 
 
 def _check_same_dataset(before: dict[str, Any] | None, now: dict[str, Any] | None) -> None:

@@ -24,6 +24,7 @@ from rlpipe.envs.managers.step import EnvsRestarted, Step
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.hooks import Role
 from rlpipe.framework.middleware.base import Seeded
+from rlpipe.framework.overlap import Overlap
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.actor import Actor
@@ -217,6 +218,7 @@ class StepCollector(_Collector):
     def __init__(self, cfg: Config, policy: Actor, env: EnvManager, random_collect_size: int | None = None) -> None:
         super().__init__(cfg, policy, env, random_collect_size)
         self._late_rewards = LateRewards()
+        self._uploads_rollouts = False
 
     @property
     def _steps(self) -> int:
@@ -224,7 +226,10 @@ class StepCollector(_Collector):
 
     def on_start(self, task: Task) -> None:
         storage = self.policy.settings.storage
-        self._on_device = storage == "device" and task.has_role(Role.LEARNER)  # messages carry arrays
+        on_device = storage == "device" and task.has_role(Role.LEARNER)  # messages carry arrays
+        # Beside the learner it acts on arrays, since acting on tensors would wait for the updates on their stream.
+        self._uploads_rollouts = on_device and bool(task.find(Overlap))
+        self._on_device = on_device and not self._uploads_rollouts
         self._keeps_tensors = storage != "host"
         super().on_start(task)
         obs = self.envs.description.observations.zeros(1)[0]
@@ -250,6 +255,8 @@ class StepCollector(_Collector):
         batch = rollout.batch
         if env.multi_agent:
             self._late_rewards.credit(batch, ended, env.streams)
+        if self._uploads_rollouts:
+            batch = to_tensors(batch, self.policy.device)
         return batch, [episode for each in ended for episode in each.values()] + self.envs.fetch_episodes()
 
     def _progress(self) -> str:

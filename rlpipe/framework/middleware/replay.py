@@ -77,10 +77,11 @@ class offpolicy_data_fetcher(Seeded):
 
     def on_start(self, task: Task) -> None:
         self._first_step = task.setup.random_steps
+        needs_host = self._cfg.policy.storage != "device" or self._cfg.snapshot.enabled  # a resume reads it there
         for buffer in self.buffers:
             for rule in sampling_rules(self._cfg, buffer):
                 rule.on_start(task)
-            if task.setup.description and self._cfg.policy.storage != "device":
+            if task.setup.description and needs_host:
                 buffer.check_memory(task.setup.description.observations.zeros(1)[0])
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:

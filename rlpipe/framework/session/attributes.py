@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rlpipe.compute.tensors import CPU
 from rlpipe.data.buffer.replay import ReplayBuffer
 from rlpipe.framework.context import Context
 from rlpipe.framework.hooks import Hooks, Middleware
@@ -44,7 +43,7 @@ class MiddlewareAttributes:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for path in set(saved["unsaved"]) - self._opaque_paths():
             self._state.refuse_to_restore(path)
-        self._state.restore(saved["state"], CPU)
+        self._state.restore(saved["state"], None)
 
     def _is_left_out(self, value: object) -> bool:
         cannot_load = hasattr(value, "state_dict") and not hasattr(value, "load_state_dict")

@@ -92,7 +92,7 @@ class Snapshots:
         slot = self._slots[label["serial"] % 2]
         if slot.label() != label:
             raise DamagedFile(slot.path, "it belongs to a different snapshot than rank 0's file")
-        return slot.read()
+        return slot.read(self._state.device)
 
     def _attempt(self, read: Callable[[], Any]) -> Any:
         try:

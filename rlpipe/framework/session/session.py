@@ -5,9 +5,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-import torch
-
-from rlpipe.compute.threads import torch_threads
+from rlpipe.compute.threads import available_threads, torch_threads
 from rlpipe.framework.context import Context, Evaluation, OnlineRLContext
 from rlpipe.framework.core import TaskCore, distinct
 from rlpipe.framework.hooks import Hooks, Role
@@ -21,9 +19,8 @@ from rlpipe.utils.clock import ENV_STEPS, UPDATES
 from rlpipe.utils.command import launched_processes
 from rlpipe.utils.distributed import from_rank_zero, get_rank, in_group, on_any_rank, totals
 from rlpipe.utils.errors import RunError, UsageError
-from rlpipe.utils.machine import usable_cores
 from rlpipe.utils.signals import Stopped, StopRequest
-from rlpipe.utils.torchrun import watching_ranks
+from rlpipe.utils.torchrun import claim_gpu, watching_ranks
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +104,7 @@ class Session:
         setup = self.setup
         if setup.has_config:
             stack.enter_context(log_to_stderr())
-        available, learns = min(torch.get_num_threads(), usable_cores()), self._task.has_role(Role.LEARNER)
+        available, learns = available_threads(), self._task.has_role(Role.LEARNER)
         threads = [policy.compute_backend.threads(available, learns) for policy in setup.policies]
         stack.enter_context(torch_threads(max(threads, default=available)))
         for policy in setup.policies:
@@ -119,6 +116,8 @@ class Session:
                 "This process is one of several that torchrun started, but each would train by itself; "
                 "put the script's work inside `with rlpipe.utils.DistContext():`"
             )
+        for policy in setup.policies:
+            claim_gpu(policy.device)
         stack.enter_context(watching_ranks(setup.cfg.rank_timeout))
 
     def _start_middleware(self) -> None:

@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+import torch
+
+from rlpipe.compute.tensors import CPU
 from rlpipe.data.buffer.storage import DatasetChanged
 from rlpipe.framework.core import TaskCore, distinct
 from rlpipe.framework.session.attributes import MiddlewareAttributes
@@ -41,6 +44,11 @@ class TaskState:
         self._task = task
         self._reported: set[str] = set()
         self._attributes: dict[int, MiddlewareAttributes | None] = {}
+
+    @property
+    def device(self) -> torch.device:
+        """Where tensors that were saved from a GPU are restored: on the policy's device."""
+        return next((part.device for part in self._parts().values() if isinstance(part, Policy)), CPU)
 
     def begin(self) -> None:
         """Refuse a part that cannot be saved, and note the first values of the middleware's attributes."""
