@@ -20,6 +20,7 @@ from rlpipe.compute.capture.kernels import exact_kernels
 from rlpipe.compute.capture.recording import Recording
 from rlpipe.compute.devices import stream_for
 from rlpipe.compute.tensors import CPU
+from rlpipe.data import Batch
 
 __package__ = "rlpipe.compute.capture"  # so that the tracer does not follow this code, as it cannot follow torch's C++
 
@@ -32,6 +33,17 @@ class OnGpu(torch.Tensor):
     """A tensor that says it is on a GPU."""
 
     is_cpu, is_cuda = False, True
+
+
+def stacked_frames(steps, episode=10):
+    """Stacks of two frames of 64 x 64, as tensors."""
+    frames = torch.randint(
+        256, (steps + 2, 1, 1, 64, 64), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+    )
+    stacks, zeros = torch.cat([frames[:-1], frames[1:]], 2), torch.zeros(steps, 1, dtype=torch.int64)
+    ends = (torch.arange(steps) % episode == episode - 1)[:, None]
+    steps = Batch(obs=stacks[:-1], next_obs=stacks[1:], action=zeros, reward=zeros, stream=zeros)
+    return Batch(steps, terminated=ends, truncated=zeros > 0)
 
 
 class Stream:

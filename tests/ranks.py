@@ -26,7 +26,7 @@ from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.policy.registry import algorithm
 from rlpipe.recipes import pipeline
 from rlpipe.utils import DistContext, get_rank, get_world_size, set_pkg_seed
-from rlpipe.utils.distributed import from_rank_zero, heartbeat
+from rlpipe.utils.distributed import from_rank_zero, heartbeat, sum_over_ranks
 from tests.kit import build, counters, run, same_weights, settings
 from tests.toys import Counter
 
@@ -248,6 +248,14 @@ def a_gpu_never_finishes_its_collective():
     with DistContext(TIMEOUT):
         heartbeat.enqueued = Mock(query=lambda: False, device=-1)
         threading.Event().wait()
+
+
+def each_rank_has_one_context():
+    with DistContext():
+        sum_over_ranks(torch.ones(1, device="cuda"))
+        (watchdog := threading.Thread(target=lambda: heartbeat.waiting)).start()
+        watchdog.join()
+        assert [gpu for gpu in range(2) if torch._C._cuda_hasPrimaryContext(gpu)] == [get_rank()]
 
 
 def one_machine_fails_once():

@@ -68,7 +68,7 @@ def test_a_rank_takes_its_share_of_the_cores_though_torchrun_allows_one_thread(m
         monkeypatch.setenv(name, value)
     seen, large = [], {"policy.model.encoder_hidden_size_list": [800, 800]}
     with threads.torch_threads(1):
-        cfg, policy = build("dqn", large)
+        cfg, policy = build("ppo", large)
         run(StepCollector(cfg, policy.collect_mode, counters(3)), lambda ctx: seen.append(torch.get_num_threads()))
     assert seen == [expected]
 

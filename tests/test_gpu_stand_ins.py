@@ -3,7 +3,9 @@
 import sys
 import threading
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import torch.distributed as dist
 import rlpipe
 from rlpipe.compute.backend import Compute
 from rlpipe.compute.devices import choose_device
-from rlpipe.data import Batch, ReplayBuffer, memory
+from rlpipe.data import ReplayBuffer, memory
 from rlpipe.data.batch import to_arrays
 from rlpipe.data.buffer import frame_stores
 from rlpipe.framework import Task, overlap
@@ -24,7 +26,7 @@ from rlpipe.run.snapshot import slots
 from rlpipe.utils import torchrun
 from rlpipe.utils.distributed import Heartbeat
 from tests.framework.resuming import DQN, PPO, config
-from tests.gpu import OnGpu
+from tests.gpu import OnGpu, stacked_frames
 from tests.kit import build, run
 
 META, cudnn, matmul = torch.device("meta"), torch.backends.cudnn, torch.backends.cuda.matmul
@@ -56,7 +58,12 @@ def test_a_node_that_only_acts_shares_no_gpu_unless_told_to(monkeypatch, role, i
 
 @pytest.mark.parametrize(
     ("backend", "uuids", "is_refused"),
-    [("cpu:gloo,cuda:nccl", "aa", True), ("cuda:nccl", "aa", True), ("cuda:nccl", "ab", False), ("cuda:gloo", "aa", False)],
+    [
+        ("cpu:gloo,cuda:nccl", "aa", True),
+        ("cuda:nccl", "aa", True),
+        ("cuda:nccl", "ab", False),
+        ("cuda:gloo", "aa", False),
+    ],
 )
 def test_two_ranks_on_one_gpu_are_refused_where_nccl_would_fail(monkeypatch, stack, backend, uuids, is_refused):
     def start_rank(rank):
@@ -119,15 +126,6 @@ def test_metrics_from_a_gpu_may_have_any_shape_of_one_number():
     assert means(loss=0.5, alpha=[2.0], count=[[3]]).items() >= {"loss": 0.5, "alpha": 2, "count": 3}.items()
     with pytest.raises(rlpipe.UsageError, match="The metric errors should be one number"):
         means(loss=0.5, errors=[1.0, 2.0])
-
-
-def stacked_frames(steps, episode=10):
-    """Stacks of two frames of 64 x 64, as tensors."""
-    frames = torch.randint(256, (steps + 2, 1, 1, 64, 64), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    stacks, zeros = torch.cat([frames[:-1], frames[1:]], 2), torch.zeros(steps, 1, dtype=torch.int64)
-    ends = (torch.arange(steps) % episode == episode - 1)[:, None]
-    steps = Batch(obs=stacks[:-1], next_obs=stacks[1:], action=zeros, reward=zeros, stream=zeros)
-    return Batch(steps, terminated=ends, truncated=zeros > 0)
 
 
 def test_replay_on_a_device_grows_and_is_saved_without_a_second_copy(monkeypatch, tmp_path):
@@ -205,3 +203,10 @@ def test_under_async_mode_the_rollout_in_hand_resumes_where_experience_is_kept(m
     monkeypatch.setattr(overlap, "to_tensors", upload)
     rlpipe.resume(stopped, steps=32, overrides={"policy.storage": after}, middleware=[look])
     assert seen == [OnGpu if after == "device" else np.ndarray]
+
+
+def test_a_run_claims_its_gpu_before_any_middleware_starts(monkeypatch):
+    monkeypatch.setattr("rlpipe.framework.session.session.claim_gpu", Mock(side_effect=rlpipe.UsageError("taken")))
+    with pytest.raises(rlpipe.UsageError, match="taken"):
+        rlpipe.train(config(PPO), out="run")
+    assert not Path("run").exists()

@@ -217,7 +217,7 @@ class Compute:
                 return captured.on_arrays(generator, inputs, self.period)
             arrays = captured.on_arrays(generator, to_arrays(inputs), self.period)
             return {name: torch.from_numpy(array) for name, array in arrays.items()}
-        if wants_tensors:  # they belong to the caller's stream, so acting stays there from now on
+        if wants_tensors:  # they belong to the caller's stream, and one graph must not run on two streams at once
             self._acting_stream = None
         with nullcontext() if self._acting_stream is None else torch.cuda.stream(self._acting_stream):
             batch = to_tensors(inputs, self.device)

@@ -77,7 +77,9 @@ class CudnnLSTM(nn.LSTM):
         """As `torch._cudnn_rnn_flatten_weight` does: move the weights into one new buffer, at each call."""
         with torch.no_grad():
             buffer = torch.cat([each.flatten() for each in self._flat_weights])
-            for each, part in zip(self._flat_weights, buffer.split([x.numel() for x in self._flat_weights]), strict=True):
+            for each, part in zip(
+                self._flat_weights, buffer.split([x.numel() for x in self._flat_weights]), strict=True
+            ):
                 each.set_(part.view_as(each))
 
 

@@ -17,7 +17,7 @@ from rlpipe.compute.capture.guard import Guard, bound_parts, cell_contents
 from rlpipe.compute.capture.kernels import exact_kernels, numpy_kernels
 from rlpipe.compute.capture.recording import Recording, Untraceable, is_dense
 from rlpipe.compute.capture.tape import Tape
-from rlpipe.compute.capture.tracer import Abandoned, Tracer
+from rlpipe.compute.capture.tracer import Abandoned, Tracer, on_this_thread_without_gc
 from rlpipe.compute.settings import Compiles
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.threads import SecondCore
@@ -291,7 +291,8 @@ class Captured:
                 self._count_change("a number that it reads")
 
     def _rehearse(self, batch: Batch) -> Recording:
-        return Recording.rehearsal(partial(self._function, self._argument), batch)
+        with on_this_thread_without_gc():  # as the first call was
+            return Recording.rehearsal(partial(self._function, self._argument), batch)
 
     def _capture(self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], acts: bool) -> Tape | Graph:
         if self._device != CPU:
