@@ -101,7 +101,7 @@ class CUDAGraph:
         shared.capture_began.set()
         self.is_valid = not shared.other_thread_is_busy
         if gc.isenabled():  # it may run at any allocation
-            gc.collect(0)
+            gc.collect()
         self.recording, self.stack = Recording(), ExitStack()
         self.stack.enter_context(internals.intercepting(self.recording._record))
 
