@@ -170,6 +170,7 @@ def test_a_variable_is_read_where_it_is_used_and_stored_as_written(monkeypatch):
         ("env.env_id", "stranger:make"),
         ("env.env_id", "stranger:CartPole-v1"),
         ("env.env_id", "pettingzoo:stranger"),
+        ("env.env_id", "pettingzoo:stranger:Team-v0"),
         ("env.eval_env_id", "stranger:make"),
         ("env.wrappers", ["stranger.make"]),
         ("env.wrappers", [{"RecordVideo": {"video_folder": "marker"}}]),

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pettingzoo
 import pytest
 import torch
 from gymnasium import spaces
@@ -253,6 +254,34 @@ def test_an_attribute_named_state_is_not_the_global_state():
     assert len(list(leaves(steps.obs.state))) == 1
 
 
+def test_mappo_trains_on_multiwalker_whose_state_raises_once_all_have_fallen():
+    pytest.importorskip("Box2D")
+    changes = {"env.collector_env_num": 1, "policy.collect.n_sample": 150, "policy.eval.evaluator.eval_freq": 0}
+    seen = []
+    rlpipe.train(
+        settings("mappo", changes | {"policy.learn.batch_size": 450}),
+        env="pettingzoo:sisl/multiwalker-v10",
+        steps=150,
+        middleware=[lambda ctx: seen.append(ctx.trajectories.terminated)],
+    )
+    assert seen[0].all(1).any()
+
+
+@pytest.mark.parametrize(
+    ("env", "manager"),
+    [("pettingzoo:mpe/simple_spread-v4", "base"), ("pettingzoo:tests.test_teams:Roster-v0", "subprocess")],
+)
+def test_an_id_of_pettingzoos_registry_trains_resumes_and_is_evaluated(env, manager):
+    pettingzoo.register("parallel", "Roster-v0", "tests.teams:Roster")
+    changes = {"env.manager": {"type": manager, "workers": 1}, "policy.eval.evaluator.eval_freq": 0}
+    try:
+        done = rlpipe.train(settings("mappo", changes), env=env, steps=12)
+        assert rlpipe.resume(done, steps=24).summary["env_step"] == 24
+        assert "return/agent_0" in rlpipe.evaluate(done, episodes=1).info
+    finally:
+        del pettingzoo.parallel_registry["Roster-v0"]
+
+
 def test_a_state_may_have_parts():
     parts = spaces.Dict(a=spaces.Box(0, 9, (2,)), b=spaces.Discrete(9))
     steps = rollout(changed(state_space=parts, state=lambda env: {"a": [1, env.count], "b": env.count}))[0]
@@ -383,6 +412,10 @@ class Forgetful(HalfMasked):
         ("mappo", simple_spread_v4.env, {}, "turn-based .* parallel_env"),
         ("mappo", "pettingzoo:mpe2.simple_spred_v4", {}, "Cannot import the env's module mpe2.simple_spred_v4"),
         ("mappo", "pettingzoo:json", {}, "has no parallel_env"),
+        ("mappo", "pettingzoo:sisl/multiwalker-v2", {}, "Available version: v10"),
+        ("mappo", "pettingzoo:sisl/walkers-v0", {}, "not found in registry.\n.*pettingzoo:module:sisl/walkers-v0"),
+        ("mappo", "pettingzoo:classic/tictactoe-v3", {}, "turn-based"),
+        ("mappo", "sisl/multiwalker-v10", {}, "write pettingzoo:sisl/multiwalker-v10"),
         ("ppo", SPREAD, {}, "ppo is for a single agent, but simple_spread_v4 .* use one of ippo, mappo"),
         ("ippo", "CartPole-v1", {}, "CartPole-v1 has one agent; use one of .*ppo"),
         ("mappo", SPREAD, {"env.manager.type": "vector"}, "set env.manager.type to base or subprocess"),

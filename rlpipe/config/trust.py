@@ -14,7 +14,7 @@ import gymnasium
 import torch
 
 from rlpipe.config.keys import is_free_form
-from rlpipe.envs.teams.parallel import PREFIX
+from rlpipe.envs.teams.ids import PREFIX, module_of
 from rlpipe.policy.base import ALGORITHMS, Policy
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
@@ -28,7 +28,8 @@ from rlpipe.utils.settings import is_under
 from rlpipe.utils.variables import REFERENCE
 
 _BUNDLED = re.compile(
-    r"(rlpipe|gymnasium\.(envs|wrappers))(\.[a-z]\w*)*|ale_py(\.env)?|(mpe2|pettingzoo\.[a-z]+)\.[a-z]\w*_v\d+"
+    r"(rlpipe|gymnasium\.(envs|wrappers))(\.[a-z]\w*)*|ale_py(\.env)?"
+    r"|mpe2|pettingzoo|(mpe2|pettingzoo\.[a-z]+)\.[a-z]\w*_v\d+"
 )
 """The modules that a file may have imported: ours, and the envs of our dependencies."""
 _TRACKER_LABELS = {"experiment", "group", "job_type", "name", "notes", "project", "tags"}
@@ -143,7 +144,7 @@ def _is_env(env_id: object) -> bool:
     if not isinstance(env_id, str):
         return False
     if env_id.startswith(PREFIX):
-        return _is_open(env_id.removeprefix(PREFIX))
+        return _is_open(module_of(env_id))
     module, _, name = env_id.removesuffix("()").rpartition(":")
     if not module or _is_env_class(_find(f"{module}:{name}")):
         return True

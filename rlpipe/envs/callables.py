@@ -3,10 +3,9 @@
 import inspect
 import re
 import sys
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,7 +13,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import TimeLimit
 
-from rlpipe.envs.teams.parallel import PREFIX, check_module, parallel_env
+from rlpipe.envs.blame import raised_at
+from rlpipe.envs.teams.ids import PREFIX, factory_of
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
 
@@ -59,9 +59,8 @@ def with_factory(env_id: str) -> str:
     if isinstance(env_id, FactoryId) or not (module or env_id.startswith("<")):
         return env_id
     if env_id.startswith(PREFIX):
-        check_module(name)
         found = FactoryId(env_id)
-        found.factory = partial(parallel_env, name)
+        found.factory = factory_of(env_id)
         return found
     defined = getattr(sys.modules.get(module), name.removesuffix("()").partition(".")[0], None)
     if any(_comes_from(spec, module, defined) for spec in _specs_named(name)):
@@ -106,9 +105,8 @@ def call_factory(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
     try:
         env = factory(**kwargs)
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        fix = "fix that error" if frames else "its arguments come from env.kwargs"
+        where = raised_at(error)
+        fix = "fix that error" if where else "its arguments come from env.kwargs"
         raise UsageError(
             f"The env {env_id}, called with {kwargs or 'no arguments'}, raised {error!r}{where}; {fix}"
         ) from error

@@ -15,6 +15,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import PLAIN_ID, AtariEnv, is_atari, make_vector_atari
+from rlpipe.envs.blame import raised_at
 from rlpipe.envs.box2d import FreshWorld, is_bipedal_walker
 from rlpipe.envs.callables import FactoryId, call_factory, takes, with_factory
 from rlpipe.envs.guards import no_exit, time_limit
@@ -26,9 +27,10 @@ from rlpipe.envs.managers.vector import VectorEnvManager
 from rlpipe.envs.options import EnvOptions, options_of
 from rlpipe.envs.settings import EnvSettings, ManagerSettings, Section, evaluation_env
 from rlpipe.envs.spaces.description import EnvDescription
-from rlpipe.envs.teams.parallel import PREFIX, is_multi_agent
+from rlpipe.envs.teams.ids import PREFIX, is_registered
+from rlpipe.envs.teams.parallel import is_multi_agent
 from rlpipe.envs.wrappers import Env, wrapper
-from rlpipe.utils.errors import UsageError
+from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.imports import search_current_folder
 from rlpipe.utils.lazy import missing_extra
 from rlpipe.utils.machine import usable_cores
@@ -215,14 +217,19 @@ def _making(settings: EnvSettings) -> Iterator[str]:
             if isinstance(error, gymnasium.error.DependencyNotInstalled) and package in str(error):
                 raise missing_extra(package, extra) from None
         message = (
-            f"Cannot make the env {settings.env_id!r}: {error}\n"
+            f"Cannot make the env {settings.env_id!r}: {error}{raised_at(error)}\n"
             "Give an id that Gymnasium has registered; or for a module in this folder, module:Id for an id that it "
             "registers, or module:Class."
         )
         if PLAIN_ID.fullmatch(settings.env_id) and "ale_py" not in sys.modules:
             message += " An Atari id needs the atari extra: pip install '.[atari]'"
+        if is_registered(settings.env_id):
+            message += f" PettingZoo has this id, so write {PREFIX}{settings.env_id}"
         raise UsageError(message) from None
-    except TypeError as error:
-        if not settings.kwargs:
-            raise
-        raise UsageError(f"{settings.env_id} does not take env.kwargs {settings.kwargs}: {error}") from None
+    except (UsageError, RunError):
+        raise
+    except Exception as error:
+        where = raised_at(error)
+        if isinstance(error, TypeError) and settings.kwargs and (not where or "keyword argument" in str(error)):
+            raise UsageError(f"{settings.env_id} does not take env.kwargs {settings.kwargs}: {error}{where}") from None
+        raise RunError(f"{settings.env_id} could not be made: {error!r}{where}") from error

@@ -8,7 +8,7 @@ from pydantic import Field, PlainSerializer, WrapValidator, field_validator
 from rlpipe.envs.callables import FactoryId, as_env_id
 from rlpipe.envs.infos import Reduction
 from rlpipe.envs.spaces.observations import ChannelAxis
-from rlpipe.envs.teams.parallel import PREFIX
+from rlpipe.envs.teams.ids import PREFIX, module_of
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.plain import with_types
 from rlpipe.utils.settings import Copies, Count, EnvCount, Number, Positive, PositiveCount, Rule, Settings
@@ -53,7 +53,7 @@ class ManagerSettings(Settings):
 
 class EnvSettings(Settings):
     env_id: Annotated[EnvId, Rule.FIXED, Rule.TASK, Rule.RECORDED] = None
-    """The env: a Gymnasium id, `module:Id` to import it first, `module:Name` of a factory, or `pettingzoo:MODULE`."""
+    """The env: a Gymnasium id, `module:Id` to import it first, `module:Name` of a factory, or `pettingzoo:ID`."""
     kwargs: Annotated[dict[str, Any], Rule.TASK, Rule.RECORDED] = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make`, or for the class or function."""
     eval_env_id: Annotated[EnvId, Rule.TASK, Rule.TRAINING_ONLY] = None
@@ -107,7 +107,7 @@ class EnvSettings(Settings):
         """The envs and wrappers that this section names. Those in a user's module have the form `module:Name`."""
         names = []
         for env_id in filter(None, (self.env_id, self.eval_env_id)):
-            names.append(f"{env_id.removeprefix(PREFIX)}:parallel_env" if env_id.startswith(PREFIX) else env_id)
+            names.append(f"{module_of(env_id)}:parallel_env" if env_id.startswith(PREFIX) else env_id)
         return names + [entry if isinstance(entry, str) else next(iter(entry), "") for entry in self.wrappers]
 
 

@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 
+from rlpipe.envs.blame import raised_at
 from rlpipe.utils.errors import UsageError
 
 Env = gymnasium.Env[Any, Any]
@@ -32,16 +34,23 @@ def wrapper(entry: str | dict[str, Any]) -> Callable[[Env], Env]:
 
 def _wrap(name: str, make: Callable[..., Env], arguments: dict[str, Any], env: Env) -> Env:
     try:
-        return make(env, **_lists_as_tuples(make, arguments))
-    except (TypeError, ValueError, AssertionError) as error:
-        raise UsageError(f"The wrapper {name} with {arguments} could not wrap the env: {error}") from error
+        return make(env, **_as_annotated(make, arguments))
+    except Exception as error:
+        problem = f"The wrapper {name} with {arguments} could not wrap the env: {error!r}{raised_at(error)}"
+        if any(isinstance(value, list) for value in arguments.values()):
+            problem += ". If it needs an array in place of a list, write {__array__: [1, 2], dtype: float32}"
+        raise UsageError(problem) from error
 
 
-def _lists_as_tuples(make: Callable[..., Env], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Convert a list, which is all that YAML has, where the parameter is annotated as a tuple and not as a list."""
+def _as_annotated(make: Callable[..., Env], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Convert a list, which is all that YAML has, where the parameter is annotated as a tuple or an array instead."""
     converted = dict(arguments)
     for name, parameter in inspect.signature(make).parameters.items():
         kinds = re.findall(r"\w+", str(parameter.annotation).lower())
-        if isinstance(arguments.get(name), list) and "tuple" in kinds and "list" not in kinds:
+        if not isinstance(arguments.get(name), list) or "list" in kinds:
+            continue
+        if "ndarray" in kinds and "sequence" not in kinds:  # first, since `NDArray` spells its shape as a tuple
+            converted[name] = np.array(arguments[name], np.float32 if "float32" in kinds else None)
+        elif "tuple" in kinds:
             converted[name] = tuple(arguments[name])
     return converted

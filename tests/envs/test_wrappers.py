@@ -4,6 +4,7 @@ from contextlib import closing
 import gymnasium
 import numpy as np
 import pytest
+from numpy.typing import NDArray
 
 import rlpipe
 from rlpipe import UsageError
@@ -64,3 +65,28 @@ def test_tuples_and_lists_come_back_from_a_stored_config_as_they_were(caplog):
         assert rlpipe.resume(run, steps=steps).summary["env_step"] == steps
     assert rlpipe.evaluate(run.path).mean_return == 3
     assert [each for each in caplog.messages if each.startswith("env.")] == []
+
+
+def weigh(env, weights: np.ndarray):
+    return gymnasium.wrappers.TransformReward(env, lambda reward: reward * weights.sum())
+
+
+def weigh_typed(env, weights: NDArray[np.float32] | None = None):
+    assert weights.dtype == np.float32
+    return weigh(env, weights)
+
+
+def weigh_unannotated(env, weights):
+    return weights.shape and env
+
+
+@pytest.mark.parametrize("name", ["weigh", "weigh_typed"])
+def test_a_list_becomes_the_array_that_a_wrapper_asks_for(name):
+    env = make_env({"env_id": "CartPole-v1", "wrappers": [{f"{__name__}:{name}": {"weights": [0.5, 2]}}]})
+    env.reset(seed=0)
+    assert env.step(0)[1] == 2.5
+
+
+def test_a_wrapper_that_fails_on_a_list_is_named_with_the_way_to_write_an_array():
+    with pytest.raises(UsageError, match=r"weigh_unannotated .*AttributeError.*test_wrappers.py:\d+.*__array__"):
+        make_env({"env_id": "CartPole-v1", "wrappers": [{f"{__name__}:weigh_unannotated": {"weights": [1]}}]})

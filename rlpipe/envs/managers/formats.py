@@ -10,6 +10,7 @@ import numpy as np
 from rlpipe.data.batch import Batch, to_arrays
 from rlpipe.data.columns import like
 from rlpipe.envs.infos import Columns, read_batched
+from rlpipe.envs.outcomes import one_for_each
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit, ValueCheck, check_form
 from rlpipe.envs.spaces.description import EnvDescription
@@ -17,6 +18,8 @@ from rlpipe.envs.spaces.records import Array, Space, is_composite, parts
 from rlpipe.utils.errors import UsageError
 
 Info = Mapping[str, Any]
+
+_FLAG = "flag terminated or truncated"
 
 
 def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
@@ -26,6 +29,10 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map_nested(function, part) for part in value)
     return function(value)
+
+
+def _floats(values: Any) -> Array:
+    return np.array(to_arrays(values), float)
 
 
 class HostFormat:
@@ -42,14 +49,14 @@ class HostFormat:
         """Convert arrays to tensors, if the env works with those."""
         return values if self._tensor is None else map_nested(partial(like, self._tensor), values)
 
-    def rewards(self, values: Any) -> Array:
-        return np.array(to_arrays(values), float)
+    def rewards(self, values: Any) -> Any:
+        return one_for_each(_floats(values), self._count, "reward", self._env.name)
 
-    def flags(self, values: Any) -> Array:
-        return np.array(to_arrays(values), bool)
+    def flags(self, values: Any) -> Any:
+        return one_for_each(np.array(to_arrays(values), bool), self._count, _FLAG, self._env.name)
 
     def columns(self, info: Info, keys: Mapping[str, Any], over: Array) -> Columns:
-        return read_batched(info, keys, over, self.rewards, np.where)
+        return read_batched(info, keys, over, _floats, np.where)
 
     def rows(self, obs: Any, info: Info) -> Array:
         """Copy a batch of observations, with any action masks in `info`."""
@@ -98,10 +105,11 @@ class DeviceFormat:
         return values
 
     def rewards(self, values: Any) -> Any:
-        return self._like(values).reshape(self._count).to(self._torch.float32, copy=True)
+        rewards = one_for_each(self._like(values), self._count, "reward", self._env.name)
+        return rewards.to(self._torch.float32, copy=True)
 
     def flags(self, values: Any) -> Any:
-        return self._like(values).reshape(self._count) != 0
+        return one_for_each(self._like(values), self._count, _FLAG, self._env.name) != 0
 
     def columns(self, info: Info, keys: Mapping[str, Any], over: Any) -> Columns:
         return read_batched(info, keys, over, lambda values: self._like(values).float(), self._torch.where)

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlpipe.envs.attributes import Request
+from rlpipe.envs.blame import raised_at
 from rlpipe.envs.guards import exit_error, no_exit, time_limit
 from rlpipe.envs.infos import read_infos
 from rlpipe.envs.managers.autoreset import Autoreset, Outcome
@@ -122,7 +123,9 @@ class Group(Autoreset):
                 except UsageError:
                     raise
                 except Exception as error:
-                    raise RunError(f"Env {self._first + index} could not be made: {error!r}") from error
+                    raise RunError(
+                        f"Env {self._first + index} could not be made: {error!r}{raised_at(error)}"
+                    ) from error
             if runner.identity in self._made:
                 raise UsageError(
                     "A function that makes envs returned the same env twice; each call must make a new one"
@@ -154,7 +157,7 @@ class Group(Autoreset):
     def _blame(self, index: int, error: Exception | SystemExit) -> BaseException:
         if isinstance(error, SystemExit):
             return exit_error(self._name(index), error)
-        return RunError(f"{self._name(index)} raised {error!r}")
+        return RunError(f"{self._name(index)} raised {error!r}{raised_at(error)}")
 
     def _name(self, index: int) -> str:
         return f"Env {self._first + index} of {self._runners[index].description.name}"

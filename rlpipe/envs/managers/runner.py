@@ -15,6 +15,7 @@ from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.attributes import Request, mask_owner, owner_of
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.options import EnvOptions
+from rlpipe.envs.outcomes import as_number
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
@@ -112,8 +113,12 @@ class EnvRunner:
             action = self.description.unpack_action(action)
         obs, reward, terminated, truncated, self.info = self.env.step(action)
         if type(reward) is not float:
-            reward = float(np.asarray(reward).item())
-        terminated, truncated = bool(terminated), bool(truncated)
+            reward = as_number(reward, "reward", self.description.name)
+        try:
+            terminated, truncated = bool(terminated), bool(truncated)
+        except (ValueError, RuntimeError):  # an array or a tensor of several flags
+            terminated = bool(as_number(terminated, "flag terminated", self.description.name))
+            truncated = bool(as_number(truncated, "flag truncated", self.description.name))
         self._score += reward
         self._length += 1
         obs = self._observe(obs, reward, terminated, truncated)

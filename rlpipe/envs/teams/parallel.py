@@ -1,7 +1,5 @@
 """Adapt a PettingZoo parallel env to the Gymnasium API, with the whole team as one actor."""
 
-import importlib
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,37 +9,14 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.envs.episode import RETURN
+from rlpipe.envs.outcomes import as_number
 from rlpipe.envs.spaces import masks
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
 from rlpipe.envs.spaces.records import Array, Space
-from rlpipe.envs.teams.checks import TURN_BASED, checked_reset, checked_step, possible_agents, stranger_error
+from rlpipe.envs.teams.checks import checked_reset, checked_step, possible_agents, stranger_error
 from rlpipe.envs.teams.description import Agent, AgentGroup, ByAgent, Endings, TeamDescription
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.imports import search_current_folder
-from rlpipe.utils.lazy import require
-
-PREFIX = "pettingzoo:"
-
-
-def parallel_env(module: str, /, render_mode: str | None = None, **kwargs: Any) -> Any:
-    """The env `pettingzoo:MODULE`."""
-    make = importlib.import_module(module).parallel_env
-    return make(**kwargs) if render_mode is None else make(render_mode=render_mode, **kwargs)
-
-
-def check_module(module: str) -> None:
-    require("pettingzoo", "pettingzoo")
-    search_current_folder()
-    if not re.fullmatch(r"\w+(\.\w+)*", module):
-        raise UsageError(f"{PREFIX}{module} names no module; write it as in {PREFIX}mpe2.simple_spread_v4")
-    try:
-        found = importlib.import_module(module)
-    except ImportError as error:
-        raise UsageError(f"Cannot import the env's module {module}: {error}. Check its name, or install it") from None
-    if not hasattr(found, "parallel_env"):
-        problem = f"has only env(), so it {TURN_BASED}" if hasattr(found, "env") else "has no parallel_env; add one"
-        raise UsageError(f"The module {module} {problem}")
 
 
 def is_multi_agent(env: object) -> bool:
@@ -71,6 +46,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         self._gone: set[Agent] = set()
         self._masked: set[Agent] = set()
         self._score = 0.0
+        self._record = self.team.blank_record((), {}, ())
         self._turnover: tuple[list[Agent], Endings, list[Agent]] | None = None
 
     @property
@@ -99,11 +75,11 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
         column, returns, indices = record["reward"], self._returns, self.team.indices
         for agent in acted:
-            column[indices[agent]] = reward = _number(rewards.get(agent, 0))
+            column[indices[agent]] = reward = self._reward(rewards, agent)
             returns[agent] += reward
         if len(returns) > len(acted):
             for agent in returns.keys() - acted:
-                column[indices[agent]] = reward = _number(rewards.get(agent, 0))  # for `LateRewards` to move
+                column[indices[agent]] = reward = self._reward(rewards, agent)  # for `LateRewards` to move
                 returns[agent] += reward
         before = self._score
         self._score = sum(returns.values()) / len(returns)
@@ -115,6 +91,12 @@ class TeamEnv(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         if hasattr(self.env, "close"):
             self.env.close()
+
+    def _reward(self, rewards: ByAgent, agent: Agent) -> float:
+        reward = rewards.get(agent, 0)
+        if isinstance(reward, float | int | np.number):
+            return float(reward)
+        return as_number(reward, f"reward for {agent}", self.team.name)
 
     def _follow_agents(self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent) -> Endings:
         """Note who has joined, ended or respawned in this step, and return those that have ended."""
@@ -145,8 +127,9 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             return self.env.state()
         except Exception as error:
             raise UsageError(
-                f"The state() of {self.team.name} raised {error!r}. It must work after every reset and step, also "
-                "once no agent is left, since a truncation bootstraps from it; correct it, or use ippo"
+                f"The state() of {self.team.name} raised {error!r}. It must work after every reset and step until all "
+                "agents have terminated. A truncation bootstraps from it, so then it is read also once no agent is "
+                "left; correct it, or use ippo"
             ) from error
 
     def _check_masks(self, infos: ByAgent) -> None:
@@ -159,7 +142,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     def _observe(self, observations: ByAgent, infos: ByAgent, acted: list[Agent], ended: Endings) -> Array:
         """Pack the observations into a record. An agent that has ended without one keeps its last."""
-        team = self.team
+        team, before = self.team, self._record
         if (turnover := (acted, ended, self._alive)) != self._turnover:  # otherwise the last record is written over
             self._turnover, self._record = turnover, team.blank_record(*turnover)
         try:
@@ -173,7 +156,10 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         if team.masked:
             self._check_masks(infos)
         if team.reads_state and team.state_space is not None:
-            team.pack_state(self._state(), self._record)
+            if self._alive or not all(terminated for terminated, _ in ended.values()):
+                team.pack_state(self._state(), self._record)
+            else:  # nothing bootstraps from it, and an env such as Multiwalker no longer has one
+                self._record["state"] = before["state"]
         return self._record
 
 
