@@ -17,8 +17,9 @@ from rlpipe.config.loading import name_the_file, plain_copy
 from rlpipe.config.retired import successor
 from rlpipe.config.schema import Config, schema_for
 from rlpipe.config.stored import keep_stored_settings
-from rlpipe.envs.factory import trial_env
+from rlpipe.envs.factory import trial_env, with_callable
 from rlpipe.envs.settings import EnvSettings, evaluation_env
+from rlpipe.envs.simulators import kept
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.checks import check_action_space
@@ -26,6 +27,7 @@ from rlpipe.policy.registry import algorithm
 from rlpipe.run.resuming import find_resumption
 from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.global_rng import keeping_global_generators
 from rlpipe.utils.imports import as_name
 from rlpipe.utils.spelling import refuse_unknown
 
@@ -59,7 +61,8 @@ def compile_config(
         follow_meanings(config)
         translate_load_path(config)
         _check(config)
-        return _resolve(config, trust)
+        with keeping_global_generators():  # which a simulator seeds when it is made
+            return _resolve(config, trust)
     except UsageError as error:
         raise UsageError(name_the_file(cfg, str(error))) from error.__cause__
 
@@ -107,7 +110,15 @@ def _resolve(config: dict[str, Any], trust: bool) -> Config:
     elif cfg.env.env_id is not None:
         with trial_env(cfg.env) as env:
             _fit_to_env(cfg, kind, env)
+        _follow_simulator(cfg)
     return cfg
+
+
+def _follow_simulator(cfg: Config) -> None:
+    found = kept.shared(with_callable(cfg.env))
+    if found and cfg.env.collector_env_num != found.simulator.num_envs:
+        log.info("%s makes %d envs, so that is env.collector_env_num", cfg.env.env_id, found.simulator.num_envs)
+        cfg.env.collector_env_num = found.simulator.num_envs
 
 
 def _parse(config: dict[str, Any], policy_type: object) -> tuple[Config | None, Findings]:

@@ -3,8 +3,8 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -26,6 +26,10 @@ from rlpipe.envs.managers.subprocess import SubprocessEnvManager
 from rlpipe.envs.managers.vector import VectorEnvManager
 from rlpipe.envs.options import EnvOptions, options_of
 from rlpipe.envs.settings import EnvSettings, ManagerSettings, Section, evaluation_env
+from rlpipe.envs.simulators import kept
+from rlpipe.envs.simulators.adapters import adapter_for
+from rlpipe.envs.simulators.registered import is_isaac_lab_id, is_mani_skill_id, make_registered
+from rlpipe.envs.simulators.sizes import simulator_size
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.teams.ids import PREFIX, is_registered
 from rlpipe.envs.teams.parallel import is_multi_agent
@@ -36,6 +40,13 @@ from rlpipe.utils.lazy import missing_extra
 from rlpipe.utils.machine import usable_cores
 
 _EXTRAS = {"Box2D": "box2d", "MuJoCo": "mujoco"}  # as Gymnasium names what is missing
+_NO_SINGLE_FORM = (
+    "{} has only a vector form, so it cannot run or record video as a single env; set env.manager.type to vector"
+)
+
+
+class _FoundSimulator(UsageError):
+    """What was to be a single env is a simulator. It is now shared, so the next manager will be a vector one."""
 
 
 def make_manager(cfg: Section, count: int | None = None, *, evaluation: bool = False) -> EnvManager:
@@ -43,6 +54,7 @@ def make_manager(cfg: Section, count: int | None = None, *, evaluation: bool = F
 
     They are envs for collecting, by default `collector_env_num` of them. With `evaluation` they are by default
     `evaluator_env_num`, and `eval_env_id` applies, but not Atari's reward clipping and episodic life.
+    A simulator may dictate another number.
     """
     settings = evaluation_env(cfg) if evaluation else EnvSettings.parse(cfg, "env")
     settings = with_callable(settings).model_copy(update={"is_train": not evaluation})
@@ -57,10 +69,21 @@ def make_manager(cfg: Section, count: int | None = None, *, evaluation: bool = F
         manager = SubprocessEnvManager if kind == "subprocess" else SerialEnvManager
         return manager([_single_factory(settings)] * count, settings.manager, options=options)
     settings.manager.refuse_restarts()
-    if settings.wrappers:
+    if settings.wrappers and not _is_simulator(settings):
         raise UsageError("env.wrappers wrap single envs; set env.manager.type to base or subprocess")
+    count = simulator_size(settings, count)
     clips = settings.is_train and is_atari(settings)
     return VectorEnvManager(partial(_make_vector, settings), count, clip_rewards=clips, options=options)
+
+
+def open_manager(cfg: Section, count: int) -> EnvManager:
+    """Like `make_manager` for an evaluation, but make the first env now, since that may turn out to be a simulator."""
+    with suppress(_FoundSimulator), ExitStack() as on_failure:
+        envs = on_failure.enter_context(closing(make_manager(cfg, count, evaluation=True)))
+        _ = envs.description
+        on_failure.pop_all()
+        return envs
+    return make_manager(cfg, count, evaluation=True)
 
 
 def configure_manager(envs: EnvManager, cfg: Section, *, state: bool = False) -> EnvManager:
@@ -94,10 +117,18 @@ def make_env(cfg: Section) -> EnvAdapter:
 
 @contextmanager
 def trial_env(cfg: Section) -> Iterator[EnvDescription]:
-    """Make an env for the length of the block, to learn its spaces."""
-    settings = with_callable(cfg)
-    with closing(make_manager(settings, 1) if has_only_vector_form(settings) else make_env(settings)) as env:
+    """Make an env for the length of the block, to learn its spaces.
+
+    A vector env has the size that collecting needs, since it may be a simulator, which is then kept for the run.
+    """
+    settings, single = with_callable(cfg), None
+    if not has_only_vector_form(settings):
+        with suppress(_FoundSimulator):
+            single = make_env(settings)
+    with closing(single or make_manager(settings)) as env:
         yield env.description
+        if isinstance(env, VectorEnvManager) and env.simulator:
+            kept.keep_as_spare(env.simulator, settings)
 
 
 def with_callable(cfg: Section) -> EnvSettings:
@@ -128,7 +159,15 @@ def _manager_type(settings: EnvSettings, count: int) -> str:
     return "subprocess" if workers_pay or settings.manager.max_restarts else "base"
 
 
+def _is_simulator(settings: EnvSettings) -> bool:
+    if kept.shared(settings):
+        return True
+    return not isinstance(settings.env_id, FactoryId) and (is_isaac_lab_id(settings) or is_mani_skill_id(settings))
+
+
 def has_only_vector_form(settings: EnvSettings) -> bool:
+    if _is_simulator(settings):
+        return True
     if isinstance(settings.env_id, FactoryId):
         return takes(settings.env_id.factory, "num_envs")
     spec = gymnasium.registry.get((settings.env_id or "").rpartition(":")[2])
@@ -143,10 +182,7 @@ def _make_single(settings: EnvSettings) -> EnvAdapter:
     settings = with_callable(settings)
     wrappers = _wrappers(settings)
     if has_only_vector_form(settings):
-        raise UsageError(
-            f"{settings.env_id} has only a vector form, so it cannot run or record video as a single env; "
-            "set env.manager.type to vector"
-        )
+        raise UsageError(_NO_SINGLE_FORM.format(settings.env_id))
     if is_atari(settings):
         env: Env = AtariEnv(settings)
     else:
@@ -159,9 +195,16 @@ def _make_single(settings: EnvSettings) -> EnvAdapter:
         env = FreshWorld(env)
     for wrap in wrappers:
         env = wrap(env)
+    _refuse_simulator(env, settings)
     adapter = EnvAdapter(env, obs_keys=settings.obs_keys)
     adapter.description.set_channel_axis(settings.channel_axis)
     return adapter
+
+
+def _refuse_simulator(env: Any, settings: EnvSettings) -> None:
+    if adapter_for(env):
+        kept.as_simulator(env, settings, has_own_size=True)
+        raise _FoundSimulator(_NO_SINGLE_FORM.format(settings.env_id))
 
 
 def _wrappers(settings: EnvSettings) -> list[Callable[[Env], Env]]:
@@ -170,29 +213,46 @@ def _wrappers(settings: EnvSettings) -> list[Callable[[Env], Env]]:
     return [wrapper(entry) for entry in settings.wrappers]
 
 
-def _make_vector(settings: EnvSettings, count: int) -> Vector:
+def _make_vector(settings: EnvSettings, count: int, seed: int | None = None) -> Vector:
+    """Make the vector env, unless a simulator has been kept for it. `seed` is for one that takes it only now."""
+    if simulator := kept.take(settings, count):
+        return simulator
+    env: Any = _new_vector(settings, count, {} if seed is None else {"seed": seed})
+    for wrap in _wrappers(settings):
+        env = wrap(env)
+    return cast(Vector, kept.as_simulator(env, settings))
+
+
+def _new_vector(settings: EnvSettings, count: int, seeding: dict[str, int]) -> Any:
     with time_limit(f"While being made, the vector env of {settings.env_id}", settings.manager.timeout_in_process):
         if is_atari(settings):
             return make_vector_atari(settings, count)
         with _making(settings) as env_id:
             if isinstance(env_id, FactoryId):
                 if has_only_vector_form(settings):
-                    return cast(Vector, call_factory(env_id, {**settings.kwargs, "num_envs": count}))
-                return SyncVectorEnv([partial(_for_vector, env_id, settings.kwargs)] * count)
+                    seeding = seeding if takes(env_id.factory, "seed") else {}
+                    return call_factory(env_id, {**seeding, **settings.kwargs, "num_envs": count})
+                return SyncVectorEnv([partial(_for_vector, env_id, settings)] * count)
+            if is_isaac_lab_id(settings):
+                kept.refuse_second_isaac_lab(f"{env_id} with env.kwargs {settings.kwargs}")
+            if _is_simulator(settings):
+                return make_registered(settings, count)
             if not has_only_vector_form(settings):
                 return gymnasium.make_vec(env_id, count, **settings.kwargs)
             spec = gymnasium.spec(env_id.rpartition(":")[2])  # `make_vec` would overwrite a spec that EnvPool needs
             entry: Any = spec.vector_entry_point
             limit = {} if spec.max_episode_steps is None else {"max_episode_steps": spec.max_episode_steps}
             create = entry if callable(entry) else load_env_creator(entry)
-            env: Any = create(num_envs=count, **(limit | spec.kwargs | settings.kwargs))
+            seeding = seeding if takes(create, "seed") else {}
+            env = create(num_envs=count, **(limit | seeding | spec.kwargs | settings.kwargs))
             if isinstance(env, VectorEnv) and env.unwrapped.spec is None:
                 env.unwrapped.spec = spec
-            return cast(Vector, env)
+            return env
 
 
-def _for_vector(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
-    env = call_factory(env_id, kwargs)
+def _for_vector(env_id: FactoryId, settings: EnvSettings) -> Any:
+    env = call_factory(env_id, settings.kwargs)
+    _refuse_simulator(env, settings)
     if is_multi_agent(env):
         raise UsageError(f"{env_id} has several agents; set env.manager.type to base or subprocess")
     return env

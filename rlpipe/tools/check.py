@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.envs.episode import Episode
-from rlpipe.envs.factory import make_manager
+from rlpipe.envs.factory import open_manager
 from rlpipe.envs.guards import time_limit
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.settings import EnvSettings
@@ -42,7 +42,7 @@ class EnvCheck:
     facts: list[str] = field(default_factory=list)
     """Lines that describe the env: its spaces, its speed and the random policy's return."""
     steps_per_second: float | None = None
-    """The speed of one env, or None if an error came before it was measured."""
+    """The speed of one env, or of a simulator's batch. None if an error came before it was measured."""
 
     def __repr__(self) -> str:
         findings = [f"error: {each}" for each in self.errors] + [f"warning: {each}" for each in self.warnings]
@@ -51,7 +51,7 @@ class EnvCheck:
 
 @dataclass
 class _Play:
-    """A random rollout in one env. `obs` has the first observation and each next one, up to `_KEPT_BYTES`."""
+    """A random rollout in one env or simulator. `obs` has the first observation and each next one, up to `_KEPT_BYTES`."""
 
     obs: Any
     rewards: Any
@@ -75,7 +75,7 @@ def check_env(
     settings, report = EnvSettings.parse(section, "env"), EnvCheck()
 
     def new_env() -> closing[EnvManager]:
-        return closing(make_manager(settings, 1, evaluation=True))
+        return closing(open_manager(settings, 1))
 
     try:
         with time_limit("The env", 4 * seconds + _PATIENCE, "check it for more seconds"):
@@ -95,8 +95,9 @@ def _check(report: EnvCheck, new_env: Callable[[], closing[EnvManager]], seconds
         report.warnings += statistics_problems(env)
         check_info_keys(envs)
         play = _play(envs, 0, seconds)
-    report.steps_per_second = len(play.rewards) / play.seconds
-    report.facts.append(f"{report.steps_per_second:,.0f} steps/s in one env, over {len(play.rewards):,} random steps")
+    steps, where = len(play.rewards) * envs.num_envs, "one env" if envs.num_envs == 1 else f"{envs.num_envs} envs"
+    report.steps_per_second = steps / play.seconds
+    report.facts.append(f"{report.steps_per_second:,.0f} steps/s in {where}, over {steps:,} random steps")
     if play.episodes:
         score, length = np.mean([(each.score, each.length) for each in play.episodes], 0)
         report.facts.append(f"{len(play.episodes):,} episodes, with a mean return of {score:.4g} in {length:.1f} steps")
@@ -109,10 +110,10 @@ def _longest(play: _Play) -> int:
 
 
 def _play(envs: EnvManager, seed: int, seconds: float = np.inf, steps: float = np.inf) -> _Play:
-    rng, obs = np.random.default_rng(0), envs.reset([seed])
+    rng, obs = np.random.default_rng(0), envs.reset([seed] * envs.num_envs)
     seen = [Batch(obs=envs.description.inputs(obs)["obs"])]
     room = _KEPT_BYTES // sum(leaf.nbytes for _, leaf in leaves(seen[0]))
-    rewards, terminated, episodes = list[float](), list[bool](), list[Episode]()
+    rewards, terminated, episodes = list[float](), list[int](), list[Episode]()
     began, spent = time.perf_counter(), 0.0
     while len(rewards) < steps and time.perf_counter() - began < seconds:
         actions = random_actions(envs, obs, rng)
@@ -120,10 +121,10 @@ def _play(envs: EnvManager, seed: int, seconds: float = np.inf, steps: float = n
         step = envs.step(actions)
         spent += time.perf_counter() - before
         obs = step.obs
-        if len(seen) < room:
+        if len(seen) < max(room, 2):
             seen.append(Batch(obs=envs.description.inputs(step.next_obs)["obs"]))
         rewards.append(step.reward[np.abs(step.reward).argmax()])
-        terminated.append(step.terminated[0])
+        terminated.append(step.terminated[:: envs.description.streams].sum())
         episodes += step.episodes.values()
     return _Play(Batch.concatenate(seen), np.array(rewards), np.array(terminated), episodes, spent, obs)
 

@@ -13,7 +13,7 @@ from torch import nn
 from rlpipe.config.stored import read_config
 from rlpipe.config.trust import is_own, refuse_code
 from rlpipe.envs.episode import Episode, info_values
-from rlpipe.envs.factory import make_manager
+from rlpipe.envs.factory import open_manager
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.statistics import warn_of_running_statistics
@@ -93,7 +93,7 @@ def evaluate(
         run = Run.open(run.path if isinstance(run, Run) else run)
         trained = load_policy(run, checkpoint=checkpoint, model=model, trust=trust)
         settings = env_settings(run, trained, env, overrides or {}, trust)
-        with closing(make_manager(settings, min(episodes, settings.evaluator_env_num), evaluation=True)) as envs:
+        with closing(open_manager(settings, min(episodes, settings.evaluator_env_num))) as envs:
             played = _play(trained, envs, settings, episodes, seed)
         if film:
             with filmed_env(settings, film) as envs:

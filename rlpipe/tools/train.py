@@ -18,7 +18,8 @@ from rlpipe.config.stored import keep_stored_settings, read_config
 from rlpipe.config.trust import Untrusted, is_own, refuse_code, refuse_code_of_policy
 from rlpipe.data.datasets.naming import ARRAYS, dataset_name
 from rlpipe.envs.callables import is_importable, with_factory
-from rlpipe.envs.factory import make_manager
+from rlpipe.envs.factory import make_manager, with_callable
+from rlpipe.envs.simulators import kept
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework.hooks import Middleware, Role
 from rlpipe.framework.job import launch
@@ -115,6 +116,11 @@ def train(
         raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
     if out is not None and not resumption.folder and launched_rank() == 0 and not is_vacant(Path(out).expanduser()):
         raise UsageError(f"{out} already holds something; name a new or empty folder, or add --resume to go on there")
+    if (collectors or cfg.async_mode) and kept.shared(with_callable(cfg.env)):
+        raise UsageError(
+            f"{cfg.env.env_id} is one simulator for all that this process does, so remove --collectors and async_mode; "
+            "raise env.collector_env_num, or use torchrun for several GPUs"
+        )
     cfg.exp_name = name
     unnamed = [argument for argument, key in _ENV_KEYS.items() if not is_importable(cfg.env[key])]
     if cfg.policy.get("dataset") == ARRAYS:
@@ -253,6 +259,7 @@ def _run_job(cfg: Config, node: Node, collectors: int, launch_options: dict[str,
     if cfg.env.info_keys:  # or only the collectors would find out, once the learner has made the folder
         with closing(make_manager(cfg.env, 1)) as envs:
             check_info_keys(envs)
+    kept.close_spare()  # each node makes its own
     options, roles = _plan_job(cfg, collectors, launch_options)
     return Path(launch(partial(node, roles), **options)[0] or "")
 

@@ -109,6 +109,13 @@ class EnvManager(EnvAccess):
         """Check the steps that gave tensors since the last call, and return the episodes that they finished."""
         return []
 
+    def is_free(self, max_steps: int) -> bool:
+        """Whether a `reset` now would leave another manager of the same simulator a whole episode in each env.
+
+        An episode of `max_steps` counts as whole.
+        """
+        return True
+
     def episode_so_far(self, index: int) -> Episode:
         """The score, length and info of the episode that is under way in one env."""
         score, length, info = self._running_episode(index)

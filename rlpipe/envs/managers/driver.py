@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rlpipe.data.batch import holds_tensors, to_arrays
 from rlpipe.envs.attributes import Request, mask_owner
+from rlpipe.envs.envpool import is_envpool
 from rlpipe.envs.images import space_before_scaling
 from rlpipe.envs.managers.autoreset import Autoreset, Outcome, where
 from rlpipe.envs.managers.formats import DeviceFormat, HostFormat, Info
@@ -37,11 +38,6 @@ def driver_for(env: Vector, options: EnvOptions) -> "Driver":
     return kind(env, options)
 
 
-@cache
-def _note_envpools_seed() -> None:
-    log.info("EnvPool takes a seed only when it is made, so the run's seed does not reach it; pass it one")
-
-
 def _first_array(value: Any) -> Any:
     while isinstance(value, Mapping | tuple) and value:
         value = next(iter(value.values() if isinstance(value, Mapping) else value))
@@ -62,14 +58,15 @@ class Driver(Autoreset):
         # The attribute comes first, since some envs write their mode into metadata that their whole class shares.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._own_mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self._mode_is_known = bool(mode) or self._is_envpool
+        self._mode_is_known = bool(mode) or is_envpool(env)
         self._cut_without_final: Any = False  # which envs were truncated and gave no final observation
         self._warned = self._has_reset = False
 
     @cached_property
     def description(self) -> EnvDescription:
         env, options = self.env, self._options
-        observations = with_keys(env.single_observation_space, options.obs_keys)
+        keys = options.obs_keys or getattr(env, "default_obs_keys", None)
+        observations = with_keys(env.single_observation_space, keys)
         env_id = getattr(env.unwrapped.spec, "id", None)
         found = EnvDescription(env_id, observations, env.single_action_space, channel_axis=options.channel_axis)
         if isinstance(env, SyncVectorEnv):
@@ -116,6 +113,10 @@ class Driver(Autoreset):
         rows = self.format.rows(obs, self._with_mask(info))
         self._begin(rows, self.format.flags(np.zeros(count, bool)))
         return rows
+
+    def replace_env(self, env: Vector) -> None:
+        """Go on with a new env of the same kind, which has had no reset and no attribute change."""
+        self.env, self.changes, self._has_reset = env, 0, False
 
     def warn_of_guesses(self) -> None:
         """After episodes have ended, warn once of what had to be assumed about them."""
@@ -182,17 +183,11 @@ class Driver(Autoreset):
             return True
         return isinstance(self.env, SyncVectorEnv | CartPoleVectorEnv) or self.env.num_envs == 1
 
-    @property
-    def _is_envpool(self) -> bool:
-        return hasattr(self.env.unwrapped, "all_env_ids")
-
     def _reset_all(self, seeds: Sequence[int]) -> tuple[Any, Info]:
         env = self.env.unwrapped
         if isinstance(env, AsyncVectorEnv):  # a worker can call only an attribute of its env
             env.set_attr("seed_global_generators", [partial(seed_global_generators, each) for each in seeds])
             env.call("seed_global_generators")
-        if self._is_envpool:
-            _note_envpools_seed()
         if isinstance(env, SyncVectorEnv | AsyncVectorEnv):
             return self._seeded_reset(list(seeds))
         return self._seeded_reset(seeds[0] >> 1)  # native code may add each env's index to it, in 31 bits
@@ -213,7 +208,7 @@ class Driver(Autoreset):
 
     def _seeded_reset(self, seed: Any) -> tuple[Any, Info]:
         self._has_reset = True
-        return self.env.reset() if self._is_envpool else self.env.reset(seed=seed)
+        return self.env.reset() if is_envpool(self.env) else self.env.reset(seed=seed)
 
     def _has_mask_method(self) -> bool:
         if not all(self.serve(Request("has_method", masks.METHOD))):

@@ -51,6 +51,8 @@ def join_steps(parts: Sequence[Step]) -> Step:
 class EnvsRestarted(RunError):
     """Raised by `step` when envs failed and were replaced, as `env.manager.max_restarts` allows.
 
+    It is also raised after an evaluation has used the same simulator.
+
     Their actions gave no transition, and a made-up one would corrupt a target. So cut the streams of the envs
     `indices`, choose their actions anew from those rows of `obs`, and call `step` again. The other envs have
     taken their actions already: the second call ignores theirs, and returns their outcomes with the rest.

@@ -9,14 +9,18 @@ from gymnasium.vector import VectorEnv
 
 from rlpipe.data.batch import to_arrays
 from rlpipe.envs.attributes import Request
+from rlpipe.envs.blame import raised_at
+from rlpipe.envs.envpool import is_envpool, seeded_pool
 from rlpipe.envs.episode import Episode, episodes_of
 from rlpipe.envs.guards import exit_error, no_exit
 from rlpipe.envs.infos import Columns
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.driver import Driver, Vector, driver_for
 from rlpipe.envs.managers.formats import DeviceFormat
-from rlpipe.envs.managers.step import Step
+from rlpipe.envs.managers.step import EnvsRestarted, Step
 from rlpipe.envs.options import EnvOptions
+from rlpipe.envs.simulators.adapters import Simulator
+from rlpipe.envs.simulators.kept import as_simulator
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
@@ -33,10 +37,24 @@ class _Unfetched(NamedTuple):
     info: Columns
 
 
+class _Reset(NamedTuple):
+    """A manager's reset of a simulator, with its arguments."""
+
+    simulator: Simulator
+    number: int
+    seeds: list[int]
+    tensors: bool
+
+    @property
+    def is_latest(self) -> bool:
+        return self.number == self.simulator.full_resets
+
+
 class VectorEnvManager(EnvManager):
     """Drives a `gymnasium.vector.VectorEnv`, in any autoreset mode. `env_fn(n)` makes one that holds `n` envs.
 
     `clip_rewards` clips the learner's rewards to their sign; reported episode returns stay unclipped.
+    If another manager has reset the same simulator since the last `step`, the next one raises `EnvsRestarted`.
     """
 
     def __init__(
@@ -57,8 +75,21 @@ class VectorEnvManager(EnvManager):
         self._driver: Driver | None = None
         self._device: DeviceFormat | None = None
         self._unfetched: list[_Unfetched] = []
+        self._last_reset: _Reset | None = None  # of a simulator
+
+    @property
+    def simulator(self) -> Simulator | None:
+        """The adapter of Isaac Lab's or ManiSkill's env, once such an env has been made."""
+        return self._driver.env if self._driver and isinstance(self._driver.env, Simulator) else None
+
+    def is_free(self, max_steps: int) -> bool:
+        simulator, last = self.simulator, self._last_reset
+        return simulator is None or (last is not None and last.is_latest) or simulator.has_run_its_course(max_steps)
 
     def step(self, actions: Array) -> Step:
+        if (last := self._last_reset) and not last.is_latest:
+            obs = self.reset(self.seeds(np.random.SeedSequence(last.seeds)), tensors=last.tensors)
+            raise EnvsRestarted(list(range(self.num_envs)), obs)
         if self._device is None:
             return super().step(actions)
         step, over, scores, lengths = self._counted_step(actions)
@@ -94,22 +125,35 @@ class VectorEnvManager(EnvManager):
 
     def close(self) -> None:
         driver, self._driver, self._device = self._driver, None, None
+        self._last_reset = None
         if driver:
             with no_exit("While closing, the vector env"):
                 driver.env.close()
 
     def _describe(self) -> EnvDescription:
         driver = self._opened()
-        with no_exit("The vector env"):
+        try:
             return driver.description
+        except (UsageError, RunError):
+            raise
+        except SystemExit as request:
+            raise exit_error("The vector env", request) from request
+        except Exception as error:
+            raise RunError(f"The vector env raised {error!r}{raised_at(error)}") from error
 
     def _reset(self, seeds: Sequence[int], tensors: bool) -> Any:
-        self._make_changes()
         driver = self._opened()
+        if is_envpool(driver.env):
+            _ = self.description  # which resets a pool, and so must not fall to the new one
+            driver.env.close()
+            driver.replace_env(seeded_pool(self._env_fn, self.num_envs, seeds[0] >> 1))  # it adds each env's index
+        self._make_changes()
         try:
             rows = driver.reset(seeds, tensors)
         except (Exception, SystemExit) as error:
             self._fail(error, 0)
+        if simulator := self.simulator:
+            self._last_reset = _Reset(simulator, simulator.full_resets, list(seeds), tensors)
         self._device = driver.format if isinstance(driver.format, DeviceFormat) else None
         self._unfetched = []
         self._lengths = driver.over * 0  # integer zeros, as an array or a tensor
@@ -163,7 +207,7 @@ class VectorEnvManager(EnvManager):
         if self._driver is None:
             count = self.num_envs
             with no_exit("While being made, the vector env"):
-                env = self._env_fn(count)
+                env = as_simulator(self._env_fn(count))
             if not isinstance(env, VectorEnv) or env.num_envs != count:
                 raise UsageError(
                     f"env_fn({count}) must return a gymnasium.vector.VectorEnv of {count} envs, not {env!r}"
@@ -193,4 +237,4 @@ class VectorEnvManager(EnvManager):
                 f"{who}, at step {step}, lost a worker or a connection: {error!r}. "
                 "An env may have crashed or called sys.exit; set env.manager.type to base to debug it in this process."
             ) from error
-        raise RunError(f"{who}, at step {step}, raised {error!r}") from error
+        raise RunError(f"{who}, at step {step}, raised {error!r}{raised_at(error)}") from error

@@ -34,6 +34,7 @@ class interaction_evaluator(Bundled):
 
     It sets `ctx.eval_value` and `ctx.eval_output`, and ends the run once the mean return reaches `env.stop_value`.
     A result that reaches it may be luck, so it is replaced by that of fresh episodes.
+    In a simulator that also collects, an evaluation waits until every env has finished a training episode.
     """
 
     role = Role.EVALUATOR
@@ -52,7 +53,9 @@ class interaction_evaluator(Bundled):
         check_envs(self.cfg.env, self.policy, self.envs)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        if self._due(getattr(ctx, self._counter)):
+        # If evaluations always cut the first episodes short, training would never see their later states.
+        must_wait = ctx.env_step > 0 and not self.envs.is_free(self.cfg.env.max_evaluator_steps)
+        if not must_wait and self._due(getattr(ctx, self._counter)):
             self._scored_at = ctx.train_iter
             ctx.eval_output = self._play(ctx.env_step, ctx.train_iter)
             ctx.eval_value = ctx.eval_output.mean_return

@@ -1,0 +1,1 @@
+"""Batched simulators that are not Gymnasium vector envs: Isaac Lab and ManiSkill."""
