@@ -51,7 +51,7 @@ class EnvCheck:
 
 @dataclass
 class _Play:
-    """A random rollout in one env or simulator. `obs` has the first observation and each next one, up to `_KEPT_BYTES`."""
+    """A random rollout. `obs` has the first observation and each next one, up to `_KEPT_BYTES`."""
 
     obs: Any
     rewards: Any

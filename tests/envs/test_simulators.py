@@ -86,7 +86,7 @@ def test_a_run_makes_no_trial_env_and_its_data_and_scores_are_true(env, sizes, s
     run, rows = train(settings(**{"policy.storage": storage}), env, 96)
     assert [each.num_envs for each in MADE] == sizes
     obs, next_obs, ended = state(rows.obs), state(rows.next_obs), rows.terminated | rows.truncated
-    assert (next_obs == obs + [1, 0]).all() and (rows.reward == next_obs[..., 0]).all()
+    assert (next_obs - obs == [1, 0]).all() and (rows.reward == next_obs[..., 0]).all()
     assert (ended == (next_obs[..., 0] == 3 + np.arange(sizes[0]) % 2)).all() and ended.any(0).all()
     goes_on = (rows.stream[1:] == rows.stream[:-1]) & ~ended[:-1]
     assert (obs[1:][goes_on] == next_obs[:-1][goes_on]).all() and not obs[1:][~goes_on][:, 0].any()
@@ -107,7 +107,7 @@ def test_replay_links_no_step_across_an_evaluation():
     steps = [*evaluation(cfg, policy), *collection(cfg, policy), mw.data_pusher(cfg, buffer)]
     kit.run(*steps, lambda ctx: setattr(ctx, "train_iter", ctx.train_iter + 1), steps=12)
     rows = to_arrays(buffer.sample(96))
-    assert len(MADE[0].seeds) > 6 and (rows.next_obs.policy == rows.obs.policy + [1, 0]).all()
+    assert len(MADE[0].seeds) > 6 and (rows.next_obs.policy - rows.obs.policy == [1, 0]).all()
 
 
 def test_the_policy_sees_only_its_own_group_unless_told():
@@ -211,5 +211,5 @@ def test_what_isaac_lab_cannot_do_is_refused(changes, options, message):
 
 def test_another_size_of_isaac_lab_needs_another_process():
     compile_config(settings(**{"env.env_id": ISAAC}))
-    with pytest.raises(UsageError, match="has made 4 envs of Isaac-Age-v0. Start a new process for 16 envs"):
+    with pytest.raises(UsageError, match=r"has made 4 envs of Isaac-Age-v0\. Start a new process for 16 envs"):
         compile_config(settings(**{"env.env_id": ISAAC, "env.collector_env_num": 16}))
