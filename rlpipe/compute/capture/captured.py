@@ -17,13 +17,13 @@ from rlpipe.compute.capture.guard import Guard, bound_parts, cell_contents
 from rlpipe.compute.capture.kernels import exact_kernels, numpy_kernels
 from rlpipe.compute.capture.recording import Recording, Untraceable, is_dense
 from rlpipe.compute.capture.tape import Tape
-from rlpipe.compute.capture.tracer import Abandoned, Tracer
+from rlpipe.compute.capture.tracer import Abandoned, Tracer, on_this_thread_without_gc
 from rlpipe.compute.settings import Compiles
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.threads import SecondCore
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.utils.errors import RunError
-from rlpipe.utils.side_thread import wait_for_side_threads
+from rlpipe.utils.side_thread import wait_for_owner, wait_for_side_threads
 
 log = logging.getLogger(__name__)
 
@@ -216,6 +216,8 @@ class Captured:
             return None
 
         wait_for_side_threads()  # what an env changes there would be taken for the function's doing
+        if self._device != CPU:
+            wait_for_owner()  # a capture changes the process's generators, cuBLAS workspaces and allocator
         if self._guard is None:
             self.before_recording()
         first = Recording()
@@ -289,10 +291,11 @@ class Captured:
                 self._count_change("a number that it reads")
 
     def _rehearse(self, batch: Batch) -> Recording:
-        return Recording.rehearsal(partial(self._function, self._argument), batch)
+        with on_this_thread_without_gc():  # as the first call was
+            return Recording.rehearsal(partial(self._function, self._argument), batch)
 
     def _capture(self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], acts: bool) -> Tape | Graph:
-        if self._device.type == "cuda":
+        if self._device != CPU:
             return Graph(partial(self._function, self._argument), recording, batch, self._device)
         return Tape(recording, batch, outputs, numpy_kernels if acts else exact_kernels, self._second_core)
 
