@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlpipe.envs.spaces.description import EnvDescription
@@ -19,12 +20,18 @@ from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.lazy import require
 
+log = logging.getLogger(__name__)
+
+_ACTION_TOLERANCE = 1e-4  # of half of an action's range
+
 
 def export_onnx(policy: Policy[Any], env: EnvDescription, path: str | os.PathLike[str]) -> Path:
     path = Path(path).expanduser()
     if path.suffix.lower() != ".onnx":
         raise UsageError(f"Cannot export to {path}: the file's name must end in .onnx")
     require("onnxscript", "onnx")
+    from rlpipe.tools.onnx_float32 import messages, remove_float64
+
     graph = _Graph(policy, env).eval()
     batch = torch.export.Dim.DYNAMIC
     try:
@@ -44,20 +51,30 @@ def export_onnx(policy: Policy[Any], env: EnvDescription, path: str | os.PathLik
     assert program is not None
     path.parent.mkdir(parents=True, exist_ok=True)
     model = program.model_proto
-    for part in (model.graph, *model.functions):
-        _remove_traces(part)
+    if narrow := [name for name, space in graph.actions.items() if _needs_float64(space)]:
+        log.warning(
+            "The graph computes in float64, which some runtimes lack, since float32 is too coarse for `%s` in %s. "
+            "To avoid that, train on actions that are centred on 0",
+            narrow[0],
+            graph.actions[narrow[0]],
+        )
+    else:
+        remove_float64(model)
+    for part in messages(model):  # the exporter's notes have stack traces, with this machine's paths
+        for field in {"metadata_props", "doc_string"} & set(part.DESCRIPTOR.fields_by_name):
+            part.ClearField(field)
     write_atomically(path, model.SerializeToString())
     return path
 
 
-def _remove_traces(message: Any) -> None:
-    """Remove the exporter's notes from a part of an ONNX model. Its stack traces have this machine's paths."""
-    for field, value in message.ListFields():
-        if field.name in ("metadata_props", "doc_string"):
-            message.ClearField(field.name)
-        elif field.message_type:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                _remove_traces(part)
+def _needs_float64(space: Space) -> bool:
+    """Whether a Box of actions is so far from zero, for its width, that float32 would visibly round them."""
+    if not isinstance(space, spaces.Box) or space.dtype in (np.float16, np.float32):
+        return False
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    rounding = abs(np.clip(0, low, high)) * np.finfo(np.float32).eps
+    radius = np.where(np.isfinite(low) & np.isfinite(high), high / 2 - low / 2, 1)
+    return bool(np.any(rounding > _ACTION_TOLERANCE * radius))
 
 
 class _Graph(nn.Module):
@@ -67,10 +84,11 @@ class _Graph(nn.Module):
         super().__init__()
         self.model, self._policy, self._env = policy.model, policy, env
         self.examples: dict[str, Tensor] = {}
-        self.output_names: list[str] = []
+        self.actions: dict[str, Space] = {}
         for suffix, member in env.members.items():
             self.examples |= _examples(member, suffix)
-            self.output_names += [name for name, _ in _leaves(member.action_space, f"action{suffix}")]
+            self.actions.update(_leaves(member.action_space, f"action{suffix}"))
+        self.output_names = list(self.actions)
         if policy.state_size:
             self.examples["state"] = torch.zeros(2, policy.state_size)
             self.output_names.append("next_state")

@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from gymnasium import spaces
@@ -33,6 +34,17 @@ class Everything(Generated):
         self.action_space = spaces.Tuple(actions)
 
 
+class FarFromZero(Generated):
+    """Observations that vary by a few float32 steps around a million, and float64 actions with the given bounds."""
+
+    def __init__(self, low, high):
+        super().__init__()
+        self.observation_space = spaces.Box(1e6, 1e6 + 0.5, (3,), np.float64)
+        self.action_space = spaces.Box(low, high, (8,), np.float64)
+
+
+gymnasium.register("FarObservations-v0", FarFromZero, kwargs={"low": -0.1, "high": 0.3}, disable_env_checker=True)
+gymnasium.register("FarActions-v0", FarFromZero, kwargs={"low": 1e7, "high": 1e7 + 1}, disable_env_checker=True)
 gymnasium.register("Pictures-v0", Pictures, disable_env_checker=True)
 gymnasium.register("Everything-v0", Everything, disable_env_checker=True)
 gymnasium.register("TwoBits-v0", Board, kwargs={"shape": [2]}, max_episode_steps=10)
@@ -45,7 +57,17 @@ CASES = {
     "image": ("ppo", "Pictures-v0", {"policy.model.encoder_hidden_size_list": [4, 4, 4, 8]}),
     "masked, recurrent": ("ppo", "Taxi-v4", {"policy.model.rnn": "lstm", "policy.learn.sequence_length": 4}),
     "nested": ("ppo", "Everything-v0", {**NORMALISED, "policy.learn.learning_rate": 1e-4}),
+    "observations with an offset": ("ppo", "FarObservations-v0", {**NORMALISED, "policy.learn.learning_rate": 0.2}),
+    "actions with an offset": ("ppo", "FarActions-v0", NORMALISED),
 }
+
+
+def computes_in_float64(path):
+    """Whether any constant or value of the graph is float64, apart from its inputs and outputs."""
+    onnx.checker.check_model(path, full_check=True)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    types = [each.data_type for each in graph.initializer] + [x.type.tensor_type.elem_type for x in graph.value_info]
+    return onnx.TensorProto.DOUBLE in types
 
 
 def flat(value, name):
@@ -61,6 +83,7 @@ def test_onnxruntime_gives_the_same_actions(algo, env_id, overrides):
         settings(algo, {"env.env_id": env_id, "policy.eval.evaluator.eval_freq": 0, **overrides}), steps=80
     )
     assert main(["export", str(run.path), "new folder/policy.onnx"]) == 0
+    assert computes_in_float64("new folder/policy.onnx") == (env_id == "FarActions-v0")
     session = onnxruntime.InferenceSession("new folder/policy.onnx")
     policy, env = rlpipe.load_policy(run.path), gymnasium.make(env_id)
     memory = {
@@ -78,7 +101,9 @@ def test_onnxruntime_gives_the_same_actions(algo, env_id, overrides):
         expected = flat(policy.act(obs, info), "action")
         assert outputs.keys() == expected.keys()
         for name, action in expected.items():
-            np.testing.assert_allclose(outputs[name][2], action, atol=1e-5, strict=True)
+            np.testing.assert_allclose(outputs[name][2], action, atol=1e-5, rtol=0, strict=True)
+        if "action" in outputs:
+            assert env.action_space.contains(outputs["action"][2])
         seen.add(str(expected))
         obs, _, terminated, truncated, info = env.step(env.action_space.sample())
         if terminated or truncated:
