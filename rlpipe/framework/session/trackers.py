@@ -1,6 +1,7 @@
 """Sending a run's metrics to experiment trackers, each from a thread of its own so that none can hold training up."""
 
 import importlib.util
+import itertools
 import json
 import logging
 import secrets
@@ -14,21 +15,29 @@ from threading import Thread
 from typing import Any, Protocol
 
 from rlpipe.framework.session.services import MLflow, WeightsAndBiases
+from rlpipe.utils.distributed import heartbeat
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.imports import import_name
 from rlpipe.utils.lazy import missing_extra
 from rlpipe.utils.secrets import redacted
+from rlpipe.utils.signals import seconds_since_stop_request
 from rlpipe.utils.variables import with_variables
 
 log = logging.getLogger(__name__)
 
 _BUNDLED = {"wandb": WeightsAndBiases, "mlflow": MLflow}
-_PATIENCE_SECONDS = 30.0
+_PATIENCE_SECONDS = 30.0  # at the end of a run, for a tracker that makes no progress, or after a signal
+_NOTICE_SECONDS = 10.0
+_ROWS_PER_FLUSH = 100
 
 
 class Tracker(Protocol):
-    """The interface of an experiment tracker, such as W&B or MLflow. Name its class in the config's `trackers`."""
+    """The interface of an experiment tracker, such as W&B or MLflow. Name its class in the config's `trackers`.
+
+    One that sends rows in batches may also have `flush()`. That is called when no row is waiting, after 100 rows,
+    and before `finish`.
+    """
 
     def start(self, run_id: str, path: Path, config: dict[str, Any]) -> None:
         """Called when a run starts or resumes. `run_id` stays the same across resumes, and `config` is redacted."""
@@ -74,27 +83,36 @@ class Trackers:
     def finish(self, summary: Mapping[str, Any]) -> None:
         for feed in self._feeds:
             feed.calls.put(("finish", redacted(summary)))
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        began = time.monotonic()
         for feed in self._feeds:
-            feed.wait(deadline)
+            feed.wait(began)
 
 
 class _Feed:
+    """One tracker's thread, and its queue of calls."""
+
     def __init__(self, name: str, make: Callable[[], Tracker], start: tuple[Any, ...]) -> None:
-        self._name, self._failures = name, 0
+        self._name, self._failures, self._succeeded_at = name, 0, 0.0
         self.calls: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
         self._thread = Thread(target=self._serve, args=[make, start], name="rlpipe-track", daemon=True)
         self._thread.start()
 
-    def wait(self, deadline: float) -> None:
-        self._thread.join(min(2.0, max(0.0, deadline - time.monotonic())))
-        if self._thread.is_alive():
-            log.info("Waiting for the tracker %s", self._name)
-            self._thread.join(max(0.0, deadline - time.monotonic()))
-        if self._thread.is_alive():
-            rows = max(0, self.calls.qsize() - 1)
-            log.warning("The tracker %s has stalled with %d rows unsent; metrics.jsonl has them all", self._name, rows)
-        elif self._failures > 1:
+    def wait(self, began: float) -> None:
+        """Wait for the tracker to finish, for as long as its calls succeed."""
+        next_notice = began + 2
+        while self._thread.is_alive():
+            now, rows = time.monotonic(), max(0, self.calls.qsize() - 1)
+            if max(now - max(began, self._succeeded_at), seconds_since_stop_request()) > _PATIENCE_SECONDS:
+                log.warning(
+                    "The tracker %s has stalled with %d rows waiting; metrics.jsonl has every row", self._name, rows
+                )
+                return
+            if now > next_notice:
+                log.info("Waiting for the tracker %s, with %d rows to go", self._name, rows)
+                next_notice = now + _NOTICE_SECONDS
+            heartbeat.beats += 1  # the other DDP ranks wait for this one
+            self._thread.join(0.1)
+        if self._failures > 1:
             log.warning("The tracker %s failed %d times; metrics.jsonl has every row", self._name, self._failures)
 
     def _serve(self, make: Callable[[], Tracker], start: tuple[Any, ...]) -> None:
@@ -103,15 +121,29 @@ class _Feed:
         except (Exception, SystemExit) as error:
             log.warning("The tracker %s could not start, and the run goes on without it: %r", self._name, error)
             return
-        method = ""
-        while method != "finish":
+        self._succeeded_at = time.monotonic()
+        buffers = hasattr(tracker, "flush")
+        for count in itertools.count(1):
             method, *arguments = self.calls.get()
-            try:
-                getattr(tracker, method)(*arguments)
-            except (Exception, SystemExit) as error:
-                self._failures += 1
-                if self._failures == 1:
-                    log.warning("The tracker %s failed in %s, and the run goes on: %r", self._name, method, error)
+            if method == "finish":
+                break
+            self._call(tracker, "log", *arguments)
+            if buffers and (self.calls.empty() or count % _ROWS_PER_FLUSH == 0):
+                self._call(tracker, "flush")
+        if buffers:
+            self._call(tracker, "flush")
+        self._call(tracker, "finish", *arguments)
+
+    def _call(self, tracker: Tracker, method: str, *arguments: Any) -> None:
+        try:
+            getattr(tracker, method)(*arguments)
+        except (Exception, SystemExit) as error:
+            self._failures += 1
+            if self._failures == 1:
+                log.warning("The tracker %s failed in %s, and the run goes on: %r", self._name, method, error)
+            return
+        if method != "log" or not hasattr(tracker, "flush"):  # a row that is only buffered is no progress
+            self._succeeded_at = time.monotonic()
 
 
 def _run_id(folder: Path) -> str:

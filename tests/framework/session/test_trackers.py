@@ -1,9 +1,11 @@
 """Trackers get every row, keep one run across a resume, and cannot stop training."""
 
+import itertools
 import json
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import rlpipe
 from rlpipe import UsageError
 from rlpipe.framework.session import trackers
 from tests.framework.resuming import PPO, config, crashed
+from tests.framework.router.helpers import until
 
 QUICK = {"max_env_step": 96, "snapshot.every_seconds": None}
 calls = []
@@ -37,6 +40,10 @@ class Notes:
 
     def finish(self, summary):
         self.note("finish", summary["status"])
+
+
+def named(kind, **arguments):
+    return {rlpipe.utils.imports.name_of(kind): arguments}
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +74,37 @@ def test_a_tracker_that_fails_or_stalls_stops_neither_training_nor_another(
     run = rlpipe.train(config(PPO, QUICK, {"trackers": [name, {name: {"trouble": trouble, "when": when}}]}))
     assert run.summary["status"] == "finished" and ("finish", "finished") in calls
     assert caplog.text.count(warning) == 1
+
+
+class Batches(Notes):
+    def flush(self):
+        self.note("flush")
+
+
+def test_a_tracker_with_flush_gets_waiting_rows_in_batches():
+    fed = trackers.Trackers(Path(), {"trackers": [named(Batches, trouble="stalls", when="start")], "max_env_step": 1})
+    for step in range(250):
+        fed.log(step, {})
+    release.set()
+    until(lambda: calls.count(("flush",)) == 3)  # the last rows do not wait for the run's end
+    fed.finish({"status": "finished"})
+    batches = [["log"] * rows + ["flush"] for rows in (100, 100, 50, 0)]
+    assert [call[0] for call in calls] == ["start", *itertools.chain(*batches), "finish"]
+
+
+class Slow(Notes):
+    def log(self, env_step, metrics):
+        time.sleep(0.01)
+        super().log(env_step, metrics)
+
+
+def test_the_end_of_a_run_waits_for_a_tracker_as_long_as_it_makes_progress(monkeypatch):
+    monkeypatch.setattr(trackers, "_PATIENCE_SECONDS", 1.0)
+    fed = trackers.Trackers(Path(), {"trackers": [named(Slow)], "max_env_step": 1})
+    for step in range(150):
+        fed.log(step, {})
+    fed.finish({"status": "finished"})
+    assert calls[1:] == [*(("log", step, None) for step in range(150)), ("finish", "finished")]
 
 
 @pytest.mark.parametrize(
