@@ -2,9 +2,27 @@
 
 import os
 import secrets
+import sys
 import tempfile
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_LOCKED_SECONDS = 10.0
+
+
+def when_unlocked(operation: Callable[[], T]) -> T:
+    """Call a file operation. It is retried on Windows, where reading a file and replacing it exclude each other."""
+    deadline = time.monotonic() + _LOCKED_SECONDS
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return operation()
+        time.sleep(0.02)
+    return operation()
 
 
 def write_atomically(path: Path, *parts: bytes | memoryview, private: bool = False) -> None:
@@ -17,7 +35,7 @@ def write_atomically(path: Path, *parts: bytes | memoryview, private: bool = Fal
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        when_unlocked(lambda: temporary.replace(path))
     except OSError as error:
         temporary.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from None

@@ -9,6 +9,7 @@ import shutil
 import signal
 import stat
 import subprocess
+import sys
 import tempfile
 import time
 import weakref
@@ -46,6 +47,8 @@ class Library:
     """
 
     def __init__(self, source: str) -> None:
+        if sys.platform == "win32":  # even with MinGW's c++, since the build and its loading assume POSIX
+            raise NoCompiler("compiling needs Linux or macOS")
         self._source = source
         self._compiler = tuple(shlex.split(os.environ.get("CXX", ""))) or (shutil.which("c++") or "c++",)
         key = hashlib.sha256(f"{_target(self._compiler)}{_FLAGS}{source}".encode()).hexdigest()[:32]
@@ -113,14 +116,14 @@ def _cache_folder() -> Path:
     if not _is_private(folder):
         raise PermissionError(f"others can write to {folder}")
     for parent in folder.parents:
-        if os.name == "posix" and parent.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+        if parent.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
             raise PermissionError(f"others can write to {parent}")
     return folder
 
 
 def _is_private(path: Path) -> bool:
     status = path.stat()
-    return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 @cache
@@ -193,6 +196,6 @@ def _output(process: "subprocess.Popen[str]") -> str:
 def _abandon(process: "subprocess.Popen[str]", scratch: Path | None = None) -> None:
     with process, suppress(ProcessLookupError):
         if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+            os.killpg(process.pid, signal.SIGKILL)
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)

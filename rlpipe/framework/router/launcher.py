@@ -22,6 +22,8 @@ from rlpipe.framework.router.plan import LaunchOptions, plan
 from rlpipe.framework.router.secret import job_secret
 from rlpipe.utils.command import WORKER_VARIABLE
 from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.files import when_unlocked
+from rlpipe.utils.orphans import signal_child, start_child
 from rlpipe.utils.out_of_memory import GENERAL_ADVICE
 from rlpipe.utils.signals import Stopped, StopRequest, describe_exit
 
@@ -73,7 +75,7 @@ class _Worker:
     def facts(self) -> dict[str, Any]:
         """What its newest process has reported."""
         path = self._orders_path.with_suffix(".json")
-        facts: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
+        facts: dict[str, Any] = json.loads(when_unlocked(path.read_bytes)) if path.exists() else {}
         return facts
 
     @property
@@ -93,15 +95,13 @@ class _Worker:
         self._orders_path.with_suffix(".json").unlink(missing_ok=True)
         self._orders_path.write_bytes(pickle.dumps({**self._orders, "place": self.place, "first": not self.started}))
         command = [sys.executable, "-m", "rlpipe.framework.router.worker", str(self._orders_path)]
-        # In a session of its own, a worker gets a terminal's Ctrl-C from us alone, and so only once.
-        env = {**os.environ, WORKER_VARIABLE: str(self._index)}
-        self.process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, start_new_session=True)
+        self.process = start_child(command, {**os.environ, WORKER_VARIABLE: str(self._index)})
         self.start_at, self.started = None, time.monotonic()
 
     def signal(self, number: int) -> None:
         self.start_at = None
         if self.process:
-            self.process.send_signal(number)
+            signal_child(self.process, number)
 
     def kill(self) -> None:
         self.start_at = None
@@ -153,7 +153,7 @@ class _Job:
         if facts.get("job_over") and "learner" not in worker.roles:
             self._wait_for_learner()
         problem = f"{worker} failed: {facts['error']}" if "error" in facts else f"{worker} {describe_exit(status)}"
-        if status == -signal.SIGKILL:
+        if sys.platform != "win32" and status == -signal.SIGKILL:
             problem += f" (if the system ran out of memory, {GENERAL_ADVICE})"
         if status == 2 and "error" in facts:
             raise UsageError(problem)

@@ -155,7 +155,8 @@ class Archive:
                 if each.is_dir():
                     shutil.rmtree(each, ignore_errors=True)
                 else:
-                    each.unlink()
+                    with suppress(PermissionError):  # Windows cannot delete a file that is open
+                        each.unlink()
             if path != Path.cwd():
                 with suppress(OSError):  # it may be a mount point
                     path.rmdir()

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from rlpipe.utils.clock import clock_of
 from rlpipe.utils.command import WORKER_VARIABLE
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.machine import usable_cores
+from rlpipe.utils.orphans import kill_child, signal_child, start_child
 from rlpipe.utils.pacing import Every
 from rlpipe.utils.signals import Stopped, StopRequest, describe_exit
 
@@ -92,12 +92,12 @@ class Pool:
         # A run takes its cores, and its GPU, as one of that many ranks on a machine would.
         share = {"OMP_NUM_THREADS": max(1, usable_cores() // self._size), "LOCAL_WORLD_SIZE": self._size}
         env = os.environ | {name: str(value) for name, value in {**share, WORKER_VARIABLE: slot}.items()}
+        for name in ("WANDB_RUN_ID", "MLFLOW_RUN_ID"):  # each would put all the runs into one tracked run
+            env.pop(name, None)
         job.folder.parent.mkdir(parents=True, exist_ok=True)
         with job.log_path.open("ab") as output:
             command = [sys.executable, "-m", "rlpipe.tools.sweep.worker", str(orders)]
-            process = subprocess.Popen(
-                command, env=env, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
-            )
+            process = start_child(command, env, output)
         self._running[job.name] = _Running(job, process, slot, error_path)
 
     def wait(self) -> list[Job]:
@@ -110,7 +110,8 @@ class Pool:
         for each in ended:
             self.drop(each.job)
             if status := each.process.returncode:
-                cause = each.error_path.read_text() if each.error_path.exists() else f"It {describe_exit(status)}"
+                path = each.error_path
+                cause = path.read_text(encoding="utf-8") if path.exists() else f"It {describe_exit(status)}"
                 self.failures[each.job.name] = cause
                 log.warning("%s has failed: %s", each.job.name, cause)
         if self._due(int(time.monotonic())):
@@ -121,15 +122,15 @@ class Pool:
         """Count a run as done, and stop it if it is not."""
         self.done += 1
         if running := self._running.pop(job.name, None):
-            running.process.terminate()  # so that it has a summary, and its trackers finish
+            signal_child(running.process)  # so that it has a summary, and its trackers finish
             with suppress(subprocess.TimeoutExpired):
                 running.process.wait(_GRACE_SECONDS)
-            _kill(running.process)
+            kill_child(running.process)
 
     def _stop_all(self) -> None:
         """Have each run take a snapshot and end, and kill one that does neither. A second signal interrupts this."""
         for each in self._running.values():
-            each.process.terminate()
+            signal_child(each.process)
         progress = {name: (_snapshot_bytes(each.job), time.monotonic()) for name, each in self._running.items()}
         next_notice = 0.0
         while waiting := {name: each for name, each in self._running.items() if each.process.poll() is None}:
@@ -143,7 +144,7 @@ class Pool:
                     progress[name] = written, now
                 elif now - since > _FROZEN_SECONDS:
                     log.warning("%s does not respond, so it is killed; it will go on from its last snapshot", name)
-                    _kill(self._running.pop(name).process)
+                    kill_child(self._running.pop(name).process)
             time.sleep(_POLL_SECONDS)
 
     def _show(self) -> None:
@@ -161,17 +162,10 @@ class Pool:
     def _close(self) -> None:
         while self._running:
             _, running = self._running.popitem()
-            _kill(running.process)
+            kill_child(running.process)
         if self._bar:
             self._show()
             self._bar.close()
-
-
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """Kill a run's process group, which includes its env workers."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
 
 
 def _snapshot_bytes(job: Job) -> int:

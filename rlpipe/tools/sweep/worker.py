@@ -23,7 +23,7 @@ def main(orders: Path) -> int:
     except Exception as error:
         traceback.print_exc()
         kind = "" if isinstance(error, UsageError | RunError) else f"{type(error).__name__}: "
-        orders.with_suffix(".error").write_text(f"{kind}{error}")
+        orders.with_suffix(".error").write_text(f"{kind}{error}", encoding="utf-8", errors="replace")
         return 1
     return 0
 

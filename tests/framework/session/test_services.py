@@ -74,11 +74,15 @@ def test_two_runs_that_create_one_mlflow_store_keep_every_value_whatever_its_nam
         assert [run[1:] for run in runs] == [("sweep/a", "FINISHED"), ("sweep/b", "FINISHED")]
         for run_id, *_ in runs:
             curves = {}
-            for key, value in store.execute("SELECT key, value FROM metrics WHERE run_uuid = ? ORDER BY step", [run_id]):
+            for key, value in store.execute(
+                "SELECT key, value FROM metrics WHERE run_uuid = ? ORDER BY step", [run_id]
+            ):
                 curves.setdefault(key, []).append(value)
             assert curves.pop("loss") == [step / 2 for step in range(100)]
             assert sorted(curves.values()) == [[index] * 100 for index in range(len(BAD_NAMES))]
-            assert len(store.execute("SELECT key FROM params WHERE run_uuid = ?", [run_id]).fetchall()) == len(BAD_NAMES)
+            assert len(store.execute("SELECT key FROM params WHERE run_uuid = ?", [run_id]).fetchall()) == len(
+                BAD_NAMES
+            )
 
 
 NAMES_AND_FOLDERS = """
