@@ -7,6 +7,7 @@ import builtins
 import os
 import signal
 import subprocess
+from types import ModuleType
 
 POSIX_MODULES = {"fcntl", "grp", "pty", "pwd", "resource", "termios"}
 POSIX_NAMES = {
@@ -36,17 +37,12 @@ REPLACED = {
 }
 
 
-class AsOnWindows:
-    def __init__(self, module):
-        vars(self).update(REPLACED.get(module.__name__, {}), _module=module)
-
-    def __getattr__(self, name):
-        if name in POSIX_NAMES.get(self._module.__name__, "").split():
-            raise AttributeError(f"Windows has no {self._module.__name__}.{name}")
-        return getattr(self._module, name)
-
-    def __setattr__(self, name, value):
-        setattr(self._module, name, value)
+def as_on_windows(module):
+    name, copy = module.__name__, ModuleType(module.__name__)
+    vars(copy).update(vars(module) | REPLACED.get(name, {}))
+    for missing in POSIX_NAMES.get(name, "").split():
+        vars(copy).pop(missing, None)
+    return copy
 
 
 real_import = builtins.__import__
@@ -57,7 +53,7 @@ def import_as_on_windows(name, globals=None, locals=None, fromlist=(), level=0):
     if is_ours and name in POSIX_MODULES:
         raise ModuleNotFoundError(f"Windows has no module {name}")
     module = real_import(name, globals, locals, fromlist, level)
-    return AsOnWindows(module) if is_ours and name in {*POSIX_NAMES, *REPLACED} else module
+    return as_on_windows(module) if is_ours and name in {*POSIX_NAMES, *REPLACED} else module
 
 
 builtins.__import__ = import_as_on_windows
