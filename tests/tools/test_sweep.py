@@ -236,3 +236,15 @@ def test_a_sweep_that_is_killed_or_stopped_leaves_no_process_and_ends_with_the_s
     assert any("Resuming at" in path.read_text() for path in Path("parts").rglob("*.log"))
     folders = [path.parent.relative_to("whole") for path in Path("whole").rglob("summary.json")]
     assert len(folders) == 6 and all(outcome("parts" / each) == outcome("whole" / each) for each in folders)
+
+
+def test_a_sweeps_runs_do_not_inherit_the_id_of_one_tracked_run(monkeypatch):
+    start_child, show = pool.start_child, ["sh", "-c", "env | grep =given"]
+    monkeypatch.setattr(pool, "start_child", lambda _, env, output: start_child(show, env, output))
+    for name in ("WANDB_RUN_ID", "MLFLOW_RUN_ID", "WANDB_PROJECT"):
+        monkeypatch.setenv(name, "given")
+    [job] = grid_jobs(Path("sweep"), {"a": load_config(SHORT)}, {}, [0])
+    with pool.Pool.open(1, 1) as runs:
+        runs.start(job)
+        until(runs.wait)
+    assert re.findall(r"(\w+)=given", job.log_path.read_text()) == ["WANDB_PROJECT"]

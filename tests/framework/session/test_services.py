@@ -9,9 +9,11 @@ import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
+from rlpipe.framework.session.services import MLflow
 from tests.framework.router.helpers import LOOPBACK
 
 pytestmark = pytest.mark.slow
@@ -83,6 +85,20 @@ def test_two_runs_that_create_one_mlflow_store_keep_every_value_whatever_its_nam
             assert len(store.execute("SELECT key FROM params WHERE run_uuid = ?", [run_id]).fetchall()) == len(
                 BAD_NAMES
             )
+
+
+def test_mlflow_takes_the_experiment_or_the_run_that_its_variables_name(monkeypatch):
+    import mlflow
+
+    client = MagicMock()
+    client.search_runs.return_value = []
+    monkeypatch.setattr(mlflow, "MlflowClient", lambda uri: client)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "7")
+    MLflow("sqlite:///mlflow.db").start("id", Path("run"), {})
+    assert client.create_run.call_args.args == ("7",)
+    monkeypatch.setenv("MLFLOW_RUN_ID", "given")
+    MLflow("sqlite:///mlflow.db").start("id", Path("run"), {})
+    assert client.create_run.call_count == 1 and client.get_run.call_args.args == ("given",)
 
 
 NAMES_AND_FOLDERS = """
