@@ -25,6 +25,7 @@ from rlpipe.model.qac import (
     EnsembleSettings,
     QACSettings,
     QActorCritic,
+    QVACSettings,
     QVActorCritic,
 )
 from rlpipe.model.recurrent import Recurrent
@@ -72,6 +73,7 @@ __all__ = [
     "QACSettings",
     "QActorCritic",
     "QNetwork",
+    "QVACSettings",
     "QVActorCritic",
     "Recurrent",
     "RecurrentActorCritic",

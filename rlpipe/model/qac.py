@@ -1,5 +1,6 @@
 """Actor-critic networks with Q-function critics, for SAC, TD3, DDPG, TQC and offline RL."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -64,12 +65,27 @@ class QAC(BundledModel[QACSettings]):
         self.critic = _Twins(self.settings, sum(self.action_sizes))
 
 
+class QVACSettings(QACSettings):
+    """`policy.model` of `QVAC`, the network of IQL."""
+
+    state_dependent_std: bool = Field(default=False, exclude_if=operator.not_)
+    """Predict the actor's standard deviation from the observation. On expert data, this makes IQL much worse."""
+
+
 class QVAC(QAC):
-    """`QAC` with a state-value network, for IQL."""
+    """`QAC` with a state-value network, for IQL. The actor has one standard deviation for all states.
+
+    With one for each state, the easy states get a tiny one, and so outweigh all others in the cloning loss.
+    """
+
+    Settings = QVACSettings
+    settings: QVACSettings
 
     def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
         super().__init__(obs_shape, action_shape, **options)
         s = self.settings
+        if not s.state_dependent_std:
+            self.actor.share_std()
         features, width = encoder(s, second=True)
         layers = head(s, width, s.critic_head_hidden_size, s.critic_head_layer_num, 1)
         self.value = nn.Sequential(features, layers, nn.Flatten(0))
@@ -113,9 +129,22 @@ class _Actor(nn.Module):
         super().__init__()
         self.encoder, width = encoder(s)
         self.head = head(s, width, s.actor_head_hidden_size, s.actor_head_layer_num, 2 * dimensions)
+        self.shares_std = False
+
+    def share_std(self) -> None:
+        """Use the output layer's bias alone as the log standard deviation.
+
+        Its weights stay, at zero, so that SAC's actor can load them and be the same Gaussian.
+        """
+        self.shares_std = True
+        for parameter in self.head[-1].parameters():
+            parameter.detach().chunk(2)[1].zero_()
 
     def forward(self, obs: Any) -> Gaussian:
         mean, log_std = self.head(self.encoder(obs)).chunk(2, 1)
+        if self.shares_std:
+            output: Any = self.head[-1]
+            log_std = output.bias.chunk(2)[1]
         return Gaussian(mean, log_std.clamp(*_LOG_STD_RANGE))
 
 

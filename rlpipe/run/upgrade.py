@@ -127,6 +127,8 @@ def _policy_from_format_1(config: Tree) -> None:
     _add(config, {"policy.eval.evaluator.confirm_episodes": 0})
     if has(config, "policy.model.share_networks") and has(config, "policy.learn.adv_norm"):  # MAPPO and IPPO
         _replace(config, _MAPPO_IN_0_2)
+    if all(has(config, f"policy.{key}") for key in ("learn.expectile", "learn.beta", "model.actor_head_layer_num")):
+        _add(config, {"policy.model.state_dependent_std": True})  # IQL
 
 
 def _origin_from_format_1(origin: Tree) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from rlpipe.data import Batch
+from rlpipe.model import QAC, QVAC
 from rlpipe.policy import BCPolicy, CQLPolicy, DiscreteCQLPolicy, IQLPolicy, TD3BCPolicy
 from tests.policy.helpers import Critic as Value
 from tests.policy.helpers import FixedQ, ValueIsObs, tensors
@@ -58,6 +59,18 @@ def test_iqls_critics_bootstrap_from_the_value_network():
 def test_iqls_actor_clones_with_a_bounded_weight(advantage, weight):
     loss = iql(beta=2).actor_loss(tensors(obs=[[0.0]], action=[[1.0]], advantage=[advantage]))[0]
     assert loss.item() == pytest.approx(weight * (0.5 - LOG_DENSITY_AT_THE_MEAN))
+
+
+def test_iqls_actor_learns_one_standard_deviation_for_all_states_and_sacs_actor_can_load_it():
+    torch.manual_seed(0)
+    iql, sac = (kind(3, 2, encoder_hidden_size_list=[8]).actor for kind in (QVAC, QAC))
+    obs, optimizer = torch.randn(5, 3), torch.optim.SGD(iql.parameters(), 0.1)
+    (-iql(obs).log_prob(torch.randn(5, 2)).mean()).backward()
+    optimizer.step()
+    sac.load_state_dict(iql.state_dict())
+    assert iql(obs).log_std.shape == (2,) and iql(obs).log_std.all()
+    assert torch.equal(sac(obs).log_std, iql(obs).log_std.expand(5, 2))
+    assert torch.equal(sac(obs).mean, iql(obs).mean)
 
 
 def test_td3bcs_actor_weighs_a_normalised_q_against_the_distance_to_the_recorded_action():

@@ -13,7 +13,7 @@ from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.envs import EnvDescription
 from rlpipe.functional import expectile_loss
-from rlpipe.model import QVAC, Gaussian, QACSettings, parameters_of
+from rlpipe.model import QVAC, Gaussian, QVACSettings, parameters_of
 from rlpipe.policy.base import Policy
 from rlpipe.policy.losses import squared_td_loss, twin_q_values
 from rlpipe.policy.protocols import twin_critic_problem
@@ -33,7 +33,7 @@ class IQLLearnSettings(OfflineLearnSettings, TwinCriticLearnSettings):
 
 
 class IQLSettings(OfflineSettings):
-    model: QACSettings = Field(default_factory=QACSettings)
+    model: QVACSettings = Field(default_factory=QVACSettings)
     learn: IQLLearnSettings = Field(default_factory=IQLLearnSettings)
 
 

@@ -49,6 +49,7 @@ REFUSED = {
     "policy.model.activation": "tanh",
     "policy.model.normalize_obs": True,
     "policy.model.dueling": False,
+    "policy.model.state_dependent_std": True,
     "policy.model.share_networks": False,
     "policy.model.group_sizes": [5],
     "policy.model.state_shape": [9],
