@@ -63,6 +63,12 @@ def test_a_policy_from_data_that_lacks_the_last_state_and_action_is_evaluated():
     assert len(rlpipe.evaluate(run, env="FrozenLake-v1", episodes=2).returns) == 2
 
 
+def test_a_policy_from_stable_baselines_buffers_acts_in_their_env():
+    data = {name: column.reshape(200, 1, -1) for name, column in random_play("CartPole-v1").items()}
+    run = rlpipe.train(small("bc"), dataset=data, updates=1)
+    assert len(rlpipe.evaluate(run, env="CartPole-v1", episodes=1).returns) == 1
+
+
 def test_a_run_without_an_env_is_fine_tuned_on_new_data_but_not_resumed_in_other_spaces(caplog):
     first = rlpipe.train(small("td3bc"), dataset=(data := random_play("Pendulum-v1", 40)), updates=5)
     second = rlpipe.train(small("td3bc"), dataset=random_play("Pendulum-v1", 400), updates=5, init_from=first)

@@ -39,7 +39,7 @@ def add_config_arguments(parser: argparse.ArgumentParser, several: bool = False)
 
 
 def add_dataset_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dataset", metavar="ID", help="a Minari id, or an .npz or HDF5 file (policy.dataset)")
+    parser.add_argument("--dataset", metavar="ID", help="a Minari id, or a CSV, Parquet, .npz or HDF5 file")
 
 
 def add_updates_argument(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WrapValidator, model_validator
 from torch import Tensor
 
 from rlpipe.compute.settings import Compiles, Device, GradClipType, Precision, UpdateSettings
+from rlpipe.data.datasets.columns import Layout, our_name
 from rlpipe.data.datasets.naming import dataset_name
 from rlpipe.model.base import ModelSettings
 from rlpipe.utils.clock import ENV_STEPS, UPDATES, Clock
@@ -223,6 +224,7 @@ def _as_path(source: Any) -> Any:
 DatasetName = Annotated[
     str | None, WrapValidator(lambda source, _: dataset_name(source)), PlainSerializer(lambda name: name)
 ]
+ColumnNames = dict[Annotated[str, AfterValidator(our_name)], str | Annotated[list[str], Field(min_length=1)] | None]
 
 
 class PolicySettings(Settings):
@@ -287,7 +289,11 @@ class OffPolicySettings(PolicySettings):
     her: Annotated[bool, Rule.AT_START] = False
     """Hindsight experience replay (HER), for a goal-conditioned env: relabel transitions with achieved goals."""
     dataset: Annotated[DatasetName, Rule.AT_START] = None
-    """Recorded experience for the replay buffer: a Minari id, or an .npz or HDF5 file with D4RL's columns."""
+    """Recorded experience for the replay buffer: a Minari id, or a CSV, Parquet, .npz or HDF5 file."""
+    dataset_columns: Annotated[ColumnNames, Rule.AT_START] = Field(default_factory=dict)
+    """The dataset's own names for its columns, such as `{observations: [temp, flow], actions: valve}`."""
+    dataset_layout: Annotated[Layout, Rule.AT_START] = "auto"
+    """`auto` reads the usual column names and drops axes of length 1. `d4rl` reads only D4RL's, and keeps the axes."""
     learn: ReplayLearnSettings = Field(default_factory=ReplayLearnSettings)
     other: Annotated[OtherSettings, Rule.AT_START] = Field(default_factory=OtherSettings)
 

@@ -129,6 +129,9 @@ def _policy_from_format_1(config: Tree) -> None:
         _replace(config, _MAPPO_IN_0_2)
     if all(has(config, f"policy.{key}") for key in ("learn.expectile", "learn.beta", "model.actor_head_layer_num")):
         _add(config, {"policy.model.state_dependent_std": True})  # IQL
+    if has(config, "policy.dataset"):
+        layout = "d4rl" if lookup(config, "policy.dataset") else "auto"
+        _add(config, {"policy.dataset_columns": {}, "policy.dataset_layout": layout})
 
 
 def _origin_from_format_1(origin: Tree) -> None:

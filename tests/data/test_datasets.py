@@ -18,6 +18,9 @@ from minari.data_collector import EpisodeBuffer
 
 from rlpipe import UsageError
 from rlpipe.data.batch import leaves
+from rlpipe.data.datasets.naming import dataset_name, open_dataset
+from rlpipe.envs.recorded.origin import describe_dataset
+from rlpipe.envs.settings import EnvSettings
 from tests.recorded import loaded, random_play, rows_of, two_episodes
 from tests.toys import Counter
 
@@ -123,6 +126,10 @@ def test_dict_observations_and_images_are_encoded_as_a_collectors():
         ([0, 1, 3, 0, 1], spaces.Discrete(4)),
         ([[0.5, 0]] * 5, spaces.Box(-1, 1, (2,))),
         ([0.5, 4, 2, 2, 2], spaces.Box(0.5, 4, (1,))),
+        ([0.0, 1, 2, 0, 1], spaces.Discrete(3)),
+        ([20.0, 50, 20, 20, 50], spaces.Box(20, 50, (1,))),
+        ([20, 50, 20, 20, 50], spaces.Discrete(51)),
+        ([[[0.5, 0]]] * 5, spaces.Box(-1, 1, (2,))),
         ([[0, 2]] * 4 + [[1, 0]], spaces.MultiDiscrete([2, 3])),
     ],
 )
@@ -131,6 +138,55 @@ def test_without_an_env_the_spaces_come_from_the_data(actions, space, caplog):
     env = loaded(two_episodes(actions=np.array(actions)), env=None).uses.describe()
     assert (env.observation_space.shape, env.action_space) == ((1,), space)
     assert "evaluation is skipped" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("actions", "policy", "space"),
+    [
+        ([0.0, 1, 2, 0, 1], {"algo": "iql"}, spaces.Box(0, 2, (1,))),
+        ([0.0, 1, 2, 0, 1], {"model": {"action_space": "continuous"}}, spaces.Box(0, 2, (1,))),
+        ([20.0, 50, 20, 20, 50], {"algo": "cql"}, spaces.Box(20, 50, (1,))),
+        ([20.0, 50, 20, 20, 50], {"algo": "discrete_cql"}, spaces.Discrete(51)),
+        ([20.0, 50, 20, 20, 50], {"model": {"action_space": "discrete"}}, spaces.Discrete(51)),
+    ],
+)
+def test_whole_floats_are_the_kind_of_action_that_the_policy_takes(actions, policy, space):
+    assert loaded(two_episodes(actions=np.array(actions)), env=None, **policy).uses.describe().action_space == space
+
+
+@pytest.mark.parametrize(
+    ("stored", "actions", "layout", "inferred"),
+    [
+        ((1, 4), (), "auto", (4,)),
+        ((4, 1), (), "auto", (4,)),
+        ((1, 1), (), "auto", (1,)),
+        ((1, 8, 8), (1,), "auto", (1, 8, 8)),
+        ((8, 8, 1), (), "auto", (8, 8, 1)),
+        ((1, 3, 8, 8), (), "auto", (3, 8, 8)),
+        ((1, 5, 5), (1, 1), "auto", (5, 5)),
+        ((1, 4), (), "d4rl", (1, 4)),
+    ],
+)
+def test_an_axis_of_one_is_dropped_unless_it_is_an_images_channel(stored, actions, layout, inferred):
+    data = two_episodes(observations=np.zeros((5, *stored)), next_observations=None)
+    data["actions"] = data["actions"].reshape(5, *actions)
+    dataset = open_dataset(dataset_name(data), {}, layout)
+    assert describe_dataset(dataset, EnvSettings(), ["discrete"]).observation_space.shape == inferred
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"actions": np.array([0, 1e30, 0, 0, 0])}, r"column actions .* reaches 1e\+30"),
+        ({"actions": np.array(list("abcde"))}, "row 0 of the column actions holds 'a'; store numbers"),
+        ({"observations": np.full((5, 1), "1")}, "row 0 of the column observations holds"),
+        ({"observations": None, **{f"demo_{x}/obs": np.zeros(5) for x in range(2000)}}, "and 1,990 more"),
+    ],
+)
+def test_without_an_env_a_bad_column_is_named_in_a_short_error(changes, message):
+    with pytest.raises(UsageError, match=message) as caught:
+        loaded(two_episodes(**changes), env=None)
+    assert len(str(caught.value)) < 600
 
 
 def test_masks_are_read_and_a_forbidden_action_is_refused():
@@ -184,6 +240,9 @@ def test_observations_of_another_scale_and_unread_parts_are_reported(caplog):
         ({"actions": np.array(list("abcde"))}, "column actions holds .*store numbers"),
         ({"terminals": np.array([0, 0, 7, 0, 1])}, "row 2 of the column terminals holds 7, but a flag is 0 or 1"),
         ({"rewards": torch.ones(5, dtype=torch.bfloat16)}, "column rewards is not a NumPy array"),
+        ({"rewards": np.ma.masked_values([1, 1, -9999, 1, 1], -9999)}, "row 2 of the column rewards .* masked"),
+        ({"observations": list(np.ma.masked_values([[0], [9], [2], [0], [1]], 9))}, "row 1 of the column observations"),
+        ({"rewards": [1, 1, 1, None, 1]}, "row 3 of the column rewards holds a missing"),
         ({"rewards": np.ones((5, 2))}, "column rewards .* one number a row"),
     ],
 )
@@ -240,7 +299,7 @@ def test_a_changed_byte_in_an_npz_file_is_found():
     [
         ("absent.npz", "no dataset file"),
         ("me/absent-v0", "rlpipe downloads nothing"),
-        ("data.csv", "neither a Minari id"),
+        ("data.xlsx", "neither a Minari id"),
     ],
 )
 def test_a_dataset_that_is_not_there_is_not_looked_for_elsewhere(name, message):

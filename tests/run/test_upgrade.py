@@ -8,6 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rlpipe
@@ -162,6 +163,15 @@ def test_a_mappo_run_does_not_gain_ppos_guard_even_if_its_config_named_one():
     edit(run, "  learn:\n", "  learn:\n    kl_guard: 0.001\n")
     assert read_config(run)["policy"]["learn"]["kl_guard"] is None
     assert rlpipe.load_policy(run).policy.settings.learn.kl_guard is None
+
+
+def test_an_older_offline_run_reads_its_dataset_and_builds_its_actor_as_it_did():
+    """0.2 did not read a column `done`, so reading it now would count as a change of the dataset."""
+    columns = dict(np.load(cases.DATASET))
+    np.savez("data.npz", **columns, done=np.ones(len(columns["rewards"])))
+    run = rlpipe.resume(copied("0.2/offline"), dataset="data.npz", updates=cases.MORE_UPDATES)
+    assert run.summary["train_iter"] == cases.MORE_UPDATES
+    assert rlpipe.load_policy(run).policy.model.settings.state_dependent_std
 
 
 def newest_state(run):

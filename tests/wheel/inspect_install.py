@@ -12,7 +12,7 @@ from rlpipe.run import Run
 
 OF_EXTRAS = (
     "ale_py cv2 Box2D mujoco onnx onnxscript matplotlib imageio_ffmpeg pygame gym ditk pytest optuna wandb mlflow"
-    " minari h5py"
+    " minari h5py pandas pyarrow"
 )
 NEEDS = {
     "train pong_ppo": "atari",

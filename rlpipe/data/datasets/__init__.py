@@ -1,1 +1,1 @@
-"""Reading recorded experience: Minari datasets, and files or arrays with D4RL's columns."""
+"""Reading recorded experience: Minari datasets, and files, tables or arrays with a row for each step."""

@@ -27,7 +27,8 @@ def folder_of(dataset_id: str) -> Path:
         parse(dataset_id)
     except (ValueError, TypeError):
         raise UsageError(
-            f"{dataset_id!r} is neither a Minari id, such as me/lander-v0, nor the name of an .npz, .h5 or .hdf5 file"
+            f"{dataset_id!r:.200} is neither a Minari id, such as me/lander-v0, "
+            "nor the name of a .csv, .tsv, .parquet, .npz, .h5 or .hdf5 file"
         ) from None
     return Path(require("minari.storage", "data").get_dataset_path(dataset_id))
 
@@ -50,8 +51,12 @@ class MinariDataset(Dataset):
         self._storage, self.rows = dataset.storage, int(dataset.total_steps)
         self.spaces = dataset.observation_space, dataset.action_space
         metadata = self._storage.metadata
-        spec = metadata.get("eval_env_spec") or metadata.get("env_spec")
-        self.env = metadata.get(_ENV_SECTION) or (spec and _env_section(json.loads(spec)))
+        with reading(f"the env of the dataset {dataset_id}"):
+            self.env, self.lists_all_wrappers = metadata.get(_ENV_SECTION), not metadata.get(_ENV_SECTION)
+            if self.lists_all_wrappers:
+                specs = metadata.get("env_spec"), metadata.get("eval_env_spec")
+                self.env, eval_env = (_env_section(json.loads(spec)) if spec else None for spec in specs)
+                self.eval_env = None if eval_env == self.env else eval_env
         self._starts = [0]
 
     def chunks(self, only: str = "") -> Iterator[Columns]:

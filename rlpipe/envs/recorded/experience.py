@@ -3,14 +3,14 @@
 import logging
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 
 import numpy as np
 
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.data.buffer.replay import ReplayBuffer
-from rlpipe.data.datasets.naming import open_dataset
+from rlpipe.data.datasets.base import Dataset, listed
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.recorded.origin import describe_dataset
 from rlpipe.envs.recorded.transitions import transitions
@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class RecordedExperience:
-    """An offline dataset by its name in `policy.dataset`. `settings` is the config's `env` section."""
+    """A dataset for a policy that takes `action_kinds`. `settings` is the config's `env` section."""
 
-    def __init__(self, name: str, settings: EnvSettings) -> None:
-        self._dataset, self._settings = open_dataset(name), settings
+    def __init__(self, dataset: Dataset, settings: EnvSettings, action_kinds: Collection[str]) -> None:
+        self._dataset, self._settings, self._action_kinds = dataset, settings, action_kinds
         self._checksums: Counter[str] = Counter()
         self.name = self._dataset.name
         """The dataset's name in messages."""
@@ -35,14 +35,14 @@ class RecordedExperience:
         """The spaces of the env that the settings name, or else those of the data."""
         section = evaluation_env(self._settings)
         if section.env_id is None:
-            return describe_dataset(self._dataset, self._settings)
+            return describe_dataset(self._dataset, self._settings, self._action_kinds)
         with closing(make_manager(self._settings, 1, evaluation=True)) as envs:
             return envs.description
 
     def transitions(self, env: EnvDescription, needs_final_obs: str = "") -> Iterator[Batch]:
         """Yield the rows in chunks, encoded for `env`. `needs_final_obs` names a key that needs final observations."""
         if self._dataset.spaces:
-            recorded = describe_dataset(self._dataset, self._settings)
+            recorded = describe_dataset(self._dataset, self._settings, self._action_kinds)
             recorded.check_same_spaces(env, f"A policy for the dataset {self.name}", env.name)
         self._checksums.clear()
         for rows in filter(len, transitions(self._dataset, env, needs_final_obs)):
@@ -50,7 +50,7 @@ class RecordedExperience:
                 self._checksums[path] = zlib.crc32(np.ascontiguousarray(column).data, self._checksums[path])
             yield rows
         if self._dataset.unused:
-            log.info("The dataset's columns %s are not used", ", ".join(self._dataset.unused))
+            log.info("The dataset's columns %s are not used", listed(self._dataset.unused))
 
     def leave_out_of_snapshots(self, buffer: ReplayBuffer) -> None:
         """Declare that the buffer's rows so far are these transitions. Snapshots then keep only their checksums."""

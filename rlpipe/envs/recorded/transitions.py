@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.data.batch import Batch, leaves
-from rlpipe.data.datasets.base import MASKS, NEXT_MASKS, Columns, Dataset
+from rlpipe.data.datasets.base import MASKS, NEXT_MASKS, Columns, Dataset, listed
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array, Space, is_composite, parts, record_type
 from rlpipe.utils.errors import UsageError
@@ -51,8 +51,11 @@ def _encoded(dataset: Dataset, env: EnvDescription) -> Iterator[Batch]:
     far_out = dict[str, str]()
     for columns in dataset.chunks():
         chunk = _Chunk(dataset, columns, start, env.name, far_out)
-        terminated = chunk.read("terminals", _FLAGS) == 1
-        truncated = chunk.read("timeouts", _FLAGS) == 1 if "timeouts" in columns else np.zeros_like(terminated)
+        terminated, truncated = chunk.ends()
+        if not start and "terminals" not in columns and "dones" not in columns:
+            log.warning("The dataset %s lacks terminals, so each of its episodes counts as cut short", dataset.name)
+        elif not start and "terminals" not in columns and "timeouts" not in columns:
+            log.info("Each done counts as a termination; a column truncated can mark those at a time limit")
         start += len(terminated)
         if start == dataset.rows:
             truncated[-1] |= ~terminated[-1]
@@ -68,7 +71,7 @@ def _encoded(dataset: Dataset, env: EnvDescription) -> Iterator[Batch]:
         rows.stream = episodes + np.cumsum(ended) - ended
         episodes += int(np.count_nonzero(ended))
         if start == dataset.rows and (unread := [x for x in columns if x.startswith("obs") and x not in chunk.paths]):
-            log.info("The dataset's %s are not among the policy's observations", ", ".join(unread))
+            log.info("The dataset's %s are not among the policy's observations", listed(unread))
         yield rows
     for path, where in far_out.items():
         log.warning("In the dataset %s, %s; check the scale of %s", dataset.name, where, path)
@@ -113,8 +116,18 @@ class _Chunk:
     def __init__(self, dataset: Dataset, columns: Columns, start: int, env_name: str, far_out: dict[str, str]) -> None:
         self._dataset, self._columns, self._start, self._env_name = dataset, columns, start, env_name
         self._far_out = far_out  # gets the first observation of each column that is far outside its bounds
+        self._rows = len(next(iter(columns.values())))
         self.paths = set[str]()
         """The columns that have been read."""
+
+    def ends(self) -> tuple[Array, Array]:
+        """`terminated` and `truncated`. An end that is not a termination is a truncation."""
+        names = [name for name in ("terminals", "timeouts", "dones", "episodes") if name in self._columns]
+        flags = {name: self.read(name, _FLAGS) == 1 for name in names}
+        never = np.zeros(self._rows, bool)
+        timeouts, dones = flags.get("timeouts", never), flags.get("dones", never)
+        terminated = flags.get("terminals", dones & ~timeouts)
+        return terminated, timeouts | ((dones | flags.get("episodes", never)) & ~terminated)
 
     def inputs(self, path: str, mask_path: str, env: EnvDescription, terminal: Array | None = None) -> dict[str, Array]:
         rows = self.read(path, env.observation_space, terminal=terminal)
@@ -127,7 +140,7 @@ class _Chunk:
 
     def read(self, path: str, space: Space, is_action: bool = False, terminal: Array | None = None) -> Array:
         if is_composite(space):
-            rows = np.empty(len(self._columns["terminals"]), record_type(space))
+            rows = np.empty(self._rows, record_type(space))
             for field, key, part in parts(space):
                 rows[field] = self.read(f"{path}/{key}", part, is_action, terminal)
             return rows
@@ -140,11 +153,11 @@ class _Chunk:
             self._refuse(path, (values != 0) & (values != 1), "but a flag is 0 or 1")
         elif isinstance(space, spaces.Box):
             changed = np.isinf(stored) if stored.dtype.kind == "f" else stored != values
-            self._refuse(path, changed, f"which does not fit the {space.dtype} of {space}")
+            self._refuse(path, changed, f"which does not fit the {space.dtype} of {space!s:.200}")
             if is_action:
                 low, high = (bound.astype(np.float64) for bound in (space.low, space.high))
                 outside = (values < low - _ROUNDING * (1 + abs(low))) | (values > high + _ROUNDING * (1 + abs(high)))
-                self._refuse(path, outside, f"which is outside the action space {space}", "clip the actions")
+                self._refuse(path, outside, f"which is outside the action space {space!s:.200}", "clip the actions")
             elif path.startswith("obs") and path not in self._far_out:
                 self._note_far_out(path, values, space)
         else:
@@ -152,7 +165,7 @@ class _Chunk:
             outside = (values < first) | (values >= first + (2 if isinstance(space, spaces.MultiBinary) else count))
             if terminal is not None:
                 outside[terminal] = False
-            self._refuse(path, outside | (stored != values), f"which is outside {space}")
+            self._refuse(path, outside | (stored != values), f"which is outside {space!s:.200}")
         return stored
 
     def refuse_masked(self, action: Array, mask: Array, env: EnvDescription) -> None:
@@ -169,21 +182,23 @@ class _Chunk:
         if outside.any():
             place = int(outside.argmax())
             where = self._dataset.where(self._start + place // math.prod(values.shape[1:]))
-            self._far_out[path] = f"{where} holds {values.flat[place]}, which is far outside {space}"
+            self._far_out[path] = f"{where} holds {values.flat[place]}, which is far outside {space!s:.200}"
 
     def _shaped(self, path: str, space: Space) -> Array:
         """Reshape a column to `space`, ignoring axes of length 1."""
         name, shape = self._dataset.name, space.shape or ()
         if path not in self._columns:
             raise UsageError(
-                f"The dataset {name} lacks the column {path}, which {self._env_name} has in {space}; it has "
-                f"{', '.join(self._columns)}. Choose an env with the dataset's spaces"
+                f"The dataset {name} lacks the column {path}, which {self._env_name} has in {space!s:.200}; it has "
+                f"{listed(self._columns)}. Choose an env with the dataset's spaces"
             )
         values = self._columns[path]
         if values.dtype.kind not in "biuf":
             self._fail(path, 0, f"{values[0]!r:.60}; store numbers")
         if [n for n in values.shape[1:] if n != 1] != [n for n in shape if n != 1]:
-            needed = "one number a row" if space is _REWARDS or space is _FLAGS else f"{space} in {self._env_name}"
+            needed = (
+                "one number a row" if space is _REWARDS or space is _FLAGS else f"{space!s:.200} in {self._env_name}"
+            )
             raise UsageError(
                 f"The column {path} of the dataset {name} has rows of shape {values.shape[1:]}, which does not fit "
                 f"{needed}; correct the column, or choose an env with the dataset's spaces"
@@ -197,5 +212,4 @@ class _Chunk:
             self._fail(path, place // math.prod(faults.shape[1:]), f"{value}, {why}; {fix}, or remove its episode")
 
     def _fail(self, path: str, row: int, what: str) -> NoReturn:
-        where = self._dataset.where(self._start + row)
-        raise UsageError(f"In the dataset {self._dataset.name}, {where} of the column {path} holds {what}")
+        self._dataset.fail(path, self._start + row, what)

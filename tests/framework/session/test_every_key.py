@@ -39,6 +39,7 @@ REFUSED = {
     "env.info_keys": ({"cost": "sum"}, {"env.env_id": "tests.shop:Shop"}),
     "policy.type": "ppo",
     "policy.dataset": ("other.npz", {"policy.dataset": "data.npz"}),
+    "policy.dataset_columns": ({"next_observations": "observations"}, {"policy.dataset": "data.npz"}),
     "policy.learn.optimizer": "sgd",
     "policy.learn.alpha": 0.05,
     "policy.other.replay_buffer.replay_buffer_size": 99,
@@ -157,6 +158,7 @@ WITHOUT_BEARING = {
     "policy.compile": False,
     "policy.storage": "host",
     "policy.init_from": "elsewhere",
+    "policy.dataset_layout": "d4rl",
     "policy.collect.batches_ahead": 5,
     "env.is_train": True,
     "env.allow_running_statistics": True,
@@ -199,7 +201,8 @@ def test_a_change_is_refused_by_name(key):
     run, value = begun(key, REFUSED[key])
     before = outcome("run")
     np.savez("other.npz", **random_play("CartPole-v1", limit=5))
-    with pytest.raises(UsageError, match=key.rpartition(".")[2] if "replay" in key or "dataset" in key else key):
+    name = "dataset" if "dataset" in key else key.rpartition(".")[2] if "replay" in key else key
+    with pytest.raises(UsageError, match=name):
         rlpipe.resume(run, steps=192, overrides={key: value})
     assert outcome("run") == before
 
