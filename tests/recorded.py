@@ -11,12 +11,13 @@ from tests.kit import run
 NAMES = "observations", "actions", "rewards", "terminals", "timeouts", "next_observations"
 
 
-def random_play(env_id, steps=200, limit=20):
+def random_play(env_id, steps=200, limit=20, act=None):
     env, rows = gymnasium.make(env_id, max_episode_steps=limit), []
     obs = env.reset(seed=0)[0]
     env.action_space.seed(0)
     for _ in range(steps):
-        next_obs, reward, terminated, truncated, _ = env.step(action := env.action_space.sample())
+        action = act(obs) if act else env.action_space.sample()
+        next_obs, reward, terminated, truncated, _ = env.step(action)
         rows.append((obs, action, reward, terminated, truncated, next_obs))
         obs = env.reset()[0] if terminated or truncated else next_obs
     return dict(zip(NAMES, map(np.array, zip(*rows, strict=True)), strict=True))

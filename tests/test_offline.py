@@ -174,6 +174,23 @@ def test_an_export_acts_as_the_policy_does(name):
     np.testing.assert_allclose(actions, policy.act_batch(obs), atol=1e-5)
 
 
+def swing_up(obs):
+    """A Pendulum expert, which scores about -150: it pumps energy, and balances near the top."""
+    cos, sin, speed = obs
+    torque = -10 * np.arctan2(sin, cos) - 2 * speed if cos > 0.85 else -(speed**2 / 2 + 15 * (cos - 1)) * speed
+    return np.float32([np.clip(torque, -2, 2)])
+
+
+@pytest.mark.slow
+def test_iqls_actor_clones_an_expert_whose_steps_are_mostly_easy():
+    """With a standard deviation for each state, the calm steps at the top outweigh the swing-up."""
+    data = random_play("Pendulum-v1", 10_000, limit=200, act=swing_up)
+    policy = {"type": "iql", "model": {"encoder_hidden_size_list": [64, 64]}, "learn": {"batch_size": 128, "beta": 0}}
+    policy |= {"eval": {"evaluator": {"eval_freq": 0}}}
+    run = rlpipe.train({"policy": policy}, env="Pendulum-v1", dataset=data, updates=3000)
+    assert rlpipe.evaluate(run, checkpoint="last", episodes=10).mean_return > -300
+
+
 @pytest.mark.slow
 def test_a_cartpole_expert_is_cloned():
     expert = rlpipe.train("cartpole_ppo")

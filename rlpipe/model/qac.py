@@ -69,7 +69,7 @@ class QVACSettings(QACSettings):
     """`policy.model` of `QVAC`, the network of IQL."""
 
     state_dependent_std: bool = Field(default=False, exclude_if=operator.not_)
-    """Predict the actor's standard deviation from the observation. On expert data, this makes IQL much worse."""
+    """Predict the actor's standard deviation from the observation. Left out, all states share one."""
 
 
 class QVAC(QAC):

@@ -142,6 +142,7 @@ def test_null_leaves_a_column_unread():
         (CSV.replace("1000", '"1,000"'), "line 6 of the column reward holds '1,000'; its comma"),
         (SEMICOLONS.replace(".", ",").replace("1000", "1.000"), "line 6 of the column reward holds '1.000'"),
         (CSV.replace(".", ","), "line 2 has 7 cells, but the header has 6"),
+        ("obs,action,reward,done\n1,0,(2.5),1\n", r"line 2 of the column reward holds '\(2\.5\)'"),
         (CSV[:-12], "line 6 has 4 cells"),
         (CSV + "Total,,,1000.375,,\n", "line 7 holds totals"),
         (CSV.replace("obs_1", "obs_0"), "2 columns named 'obs_0'"),

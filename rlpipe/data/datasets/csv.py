@@ -48,14 +48,14 @@ class CsvDataset(TableDataset):
         names = self._found.get("episodes", ())
         if path in ([names] if isinstance(names, str) else names):
             return np.asarray(column, str)
-        if column.str.match(r"[\[(]").any():
+        if column.str.startswith("[").any():
             return self._lists(path, column)
         return self._numbers(path, self._with_decimal_points(path, column))
 
     def _lists(self, path: str, column: Any) -> NDArray[Any]:
         """Read cells such as `[1.5, 2]` and `[1.5 2. ]`, which is how pandas writes a list and an array."""
-        self._refuse(path, column, ~column.str.fullmatch(r"[\[(][^\[\]()]+[\])]"), "write a flat list of numbers")
-        items = column.str.strip("[](), ").str.replace(",", " ").str.split()
+        self._refuse(path, column, ~column.str.fullmatch(r"\[[^\[\]]+\]"), "write a flat list of numbers")
+        items = column.str.strip("[], ").str.replace(",", " ").str.split()
         lengths = items.str.len()
         self._refuse(path, column, lengths != lengths.iloc[0], f"give it {lengths.iloc[0]} numbers, as the first has")
         return self._numbers(path, items.explode().astype("string")).reshape(len(column), -1)
