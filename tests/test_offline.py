@@ -10,7 +10,7 @@ import torch
 import rlpipe
 from rlpipe import UsageError
 from rlpipe.cli import main
-from rlpipe.config import load_config
+from rlpipe.config import compile_config, load_config
 from rlpipe.run import Run
 from tests.data.test_datasets import Dial
 from tests.framework.resuming import ALGORITHMS, config, outcome
@@ -174,6 +174,15 @@ def test_an_export_acts_as_the_policy_does(name):
     np.testing.assert_allclose(actions, policy.act_batch(obs), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("shape", "model", "normalizes"), [((3,), {}, True), ((3,), {"normalize_obs": False}, False), ((3, 2), {}, False)]
+)
+def test_iql_normalises_a_vector_unless_it_is_told_not_to(shape, model, normalizes):
+    data = two_episodes(observations=np.zeros((5, *shape)), next_observations=None, actions=np.full(5, 0.5))
+    cfg = compile_config({"policy": {"type": "iql", "dataset": data, "model": model}})
+    assert cfg.policy.model.normalize_obs == normalizes
+
+
 def swing_up(obs):
     """A Pendulum expert, which scores about -150: it pumps energy, and balances near the top."""
     cos, sin, speed = obs
@@ -185,8 +194,8 @@ def swing_up(obs):
 def test_iqls_actor_clones_an_expert_whose_steps_are_mostly_easy():
     """With a standard deviation for each state, the calm steps at the top outweigh the swing-up."""
     data = random_play("Pendulum-v1", 10_000, limit=200, act=swing_up)
-    policy = {"type": "iql", "model": {"encoder_hidden_size_list": [64, 64]}, "learn": {"batch_size": 128, "beta": 0}}
-    policy |= {"eval": {"evaluator": {"eval_freq": 0}}}
+    model, learn = {"encoder_hidden_size_list": [64, 64], "normalize_obs": False}, {"batch_size": 128, "beta": 0}
+    policy = {"type": "iql", "model": model, "learn": learn, "eval": {"evaluator": {"eval_freq": 0}}}
     run = rlpipe.train({"policy": policy}, env="Pendulum-v1", dataset=data, updates=3000)
     assert rlpipe.evaluate(run, checkpoint="last", episodes=10).mean_return > -300
 

@@ -132,8 +132,8 @@ def _recorded_env(dataset: Dataset, stored: Mapping[str, Any], given: Mapping[st
     check(section)
     if wrappers is not None:
         section["wrappers"] = _without_own_wrappers(wrappers, _merged(section, given))
+        _require_arguments(section, source, is_named="env_id" in given, trust=trust)
         check(section)
-        _require_arguments(section, source, is_named="env_id" in given)
     return section
 
 
@@ -152,10 +152,10 @@ def _without_own_wrappers(wrappers: Wrappers, section: Mapping[str, Any]) -> Wra
     return wrappers
 
 
-def _require_arguments(section: dict[str, Any], source: str, is_named: bool) -> None:
+def _require_arguments(section: dict[str, Any], source: str, is_named: bool, trust: bool) -> None:
     """Never rebuild a wrapper whose arguments were not recorded. An env that the user has named goes without it."""
-    lost = [name for each in section["wrappers"] for name in each if each[name] is None and _takes_arguments(name)]
-    if not lost:
+    unrecorded = [name for each in section["wrappers"] for name, arguments in each.items() if arguments is None]
+    if not (lost := [name for name in unrecorded if _may_take_arguments(name, trust)]):
         return
     problem = f"{source} was recorded with the wrapper {listed(lost)}, but does not hold its arguments"
     if not is_named:
@@ -164,11 +164,13 @@ def _require_arguments(section: dict[str, Any], source: str, is_named: bool) -> 
     section["wrappers"] = []
 
 
-def _takes_arguments(wrapper: str) -> bool:
+def _may_take_arguments(wrapper: str, trust: bool) -> bool:
+    if not trust and wrapper.partition(":")[0] not in sys.modules:  # importing it would run its code
+        return True
     try:
         return len(inspect.signature(load_env_creator(wrapper)).parameters) > 1  # the first is the env
-    except (ImportError, AttributeError, ValueError):  # making the env reports this
-        return False
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return True
 
 
 def _names_module_to_import(section: Mapping[str, Any]) -> bool:

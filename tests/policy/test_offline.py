@@ -68,8 +68,8 @@ def test_iqls_actor_learns_one_standard_deviation_for_all_states_and_sacs_actor_
     (-iql(obs).log_prob(torch.randn(5, 2)).mean()).backward()
     optimizer.step()
     sac.load_state_dict(iql.state_dict())
-    assert iql(obs).log_std.shape == (2,) and iql(obs).log_std.all()
-    assert torch.equal(sac(obs).log_std, iql(obs).log_std.expand(5, 2))
+    assert len(iql(obs).log_std.unique(dim=0)) == 1 and iql(obs).log_std.all()
+    assert torch.equal(sac(obs).log_std, iql(obs).log_std)
     assert torch.equal(sac(obs).mean, iql(obs).mean)
 
 

@@ -33,7 +33,7 @@ _D4RL |= {"terminals": "terminals terminated terminations", "timeouts": "timeout
 _RESEMBLANCES = {
     "terminals": "terminal|terminat",
     "timeouts": "trunc|timeout|timelimit",
-    "next_observations": "next.*(obs|state)|(obs|state).*(next|prime)",
+    "next_observations": "next.*(obs|state)|(obs|state).*(next|prime)|^obs2$",
 }
 """Without these optional columns, episodes would be misread. So one that only resembles them is not passed over."""
 
@@ -100,20 +100,26 @@ def _stored_name(ours: str, name: str, stored: Collection[str], dataset: str) ->
 
 def _spelt(ours: str, spelling: str, stored: Collection[str], dataset: str) -> Found:
     """The column with this spelling, or else its parts, such as `obs/x`, or else its elements, such as `obs_0`."""
-    if spelling in stored:
-        return {ours: spelling}
+    if spelling == ours and ours in stored:
+        return {ours: ours}
     by_rest: dict[str | int, str] = {}
     for name in stored:
         if (rest := _rest(name, spelling)) is not None and by_rest.setdefault(rest, name) != name:
-            raise UsageError(
-                f"The dataset {dataset} has both {by_rest[rest]!r} and {name!r}; "
-                f"name the right one in policy.dataset_columns.{ours}"
-            )
+            raise _in_doubt(ours, [by_rest[rest], name], dataset)
     if "" in by_rest:
+        if len(by_rest) > 1:  # beside `obs`, `obs2` may be a second element or the next observation
+            raise _in_doubt(ours, list(by_rest.values()), dataset)
         return {ours: by_rest[""]}
     if parts := {rest: name for rest, name in by_rest.items() if isinstance(rest, str)}:
         return {ours + rest: name for rest, name in parts.items()}
     return {ours: [by_rest[number] for number in sorted(by_rest)]} if by_rest else {}
+
+
+def _in_doubt(ours: str, names: list[str], dataset: str) -> UsageError:
+    return UsageError(
+        f"The dataset {dataset} has {listed(names)}, each of which may hold its {ours}; "
+        f"set policy.dataset_columns.{ours} to the right one, or to a list of them"
+    )
 
 
 def _rest(name: str, spelling: str) -> str | int | None:

@@ -125,7 +125,7 @@ def _env_section(spec: Mapping[str, Any]) -> dict[str, Any]:
     module = str(spec.get("entry_point")).partition(":")[0]  # it registers the id, or one of its packages does
     kwargs = {key: value for key, value in spec.get("kwargs", {}).items() if key != "render_mode"}
     limit = {"max_episode_steps": spec["max_episode_steps"]} if spec.get("max_episode_steps") else {}
-    wrappers = [{each["entry_point"]: each["kwargs"]} for each in spec.get("additional_wrappers", ())]
+    wrappers = [{str(each["entry_point"]): each["kwargs"]} for each in spec.get("additional_wrappers", ())]
     env_id = spec["id"] if module.partition(".")[0] in ("gymnasium", "None") else f"{module}:{spec['id']}"
     return {"env_id": env_id, "kwargs": kwargs | limit, "wrappers": wrappers}
 

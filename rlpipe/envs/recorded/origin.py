@@ -89,8 +89,8 @@ class _Inference:
         if shape or dtype.kind == "f":
             return spaces.Box(-np.inf, np.inf, shape, np.float32)
         extents = [self._extent(each) for each in (path, f"next_{path}") if each in self._first]
-        low, high = min(0, *(each.low for each in extents)), max(each.high for each in extents)
-        return spaces.Discrete(int(high - low) + 1, start=int(low))
+        low, high = min(0, *(int(each.low) for each in extents)), max(int(each.high) for each in extents)
+        return spaces.Discrete(high - low + 1, start=low)
 
     def _actions(self, path: str) -> Space:
         extent = self._extent(path)

@@ -32,12 +32,8 @@ class IQLLearnSettings(OfflineLearnSettings, TwinCriticLearnSettings):
     """The inverse temperature: the actor clones each action with the weight `exp(beta * advantage)`, up to 100."""
 
 
-class IQLModelSettings(QVACSettings):
-    normalize_obs: bool = True
-
-
 class IQLSettings(OfflineSettings):
-    model: IQLModelSettings = Field(default_factory=IQLModelSettings)
+    model: QVACSettings = Field(default_factory=QVACSettings)
     learn: IQLLearnSettings = Field(default_factory=IQLLearnSettings)
 
 
