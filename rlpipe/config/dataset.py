@@ -58,9 +58,7 @@ def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]], trust: bool)
                 assign(config, "env", _merged(recorded, given))
                 _warn_of_eval_env(dataset, kind, given)
                 return None
-    forms = [kind, algorithm(kind.discrete_form)] if kind.discrete_form else [kind]
-    stated = lookup(config, "policy.model.action_space") or lookup(config, "policy.action_space")
-    found = describe_dataset(dataset, settings, action_kinds(stated, *forms))
+    found = describe_dataset(dataset, settings, _action_kinds(config, kind))
     if not kind.Settings.collects:
         log.info(
             "There is no env, so evaluation is skipped; --env names one. The data has observations in %s and "
@@ -71,9 +69,12 @@ def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]], trust: bool)
     return found
 
 
-def action_kinds(stated: str | None, *forms: type[Policy[Any]]) -> set[str]:
-    """The kinds of action that a dataset may have: `policy.model.action_space`, or those of the algorithm's forms."""
-    return {folded(stated)} if stated else {each for form in forms for each in form.action_kinds}
+def _action_kinds(config: Mapping[str, Any], kind: type[Policy[Any]]) -> list[str]:
+    """The kinds of action that the data may have: the one that the config states, or any that the algorithm takes."""
+    if stated := lookup(config, "policy.model.action_space") or lookup(config, "policy.action_space"):
+        return [folded(stated)]
+    forms = [kind, algorithm(kind.discrete_form)] if kind.discrete_form else [kind]
+    return [each for form in forms for each in form.action_kinds]
 
 
 def _open(config: Mapping[str, Any]) -> Dataset:

@@ -10,7 +10,9 @@ import numpy as np
 
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.data.buffer.replay import ReplayBuffer
-from rlpipe.data.datasets.base import Dataset, listed
+from rlpipe.data.datasets.base import listed
+from rlpipe.data.datasets.columns import Layout, Names
+from rlpipe.data.datasets.naming import open_dataset
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.recorded.origin import describe_dataset
 from rlpipe.envs.recorded.transitions import transitions
@@ -21,10 +23,23 @@ log = logging.getLogger(__name__)
 
 
 class RecordedExperience:
-    """A dataset for a policy that takes `action_kinds`. `settings` is the config's `env` section."""
+    """An offline dataset by its name in `policy.dataset`. `settings` is the config's `env` section.
 
-    def __init__(self, dataset: Dataset, settings: EnvSettings, action_kinds: Collection[str]) -> None:
-        self._dataset, self._settings, self._action_kinds = dataset, settings, action_kinds
+    `columns` and `layout` are `policy.dataset_columns` and `dataset_layout`. `action_kinds` are those that the policy
+    takes, which decide whether whole floats are discrete actions if there is no env.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        settings: EnvSettings,
+        *,
+        columns: Names | None = None,
+        layout: Layout = "auto",
+        action_kinds: Collection[str] = ("discrete", "continuous"),
+    ) -> None:
+        self._dataset = open_dataset(name, columns or {}, layout)
+        self._settings, self._action_kinds = settings, action_kinds
         self._checksums: Counter[str] = Counter()
         self.name = self._dataset.name
         """The dataset's name in messages."""

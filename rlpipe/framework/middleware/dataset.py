@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from rlpipe.compute.tensors import to_tensors
-from rlpipe.config.dataset import action_kinds
 from rlpipe.config.schema import Config
 from rlpipe.data.batch import Batch
 from rlpipe.data.buffer.replay import ReplayBuffer
-from rlpipe.data.datasets.naming import open_dataset
 from rlpipe.envs.recorded.experience import RecordedExperience
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled
@@ -42,9 +40,15 @@ class dataset_loader(Bundled):
             )
         if settings.dataset is None:
             raise UsageError(f"{name} needs a dataset to learn from; give --dataset, or set policy.dataset")
-        dataset = open_dataset(settings.dataset, settings.dataset_columns, settings.dataset_layout)
-        kinds = action_kinds(settings.model.get("action_space"), type(self.policy))
-        self._recorded, self._info_keys = RecordedExperience(dataset, cfg.env, kinds), cfg.env.info_keys
+        kind = settings.model.get("action_space")
+        self._recorded = RecordedExperience(
+            settings.dataset,
+            cfg.env,
+            columns=settings.dataset_columns,
+            layout=settings.dataset_layout,
+            action_kinds=[kind] if kind else self.policy.action_kinds,
+        )
+        self._info_keys = cfg.env.info_keys
         self._require_a_batch(self._recorded.rows)
         room = settings.other.replay_buffer.replay_buffer_size if settings.collects else 0
         self.buffer = ReplayBuffer(self._recorded.rows + room)
