@@ -10,7 +10,7 @@ import torch
 import rlpipe
 from rlpipe import UsageError
 from rlpipe.cli import main
-from rlpipe.config import load_config
+from rlpipe.config import compile_config, load_config
 from rlpipe.run import Run
 from tests.data.test_datasets import Dial
 from tests.framework.resuming import ALGORITHMS, config, outcome
@@ -61,6 +61,12 @@ def test_a_policy_from_data_that_lacks_the_last_state_and_action_is_evaluated():
     data = two_episodes(observations=np.array([0, 1, 14, 0, 4]), next_observations=None)
     run = rlpipe.train(small("bc"), dataset=data, updates=5)
     assert len(rlpipe.evaluate(run, env="FrozenLake-v1", episodes=2).returns) == 2
+
+
+def test_a_policy_from_stable_baselines_buffers_acts_in_their_env():
+    data = {name: column.reshape(200, 1, -1) for name, column in random_play("CartPole-v1").items()}
+    run = rlpipe.train(small("bc"), dataset=data, updates=1)
+    assert len(rlpipe.evaluate(run, env="CartPole-v1", episodes=1).returns) == 1
 
 
 def test_a_run_without_an_env_is_fine_tuned_on_new_data_but_not_resumed_in_other_spaces(caplog):
@@ -166,6 +172,32 @@ def test_an_export_acts_as_the_policy_does(name):
     obs = torch.randn(9, *policy.env.observation_space.shape, generator=torch.Generator().manual_seed(0)).numpy()
     (actions,) = onnxruntime.InferenceSession(policy.export("policy.onnx")).run(None, {"obs": obs})
     np.testing.assert_allclose(actions, policy.act_batch(obs), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "model", "normalizes"), [((3,), {}, True), ((3,), {"normalize_obs": False}, False), ((3, 2), {}, False)]
+)
+def test_iql_normalises_a_vector_unless_it_is_told_not_to(shape, model, normalizes):
+    data = two_episodes(observations=np.zeros((5, *shape)), next_observations=None, actions=np.full(5, 0.5))
+    cfg = compile_config({"policy": {"type": "iql", "dataset": data, "model": model}})
+    assert cfg.policy.model.normalize_obs == normalizes
+
+
+def swing_up(obs):
+    """A Pendulum expert, which scores about -150: it pumps energy, and balances near the top."""
+    cos, sin, speed = obs
+    torque = -10 * np.arctan2(sin, cos) - 2 * speed if cos > 0.85 else -(speed**2 / 2 + 15 * (cos - 1)) * speed
+    return np.float32([np.clip(torque, -2, 2)])
+
+
+@pytest.mark.slow
+def test_iqls_actor_clones_an_expert_whose_steps_are_mostly_easy():
+    """With a standard deviation for each state, the calm steps at the top outweigh the swing-up."""
+    data = random_play("Pendulum-v1", 10_000, limit=200, act=swing_up)
+    model, learn = {"encoder_hidden_size_list": [64, 64], "normalize_obs": False}, {"batch_size": 128, "beta": 0}
+    policy = {"type": "iql", "model": model, "learn": learn, "eval": {"evaluator": {"eval_freq": 0}}}
+    run = rlpipe.train({"policy": policy}, env="Pendulum-v1", dataset=data, updates=3000)
+    assert rlpipe.evaluate(run, checkpoint="last", episodes=10).mean_return > -300
 
 
 @pytest.mark.slow

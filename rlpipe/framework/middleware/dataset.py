@@ -40,7 +40,15 @@ class dataset_loader(Bundled):
             )
         if settings.dataset is None:
             raise UsageError(f"{name} needs a dataset to learn from; give --dataset, or set policy.dataset")
-        self._recorded, self._info_keys = RecordedExperience(settings.dataset, cfg.env), cfg.env.info_keys
+        kind = settings.model.get("action_space")
+        self._recorded = RecordedExperience(
+            settings.dataset,
+            cfg.env,
+            columns=settings.dataset_columns,
+            layout=settings.dataset_layout,
+            action_kinds=[kind] if kind else self.policy.action_kinds,
+        )
+        self._info_keys = cfg.env.info_keys
         self._require_a_batch(self._recorded.rows)
         room = settings.other.replay_buffer.replay_buffer_size if settings.collects else 0
         self.buffer = ReplayBuffer(self._recorded.rows + room)
