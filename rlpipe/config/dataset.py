@@ -21,7 +21,7 @@ from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import OffPolicySettings
 from rlpipe.utils.dotted import assign, has, lookup
-from rlpipe.utils.errors import UsageError
+from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.seal import is_sealed
 from rlpipe.utils.secrets import refuse_redacted
 from rlpipe.utils.settings import Rule, folded
@@ -186,7 +186,7 @@ def _is_usable(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
         try:
             with trial_env(_merged(recorded, changes)):
                 return True
-        except UsageError as error:
+        except (UsageError, RunError) as error:
             cause = str(error)
     log.warning("The dataset's env, %s, cannot be used: %s", recorded.get("env_id"), cause)
     return False

@@ -33,7 +33,14 @@ _BUNDLED = re.compile(
 )
 """The modules that a file may have imported: ours, and the envs of our dependencies."""
 _TRACKER_LABELS = {"experiment", "group", "job_type", "name", "notes", "project", "tags"}
-_NEVER_CODE = ("exp_name", "env.info_keys", "env.obs_keys", "policy.dataset", "policy.init_from")
+_NEVER_CODE = (
+    "exp_name",
+    "env.info_keys",
+    "env.obs_keys",
+    "policy.dataset",
+    "policy.dataset_columns",
+    "policy.init_from",
+)
 
 
 class Untrusted(UsageError):

@@ -87,9 +87,9 @@ def train(
     `env` is an id, or any callable that makes an env; `eval_env` is another for evaluations. `middleware` run in each
     iteration between collecting and learning. `init_from` is a run, or a weights file, whose weights to start from.
 
-    `dataset` is a Minari id, a file or a dict of arrays. An offline algorithm learns from it for `updates` updates,
-    and an off-policy one starts with it in its replay buffer. With `trust`, a dataset, `init_from` or a run to resume
-    may name any code, though it is not your own.
+    `dataset` is a Minari id, a file, a DataFrame or a dict of arrays. An offline algorithm learns from it for `updates`
+    updates, and an off-policy one starts with it in its replay buffer. With `trust`, a dataset, `init_from` or a run to
+    resume may name any code, though it is not your own.
 
     With `collectors`, that many processes collect for a learner and an evaluator, and the options of `launch`
     apply. With `attach_to` as well, only the collectors start; they join a running job, whose run is returned.
