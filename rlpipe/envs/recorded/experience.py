@@ -3,13 +3,15 @@
 import logging
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 
 import numpy as np
 
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.data.buffer.replay import ReplayBuffer
+from rlpipe.data.datasets.base import listed
+from rlpipe.data.datasets.columns import Layout, Names
 from rlpipe.data.datasets.naming import open_dataset
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.recorded.origin import describe_dataset
@@ -21,10 +23,23 @@ log = logging.getLogger(__name__)
 
 
 class RecordedExperience:
-    """An offline dataset by its name in `policy.dataset`. `settings` is the config's `env` section."""
+    """An offline dataset by its name in `policy.dataset`. `settings` is the config's `env` section.
 
-    def __init__(self, name: str, settings: EnvSettings) -> None:
-        self._dataset, self._settings = open_dataset(name), settings
+    `columns` and `layout` are `policy.dataset_columns` and `dataset_layout`. `action_kinds` are those that the policy
+    takes, which decide whether whole floats are discrete actions if there is no env.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        settings: EnvSettings,
+        *,
+        columns: Names | None = None,
+        layout: Layout = "auto",
+        action_kinds: Collection[str] = ("discrete", "continuous"),
+    ) -> None:
+        self._dataset = open_dataset(name, columns or {}, layout)
+        self._settings, self._action_kinds = settings, action_kinds
         self._checksums: Counter[str] = Counter()
         self.name = self._dataset.name
         """The dataset's name in messages."""
@@ -35,14 +50,14 @@ class RecordedExperience:
         """The spaces of the env that the settings name, or else those of the data."""
         section = evaluation_env(self._settings)
         if section.env_id is None:
-            return describe_dataset(self._dataset, self._settings)
+            return describe_dataset(self._dataset, self._settings, self._action_kinds)
         with closing(make_manager(self._settings, 1, evaluation=True)) as envs:
             return envs.description
 
     def transitions(self, env: EnvDescription, needs_final_obs: str = "") -> Iterator[Batch]:
         """Yield the rows in chunks, encoded for `env`. `needs_final_obs` names a key that needs final observations."""
         if self._dataset.spaces:
-            recorded = describe_dataset(self._dataset, self._settings)
+            recorded = describe_dataset(self._dataset, self._settings, self._action_kinds)
             recorded.check_same_spaces(env, f"A policy for the dataset {self.name}", env.name)
         self._checksums.clear()
         for rows in filter(len, transitions(self._dataset, env, needs_final_obs)):
@@ -50,7 +65,7 @@ class RecordedExperience:
                 self._checksums[path] = zlib.crc32(np.ascontiguousarray(column).data, self._checksums[path])
             yield rows
         if self._dataset.unused:
-            log.info("The dataset's columns %s are not used", ", ".join(self._dataset.unused))
+            log.info("The dataset's columns %s are not used", listed(self._dataset.unused))
 
     def leave_out_of_snapshots(self, buffer: ReplayBuffer) -> None:
         """Declare that the buffer's rows so far are these transitions. Snapshots then keep only their checksums."""
