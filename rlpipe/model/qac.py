@@ -5,11 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
-from gymnasium.spaces import Box
 from pydantic import Field
 from torch import Tensor, nn
 
-from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.base import BundledModel, ModelSettings
 from rlpipe.model.distributions import Gaussian
 from rlpipe.model.layers import encoder, flattener, head, hidden_layers
@@ -72,14 +70,6 @@ class QVACSettings(QACSettings):
 
     state_dependent_std: bool = Field(default=False, exclude_if=operator.not_)
     """Predict the actor's standard deviation from the observation. Left out, all states share one."""
-
-    def implied_by(self, env: EnvDescription) -> dict[str, Any]:
-        """Normalise a vector by default. Otherwise the critics' errors swamp the advantages that weigh each action."""
-        implied = super().implied_by(env)
-        is_vector = len(env.observations.shape) == 1 and isinstance(env.observation_space, Box)
-        if is_vector and "normalize_obs" not in self.model_fields_set:
-            implied["normalize_obs"] = True
-        return implied
 
 
 class QVAC(QAC):
