@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import rlpipe.policy
 from rlpipe.config import Config
+from rlpipe.utils.defaults import IfBudget, IfDiscrete, IfVectors, ShareOfBudget, conditional_default
 from rlpipe.utils.settings import Rule, Settings
 
 PAGE = Path(__file__).with_name("keys.md")
@@ -25,6 +26,8 @@ INTRODUCTION = """\
 algorithms learn from a replay buffer), and those in its own table. Its table also has each shared key whose default or
 meaning differs for it. `rlpipe config --algo NAME --env ID` prints them all.
 
+A default "for vectors" applies if observations hold no image and the encoder is the bundled one.
+
 The last column says when a key can change. A key without a mark can be changed on resume, and under `policy` also
 [during a run](extending.md#changes-during-a-run).
 
@@ -36,6 +39,12 @@ The last column says when a key can change. A key without a mark can be changed 
 | local | The nodes of a job may differ in it. |"""
 
 NAMES = {bool: "bool", int: "integer", float: "number", str: "text", list: "list", dict: "mapping", type(None): "null"}
+CONDITIONS = {
+    IfVectors: "for vectors {}",
+    IfDiscrete: "for vectors and discrete actions {}",
+    IfBudget: "with a budget {}",
+    ShareOfBudget: "with a budget, {} of that",
+}
 BOUNDS = {"gt": ">", "ge": "≥", "le": "≤", "lt": "<"}
 
 
@@ -54,11 +63,17 @@ def rows(root, schema=None, prefix=""):
         if inspect.isclass(field.annotation) and issubclass(field.annotation, Settings):
             sections[name] = field.annotation
         else:
-            default = json.dumps(field.get_default(call_default_factory=True)).replace('"', "")
+            default = shown(field.get_default(call_default_factory=True))
+            if other := conditional_default(field):
+                default += "; " + CONDITIONS[type(other)].format(shown(other.value))
             values = takes(field.annotation, field.metadata)
-            yield Row(prefix + name, f"`{default}`", values, help_for(schema, name), marks(root, prefix + name))
+            yield Row(prefix + name, default, values, help_for(schema, name), marks(root, prefix + name))
     for name, section in sections.items():
         yield from rows(root, section, f"{prefix}{name}.")
+
+
+def shown(value):
+    return f"`{json.dumps(value)}`".replace('"', "")
 
 
 def marks(root, key):

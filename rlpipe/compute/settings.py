@@ -10,6 +10,8 @@ from rlpipe.utils.settings import NonNegative, Positive, PositiveCount, Rule, Se
 
 GradClipType = Literal["clip_norm", "clip_value"] | None
 
+LrSchedule = Literal["constant", "linear", "cosine", "kl"]
+
 OPTIMIZERS = ("adam", "adamw", "rmsprop", "sgd")
 
 
@@ -67,7 +69,7 @@ class UpdateSettings(Settings):
     """Transitions in one gradient update, on each rank."""
     learning_rate: Annotated[Positive, Rule.TRAINING_ONLY] = 1e-3
     """The optimiser's learning rate, before any schedule."""
-    lr_schedule: Literal["constant", "linear", "cosine", "kl"] = "constant"
+    lr_schedule: LrSchedule = "constant"
     """Learning-rate schedule: `linear` and `cosine` anneal to 0 over the budget; `kl` adapts to `lr_target_kl`."""
     lr_warmup: NonNegative = 0
     """Learning-rate warm-up from 0, in gradient updates. A value below 1 is a fraction of the run's budget."""

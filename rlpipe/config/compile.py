@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from rlpipe.config.dataset import follow_dataset
+from rlpipe.config.defaults import fill_defaults
 from rlpipe.config.ding.files import translate_load_path, translate_policy
 from rlpipe.config.ding.keys import RND_NOT_HONOURED
 from rlpipe.config.ding.meanings import RND_KEYS, follow_meanings
@@ -58,11 +59,16 @@ def compile_config(
     if folder := find_resumption(name).resolve(name):
         keep_stored_settings(config, folder, trust)
     try:
-        follow_meanings(config)
+        is_ding = follow_meanings(config)
         translate_load_path(config)
         _check(config)
         with keeping_global_generators():  # which a simulator seeds when it is made
-            return _resolve(config, trust)
+            compiled, env = _resolve(config, trust)
+        if not is_ding:
+            fill_defaults(compiled, config, env)
+        if (model := compiled.policy.model).normalize_obs == "auto":
+            model.normalize_obs = model.parts_with_units(env)
+        return compiled
     except UsageError as error:
         raise UsageError(name_the_file(cfg, str(error))) from error.__cause__
 
@@ -85,7 +91,7 @@ def _check(config: dict[str, Any]) -> None:
         raise UsageError("\n".join(errors))
 
 
-def _resolve(config: dict[str, Any], trust: bool) -> Config:
+def _resolve(config: dict[str, Any], trust: bool) -> tuple[Config, EnvDescription | None]:
     """Fill in what depends on the dataset and the env: the env's id, the algorithm's form and the model's shapes."""
     kind = _algorithm(config)
     recorded = follow_dataset(config, kind, trust)
@@ -107,13 +113,12 @@ def _resolve(config: dict[str, Any], trust: bool) -> Config:
         model["action_space"] = cfg.policy.get("action_space")  # DI-engine's configs set it there
     if recorded:
         _fit_to_env(cfg, kind, recorded)
-    elif cfg.env.env_id is not None:
-        with trial_env(cfg.env) as env:
-            _fit_to_env(cfg, kind, env)
-        _follow_simulator(cfg)
-    if model.normalize_obs == "auto":  # there is no env to ask
-        model.normalize_obs = model.parts_with_units(None)
-    return cfg
+    if recorded or cfg.env.env_id is None:
+        return cfg, recorded
+    with trial_env(cfg.env) as env:
+        _fit_to_env(cfg, kind, env)
+    _follow_simulator(cfg)
+    return cfg, env
 
 
 def _follow_simulator(cfg: Config) -> None:
@@ -182,8 +187,6 @@ def _fit_to_env(cfg: Config, kind: type[Policy[Any]], env: EnvDescription) -> No
     model = cfg.policy.model
     model.check_env(env)
     model.update(model.implied_by(env))
-    if model.normalize_obs == "auto":
-        model.normalize_obs = model.parts_with_units(env)
     if cfg.env.eval_env_id is not None:
         with trial_env(evaluation_env(cfg.env)) as held_out:
             env.check_same_spaces(held_out, "A policy for the env", f"eval_env, {cfg.env.eval_env_id},")

@@ -18,6 +18,7 @@ from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin, stored_format
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.upgrade import upgrade_config
+from rlpipe.utils.defaults import conditional_defaults
 from rlpipe.utils.dotted import assign, has, lookup, take
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
@@ -59,11 +60,12 @@ def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str],
     _apply_ding_defaults(config, stored)
     _repeat_upgrade(config, read_file(run.config_path), stored)
     config[RAN_WITH] = [path for path, _, _ in unknown_keys(last_config(run), schema)]
+    conditional = dict(conditional_defaults(schema))
     for key, default in _defaults(schema):
-        if default not in (None, [], {}) and has(stored, key) and not has(config, key):
+        if (default not in (None, [], {}) or key in conditional) and has(stored, key) and not has(config, key):
             value = lookup(stored, key)
             assign(config, key, value)
-            if value != default:
+            if value != default and key not in conditional and default != "auto":
                 log.info("%s stays %s, as in the run; the default is %s", key, value, default)
     if not is_trusted:
         refuse_code(

@@ -97,18 +97,19 @@ class ModelSettings(Settings):
             implied["encoder_hidden_size_list"] = [32, 64, 64, 512]
         return implied
 
+    def image_parts(self) -> list[bool]:
+        """Whether each part of an observation is an image."""
+        shapes = encoded_shapes(self.obs_shape) if isinstance(self.obs_shape, dict) else self.obs_shape or []
+        is_one_part = bool(shapes) and not isinstance(shapes[0], list)
+        return [len(shape) == 3 for shape in ([shapes] if is_one_part else shapes)]
+
     def parts_with_units(self, env: EnvDescription | None) -> bool | list[bool]:
         """The value of `normalize_obs` that `auto` stands for. With no env, every image is taken to hold pixels."""
-        if env is not None:
-            parts = in_order(env.observations.zeros(1))
-            chosen = [self._has_units(part) for part in parts]
-            is_image = [part.ndim == 4 for part in parts]
-        elif self.obs_shape is None:
-            return False
-        else:
-            shapes = encoded_shapes(self.obs_shape) if isinstance(self.obs_shape, dict) else self.obs_shape
-            is_image = [len(shape) == 3 for shape in (shapes if isinstance(shapes[0], list) else [shapes])]
+        is_image = self.image_parts()
+        if env is None:
             chosen = [not each for each in is_image]
+        else:
+            chosen = [self._has_units(part) for part in in_order(env.observations.zeros(1))]
         means_true = all(is_chosen != image for is_chosen, image in zip(chosen, is_image, strict=True))
         return any(chosen) if means_true or len(chosen) == 1 or not any(chosen) else chosen
 

@@ -1,12 +1,13 @@
 """Q-networks."""
 
-from typing import Any, Protocol, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
 from pydantic import Field
 from torch import Tensor, nn
 
-from rlpipe.model.base import BundledModel, ModelSettings
+from rlpipe.model.base import Activation, BundledModel, ModelSettings
 from rlpipe.model.layers import encoder, head
+from rlpipe.utils.defaults import IfVectors
 from rlpipe.utils.settings import Layers, Size
 
 ActionValues = Tensor | list[Tensor]
@@ -32,6 +33,9 @@ class QHeadSettings(ModelSettings):
 class DQNModelSettings(QHeadSettings):
     """`policy.model` of DQN and discrete CQL."""
 
+    encoder_hidden_size_list: Annotated[list[Size], IfVectors([64, 64])] = Field(default=[128, 128, 64], min_length=1)
+    activation: Annotated[Activation, IfVectors("tanh")] = "relu"
+    head_hidden_size: Annotated[Size | None, IfVectors(16)] = None  # narrow, so that many actions share what they learn
     dueling: bool = True
     num_quantiles: Size | None = None
     """QR-DQN: learn this many quantiles of each action's return, rather than its mean (Dabney et al., 2018)."""

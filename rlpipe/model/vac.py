@@ -8,10 +8,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from rlpipe.envs.spaces.actions import ActionKind
-from rlpipe.model.base import BundledModel, ModelSettings, is_unset
+from rlpipe.model.base import Activation, BundledModel, ModelSettings, is_unset
 from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Joint
 from rlpipe.model.layers import encoder, head, init_orthogonal
 from rlpipe.model.recurrent import Recurrent
+from rlpipe.utils.defaults import IfVectors
 from rlpipe.utils.settings import Layers, Number, Positive, Rule, Size
 
 
@@ -52,7 +53,11 @@ class ActorCriticSettings(ModelSettings):
 class VACSettings(ActorCriticSettings):
     """`policy.model` of `VAC`, the network of PPO, IMPALA and behaviour cloning."""
 
-    share_encoder: bool = True
+    encoder_hidden_size_list: Annotated[list[Size], IfVectors([64, 64])] = Field(default=[128, 128, 64], min_length=1)
+    activation: Annotated[Activation, IfVectors("tanh")] = "relu"
+    actor_head_layer_num: Annotated[Layers, IfVectors(0)] = 1
+    critic_head_layer_num: Annotated[Layers, IfVectors(0)] = 1
+    share_encoder: Annotated[bool, IfVectors(False)] = True
     """One encoder for actor and critic, rather than one each."""
     rnn: Literal["gru", "lstm"] | None = None
     """Recurrent policy: add a GRU or LSTM after each encoder, for partially observable tasks."""

@@ -13,6 +13,7 @@ from rlpipe.data.datasets.columns import Layout, our_name
 from rlpipe.data.datasets.naming import dataset_name
 from rlpipe.model.base import ModelSettings
 from rlpipe.utils.clock import ENV_STEPS, UPDATES, Clock
+from rlpipe.utils.defaults import ShareOfBudget
 from rlpipe.utils.settings import Copies, Count, Fraction, NonNegative, Positive, PositiveCount, Rule, Settings, Size
 
 
@@ -142,7 +143,7 @@ class EpsilonSettings(Settings):
     """Epsilon, the probability of a random action, at the start of the run."""
     end: Fraction = 0.05
     """Epsilon at the end of its schedule."""
-    decay: PositiveCount = 10_000
+    decay: Annotated[PositiveCount, ShareOfBudget(0.2)] = 10_000
     """The length of epsilon's schedule, in env steps."""
 
     def at(self, env_step: int) -> float:

@@ -16,8 +16,8 @@ class SoftLearnSettings(TwinCriticLearnSettings):
     """`policy.learn` of an algorithm with an entropy bonus and a `Temperature`."""
 
     learning_rate: Positive = 3e-4
-    alpha: Positive = 1.0
-    """The entropy temperature, which weighs entropy against reward. With `auto_alpha`, its initial value."""
+    alpha: Positive = 0.01
+    """The entropy temperature, which weighs entropy against scaled reward. With `auto_alpha`, its initial value."""
     auto_alpha: bool = True
     """Learn the temperature, so that the policy's entropy tends to `target_entropy`."""
     target_entropy: Number | None = None

@@ -18,6 +18,7 @@ _ENV_DEFAULTS: dict[str, dict[str, Any]] = {
     "cliffwalking": {"kwargs.max_episode_steps": 300},
 }
 _RND = {"learning_rate": 1e-3, "batch_size": 64, "update_per_collect": 100, "hidden_size_list": [64, 64, 128]}
+_ALWAYS_SCALED_REWARDS = ("impala", "ippo", "mappo")
 _SQUARED_PRIORITIES = ("dqn", "sac", "discrete_sac", "td3", "ddpg")
 
 RND_KEYS = {*_RND, "intrinsic_reward_weight", "intrinsic_reward_type", "obs_shape", "type", "cfg_type"}
@@ -30,12 +31,17 @@ def mark_dialect(config: dict[str, Any], create_config: Mapping[str, Any]) -> No
     config[_DIALECT] = types | {"alpha": lookup(config, _ALPHA), "theta": lookup(config, _THETA)}
 
 
-def follow_meanings(config: dict[str, Any]) -> None:
-    """Fill in and convert the keys of a config that `mark_dialect` has marked. Any other is left as it is."""
+def follow_meanings(config: dict[str, Any]) -> bool:
+    """Fill in and convert the keys of a config that `mark_dialect` has marked, and return whether it had."""
     marked = take(config, _DIALECT)
     if not marked:
-        return
+        return False
     kind = str(lookup(config, "policy.type")).lower()
+    if kind not in _ALWAYS_SCALED_REWARDS:
+        fill(config, "policy.reward_norm", False)
+    fill(config, "policy.model.normalize_obs", kind in ("td3bc", "td3_bc"))
+    if kind == "cql":
+        fill(config, "policy.learn.alpha", 1.0)
     for key, value in _ENV_DEFAULTS.get(marked["env"], {}).items():
         fill(config, f"env.{key}", value)
     if kind == "ppg":
@@ -57,3 +63,4 @@ def follow_meanings(config: dict[str, Any]) -> None:
         for name, default in {**_RND, "weight": 0.01}.items():
             value = lookup(config, f"reward_model.{'intrinsic_reward_weight' if name == 'weight' else name}")
             fill(config, f"policy.rnd_exploration.{name}", default if value is None else value)
+    return True

@@ -1,13 +1,14 @@
 """Deep Q-learning (Mnih et al., 2015), double (van Hasselt et al., 2016) and with quantiles (Dabney et al., 2018)."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.settings import LrSchedule
 from rlpipe.compute.tensors import network_input
 from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
@@ -17,16 +18,28 @@ from rlpipe.policy.action_values import action_value
 from rlpipe.policy.base import Policy
 from rlpipe.policy.batches import replay_loss
 from rlpipe.policy.losses import next_q_value, q_learning_losses
-from rlpipe.policy.settings import EpsilonGreedySettings, OffPolicySettings, QLearnSettings
+from rlpipe.policy.settings import CollectSettings, EpsilonGreedySettings, OffPolicySettings, QLearnSettings
 from rlpipe.policy.target import TargetNetwork
+from rlpipe.utils.defaults import IfBudget, IfVectors
+from rlpipe.utils.settings import Count, Positive, PositiveCount
 
 
 class DQNLearnSettings(QLearnSettings):
+    batch_size: Annotated[PositiveCount, IfVectors(128)] = 64
+    learning_rate: Annotated[Positive, IfVectors(2e-3)] = 1e-3
+    lr_schedule: Annotated[LrSchedule, IfBudget("linear")] = "constant"
+    update_per_collect: Annotated[PositiveCount, IfVectors(6)] = 4
     loss: Literal["mse", "huber"] = "mse"
     """The loss on the TD error. With `model.num_quantiles` it is always the quantile Huber loss."""
 
 
+class DQNCollectSettings(CollectSettings):
+    n_sample: Annotated[PositiveCount, IfVectors(16)] = 8
+
+
 class DQNSettings(OffPolicySettings):
+    random_collect_size: Annotated[Count, IfVectors(1000)] = 0
+    collect: DQNCollectSettings = Field(default_factory=DQNCollectSettings)
     model: DQNModelSettings = Field(default_factory=DQNModelSettings)
     learn: DQNLearnSettings = Field(default_factory=DQNLearnSettings)
     other: EpsilonGreedySettings = Field(default_factory=EpsilonGreedySettings)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Annotated
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.settings import LrSchedule
 from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.model import VAC, RunningMoments, VACSettings
@@ -25,11 +27,16 @@ from rlpipe.policy.proximal import (
     with_kl_guard,
 )
 from rlpipe.policy.settings import OnPolicySettings
+from rlpipe.utils.defaults import IfBudget, IfDiscrete, IfVectors
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.settings import Size
+from rlpipe.utils.settings import NonNegative, Positive, PositiveCount, Size
 
 
 class PPOLearnSettings(ProximalLearnSettings):
+    batch_size: Annotated[PositiveCount, IfVectors(128)] = 64
+    learning_rate: Annotated[Positive, IfVectors(1e-3)] = 3e-4
+    lr_schedule: Annotated[LrSchedule, IfBudget("linear")] = "constant"
+    entropy_weight: Annotated[NonNegative, IfDiscrete(0.01)] = 0.0
     sequence_length: Size = 16
     """For a recurrent model: the steps of backpropagation through time. It must divide `batch_size`."""
 
