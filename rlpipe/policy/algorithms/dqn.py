@@ -21,7 +21,7 @@ from rlpipe.policy.losses import next_q_value, q_learning_losses
 from rlpipe.policy.settings import CollectSettings, EpsilonGreedySettings, OffPolicySettings, QLearnSettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.utils.defaults import IfBudget, IfVectors
-from rlpipe.utils.settings import Count, Positive, PositiveCount
+from rlpipe.utils.settings import Positive, PositiveCount
 
 
 class DQNLearnSettings(QLearnSettings):
@@ -38,7 +38,6 @@ class DQNCollectSettings(CollectSettings):
 
 
 class DQNSettings(OffPolicySettings):
-    random_collect_size: Annotated[Count, IfVectors(1000)] = 0
     collect: DQNCollectSettings = Field(default_factory=DQNCollectSettings)
     model: DQNModelSettings = Field(default_factory=DQNModelSettings)
     learn: DQNLearnSettings = Field(default_factory=DQNLearnSettings)
