@@ -1,5 +1,6 @@
 """Logs under other column names, and as DataFrames, CSV and Parquet files: each reads as D4RL's form does."""
 
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,9 @@ FORMS = {
     "nullable dtypes": lambda: frame().convert_dtypes(),
     "episode as the index": lambda: frame().drop(columns="timeouts").set_index(pd.Index(list("aaabb"), name="episode")),
     "Parquet": lambda: as_parquet(frame()),
+    "decimals": lambda: as_parquet(frame().assign(rewards=list(map(Decimal, REWARDS)))),
+    "a column of words for totals": lambda: as_csv(frame().assign(note="mean").to_csv()),
+    "a note of several lines": lambda: as_csv(frame().assign(note="slow,\n" * 9 + "then fast").to_csv()),
     "CSV": lambda: as_csv(CSV),
     "arrays in cells": lambda: as_csv(frame().to_csv()),
     "lists in cells": lambda: as_csv(frame(list).to_csv()),
@@ -82,6 +86,11 @@ def test_a_log_reads_as_the_clean_arrays_do(name, monkeypatch):
 def test_next_obs_is_read_so_that_no_transition_crosses_a_reset():
     rows = rows_of(loaded(STEPS | {"next_obs": OBS + 1, "terminals": TERMINALS, "truncateds": TIMEOUTS}, env=None))
     assert (rows.next_obs.tolist(), rows.truncated.tolist()) == ((OBS + 1).tolist(), TIMEOUTS.tolist())
+
+
+def test_next_observations_are_read_beside_a_state_and_a_next_state():
+    data = CLEAN | {"next_observations": OBS + 1, "state": -OBS, "next_state": -OBS}
+    assert rows_of(loaded(data, env=None)).next_obs.tolist() == (OBS + 1).tolist()
 
 
 def test_done_alone_is_a_termination_and_an_episode_alone_a_truncation(caplog):
@@ -121,6 +130,10 @@ def test_set_points_that_a_spreadsheet_saved_without_decimals_are_continuous():
         ({"Done": TERMINALS, "DONE": TIMEOUTS}, {}, "has Done, DONE, each of which"),
         ({"done": TERMINALS, "obs2": OBS}, {}, "has obs, obs2, each of which"),
         ({"done": TERMINALS, "TimeLimit.truncated": TIMEOUTS}, {}, r"set policy\.dataset_columns\.timeouts"),
+        ({"done": TERMINALS, "state": -OBS, "next_state": -OBS}, {}, "has next_state, which may hold"),
+        ({"done": TERMINALS, "raw": -OBS, "next_obs": OBS}, {"obs": "raw"}, "has next_obs, which may hold"),
+        ({"done": TERMINALS, "day": np.zeros(5, "datetime64[D]")}, {"obs": ["obs", "day"]}, "column day holds '1970"),
+        ({"done": np.array(["no"] * 5)}, {}, "column dones holds 'no'; store numbers"),
         ({"episode": [0, 1, 0, 1, 0]}, {}, "row 2 of the column episodes holds 0 again"),
         ({"episode": [0, np.nan, 0, 1, 1]}, {}, "row 1 of the column episodes holds no value"),
     ],
@@ -128,6 +141,54 @@ def test_set_points_that_a_spreadsheet_saved_without_decimals_are_continuous():
 def test_a_column_that_is_missing_or_in_doubt_is_refused(changes, names, message):
     with pytest.raises(UsageError, match=message):
         read(STEPS | changes, dataset_columns=names)
+
+
+ONE_END = STEPS | {"done": TERMINALS}
+TIMES = pd.date_range("2024-01-09", periods=5, tz="UTC")
+
+
+@pytest.mark.parametrize("save", [pd.DataFrame, lambda data: as_csv(pd.DataFrame(data).to_csv(sep=";", decimal=","))])
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("step", [0, 1, 10, 2, 3], "step holds 2, which is earlier"),
+        ("Time", [0.5, 1.5, 1.25, 2, 3], "Time holds 1.25, which is earlier"),
+        ("timestamp", TIMES[::-1], "timestamp holds 2024-01-12.* which is earlier"),
+        ("env_id", [0, 1, 0, 1, 0], "env_id holds 1, unlike the row before"),
+        ("trajectory", list("aaabb"), "trajectory holds b, unlike the row before"),
+        ("episode_starts", [1, 0, 0, 1, 0], "episode_starts holds 1, but the row before ends no episode"),
+        ("is_last", TERMINALS | TIMEOUTS, "is_last holds True, but no column"),
+    ],
+)
+def test_rows_that_another_column_shows_not_to_follow_each_other_are_refused(name, values, message, save):
+    data = ONE_END | {"obs": OBS[:, 0], name: values}
+    with pytest.raises(UsageError, match=message):
+        read(save(data))
+    assert len(read(save(data), dataset_columns={"ignore": name})) == 5
+    assert len(read(save(data | {"next_obs": OBS[:, 1]}))) == 5
+
+
+def test_times_and_ids_that_agree_with_the_ends_change_nothing():
+    others = {"step": [0, 1, 2, 0, 1], "timestamp": TIMES, "run": list("aaabb"), "is_first": [1, 0, 0, 1, 0]}
+    others |= {"date": ["31/1/24", "1/2/24", None, "", "x"], "agent": [np.nan] * 5, "t": [[1], [1, 2]], "env": "Cart"}
+    assert_same(read(CLEAN | others), read(CLEAN))
+
+
+def test_a_log_with_its_newest_row_first_is_refused():
+    with pytest.raises(
+        UsageError, match="row 3 of the column episodes holds the episode that the row before has ended"
+    ):
+        read(frame().assign(episode=list("aaabb")).iloc[::-1])
+
+
+def test_a_row_for_the_final_observation_is_no_step():
+    data = STEPS | {"episode": [0, 0, 0, 1, 1], "done": [0, 1, 0, 0, 1]}
+    assert rows_of(loaded(data, env=None)).obs.tolist() == OBS[[0, 1, 3, 4]].tolist()
+
+
+def test_an_episode_may_be_named_by_a_date():
+    days = [time.date() for time in TIMES[[0, 0, 0, 1, 1]]]
+    assert_same(read(as_parquet(frame().drop(columns="timeouts").assign(episode=days))), read(CLEAN))
 
 
 def test_null_leaves_a_column_unread():
@@ -149,6 +210,9 @@ def test_null_leaves_a_column_unread():
         (CSV.replace("obs_1", "obs_0"), "2 columns named 'obs_0'"),
         ("obs,action,reward,done\n[1 2],0,1,0\n[1 ...],0,1,1\n", r"line 3 of the column obs holds '\.\.\.'"),
         ("obs,action,reward,done\n[1 2],0,1,0\n[1],0,1,1\n", "line 3 of the column obs .* 2 numbers"),
+        ("obs;action;reward;done\n[0,5 1,5];0;1;1\n", "line 2 of the column obs .* decimal point"),
+        ('obs,action,reward,done,note\n1,0,1,0,a\n2,0,1,0,"b\n3,0,1,1,c\n', "line 3 has a quotation mark"),
+        ('obs,note,action,reward,done\n1,"a,0,1,0\n2,b",0,1,1\n', "line 2 has a quotation mark"),
         ("obs,action,reward,done\n", "has no rows"),
         ("1,2,3\n", "has no header"),
     ],
@@ -163,3 +227,9 @@ def test_a_csv_in_another_encoding_and_a_damaged_parquet_file_are_named():
         read(as_csv(CSV, encoding="utf-16"))
     with pytest.raises(UsageError, match=r"Cannot read the dataset .*log\.parquet"):
         read(as_csv(CSV, "log.parquet"))
+
+
+def test_a_folder_of_parquet_files_is_not_called_missing():
+    frame().to_parquet("log.parquet", partition_cols=["actions"])
+    with pytest.raises(UsageError, match=r"log\.parquet is a folder"):
+        read("log.parquet")

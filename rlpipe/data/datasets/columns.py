@@ -15,6 +15,9 @@ Names = Mapping[str, str | list[str] | None]
 Found = dict[str, str | list[str]]
 """By our path, such as `observations/image`, the stored column or the several that form a vector."""
 
+IGNORE = "ignore"
+"""The key of `policy.dataset_columns` for stored columns to treat as absent."""
+
 _SPELLINGS = {
     "observations": "observations observation obs states state",
     "actions": "actions action act",
@@ -40,6 +43,8 @@ _RESEMBLANCES = {
 
 def our_name(name: str) -> str:
     """Our name for a key of `policy.dataset_columns`, which may have any usual spelling and may name a part."""
+    if name == IGNORE:
+        return name
     for ours, spellings in _SPELLINGS.items():
         for spelling in spellings.split():
             if name == spelling or name.startswith(f"{spelling}/"):
@@ -49,7 +54,7 @@ def our_name(name: str) -> str:
 
 def is_known(name: str, given: Names) -> bool:
     """Whether a stored column of this name could be read."""
-    if any(_plain(name) == _plain(each) for value in given.values() for each in _as_list(value)):
+    if any(plain_name(name) == plain_name(each) for value in given.values() for each in as_list(value)):
         return True
     return any(_rest(name, spelling) is not None for each in _SPELLINGS.values() for spelling in each.split())
 
@@ -57,14 +62,17 @@ def is_known(name: str, given: Names) -> bool:
 def find_columns(stored: Collection[str], given: Names, layout: Layout, dataset: str) -> tuple[Found, list[str]]:
     """Return the columns to read, and the names of the others. Raise if a needed one is missing or in doubt."""
     found: Found = {}
+    stored = _without_ignored(stored, given, dataset)
     for ours, value in given.items():
-        if value is not None:
+        if value is not None and ours != IGNORE:
             found |= _named(ours, value, stored, dataset)
     for ours, spellings in (_SPELLINGS if layout == "auto" else _D4RL).items():
         if any(_is_part(key, ours) for key in given):
             continue
         free = _unused(stored, found)
         for spelling in spellings.split():
+            if ours == "next_observations" and layout == "auto" and _may_follow_another(spelling, given, free):
+                continue  # it is refused below, until the user names it
             if layout == "d4rl":
                 matches: Found = {ours + x.removeprefix(spelling): x for x in free if _is_part(x, spelling)}
             else:
@@ -80,17 +88,30 @@ def find_columns(stored: Collection[str], given: Names, layout: Layout, dataset:
     return found, unused
 
 
+def _without_ignored(stored: Collection[str], given: Names, dataset: str) -> list[str]:
+    ignored = {_stored_name(IGNORE, name, stored, dataset) for name in as_list(given.get(IGNORE))}
+    return [name for name in stored if name not in ignored]
+
+
+def _may_follow_another(spelling: str, given: Names, unread: list[str]) -> bool:
+    """Whether a column such as `next_state` may continue another column than the one read as observations."""
+    if any(_is_part(key, "observations") for key in given):
+        return True
+    present = spelling.replace("next_", "").replace("_next", "")
+    return present != spelling and any(_rest(name, present) is not None for name in unread)
+
+
 def _named(ours: str, value: str | list[str], stored: Collection[str], dataset: str) -> Found:
     """The columns that the user has named. One name may also stand for numbered columns, or for a group of parts."""
     if isinstance(value, list):
         return {ours: [_stored_name(ours, name, stored, dataset) for name in value]}
-    if value not in stored and (found := _spelt(ours, _plain(value), stored, dataset)):
+    if value not in stored and (found := _spelt(ours, plain_name(value), stored, dataset)):
         return found
     return {ours: _stored_name(ours, value, stored, dataset)}
 
 
 def _stored_name(ours: str, name: str, stored: Collection[str], dataset: str) -> str:
-    matches = [name] if name in stored else [each for each in stored if _plain(each) == _plain(name)]
+    matches = [name] if name in stored else [each for each in stored if plain_name(each) == plain_name(name)]
     if len(matches) == 1:
         return matches[0]
     near = nearest(name, stored)
@@ -124,7 +145,7 @@ def _in_doubt(ours: str, names: list[str], dataset: str) -> UsageError:
 
 def _rest(name: str, spelling: str) -> str | int | None:
     """What follows `spelling` in `name`: nothing, a part's `/KEY` or an element's number. None if they differ."""
-    plain, spelling = _plain(name), _plain(spelling)
+    plain, spelling = plain_name(name), plain_name(spelling)
     if plain == spelling:
         return ""
     if plain.startswith(f"{spelling}/"):
@@ -133,7 +154,7 @@ def _rest(name: str, spelling: str) -> str | int | None:
     return int(number) if plain.startswith(spelling) and number.isdecimal() else None
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Drop the letter case and the punctuation, so that `Next Obs [0]` and `next_obs_0` are the same."""
     return re.sub(r"[^\w/]|_", "", folded(name))
 
@@ -153,7 +174,7 @@ def _require(present: set[str], stored: Collection[str], dataset: str) -> None:
 
 def _refuse_resemblances(settled: set[str], unused: list[str], dataset: str) -> None:
     for ours, pattern in _RESEMBLANCES.items():
-        if ours not in settled and (alike := [name for name in unused if re.search(pattern, _plain(name))]):
+        if ours not in settled and (alike := [name for name in unused if re.search(pattern, plain_name(name))]):
             raise UsageError(
                 f"The dataset {dataset} has {listed(alike)}, which may hold its {ours}; "
                 f"set policy.dataset_columns.{ours} to what does, or to null"
@@ -161,7 +182,7 @@ def _refuse_resemblances(settled: set[str], unused: list[str], dataset: str) -> 
 
 
 def _unused(stored: Collection[str], found: Found) -> list[str]:
-    used = {name for value in found.values() for name in _as_list(value)}
+    used = {name for value in found.values() for name in as_list(value)}
     return [name for name in stored if name not in used]
 
 
@@ -169,5 +190,5 @@ def _is_part(path: str, name: str) -> bool:
     return f"{path}/".startswith(f"{name}/")
 
 
-def _as_list(value: str | list[str] | None) -> list[str]:
+def as_list(value: str | list[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else value or []

@@ -32,9 +32,10 @@ class CsvDataset(TableDataset):
             header_line, separator, names = _find_header(path, given)
             refuse_repeated(filter(None, names), f"The dataset {path}")
             cells = _read_cells(path, header_line, separator, len(names))
+        _refuse_open_quotes(path, cells, separator)
         self._lines = cells.index.to_numpy()
         columns = {name: cells[number] for number, name in enumerate(names) if name}
-        if len(cells) and cells.iloc[-1].str.fullmatch(_TOTALS).any():
+        if len(cells) and _ends_with_totals(cells):
             raise UsageError(f"In the dataset {path}, line {self._lines[-1]} holds totals, and not a step; remove it")
         self._cells, self._separator = cells, separator
         self._decimal_marks: dict[str, bool] = {}
@@ -43,11 +44,10 @@ class CsvDataset(TableDataset):
     def where(self, row: int) -> str:
         return f"line {self._lines[row]}"
 
-    def _as_array(self, path: str, column: Any) -> NDArray[Any]:
+    def _refuse_missing(self, path: str, column: Any) -> None:
         self._refuse(path, column, column == "", "fill it in, or remove its episode")
-        names = self._found.get("episodes", ())
-        if path in ([names] if isinstance(names, str) else names):
-            return np.asarray(column, str)
+
+    def _as_array(self, path: str, column: Any) -> NDArray[Any]:
         if column.str.startswith("[").any():
             return self._lists(path, column)
         return self._numbers(path, self._with_decimal_points(path, column))
@@ -55,6 +55,8 @@ class CsvDataset(TableDataset):
     def _lists(self, path: str, column: Any) -> NDArray[Any]:
         """Read cells such as `[1.5, 2]` and `[1.5 2. ]`, which is how pandas writes a list and an array."""
         self._refuse(path, column, ~column.str.fullmatch(r"\[[^\[\]]+\]"), "write a flat list of numbers")
+        mixes_separators = column.str.contains(r"\d,\d") & column.str.contains(r"[\d,]\s+[^\s\]]")
+        self._refuse(path, column, mixes_separators, "in a list, write each number with a decimal point")
         items = column.str.strip("[], ").str.replace(",", " ").str.split()
         lengths = items.str.len()
         self._refuse(path, column, lengths != lengths.iloc[0], f"give it {lengths.iloc[0]} numbers, as the first has")
@@ -103,6 +105,24 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except (OSError, ValueError, csv.Error) as error:
         raise UsageError(f"Cannot read the dataset {path}: {error!s:.300}. Save it as CSV in UTF-8") from None
+
+
+def _ends_with_totals(cells: Any) -> bool:
+    """Whether the last row has a label such as `Total`, in a column where no other row has one."""
+    labelled = cells.loc[:, cells.iloc[-1].str.fullmatch(_TOTALS).to_numpy(bool)]
+    return any(column.str.fullmatch(_TOTALS).sum() == 1 for _, column in labelled.items())
+
+
+def _refuse_open_quotes(path: Path, cells: Any, separator: str) -> None:
+    """A quotation mark that is not closed puts the lines after it into its cell, where they would be lost."""
+    in_a_row = len(cells.columns) - 1
+    for _, column in cells.items():
+        for line, cell in column[column.str.contains("[\r\n]")].items():
+            first, *whole, last = (part.count(separator) for part in cell.splitlines() if part)
+            if {first + last, *whole} == {in_a_row}:
+                raise UsageError(
+                    f"In the dataset {path}, line {line} has a quotation mark that is not closed; remove it"
+                )
 
 
 def _find_header(path: Path, given: Names) -> tuple[int, str, list[str]]:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rlpipe.data.datasets.base import CHUNK_BYTES, Columns, Dataset, by_path, reading
 from rlpipe.data.datasets.columns import Layout, Names, find_columns
+from rlpipe.data.datasets.order import check_episodes, check_order, is_id
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.lazy import require
 
@@ -31,6 +32,10 @@ class ColumnDataset(Dataset):
             if "episodes" in columns and self.rows:
                 with reading(f"the column episodes in the dataset {name}"):
                     self._ends = self._episode_ends(columns["episodes"][0 : self.rows])
+            has_next_obs = any(path.startswith("next_observations") for path in columns)
+            if layout == "auto" and self.rows and not has_next_obs:
+                with reading(f"the dataset {name}"):
+                    self._check_order(stored, columns, given)
 
     def chunks(self, only: str = "") -> Iterator[Columns]:
         with self._opened() as stored:
@@ -58,6 +63,9 @@ class ColumnDataset(Dataset):
                 columns[path] = self._checked(names, stored[names])
             else:
                 parts = {name: self._checked(name, stored[name]) for name in names}
+                for name, part in parts.items():
+                    if path != "episodes" and part.dtype.kind not in "biuf" and part.shape[0]:
+                        self.fail(name, 0, f"{str(part[0:1][0])!r:.60}; store numbers")
                 columns[path] = _Joined(list(parts.values()), self._length(parts))
         return columns
 
@@ -83,6 +91,21 @@ class ColumnDataset(Dataset):
                     f"{rows}; give every column a row for each step, and {fix}"
                 )
         return rows
+
+    def _check_order(self, stored: Mapping[str, Any], columns: Mapping[str, Any], given: Names) -> None:
+        flags = [columns[name][0 : self.rows] for name in ("terminals", "timeouts", "dones") if name in columns]
+        if any(each.dtype.kind not in "biuf" or each.size != self.rows for each in flags):
+            return  # loading the rows reports that
+        ends = np.zeros(self.rows, bool)
+        for each in flags:
+            ends |= each.ravel() != 0
+        if self._ends is not None:
+            check_episodes(self, ends, self._ends)
+            ends |= self._ends
+        unread = [name for name in self.unused if name in stored]
+        if "episodes" in given:  # the user has said what marks the episodes
+            unread = [name for name in unread if not is_id(name)]
+        check_order(self, stored, unread, ends)
 
     def _episode_ends(self, ids: NDArray[Any]) -> NDArray[np.bool_]:
         """Flag the last row of each episode, from the episode's id in each row."""

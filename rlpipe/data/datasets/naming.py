@@ -68,6 +68,8 @@ def open_dataset(name: str, columns: Names, layout: Layout) -> Dataset:
             raise UsageError(f"{name} is a Minari dataset, whose columns are fixed; remove policy.dataset_columns")
     elif path.is_file():
         dataset = _READERS[path.suffix.lower()](path, columns, layout)
+    elif path.is_dir():
+        raise UsageError(f"The dataset {name} is a folder; join its parts into one file, in the order of time")
     else:
         raise UsageError(f"There is no dataset file {name}; check the path, or give the new one with --dataset")
     if not dataset.rows:

@@ -3,7 +3,8 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.data.datasets.base import by_path, reading
-from rlpipe.data.datasets.columns import Layout, Names
+from rlpipe.data.datasets.columns import Layout, Names, as_list
 from rlpipe.data.datasets.d4rl import ColumnDataset
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.lazy import require
@@ -25,18 +26,23 @@ class TableDataset(ColumnDataset):
         if all(isinstance(column, tuple) for column in columns.values()) or isinstance(columns.get("rewards"), tuple):
             columns = {path: list(x) if isinstance(x, tuple) else x for path, x in columns.items()}  # as `zip` gives
         stored = by_path(columns)
-        self._arrays = _Converted(stored, lambda path: self._as_array(path, stored[path]))
+        self._arrays = _Converted(stored, lambda path: self._converted(path, stored[path]))
         super().__init__(name, given, layout)
 
     def _opened(self) -> AbstractContextManager[Mapping[str, Any]]:
         return nullcontext(self._arrays)
 
+    def _converted(self, path: str, column: Any) -> NDArray[Any]:
+        if path in self.unused:  # only the order of the rows is checked against it
+            return _as_labels(column)
+        self._refuse_missing(path, column)
+        return _as_labels(column) if path in as_list(self._found.get("episodes")) else self._as_array(path, column)
+
     def _as_array(self, path: str, column: Any) -> NDArray[Any]:
-        self._refuse_masked(path, column)
         try:
             array = np.asarray(column)
             if array.dtype.hasobject and array.ndim:  # such as a Series of arrays
-                self._refuse_masked(path, column := array.tolist())
+                self._refuse_missing(path, column := array.tolist())
                 array = np.asarray(column)
         except ValueError:
             row = next((row for row, each in enumerate(column) if np.shape(each) != np.shape(column[0])), 0)
@@ -47,7 +53,7 @@ class TableDataset(ColumnDataset):
             raise UsageError(f"The column {path} is not a NumPy array, and cannot become one: {error}") from None
         return array
 
-    def _refuse_masked(self, path: str, column: Any) -> None:
+    def _refuse_missing(self, path: str, column: Any) -> None:
         """`np.asarray` would uncover the values under a mask."""
         if isinstance(column, list | tuple) or np.ma.is_masked(column):
             for row, each in enumerate(column):
@@ -74,6 +80,14 @@ class _Converted(Mapping[str, NDArray[Any]]):
         return len(self._names)
 
 
+def _as_labels(column: Any) -> NDArray[Any]:
+    """Convert a column of ids or times. Objects, such as dates and UUIDs, become their text."""
+    with suppress(ValueError, TypeError, RuntimeError):  # rows of unequal shapes, or a tensor that NumPy cannot read
+        if not (array := np.asarray(column)).dtype.hasobject:
+            return array
+    return np.array([str(each) for each in column] if isinstance(column, Iterable) else [])
+
+
 def is_frame(source: object) -> bool:
     return "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame)
 
@@ -92,6 +106,8 @@ def _series_values(series: Any) -> Any:
     cells = series.to_numpy(object, na_value=None).tolist()
     if cells and all(isinstance(cell, dict) for cell in cells):
         return frame_columns(sys.modules["pandas"].DataFrame(cells))
+    if cells and all(isinstance(cell, Decimal) for cell in cells):  # as databases export numbers
+        return np.array(cells, np.float64)
     return cells
 
 

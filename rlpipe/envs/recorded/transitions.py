@@ -194,7 +194,7 @@ class _Chunk:
             )
         values = self._columns[path]
         if values.dtype.kind not in "biuf":
-            self._fail(path, 0, f"{values[0]!r:.60}; store numbers")
+            self._fail(path, 0, f"{values[:1].tolist()[0]!r:.60}; store numbers")
         if [n for n in values.shape[1:] if n != 1] != [n for n in shape if n != 1]:
             needed = (
                 "one number a row" if space is _REWARDS or space is _FLAGS else f"{space!s:.200} in {self._env_name}"
