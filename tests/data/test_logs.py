@@ -56,6 +56,7 @@ FORMS = {
     "done and truncated": lambda: as_npz(STEPS | {"dones": TERMINALS | TIMEOUTS, "timeouts": TIMEOUTS}),
     "done and terminated": lambda: as_hdf5(STEPS | {"done": TERMINALS | TIMEOUTS, "terminated": TERMINALS}),
     "episode": lambda: as_npz(STEPS | {"episode": np.array([7, 7, 7, 3, 3]), "done": TERMINALS}),
+    "is_done": lambda: STEPS | {"episode": [7, 7, 7, 3, 3], "is_done": TERMINALS},
     "a mask that hides nothing": lambda: CLEAN | {"rewards": np.ma.masked_values(REWARDS, -9999)},
     "Series of arrays": lambda: CLEAN | {"observations": pd.Series(list(OBS))},
     "DataFrame": frame,
@@ -114,6 +115,11 @@ def test_a_setting_names_the_columns_and_a_run_resumes_with_it():
     assert_same(read(log, dataset_columns=names), read(CLEAN))
     cfg = {"policy": {"type": "bc", "dataset_columns": names, "learn": {"batch_size": 2}}}
     assert rlpipe.resume(rlpipe.train(cfg, dataset=log, updates=1), updates=2).summary["train_iter"] == 2
+
+
+def test_one_column_of_whole_observations_is_a_vector_if_it_is_named_in_a_list():
+    loader = loaded(as_csv("obs,act,rew,done\n20,0,1,1\n350,1,1,1\n"), env=None, dataset_columns={"obs": ["obs"]})
+    assert loader.uses.describe().observation_space == spaces.Box(-np.inf, np.inf, (1,))
 
 
 def test_set_points_that_a_spreadsheet_saved_without_decimals_are_continuous():

@@ -24,7 +24,7 @@ _SPELLINGS = {
     "rewards": "rewards reward rew",
     "terminals": "terminals terminated terminations terminal termination terminateds",
     "timeouts": "timeouts truncated truncations timeout truncation truncateds",
-    "dones": "dones done",
+    "dones": "dones done is_done",
     "episodes": "episodes episode episode_id episode_index eps_id",
     "next_observations": "next_observations next_observation next_obs obs_next new_obs next_states next_state",
     MASKS: f"{MASKS} info/action_mask action_masks action_mask",
@@ -36,7 +36,7 @@ _D4RL |= {"terminals": "terminals terminated terminations", "timeouts": "timeout
 _RESEMBLANCES = {
     "terminals": "terminal|terminat",
     "timeouts": "trunc|timeout|timelimit",
-    "next_observations": "next.*(obs|state)|(obs|state).*(next|prime)|^obs2$",
+    "next_observations": "next.*(obs|state)|^new(obs|state)|(obs|state).*(next|prime)|^obs2$",
 }
 """Without these optional columns, episodes would be misread. So one that only resembles them is not passed over."""
 

@@ -83,7 +83,7 @@ def _parsed(values: NDArray[Any]) -> NDArray[Any]:
         with suppress(ValueError):
             return np.char.replace(values, ",", ".").astype(np.float64)
         if np.isin(text := np.char.lower(values), ("true", "false")).all():
-            return (text == "true").astype(np.float64)
+            return np.asarray(text == "true", np.float64)
         with suppress(ValueError), warnings.catch_warnings(action="ignore"):  # that time zones are converted to UTC
             return values.astype("datetime64[us]")
     return values

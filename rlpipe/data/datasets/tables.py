@@ -33,8 +33,8 @@ class TableDataset(ColumnDataset):
         return nullcontext(self._arrays)
 
     def _converted(self, path: str, column: Any) -> NDArray[Any]:
-        if path in self.unused:  # only the order of the rows is checked against it
-            return _as_labels(column)
+        if not any(path in as_list(names) for names in self._found.values()):
+            return _as_labels(column)  # only the order of the rows is checked against it
         self._refuse_missing(path, column)
         return _as_labels(column) if path in as_list(self._found.get("episodes")) else self._as_array(path, column)
 
