@@ -1,12 +1,14 @@
 """Soft actor-critic, with a learned temperature (Haarnoja et al., 2018)."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from rlpipe.compute.settings import LrSchedule
 from rlpipe.compute.tensors import network_input
 from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
@@ -18,13 +20,26 @@ from rlpipe.policy.losses import soft_actor_loss, squared_td_loss, twin_q_values
 from rlpipe.policy.settings import OffPolicySettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.temperature import SoftLearnSettings, Temperature
-from rlpipe.utils.settings import Count
+from rlpipe.utils.defaults import IfBudget, IfVectors
+from rlpipe.utils.settings import Count, Fraction, Positive, PositiveCount, Size
+
+
+class SACModelSettings(QACSettings):
+    encoder_hidden_size_list: Annotated[list[Size], IfVectors([128, 128])] = Field(default=[256, 256], min_length=1)
+
+
+class SACLearnSettings(SoftLearnSettings):
+    batch_size: Annotated[PositiveCount, IfVectors(128)] = 256
+    learning_rate: Annotated[Positive, IfVectors(3e-3)] = 3e-4
+    lr_schedule: Annotated[LrSchedule, IfBudget("linear")] = "constant"
+    update_per_collect: Annotated[PositiveCount, IfVectors(16)] = 8
+    target_theta: Annotated[Fraction, IfVectors(0.03)] = 0.005
 
 
 class SACSettings(OffPolicySettings):
     random_collect_size: Count = 1000
-    model: QACSettings = Field(default_factory=QACSettings)
-    learn: SoftLearnSettings = Field(default_factory=SoftLearnSettings)
+    model: SACModelSettings = Field(default_factory=SACModelSettings)
+    learn: SACLearnSettings = Field(default_factory=SACLearnSettings)
 
 
 class SACPolicy(Policy[SACSettings]):
