@@ -2,9 +2,10 @@ max_env_step: 100_000
 env: {env_id: Acrobot-v1, collector_env_num: 4}
 policy:
   type: dqn
+  reward_norm: false
   compile: true
   random_collect_size: 1000
-  model: {encoder_hidden_size_list: [128, 128], head_layer_num: 0, normalize_obs: true}
+  model: {encoder_hidden_size_list: [128, 128], head_layer_num: 0, activation: relu}
   learn:
     update_per_collect: 16
     batch_size: 128

@@ -2,9 +2,10 @@ max_env_step: 100_000
 env: {env_id: CartPole-v1, collector_env_num: 8, stop_value: 475}
 policy:
   type: iqn
+  reward_norm: false
   nstep: 3
   random_collect_size: 1000
-  model: {encoder_hidden_size_list: [128, 64], num_quantiles: 8}
+  model: {encoder_hidden_size_list: [128, 64], num_quantiles: 8, normalize_obs: false}
   learn: {update_per_collect: 16, batch_size: 64, learning_rate: 1.0e-3}
   collect: {n_sample: 64}
   eval: {evaluator: {eval_freq: 250}}

@@ -5,13 +5,12 @@ policy:
   compile: true
   recompute_adv: false
   reward_norm: true
-  model:
-    encoder_hidden_size_list: [64, 64]
-    activation: tanh
-    share_encoder: false
-    actor_head_layer_num: 0
-    critic_head_layer_num: 0
-    normalize_obs: true
-  learn: {epoch_per_collect: 10, batch_size: 64, learning_rate: 3.0e-4, lr_schedule: linear, value_norm: false, kl_guard: null}
+  learn:
+    epoch_per_collect: 10
+    batch_size: 64
+    learning_rate: 3.0e-4
+    lr_schedule: linear
+    value_norm: false
+    kl_guard: null
   collect: {n_sample: 2048, discount_factor: 0.99, gae_lambda: 0.95}
   eval: {evaluator: {eval_freq: 32_000}}

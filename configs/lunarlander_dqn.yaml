@@ -3,9 +3,15 @@ max_env_step: 100_000
 env: {env_id: LunarLander-v3, collector_env_num: 1}
 policy:
   type: dqn
+  reward_norm: false
   compile: true
   random_collect_size: 1000
-  model: {encoder_hidden_size_list: [256, 256], head_layer_num: 0, dueling: false}
+  model:
+    encoder_hidden_size_list: [256, 256]
+    head_layer_num: 0
+    dueling: false
+    activation: relu
+    normalize_obs: false
   learn:
     update_per_collect: 16
     batch_size: 128
@@ -13,6 +19,7 @@ policy:
     target_update_freq: 250
     double: false
     loss: huber
+    lr_schedule: constant
   collect: {n_sample: 16}
   eval: {evaluator: {eval_freq: 20_000}}
   other:

@@ -3,13 +3,9 @@ max_env_step: 400_000
 env: {env_id: MountainCar-v0, collector_env_num: 8}
 policy:
   type: ppo
+  reward_norm: false
   recompute_adv: false
   rnd_exploration: {weight: 0.1, update_per_collect: 2}
-  model:
-    encoder_hidden_size_list: [64, 64]
-    activation: tanh
-    share_encoder: false
-    actor_head_layer_num: 0
-    critic_head_layer_num: 0
-  learn: {epoch_per_collect: 5, batch_size: 128, learning_rate: 1.0e-3, lr_schedule: linear}
+  model: {normalize_obs: false}
+  learn: {epoch_per_collect: 5, batch_size: 128, learning_rate: 1.0e-3, lr_schedule: linear, entropy_weight: 0.0}
   collect: {n_sample: 1024}

@@ -8,12 +8,19 @@ env:
   stop_value: 20
 policy:
   type: dqn
+  reward_norm: false
   cuda: true
   discount_factor: 0.99
   nstep: 3
   random_collect_size: 10_000
   model: {encoder_hidden_size_list: [32, 64, 64, 512], head_layer_num: 0}
-  learn: {update_per_collect: 8, batch_size: 32, learning_rate: 1.0e-4, target_update_freq: 500, loss: huber}
+  learn:
+    update_per_collect: 8
+    batch_size: 32
+    learning_rate: 1.0e-4
+    target_update_freq: 500
+    loss: huber
+    lr_schedule: constant
   collect: {n_sample: 32}
   eval: {evaluator: {eval_freq: 25_000}}
   other:

@@ -8,6 +8,7 @@ env:
   stop_value: 20
 policy:
   type: ppo
+  reward_norm: false
   cuda: true
   recompute_adv: false
   model: {encoder_hidden_size_list: [32, 64, 64, 512], actor_head_layer_num: 0, critic_head_layer_num: 0}

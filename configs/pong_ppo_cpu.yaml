@@ -9,6 +9,7 @@ env:
   manager: {type: base}
 policy:
   type: ppo
+  reward_norm: false
   num_threads: 1
   recompute_adv: false
   model:

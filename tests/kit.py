@@ -15,13 +15,16 @@ from tests.toys import Counter
 
 
 def settings(algo="dqn", overrides=None):
-    """Two counter envs, 8 transitions a collection, and one update after each."""
+    """Two counter envs, 8 transitions a collection, and one update after each. The budget changes no schedule."""
     policy = {
         "type": algo,
         "model": {"encoder_hidden_size_list": [8]},
         "collect": {"n_sample": 8},
         "learn": {"batch_size": 8, "epoch_per_collect" if algo == "ppo" else "update_per_collect": 1},
     }
+    policy["learn"]["lr_schedule"] = "constant"
+    if algo in ("dqn", "c51", "iqn"):
+        policy["other"] = {"eps": {"decay": 10_000}}
     env = {"env_id": "tests.toys:Counter-v0", "collector_env_num": 2, "evaluator_env_num": 2, "n_evaluator_episode": 2}
     return load_config({"env": env, "policy": policy}, overrides)
 
