@@ -91,7 +91,7 @@ class Flat(nn.Module):
         self.linear = nn.Linear(sum(int(np.prod(shape)) for shape in shapes), 4)
 
     def forward(self, obs):
-        parts = obs.values() if isinstance(obs, Batch) else [obs]
+        parts = [part for _, part in obs.items()] if isinstance(obs, Batch) else [obs]
         return self.linear(torch.cat([part.flatten(1) for part in parts], 1))
 
 
@@ -106,7 +106,7 @@ def small(algo, **more):
 
 
 def parameters(run):
-    return nn.utils.parameters_to_vector(rlpipe.load_policy(run).policy.model.parameters())
+    return torch.cat([each.flatten() for each in rlpipe.load_policy(run).policy.model.parameters()])
 
 
 def assert_same_in_all_units(train):

@@ -1,4 +1,4 @@
-"""Defaults that depend on the problem. Each stands on its field, and `compile_config` gives it to a key that is left out.
+"""Defaults that depend on the problem. Each stands on its field, and `compile_config` fills it in.
 
     learning_rate: Annotated[Positive, IfVectors(1e-3)] = 3e-4
 
