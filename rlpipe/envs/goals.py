@@ -116,7 +116,7 @@ class _GoalWatch(gymnasium.ObservationWrapper[Any, Any, Any]):
 def _changed_goals(name: str, method: str) -> UsageError:
     return UsageError(
         f"A wrapper changes the goals of {name}, so hindsight replay would give its {method} goals in other units. "
-        f"Give the wrapper a {method} of its own, or remove it and set policy.model.normalize_obs"
+        f"Give the wrapper a {method} of its own, or remove it, since rlpipe normalises by default"
     )
 
 

@@ -18,11 +18,11 @@ _PROBLEMS = {
     "NormalizeObservation": (
         "A NormalizeObservation wrapper of {} keeps running statistics that evaluation, load_policy and export do not "
         "share, so the policy would get different inputs than in training; "
-        "train without the wrapper, and set policy.model.normalize_obs to true"
+        "train without the wrapper, since policy.model.normalize_obs does that by default"
     ),
     "NormalizeReward": (
         "A NormalizeReward wrapper of {} scales the reported returns by running statistics, which differ between envs "
-        "and start anew on resume; train without the wrapper, and set policy.reward_norm to true"
+        "and start anew on resume; train without the wrapper, since policy.reward_norm does that by default"
     ),
 }
 

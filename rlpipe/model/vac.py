@@ -62,7 +62,7 @@ class VACSettings(ActorCriticSettings):
     rnn: Literal["gru", "lstm"] | None = None
     """Recurrent policy: add a GRU or LSTM after each encoder, for partially observable tasks."""
     value_scale: Annotated[Positive | None, Rule.INITIAL_VALUE] = Field(default=None, exclude_if=is_unset)
-    """The factor from the critic's output to reward units. PPO's `learn.value_norm` adapts it. Left out, 1."""
+    """The factor from the critic's output to its targets. PPO's `learn.value_norm` adapts it. Left out, 1."""
 
 
 def critic_head(settings: ActorCriticSettings, features: int) -> nn.Sequential:

@@ -24,7 +24,7 @@ class HasValues(Protocol):
     """A policy with a state-value function. `gae_estimator` adds `advantage` and `value_target` to its rollouts."""
 
     def state_value(self, inputs: Batch) -> Tensor:
-        """The value `[batch]` of each row of `inputs.obs`, in units of reward."""
+        """The value `[batch]` of each row of `inputs.obs`, in rewards as `reward_scale` gives them."""
 
 
 class LossWeights(Protocol):

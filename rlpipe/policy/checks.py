@@ -14,6 +14,7 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.model.base import BundledModel
+from rlpipe.model.normalizer import ObservationNormalizer, PixelNormalizer
 from rlpipe.policy.acting import DeterministicActor, SquashedGaussian
 from rlpipe.policy.base import ALGORITHMS, Policy, algorithm_name
 from rlpipe.policy.protocols import action_problem
@@ -32,7 +33,9 @@ def check_envs(cfg: EnvSettings, policy: Policy[Any], envs: EnvManager, *, train
     check_info_keys(envs)
     if training:
         warn_of_running_statistics(env)
-        warn_of_unscaled_images(env, getattr(policy.settings.model, "normalize_obs", False))
+        layers = [each for each in policy.compute_backend.layers if isinstance(each, ObservationNormalizer)]
+        if not any(isinstance(each, PixelNormalizer) for each in layers):
+            warn_of_unscaled_images(env, normalized=bool(layers))
 
 
 def check_actions(policy: Policy[Any], envs: EnvManager, outputs: dict[str, Any]) -> None:

@@ -93,7 +93,7 @@ def ppo_epochs(
 
 
 class HasValueScale(Protocol):
-    """A policy whose critic's output, times `value_scale`, is in units of reward."""
+    """A policy whose critic's output, times `value_scale`, is in rewards as `reward_scale` gives them."""
 
     settings: Any
     reward_scale: RewardScale

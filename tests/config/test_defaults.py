@@ -62,3 +62,9 @@ def test_a_resumed_run_keeps_what_it_began_with():
     rlpipe.train(config, steps=40, out="run", overrides={"policy.model.head_hidden_size": None})
     policy = read_config(rlpipe.train(config, steps=80, out="run", resume=True))["policy"]
     assert (policy["other"]["eps"]["decay"], policy["model"]["head_hidden_size"]) == (8, None)
+
+
+@pytest.mark.parametrize(("model", "expected"), [({}, True), ({"v_min": 0, "v_max": 100}, False)])
+def test_a_range_for_c51_is_in_the_envs_units(model, expected):
+    config = load_config({"policy": {"type": "c51", "model": model}}, CARTPOLE)
+    assert compile_config(config).policy.reward_norm is expected

@@ -27,6 +27,7 @@ from tests.recorded import random_play
 STEPS = 640
 
 REPLAY = {
+    "policy.learn.lr_schedule": "constant",
     "policy.random_collect_size": 48,
     "policy.learn.update_per_collect": 2,
     "policy.other.replay_buffer.replay_buffer_size": 150,  # so that the ring wraps
@@ -38,7 +39,7 @@ DQN = {
     "policy.learn.target_update_freq": 7,
     "policy.other.eps": {"type": "linear", "start": 1.0, "end": 0.1, "decay": 400},
 }
-PPO = {"policy.type": "ppo", "policy.learn.epoch_per_collect": 1}
+PPO = {"policy.type": "ppo", "policy.learn.lr_schedule": "constant", "policy.learn.epoch_per_collect": 1}
 PPG = {
     "policy.type": "ppg",
     "policy.learn.update_per_collect": 2,

@@ -1,11 +1,11 @@
 """C51 (Bellemare et al., 2017): Q-learning of a categorical distribution of returns."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from rlpipe.compute.tensors import network_input
@@ -29,6 +29,12 @@ class C51Settings(OffPolicySettings):
     model: C51ModelSettings = Field(default_factory=C51ModelSettings)
     learn: QLearnSettings = Field(default_factory=QLearnSettings)
     other: EpsilonGreedySettings = Field(default_factory=EpsilonGreedySettings)
+
+    @model_validator(mode="after")
+    def _range_is_in_the_envs_units(self) -> Self:
+        if self.model.v_min is not None and "reward_norm" not in self.model_fields_set:
+            self.assign_unchecked("reward_norm", False)
+        return self
 
 
 class C51Policy(Policy[C51Settings]):

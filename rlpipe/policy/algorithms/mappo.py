@@ -45,7 +45,7 @@ class TeamLearnSettings(ProximalLearnSettings):
     learning_rate: Positive = 7e-4
     entropy_weight: NonNegative = 0.01
     epoch_per_collect: PositiveCount = 5
-    value_norm: bool = False  # `reward_norm` is on, and already brings returns near 1
+    value_norm: bool = False  # `reward_norm` already brings returns near 1
 
 
 class TeamCollectSettings(RolloutSettings):
