@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.envs.callables import FactoryId
-from rlpipe.envs.managers.runner import Score
+from rlpipe.envs.episode import Score
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import UsageError

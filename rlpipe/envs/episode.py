@@ -1,6 +1,7 @@
 """What is reported of a finished episode."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -23,6 +24,16 @@ class Episode(NamedTuple):
 
 
 register(Episode, "Episode", list, Episode._make)
+
+
+@dataclass(slots=True)
+class Score:
+    """The raw score and length of a game so far. An env that clips rewards or splits episodes keeps one as `game`."""
+
+    total: float = 0.0
+    length: int = 0
+    goes_on: bool = False
+    """Whether the last episode ended at a lost life, so that the next unseeded `reset` continues the game."""
 
 
 def episodes_of(scores: Any, lengths: Any) -> list[Episode]:

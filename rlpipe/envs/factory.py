@@ -198,6 +198,7 @@ def _make_single(settings: EnvSettings) -> EnvAdapter:
     _refuse_simulator(env, settings)
     adapter = EnvAdapter(env, obs_keys=settings.obs_keys)
     adapter.description.set_channel_axis(settings.channel_axis)
+    adapter.description.set_frame_stack(options_of(settings).frame_stack)
     return adapter
 
 
@@ -263,11 +264,6 @@ def _making(settings: EnvSettings) -> Iterator[str]:
     """Yield an id that Gymnasium can find, and turn Gymnasium's errors into `UsageError`s."""
     if settings.env_id is None:
         raise UsageError("env.env_id is missing; set it to a Gymnasium id such as CartPole-v1, or pass --env")
-    if settings.frame_stack not in (None, 1):
-        raise UsageError(
-            f"env.frame_stack is for Atari ids such as PongNoFrameskip-v4 and ALE/Pong-v5, not {settings.env_id}; "
-            "remove it, and add {FrameStackObservation: {stack_size: 4}} to env.wrappers"
-        )
     if ":" in settings.env_id:
         search_current_folder()
     try:

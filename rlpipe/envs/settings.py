@@ -68,8 +68,8 @@ class EnvSettings(Settings):
     """Env wrappers, in order: `Name` in `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
     channel_axis: Annotated[ChannelAxis, Rule.FIXED, Rule.RECORDED] = "auto"
     """An image's channel axis. `shorter` picks the shorter end; `auto` first looks for equal height and width."""
-    frame_stack: Annotated[Copies | None, Rule.TASK, Rule.RECORDED] = None
-    """Atari: the number of frames stacked in an observation. Left out, 4."""
+    frame_stack: Annotated[Copies | None, Rule.FIXED, Rule.TASK, Rule.RECORDED] = None
+    """How many of an episode's latest observations the policy sees at once. Left out, 1, or 4 for Atari."""
     is_train: Annotated[bool, Rule.TRAINING_ONLY] = False
     """Atari: reward clipping and episodic life. `rlpipe train` sets it for the collector's envs."""
     noop_max: Annotated[Count, Rule.TASK, Rule.RECORDED] = 30

@@ -111,6 +111,8 @@ def _config_from_format_1(config: Tree) -> None:
         take(config, "policy.load_path")  # which was ignored, and now means `init_from`
     _add(config, {"env.allow_running_statistics": "NormalizeReward" in str(lookup(config, "env.wrappers"))})
     _add(config, {"nodes_may_differ": []})
+    if lookup(config, "env.frame_stack") and not _names_atari(config):  # it was ignored with a script's envs or no env
+        assign(config, "env.frame_stack", None)
     _policy_from_format_1(config)
 
 
@@ -121,8 +123,12 @@ def _keep_envs_of_0_1(config: Tree) -> None:
         env_id = lookup(config, key)
         if isinstance(env_id, str) and is_plain_atari_id(env_id):  # it was ale-py's own env, with no preprocessing
             assign(config, key, f"ale_py.env:{env_id}")
-    if is_atari(EnvSettings.parse({"env_id": lookup(config, "env.env_id")}, "env")):
+    if _names_atari(config):
         take(config, "env.kwargs.max_episode_steps")  # which was ignored
+
+
+def _names_atari(config: Tree) -> bool:
+    return is_atari(EnvSettings.parse({"env_id": lookup(config, "env.env_id")}, "env"))
 
 
 def _policy_from_format_1(config: Tree) -> None:
@@ -146,7 +152,7 @@ def _origin_from_format_1(origin: Tree) -> None:
 
 
 def _weights_from_format_1(weights: Tree, header: Tree) -> None:
-    take(header, "task.unnamed_env")
+    _task_from_format_1(header.get("task"))
     _policy_from_format_1(header)
     _normalizers_from_format_1(weights)
     header["reward_unit"] = None
@@ -156,12 +162,20 @@ def _weights_from_format_1(weights: Tree, header: Tree) -> None:
         descriptions = [group["env"] for group in env["groups"]] if "groups" in env else [env]
         for description in descriptions:
             _add(description, {"mask_from_method": False, "is_inferred": False, "unscaled_space": None})
+            _add(description, {"frame_stack": 1})
+
+
+def _task_from_format_1(task: Tree | None) -> None:
+    """A task leaves out the keys that are fixed for a run, as `env.frame_stack` now is."""
+    if task:
+        task.pop("unnamed_env", None)
+        task.pop("env.frame_stack", None)
 
 
 def _snapshot_from_format_1(state: Tree) -> None:
     state["run"].setdefault("task", None)  # only rank 0 has one
     state["attributes"] = {}
-    take(state, "run.task.unnamed_env")
+    _task_from_format_1(state["run"]["task"])
     solved_at = state["run"].pop("solved_at")
     state["run"] |= {"solved": solved_at is not None, "stop_value": solved_at}
     for by_name in (state["parts"], state["stage_seconds"]):

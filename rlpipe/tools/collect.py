@@ -130,7 +130,7 @@ class _Recorder:
 
     def _episode(self, seed: int) -> dict[str, Any]:
         env, runner = self.env, self._runner
-        memory = self._trained.policy.eval_mode.first_memory(1) if self._trained else {}
+        memory = self._trained._first_memory() if self._trained else {}
         rows, actions, rewards = [], [], list[float]()
         terminated = truncated = False
         try:

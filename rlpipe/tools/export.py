@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Space, is_composite, parts
 from rlpipe.policy.base import Policy
+from rlpipe.tools.served_state import ServedState
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.files import write_atomically
 from rlpipe.utils.lazy import require
@@ -83,27 +84,28 @@ class _Graph(nn.Module):
     def __init__(self, policy: Policy[Any], env: EnvDescription) -> None:
         super().__init__()
         self.model, self._policy, self._env = policy.model, policy, env
+        self._state = ServedState(policy.state_size, env)
         self.examples: dict[str, Tensor] = {}
         self.actions: dict[str, Space] = {}
         for suffix, member in env.members.items():
             self.examples |= _examples(member, suffix)
             self.actions.update(_leaves(member.action_space, f"action{suffix}"))
         self.output_names = list(self.actions)
-        if policy.state_size:
-            self.examples["state"] = torch.zeros(2, policy.state_size)
+        if self._state.size:
+            self.examples["state"] = torch.zeros(2, self._state.size)
             self.output_names.append("next_state")
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         given, members = iter(tensors), self._env.members.values()
         own = [x.inputs(x.encode(x.served_tensors(_nested(x.raw_space, given)), torch.tensor)) for x in members]
         inputs = self._env.join_members(own, torch)
-        if self._policy.state_size:
+        if self._state.size:
             inputs.state = next(given)
-        outputs = self._policy.greedy(inputs)
+        outputs = self._state.run(self._policy.greedy, inputs)
         results = []
         for member, action in zip(members, self._env.split_members(outputs["action"]), strict=True):
             results += _flat(member.action_space, member.actions.values(action, torch.tensor))
-        if self._policy.state_size:
+        if self._state.size:
             results.append(outputs["next_state"])
         return results
 

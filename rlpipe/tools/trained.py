@@ -25,6 +25,7 @@ from rlpipe.policy.settings import EpsilonSettings
 from rlpipe.run.folder import Run
 from rlpipe.run.weights import load_weights
 from rlpipe.tools.export import export_onnx
+from rlpipe.tools.served_state import ServedState
 from rlpipe.tools.stored_policy import prepare_policy
 from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
@@ -48,21 +49,22 @@ class TrainedPolicy:
 
     def __init__(self, policy: Policy[Any], env: EnvDescription, seed: int | None = None) -> None:
         self.policy, self.env = policy, env
+        self._served = ServedState(policy.state_size, env)
         self._noise = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
         self.reset()
 
     def reset(self) -> None:
-        """Clear a recurrent policy's hidden state. Call this at the start of each episode."""
+        """Clear the state: a recurrent policy's, and any stacked observations. Call this as each episode starts."""
         self._state = self.new_state()
 
     def new_state(self) -> Array:
-        """Return an initial recurrent state for one episode. `act` and `act_batch` update it in place."""
-        return np.zeros(self.policy.state_size, np.float32)
+        """Return an initial state for one episode. `act` and `act_batch` update it in place."""
+        return np.zeros(self._served.size, np.float32)
 
     def act(self, observation: Any, info: Info = None, *, sample: bool = False, state: Array | None = None) -> Any:
         """Return the greedy action for one raw observation, or with `sample` an action sampled as in training.
 
-        Pass `info` if it holds the action mask. `state` is a recurrent state to use in place of the policy's own.
+        Pass `info` if it holds the action mask. `state`, from `new_state`, is used in place of the policy's own.
         """
         states = [self._state if state is None else state]
         with _acting:
@@ -77,11 +79,12 @@ class TrainedPolicy:
         sample: bool = False,
         states: Sequence[Array] | None = None,
     ) -> list[Any]:
-        """Return an action for each observation, in one forward pass. A recurrent policy needs a state for each."""
+        """Return an action for each observation, in one forward pass. A policy with a state needs one for each."""
         if isinstance(observations, Mapping) or not hasattr(observations, "__len__"):
             raise UsageError(f"act_batch() takes a list of observations, not a {type(observations).__name__}")
-        if states is None and self.policy.state_size:
-            raise UsageError("This policy is recurrent; pass states=, with one policy.new_state() for each episode")
+        if states is None and self._served.size:
+            reason = "is recurrent" if self.policy.state_size else "stacks observations"
+            raise UsageError(f"This policy {reason}; pass states=, with one policy.new_state() for each episode")
         infos = [None] * len(observations) if infos is None else infos
         states = [self._state] * len(observations) if states is None else states
         for name, given in (("infos", infos), ("states", states)):
@@ -95,18 +98,19 @@ class TrainedPolicy:
         choose = partial(self.policy.explore, generator=self._noise) if sample else self.policy.greedy
         with _acting:
             inputs = self._inputs("act_batch", observations, infos, states)
-            chosen = self._run(choose, self._with_epsilon(inputs) if sample else inputs)
+            chosen = self._served.run(partial(self._run, choose), self._with_epsilon(inputs) if sample else inputs)
             return self._actions(chosen, states, observations)
 
     def inspect(self, observation: Any, info: Info = None, *, state: Array | None = None) -> dict[str, Any]:
-        """Return the network's outputs for one observation, without changing the recurrent state.
+        """Return the network's outputs for one observation, without changing the state.
 
         The keys are those that the algorithm has of `probabilities`, `value`, `q_values`, `mean` and `std`.
         Values are in the env's units of reward.
         """
         with _acting:
             inputs = self._inputs("inspect", [observation], [info], [self._state if state is None else state])
-            outputs = self._run(self.policy.inspect, inputs)
+            outputs = self._served.run(partial(self._run, self.policy.inspect), inputs)
+        outputs.pop("next_state", None)
         unit = self.policy.reward_scale.critic_unit or 1
         outputs |= {name: unit * outputs[name] for name in ("value", "q_values") if name in outputs}
         first = {name: rows[0] if rows.ndim > 1 else rows[0].item() for name, rows in outputs.items()}
@@ -117,9 +121,13 @@ class TrainedPolicy:
         return export_onnx(self.policy, self.env, path)
 
     def _choose(self, inputs: Batch, sample: bool) -> dict[str, Any]:
-        if sample:
-            return self.policy.collect_mode(self._with_epsilon(inputs), self._noise)
-        return self.policy.eval_mode(inputs, self._noise)
+        actor = self.policy.collect_mode if sample else self.policy.eval_mode
+        inputs = self._with_epsilon(inputs) if sample else inputs
+        return self._served.run(lambda stacked: actor(stacked, self._noise), inputs)
+
+    def _first_memory(self) -> dict[str, Array]:
+        """The `state` with which `_choose` starts one episode, if it takes any."""
+        return {"state": self.new_state()[None]} if self._served.size else {}
 
     def _inputs(
         self, caller: str, observations: Sequence[Any], infos: Sequence[Info], states: Sequence[Array]
@@ -135,7 +143,7 @@ class TrainedPolicy:
         encoded = env.encode(rows)
         env.refuse_stuck(encoded)
         inputs = Batch(env.inputs(encoded))
-        if size := self.policy.state_size:
+        if size := self._served.size:
             if not all(isinstance(x, np.ndarray) and x.shape == (size,) and x.dtype.kind == "f" for x in states):
                 raise UsageError(f"A state must be an array of {size} floats, as policy.new_state() returns")
             inputs.state = np.array(states, np.float32)
@@ -154,7 +162,7 @@ class TrainedPolicy:
         return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
 
     def _actions(self, chosen: Mapping[str, Any], states: Sequence[Array], observations: Sequence[Any]) -> list[Any]:
-        if self.policy.state_size:
+        if self._served.size:
             for state, following in zip(states, chosen["next_state"], strict=True):
                 state[:] = following
         return list(map(self.env.served_action, self.env.actions.decode(chosen["action"]), observations))

@@ -161,7 +161,6 @@ def test_a_missing_extra_gives_its_install_command(module, monkeypatch):
         (make_env, {"env_id": "ALE/Pung-v5"}, "Did you mean: `Pong`"),
         (make_env, {"env_id": PONG, "kwargs": {"frameskip": 2}}, "decides env.kwargs.frameskip"),
         (make_env, {"env_id": PONG, "kwargs": {"colour": 2}}, "does not take env.kwargs"),
-        (make_env, {"env_id": "CartPole-v1", "frame_stack": 4}, "frame_stack is for Atari"),
     ],
 )
 def test_bad_settings_are_explained(make, cfg, message):

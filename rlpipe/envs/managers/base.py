@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from rlpipe.data.batch import leaves, to_arrays
+from rlpipe.data.columns import with_rows
 from rlpipe.envs.attributes import ChangeLog, Request
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.infos import Tally
 from rlpipe.envs.managers.access import EnvAccess
 from rlpipe.envs.managers.runner import MAX_HISTORY
+from rlpipe.envs.managers.stacks import stacked_step
 from rlpipe.envs.managers.step import Step
 from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.spaces.checks import Misfit
@@ -30,7 +32,7 @@ _CHANGES_PER_SWEEP = 1000
 class EnvManager(EnvAccess):
     """A vectorised env: steps several envs together, and resets each as soon as its episode ends (autoreset).
 
-    Observations come out, and actions go in, in the network's form; the space codec is applied here.
+    Observations come out, and actions go in, in the network's form; the space codec and frame stacking apply here.
     An action mask travels with its observation, and `description.inputs` takes the two apart.
     No env is made before the first use. A multi-agent env has a row for each agent, but its episodes go by env.
     """
@@ -43,6 +45,7 @@ class EnvManager(EnvAccess):
         self.changes = ChangeLog()
         self._tally = Tally(self._options.info_keys, num_envs)
         self._has_reset, self._steps = False, 0  # the steps since `reset`
+        self._stacks: Any = None  # with `frame_stack`, the observations to act on now
 
     @property
     def options(self) -> EnvOptions:
@@ -79,7 +82,7 @@ class EnvManager(EnvAccess):
         self._tally = Tally(self._options.info_keys, self.num_envs)
         self._has_reset, self._steps = True, 0
         self.changes.shift(None)
-        return self._encode(self._reset(seeds, tensors))
+        return self._start_stacks(self._encode(self._reset(seeds, tensors)))
 
     def step(self, actions: Array) -> Step:
         """Step every env with its row of `actions`. Envs whose episode ends are reset in the same call."""
@@ -103,7 +106,7 @@ class EnvManager(EnvAccess):
         encoded = final = self._encode(obs)
         if obs is not next_obs:
             final = self._encode(next_obs, terminated)
-        return Step(final, reward, terminated, truncated, encoded, episodes, info, valid)
+        return self._stacked(Step(final, reward, terminated, truncated, encoded, episodes, info, valid))
 
     def fetch_episodes(self) -> list[Episode]:
         """Check the steps that gave tensors since the last call, and return the episodes that they finished."""
@@ -232,9 +235,26 @@ class EnvManager(EnvAccess):
             return f"an episode had gone on for more than {MAX_HISTORY:,} steps, or its worker had just been restarted"
         self.reset(range(self.num_envs))
         reached = self.ask_runners("replay", [(history, index, changes) for index, history in enumerate(histories)])
-        if reached is None or any(raw is None for raw in reached) or not self._are_same(reached, obs):
+        stack = self.description.stack
+        newest = stack.newest(obs) if stack else obs
+        if reached is None or any(raw is None for raw in reached) or not self._are_same(reached, newest):
             return f"{self.description.name} does not repeat itself given its np_random and the same actions"
+        self._stacks = obs if stack else None
         return None
+
+    def _start_stacks(self, obs: Any, indices: list[int] | None = None) -> Any:
+        """Return what to act on, given encoded observations that begin an episode in all envs, or in `indices`."""
+        if (stack := self.description.stack) is None:
+            return obs
+        first = stack.first(obs)
+        self._stacks = first if indices is None else with_rows(self._stacks, first, indices)
+        return self._stacks
+
+    def _stacked(self, step: Step) -> Step:
+        if stack := self.description.stack:
+            step = stacked_step(stack, self._stacks, step)
+            self._stacks = step.obs
+        return step
 
     def _are_same(self, raw: list[Any], encoded: Any) -> bool:
         """Whether each env's own observation encodes to its row of `encoded`, which a device has kept as float32."""

@@ -69,6 +69,7 @@ class Driver(Autoreset):
         observations = with_keys(env.single_observation_space, keys)
         env_id = getattr(env.unwrapped.spec, "id", None)
         found = EnvDescription(env_id, observations, env.single_action_space, channel_axis=options.channel_axis)
+        found.set_frame_stack(options.frame_stack)
         if isinstance(env, SyncVectorEnv):
             found.unscaled_space = space_before_scaling(env.envs[0], options.obs_keys)
         if found.may_have_mask_in_info:

@@ -5,7 +5,6 @@ import zlib
 from array import array
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -13,7 +12,7 @@ import numpy as np
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.attributes import Request, mask_owner, owner_of
-from rlpipe.envs.episode import Episode
+from rlpipe.envs.episode import Episode, Score
 from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.outcomes import as_number
 from rlpipe.envs.spaces import masks, records
@@ -26,16 +25,6 @@ EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
 
 MAX_HISTORY = 100_000
 """The longest episode, in steps, that is replayed on resume."""
-
-
-@dataclass(slots=True)
-class Score:
-    """The raw score and length of a game so far. An env that clips rewards or splits episodes keeps one as `game`."""
-
-    total: float = 0.0
-    length: int = 0
-    goes_on: bool = False
-    """Whether the last episode ended at a lost life, so that the next unseeded `reset` continues the game."""
 
 
 class EnvRunner:
@@ -62,6 +51,7 @@ class EnvRunner:
         """Return the env's full description. This may reset the env, to see whether its info has an action mask."""
         options = self._options
         found = self.description.variant(options.obs_keys, options.channel_axis, options.state)
+        found.set_frame_stack(options.frame_stack)
         if self._game is None and found.may_have_mask_in_info:
             in_info = masks.KEY in self._checked(self.env.reset(seed=0))[1]
             found.mask_from_method = not in_info and options.mask_method and mask_owner(self.env) is not None

@@ -112,7 +112,7 @@ class SubprocessEnvManager(EnvManager):
             restarted = sorted(index for share in self._restarted for index in share)
             self._restarted.clear()
             self._tally.clear(restarted)
-            raise EnvsRestarted(restarted, obs)
+            raise EnvsRestarted(restarted, self._start_stacks(obs, restarted))
         parts = [self._stepped.pop(share) for share in self._shares]
         self._obs = {share: step.obs for share, step in zip(self._shares, parts, strict=True)}
         return join_steps(parts)

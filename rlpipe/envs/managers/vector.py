@@ -101,7 +101,7 @@ class VectorEnvManager(EnvManager):
         self._unfetched.append(_Unfetched(over, scores, lengths, faulty, step.info))
         reward = reward.sign() if self._clip_rewards else reward
         info = {key: step.info[key] for key in self.options.info_keys}
-        return step._replace(next_obs=next_obs, reward=reward, obs=obs, info=info)
+        return self._stacked(step._replace(next_obs=next_obs, reward=reward, obs=obs, info=info))
 
     def fetch_episodes(self) -> list[Episode]:
         steps, self._unfetched = self._unfetched, []

@@ -15,6 +15,7 @@ from rlpipe.data.datasets.columns import Layout, Names
 from rlpipe.data.datasets.naming import open_dataset
 from rlpipe.envs.factory import make_manager
 from rlpipe.envs.recorded.origin import describe_dataset
+from rlpipe.envs.recorded.stacks import stacked_transitions
 from rlpipe.envs.recorded.transitions import transitions
 from rlpipe.envs.settings import EnvSettings, evaluation_env
 from rlpipe.envs.spaces.description import EnvDescription
@@ -60,7 +61,8 @@ class RecordedExperience:
             recorded = describe_dataset(self._dataset, self._settings, self._action_kinds)
             recorded.check_same_spaces(env, f"A policy for the dataset {self.name}", env.name)
         self._checksums.clear()
-        for rows in filter(len, transitions(self._dataset, env, needs_final_obs)):
+        chunks = filter(len, transitions(self._dataset, env, needs_final_obs))
+        for rows in stacked_transitions(chunks, env.stack, self.name) if env.stack else chunks:
             for path, column in leaves(rows):
                 self._checksums[path] = zlib.crc32(np.ascontiguousarray(column).data, self._checksums[path])
             yield rows

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.data.datasets.base import MASKS, Columns, Dataset
+from rlpipe.envs.options import options_of
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces import masks
 from rlpipe.envs.spaces.description import EnvDescription
@@ -38,6 +39,7 @@ def describe_dataset(dataset: Dataset, settings: EnvSettings, action_kinds: Coll
         _check_counts(dataset, "actions", actions)
     observations = with_keys(observations, None)  # this builds codecs, so the counts are checked first
     found = EnvDescription(None, observations, actions, False, settings.channel_axis)
+    found.set_frame_stack(options_of(settings).frame_stack)
     found.is_inferred = dataset.spaces is None
     found.mask_in_info = MASKS in first and found.may_have_mask_in_info
     return found

@@ -133,7 +133,7 @@ class _Chunk:
         rows = self.read(path, env.observation_space, terminal=terminal)
         if not env.mask_in_info:
             return env.inputs(env.encode(rows))
-        inputs = {"obs": env.observations.encode(rows)}
+        inputs = {"obs": env.frame.encode(rows)}
         if mask_path in self._columns:
             inputs["action_mask"] = self.read(mask_path, spaces.MultiBinary(sum(env.actions.choices))) != 0
         return inputs

@@ -15,6 +15,7 @@ from rlpipe.envs.spaces.checks import ValueCheck, check_form
 from rlpipe.envs.spaces.observations import ChannelAxis, ObservationCodec, in_order, observation_codec, with_keys
 from rlpipe.envs.spaces.records import Array, Space
 from rlpipe.envs.spaces.serialization import space_from_json, space_to_json
+from rlpipe.envs.spaces.stacking import UNSTACKED, FrameStack
 from rlpipe.utils.errors import UsageError
 
 
@@ -38,6 +39,8 @@ class EnvDescription:
     """Whether the spaces were inferred from a dataset's values, so that the env's own may be larger."""
     unscaled_space: Space | None = field(default=None, init=False, compare=False)
     """The observation space before `ScaleImages`, which a trained policy applies by itself."""
+    frame_stack: int = field(default=1, init=False)
+    """How many observations the network sees at once. An Atari env stacks its own frames, so there it is 1."""
 
     streams = 1
     """The rows that a policy acts on for each env: one for each agent."""
@@ -70,11 +73,33 @@ class EnvDescription:
 
     @cached_property
     def observations(self) -> ObservationCodec:
+        return self.stack or self.frame
+
+    @cached_property
+    def frame(self) -> ObservationCodec:
+        """The codec of one observation. With `frame_stack`, `observations` is that of a whole stack."""
         return observation_codec(self.observation_space, self.channel_axis)
+
+    @cached_property
+    def stack(self) -> FrameStack | None:
+        return FrameStack(self.observation_space, self.frame, self.frame_stack) if self.frame_stack > 1 else None
 
     def set_channel_axis(self, axis: ChannelAxis) -> None:
         self.channel_axis = axis
-        vars(self).pop("observations", None)
+        self._forget_codecs()
+
+    def set_frame_stack(self, count: int) -> None:
+        self.frame_stack = count
+        self._forget_codecs()
+        if self.stack and not self.stack.frame_size:
+            raise UsageError(
+                f"env.frame_stack has nothing to stack in {self.name}, since it leaves out {', '.join(UNSTACKED)}; "
+                "remove it, or give the observation a part with another name"
+            )
+
+    def _forget_codecs(self) -> None:
+        for name in ("observations", "frame", "stack"):
+            vars(self).pop(name, None)
 
     @cached_property
     def actions(self) -> ActionCodec:
@@ -214,8 +239,8 @@ class EnvDescription:
         self._value_check(rows["0"] if self.mask_in_info else rows, terminal)
 
     def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
-        """Observations for a network; or if the env is `masked`, a `Batch` of `obs` and `action_mask`."""
-        obs = self.observations.encode(rows["0"] if self.mask_in_info else rows, like)
+        """Unstacked observations for a network; or if the env is `masked`, a `Batch` of `obs` and `action_mask`."""
+        obs = self.frame.encode(rows["0"] if self.mask_in_info else rows, like)
         if self._mask_field is None:
             return obs
         return Batch(obs=obs, action_mask=rows[self._mask_field].reshape(-1, sum(self.actions.choices)) != 0)
@@ -240,6 +265,7 @@ class EnvDescription:
             "mask_from_method": self.mask_from_method,
             "is_inferred": self.is_inferred,
             "unscaled_space": None if self.unscaled_space is None else space_to_json(self.unscaled_space),
+            "frame_stack": self.frame_stack,
         }
 
     @classmethod
@@ -247,6 +273,7 @@ class EnvDescription:
         observations, actions = (space_from_json(data[name]) for name in ("observation_space", "action_space"))
         found = cls(data["env_id"], observations, actions, data["mask_in_info"], data["channel_axis"])
         found.mask_from_method, found.is_inferred = data["mask_from_method"], data["is_inferred"]
+        found.set_frame_stack(data["frame_stack"])
         if data["unscaled_space"] is not None:
             found.unscaled_space = space_from_json(data["unscaled_space"])
         return found
@@ -256,7 +283,7 @@ class EnvDescription:
         other.set_channel_axis(self.channel_axis)
         states = self.observation_space, other.observation_space
         if self.is_inferred and isinstance(states[0], spaces.Discrete) and _contains(states[1], states[0]):
-            vars(other)["observations"] = self.observations  # a state that the data lacked is all zeros
+            vars(other)["frame"] = self.frame  # a state that the data lacked is all zeros
         is_narrower = _contains(other.action_space, self.action_space) and not other.masked
         if self.is_inferred and self._layout == other._layout and is_narrower:
             vars(other)["actions"] = self.actions
@@ -265,6 +292,11 @@ class EnvDescription:
 
     def check_same_spaces(self, other: "EnvDescription", ours: str, theirs: str) -> None:
         """Refuse an env in which a policy for this one could not act. The bounds of observations may differ."""
+        if self.frame_stack != other.frame_stack:
+            raise UsageError(
+                f"{ours} has env.frame_stack {self.frame_stack}, but {theirs} has {other.frame_stack}; "
+                f"set it to {self.frame_stack}"
+            )
         if self.action_space != other.action_space or self._layout != other._layout:
             raise UsageError(
                 f"{ours} takes {self.observation_space} and acts in {self.action_space}, but {theirs} has "

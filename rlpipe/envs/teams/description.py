@@ -133,6 +133,13 @@ class TeamDescription(EnvDescription):
             self._state.set_channel_axis(axis)
         super().set_channel_axis(axis)
 
+    def set_frame_stack(self, count: int) -> None:
+        if count > 1:
+            raise UsageError(
+                f"env.frame_stack is for a single agent, but {self.name} has several; remove it, and have the env or "
+                "a wrapper put earlier values in each agent's observation"
+            )
+
     def blank_record(self, acted: Sequence[Agent], ended: Endings, goes_on: Iterable[Agent]) -> Array:
         """A record with these agents' flags, and zeros for observations and rewards."""
         record = np.zeros((), self.record_type)
