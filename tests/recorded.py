@@ -36,10 +36,11 @@ def two_episodes(**changes):
     return {name: column for name, column in (columns | changes).items() if column is not None}
 
 
-def loaded(dataset, env="tests.toys:Counter-v0", algo="bc", **policy):
+def loaded(dataset, env="tests.toys:Counter-v0", algo="bc", frame_stack=None, **policy):
     """The loader, once it has filled its buffer."""
     settings = {"type": algo, "dataset": dataset, "learn": {"batch_size": 1}, **policy}
-    cfg = compile_config({"env": {"env_id": env} if env else {}, "policy": settings})
+    section = {key: value for key, value in {"env_id": env, "frame_stack": frame_stack}.items() if value}
+    cfg = compile_config({"env": section, "policy": settings})
     loader = dataset_loader(cfg, algorithm(cfg.policy.type)(cfg.policy))
     run(loader)
     return loader

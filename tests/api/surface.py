@@ -31,7 +31,17 @@ BASES = (Bundled, BundledModel, EnvManager, Policy)
 COINCIDENCES = {
     "AtariEnv": {"settings"},
     "EnvAdapter": {"description", "episode_info"},
-    "EnvDescription": {"is_inferred", "mask_from_method", "mask_in_info", "masked", "members", "unscaled_space"},
+    "EnvDescription": {
+        "frame",
+        "frame_stack",
+        "stack",
+        "is_inferred",
+        "mask_from_method",
+        "mask_in_info",
+        "masked",
+        "members",
+        "unscaled_space",
+    },
     "RndRewardModel": {"networks", "settings"},
     "Run": {"has_config", "lock"},
     "Temperature": {"log"},

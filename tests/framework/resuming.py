@@ -59,6 +59,7 @@ ALGORITHMS = {
     "td3": {"policy.type": "td3", **REPLAY, **CONTINUOUS, "policy.learn.actor_update_freq": 3},
     "dqn-priorities-quantiles": {**DQN, "policy.priority": True, "policy.model.num_quantiles": 3},
     "dqn-masks": {**DQN, "env.env_id": "Taxi-v4", "env.kwargs.max_episode_steps": 30},
+    "dqn-stacked": {**DQN, "env.frame_stack": 3},
     "dqn-hindsight": {**DQN, "policy.nstep": 1, "policy.her": True, "env.env_id": "tests.goals:FourBits"},
     "sac-hindsight-on-device": {
         **REPLAY,
