@@ -59,6 +59,9 @@ def keep_stored_settings(config: dict[str, Any], folder: str | os.PathLike[str],
     schema = schema_for(kind.Settings)
     _apply_ding_defaults(config, stored)
     _repeat_upgrade(config, read_file(run.config_path), stored)
+    before, now = (lookup(each, "env.frame_stack") for each in (last_config(run), config))
+    if before != now and has(config, "policy.model.obs_shape"):  # or the error would blame that shape
+        raise UsageError(f"{run.path} has env.frame_stack {before}, and cannot go on with {now}; start a new run")
     config[RAN_WITH] = [path for path, _, _ in unknown_keys(last_config(run), schema)]
     conditional = dict(conditional_defaults(schema))
     for key, default in _defaults(schema):
