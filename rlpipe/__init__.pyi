@@ -1,5 +1,6 @@
 from .tools.check import check_env as check_env
 from .tools.collect import collect as collect
+from .tools.diagnose import diagnose as diagnose
 from .tools.evaluate import evaluate as evaluate
 from .tools.report.files import report as report
 from .tools.sweep.experiment import sweep as sweep

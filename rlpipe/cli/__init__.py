@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 
 from rlpipe import __version__
-from rlpipe.cli import check, collect, config, evaluate, export, launch, report, resume, sweep, train
+from rlpipe.cli import check, collect, config, diagnose, evaluate, export, launch, report, resume, sweep, train
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.out_of_memory import note_out_of_memory
 from rlpipe.utils.terminal import StderrHandler, fill_closed_streams, write_stderr
@@ -23,6 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
         "resume": resume,
         "sweep": sweep,
         "eval": evaluate,
+        "diagnose": diagnose,
         "export": export,
         "collect": collect,
         "report": report,

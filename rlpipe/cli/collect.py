@@ -14,7 +14,12 @@ from rlpipe.utils.terminal import print_path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", nargs="?", metavar="RUN", help="a run folder; without one, actions are random and --env is needed")
+    add(
+        "run",
+        nargs="?",
+        metavar="RUN",
+        help="a run folder or a module:function; without one, actions are random and --env is needed",
+    )
     add("--dataset", required=True, metavar="ID", help="the new dataset's Minari id, such as me/lander-v0")
     add("--episodes", type=whole_number(1), default=100, metavar="N", help="episodes to record (default: 100)")
     add("--epsilon", type=float, default=0.0, metavar="P", help="the probability of a random action (default: 0)")

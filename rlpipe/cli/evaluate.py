@@ -15,7 +15,11 @@ from rlpipe.utils.terminal import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run folder")
+    add(
+        "run",
+        metavar="RUN",
+        help="a run folder, or with --env a function from an observation to an action, as module:function",
+    )
     add_checkpoint_argument(parser)
     add("--episodes", type=whole_number(1), default=10, metavar="N", help="episodes to evaluate (default: 10)")
     add("--env", metavar="ID", help="a Gymnasium id or module:Class with the run's spaces (default: the run's env)")

@@ -58,6 +58,11 @@ def add_set_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_baseline_argument(parser: argparse.ArgumentParser) -> None:
+    text = "a function from an observation to an action, which is scored beside the run when it ends"
+    parser.add_argument("--baseline", metavar="MODULE:FUNCTION", help=text)
+
+
 def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="NAME", help="best, last or iteration_N (default: best, else last)")
 

@@ -3,6 +3,7 @@
 import argparse
 
 from rlpipe.cli.options import (
+    add_baseline_argument,
     add_dataset_argument,
     add_set_argument,
     add_trust_argument,
@@ -10,7 +11,7 @@ from rlpipe.cli.options import (
     assignments_from,
     whole_number,
 )
-from rlpipe.cli.train import print_outcome
+from rlpipe.cli.train import print_outcome, verdict_unlogged
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_updates_argument(parser)
     add_dataset_argument(parser)
+    add_baseline_argument(parser)
     add_set_argument(parser)
     add_trust_argument(parser)
 
@@ -27,5 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from rlpipe.tools.train import resume
 
-    options = {name: getattr(args, name) for name in ("steps", "updates", "dataset", "trust")}
-    print_outcome(resume(args.run, overrides=assignments_from(args), **options))
+    options = {name: getattr(args, name) for name in ("steps", "updates", "dataset", "baseline", "trust")}
+    with verdict_unlogged():
+        result = resume(args.run, overrides=assignments_from(args), **options)
+    print_outcome(result)

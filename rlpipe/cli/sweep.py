@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from rlpipe.cli.options import (
+    add_baseline_argument,
     add_config_arguments,
     add_metric_argument,
     add_updates_argument,
@@ -46,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_metric_argument(parser)
     add("--steps", type=whole_number(1), metavar="N", help="env steps to train each run for")
     add_updates_argument(parser)
+    add_baseline_argument(parser)
     add(
         "--jobs",
         type=whole_number(1),
@@ -61,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
     overrides = overrides_from(args)
     configs = args.config or config_from(argparse.Namespace(**vars(args) | {"config": None}))
-    names = "out", "seeds", "trials", "steps", "updates", "jobs", "shard", "metric"
+    names = "out", "seeds", "trials", "steps", "updates", "jobs", "shard", "metric", "baseline"
     options = {name: getattr(args, name) for name in names}
     grid, search = _values("--grid", args.grid), _values("--search", args.search)
     result = sweep(configs, grid=grid, search=search, overrides=overrides, **options)

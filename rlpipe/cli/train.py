@@ -1,12 +1,22 @@
 """Train an agent from a preset, a config file, or --algo with --env or --dataset."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rlpipe.cli.launch import add_network_arguments, launch_options
-from rlpipe.cli.options import add_config_arguments, add_trust_argument, add_updates_argument, config_from, whole_number
+from rlpipe.cli.options import (
+    add_baseline_argument,
+    add_config_arguments,
+    add_trust_argument,
+    add_updates_argument,
+    config_from,
+    whole_number,
+)
 from rlpipe.utils.command import launched_rank
-from rlpipe.utils.terminal import print_path
+from rlpipe.utils.numbers import readable
+from rlpipe.utils.terminal import print_path, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--init-from", metavar="RUN", help="initialise the model from a run folder or a weights file, to fine-tune it"
     )
+    add_baseline_argument(parser)
     add_trust_argument(parser)
     add_network_arguments(parser)
 
@@ -46,13 +57,26 @@ def run(args: argparse.Namespace) -> None:
     if args.config is None and args.steps is None and args.updates is None:
         with log_to_stderr():
             add_ending(config)
-    names = "seed", "steps", "updates", "out", "resume", "collectors", "init_from", "trust"
+    names = "seed", "steps", "updates", "out", "resume", "collectors", "init_from", "baseline", "trust"
     options = {name: getattr(args, name) for name in names}
-    result = train(config, **options, **launch_options(args))
+    with verdict_unlogged():
+        result = train(config, **options, **launch_options(args))
     if args.attach_to:
         print("The job has ended; its run folder is on the learner's machine")
     else:
         print_outcome(result)
+
+
+@contextmanager
+def verdict_unlogged() -> Iterator[None]:
+    """Keep the verdict off stderr, since `print_outcome` prints it."""
+    from rlpipe.tools.train import verdict_log
+
+    verdict_log.disabled = True
+    try:
+        yield
+    finally:
+        verdict_log.disabled = False
 
 
 def print_outcome(result: Any) -> None:
@@ -64,7 +88,10 @@ def print_outcome(result: Any) -> None:
     best, clock = summary["best_eval_return"], clock_of([summary])
     text = f"{summary['status'].capitalize()} after {summary[clock.counter]:,} {clock.unit}s"
     text += f" in {summary['wall_seconds']:.1f} s"
-    if best is not None:
-        text += f"; best evaluation return {best:.1f}"
+    verdict = result.verdict
+    if best is not None and not (verdict and verdict.scores):  # the best of many noisy scores flatters a run
+        text += f"; best evaluation return {readable(best)}"
     print(text)
+    if verdict:
+        print(printable(str(verdict)))
     print_path(result.path)

@@ -1,5 +1,6 @@
 """The top level of a config. The `env` and `policy` sections have their schemas beside their code."""
 
+import inspect
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any
@@ -33,6 +34,13 @@ class SnapshotSettings(Settings):
     """Seconds between snapshots. By default 60, or more if snapshots would take over 2% of the run's time."""
 
 
+def _as_function_name(value: Any) -> Any:
+    """Name any callable. One such as a partial or a bound method gets a name that only this process can resolve."""
+    if not callable(value) or inspect.isfunction(value) or isinstance(getattr(value, "__self__", None), type):
+        return as_name(value)
+    return as_name(lambda observation: value(observation))
+
+
 ExperimentName = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Tracker = Annotated[str | dict[str, Any], BeforeValidator(as_name)]
 
@@ -51,6 +59,8 @@ class Config(Settings):
     """Total env steps to train for."""
     recipe: Annotated[str | None, BeforeValidator(as_name), Rule.FIXED] = None
     """The training loop: `on_policy`, `off_policy`, `offline` or `module:function`. Left out, the algorithm's own."""
+    baseline: Annotated[str | None, BeforeValidator(_as_function_name), Rule.AT_START, Rule.PER_RUN] = None
+    """A function from an observation to an action, as `module:function`, to score beside the run when it ends."""
     async_mode: Annotated[bool, Rule.AT_START] = False
     """Collect the next rollout on a second thread while the learner trains, with weights that are one iteration old."""
     rank_timeout: Annotated[Positive, Rule.AT_START] = 600.0

@@ -9,6 +9,7 @@ from rlpipe.envs.episode import Episode
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.step import EnvsRestarted
 from rlpipe.policy.actor import Actor
+from rlpipe.policy.functions import FunctionPolicy
 from rlpipe.utils.distributed import report_progress
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.pacing import Reminder
@@ -19,14 +20,18 @@ _SILENT_SECONDS = 15.0
 
 
 def play_episodes(
-    actor: Actor, envs: EnvManager, count: int, seed: int | np.random.SeedSequence = 0, max_steps: int = 100_000
+    actor: Actor | FunctionPolicy,
+    envs: EnvManager,
+    count: int,
+    seed: int | np.random.SeedSequence = 0,
+    max_steps: int = 100_000,
 ) -> list[Episode]:
     """Play `count` episodes with an actor, such as `policy.eval_mode`, and return them. The envs are reset first.
 
     Each env plays a fixed share, since taking the first to finish would favour short ones. An episode that reaches
     `max_steps` is cut there, with a warning.
     """
-    if not isinstance(actor, Actor) or not isinstance(envs, EnvManager):
+    if not isinstance(actor, Actor | FunctionPolicy) or not isinstance(envs, EnvManager):
         raise UsageError(f"play_episodes takes policy.eval_mode and an env manager, not {actor!r:.60} and {envs!r:.60}")
     seeds = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
     owed = np.bincount(np.arange(count) % envs.num_envs, minlength=envs.num_envs)
@@ -38,7 +43,7 @@ def play_episodes(
             obs = envs.reset(envs.seeds(seeds))
             seeds = seeds.spawn(1)[0]
             lengths, playing = np.zeros(envs.num_envs, int), owed > 0
-            memory = actor.first_memory(envs.num_streams)
+            memory = actor.first_memory(envs.num_streams) if isinstance(actor, Actor) else {}
         report_progress()
         if reminder.due():
             log.info(
@@ -50,16 +55,20 @@ def play_episodes(
                 lengths[playing].max(),
                 max_steps,
             )
-        chosen = actor(Batch(envs.description.inputs(obs) | memory))
         try:
-            step = envs.step(chosen["action"])
+            if isinstance(actor, Actor):
+                chosen = actor(Batch(envs.description.inputs(obs) | memory))
+                step = envs.step(chosen["action"])
+                memory = actor.next_memory(chosen, step.terminated, step.truncated)
+            else:
+                step = envs.step_raw(actor.actions(envs.description, envs.raw_obs))
         except EnvsRestarted as restart:  # their episodes are played again
             obs = restart.obs
             lengths[restart.indices] = 0
             for state in memory.values():
                 state[envs.streams_of(restart.indices)] = 0
             continue
-        obs, memory = step.obs, actor.next_memory(chosen, step.terminated, step.truncated)
+        obs = step.obs
         lengths += 1 if step.valid is None else step.valid.reshape(envs.num_envs, -1).any(1)
         for index, episode in step.episodes.items():
             lengths[index] = 0

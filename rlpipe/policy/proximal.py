@@ -58,6 +58,21 @@ def with_kl_guard(loss: Tensor, metrics: Metrics, limit: float | None) -> tuple[
     return loss, metrics
 
 
+def explained_variance(rollout: Batch) -> Tensor:
+    """`1 - Var[value_target - value] / Var[value_target]`: 1 for a perfect critic, and 0 for a constant one."""
+    rows = valid_rows(rollout.select("value_target", "advantage", "valid").flatten())
+    variance = rows.value_target.var(correction=0)
+    return torch.where(variance > 0, 1 - rows.advantage.var(correction=0) / variance, 0)
+
+
+def with_metrics(updates: Iterator[Metrics], **more: Tensor) -> Iterator[Metrics]:
+    """Add metrics of a whole rollout to its first update."""
+    for metrics in updates:
+        yield {**metrics, **more}
+        break
+    yield from updates
+
+
 def normalize_targets(rows: Batch, value_scale: Tensor, learn: ProximalLearnSettings) -> Batch:
     """Return `rows` with `value_target` in the critic's units, and with `learn.adv_norm` a standardised `advantage`."""
     advantage = standardize(rows.advantage) if learn.adv_norm else rows.advantage

@@ -22,7 +22,7 @@ def off_policy(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
         settings = replay_settings(policy)
         sections = [settings[view] for view in policy.views] or [settings]
         buffer = ReplayBuffer(max(section.replay_buffer_size for section in sections))
-    steps += evaluation(cfg, policy) + collection(cfg, policy)
+    steps += [*evaluation(cfg, policy), *collection(cfg, policy), mw.health_checker(cfg, policy)]
 
     if bonus := exploration_bonus(cfg, policy):
         steps.append(mw.reward_trainer(cfg, bonus))

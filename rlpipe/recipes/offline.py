@@ -15,4 +15,5 @@ def offline(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
     steps: list[Middleware] = [loader]
     if cfg.env.eval_env_id or cfg.env.env_id:
         steps += evaluation(cfg, policy)
+    steps.append(mw.health_checker(cfg, policy))
     return [*steps, *replay_learning(cfg, policy, loader.buffer, exploration_bonus(cfg, policy)), mw.CkptSaver(policy)]

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from rlpipe.run.verdict import Verdict
 from rlpipe.utils.clock import Clock, clock_of
+from rlpipe.utils.numbers import readable
 
 _CURVES = {"episode_return": ("training return", "#56b4e9"), "eval_return": ("evaluation return", "#d55e00")}
 _FIGURES = {"best_eval_return": "best evaluation", "wall_seconds": "seconds"}
@@ -16,10 +18,12 @@ _MOST_POINTS = 400
 
 def run_card(name: str, summary: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> str:
     clock = clock_of([summary, *rows])
-    labels = {clock.counter: f"{clock.unit}s", **_FIGURES}
-    figures = [f"{label} {round(summary[key], 1):,}" for key, label in labels.items() if summary.get(key) is not None]
+    figures = [f"{clock.unit}s {summary[clock.counter]:,}"] if clock.counter in summary else []
+    figures += [f"{label} {readable(summary[key])}" for key, label in _FIGURES.items() if summary.get(key) is not None]
     words = ", ".join([str(summary.get("status", "running or killed")), *figures])
-    return f"<div><b>{escape(name)}</b><br>{escape(words)}<br>{_chart(rows, clock)}</div>"
+    verdict = Verdict.from_summary(summary)
+    below = f"<pre>{escape(str(verdict))}</pre>" if verdict else "<br>"
+    return f"<div><b>{escape(name)}</b><br>{escape(words)}{below}{_chart(rows, clock)}</div>"
 
 
 def _chart(rows: Sequence[Mapping[str, Any]], clock: Clock) -> str:

@@ -15,6 +15,7 @@ import filelock
 import safetensors
 
 from rlpipe.run.card import run_card
+from rlpipe.run.verdict import Verdict
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 
@@ -92,6 +93,11 @@ class Run:
         """How the run ended: the content of `summary.json`."""
         summary: dict[str, Any] = json.loads(self.summary_path.read_text(encoding="utf-8"))
         return summary
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The scores and findings with which `rlpipe.train` ended the run. None if it is very short, or has not ended."""
+        return Verdict.from_summary(self.summary) if self.summary_path.exists() else None
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

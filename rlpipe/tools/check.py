@@ -8,16 +8,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
+from rlpipe.config.remedies import FROZEN_REMEDY
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.factory import open_manager
+from rlpipe.envs.faults import bounds_problems, changed_rows, time_limit_problem
 from rlpipe.envs.guards import time_limit
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.settings import EnvSettings
-from rlpipe.envs.spaces import records
-from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import statistics_problems
 from rlpipe.envs.trial import check_info_keys, random_actions
 from rlpipe.tools.overrides import with_env_overrides
@@ -26,7 +25,6 @@ from rlpipe.utils.global_rng import keeping_global_generators
 
 __all__ = ["EnvCheck"]
 
-_LARGE_OBSERVATION, _LARGE_REWARD, _SMALL = 50.0, 100.0, 1e-3
 _COMPARED_STEPS, _KEPT_BYTES = 200, 2**27
 _PATIENCE = 60.0  # seconds beyond the time asked for, after which the env counts as hung
 
@@ -59,6 +57,8 @@ class _Play:
     episodes: list[Episode]
     seconds: float
     last_obs: Any
+    changes: Any
+    """Whether the observation changed, in each step that did not end an episode, up to the first change."""
 
 
 @keeping_global_generators()
@@ -101,7 +101,7 @@ def _check(report: EnvCheck, new_env: Callable[[], closing[EnvManager]], seconds
     if play.episodes:
         score, length = np.mean([(each.score, each.length) for each in play.episodes], 0)
         report.facts.append(f"{len(play.episodes):,} episodes, with a mean return of {score:.4g} in {length:.1f} steps")
-    report.warnings += [*_bounds(env, play), *_scale(play), *_endings(play)]
+    report.warnings += [*bounds_problems(env, play.obs.obs), *_signal(play), *_endings(play)]
     report.warnings += _repetition(new_env, min(len(play.rewards) // 4 + 1, max(_COMPARED_STEPS, _longest(play) * 2)))
 
 
@@ -114,60 +114,34 @@ def _play(envs: EnvManager, seed: int, seconds: float = np.inf, steps: float = n
     seen = [Batch(obs=envs.description.inputs(obs)["obs"])]
     room = _KEPT_BYTES // sum(leaf.nbytes for _, leaf in leaves(seen[0]))
     rewards, terminated, episodes = list[float](), list[int](), list[Episode]()
+    changes: list[bool] = []
     began, spent = time.perf_counter(), 0.0
     while len(rewards) < steps and time.perf_counter() - began < seconds:
         actions = random_actions(envs, obs, rng)
         before = time.perf_counter()
         step = envs.step(actions)
         spent += time.perf_counter() - before
+        if not (changes and changes[-1]):
+            before_and_after = (envs.description.inputs(each)["obs"] for each in (obs, step.next_obs))
+            going_on = ~(step.terminated | step.truncated) & (True if step.valid is None else step.valid)
+            changes += sorted(changed_rows(*before_and_after)[going_on])
         obs = step.obs
         if len(seen) < max(room, 2):
             seen.append(Batch(obs=envs.description.inputs(step.next_obs)["obs"]))
         rewards.append(step.reward[np.abs(step.reward).argmax()])
         terminated.append(step.terminated[:: envs.description.streams].sum())
         episodes += step.episodes.values()
-    return _Play(Batch.concatenate(seen), np.array(rewards), np.array(terminated), episodes, spent, obs)
+    return _Play(
+        Batch.concatenate(seen), np.array(rewards), np.array(terminated), episodes, spent, obs, np.array(changes)
+    )
 
 
-def _bounds(env: EnvDescription, play: _Play) -> Iterator[str]:
-    if env.multi_agent:  # an absent agent's rows are zeros, whatever its bounds
-        return
-    limits = [records.pack_batch(env.observation_space, _limit(env.observation_space, x), 1) for x in ("low", "high")]
-    lows, highs = (leaves(Batch(obs=env.observations.encode(rows))) for rows in limits)
-    for (path, values), (_, low), (_, high) in zip(leaves(play.obs), lows, highs, strict=True):
-        if values.dtype != bool and (outside := (values < low) | (values > high)).any():
-            step, *place = np.argwhere(outside)[0].tolist()
-            yield (
-                f"{path}{place} was {values[step][*place]:g}, outside its bounds of {low[0][*place]:g} to "
-                f"{high[0][*place]:g}. The network gets such values as they are; fix the env or its observation_space"
-            )
-
-
-def _limit(space: records.Space, side: str) -> Any:
-    if records.is_composite(space):
-        return {key: _limit(part, side) for _, key, part in records.parts(space)}
-    if isinstance(space, spaces.Box):
-        return getattr(space, side)
-    if isinstance(space, spaces.MultiBinary):
-        return 1 if side == "high" else 0
-    return getattr(space, "start", 0)  # any valid value will do, since one-hot parts are not compared
-
-
-def _scale(play: _Play) -> Iterator[str]:
-    for path, values in leaves(play.obs):
-        is_pixels = values.dtype == np.uint8 and values.ndim == 4
-        peak = np.abs(values.astype(np.float32)).max()
-        if not is_pixels and (peak > _LARGE_OBSERVATION or 0 < peak < _SMALL):
-            fix = (
-                "add rlpipe.envs:ScaleImages to env.wrappers" if values.ndim == 4 else "set policy.model.normalize_obs"
-            )
-            yield f"{path} reaches {peak:.3g}, and networks learn best from numbers near 1; scale it, or {fix}"
+def _signal(play: _Play) -> Iterator[str]:
     if all((values == values[0]).all() for _, values in leaves(play.obs)):
         yield "The observation never changed, so a policy cannot tell states apart; check what step() returns"
-    peak = np.abs(play.rewards).max()
-    if peak > _LARGE_REWARD or 0 < peak < _SMALL:
-        yield f"Rewards reach {peak:.3g} in size, which is far from 1; scale them, or set policy.reward_norm"
-    if peak == 0:
+    elif len(play.changes) and not play.changes.any():
+        yield f"The observation never changed after reset(), in {len(play.changes):,} steps. {FROZEN_REMEDY}"
+    if not play.rewards.any():
         yield "Every reward was 0, so nothing is learned until exploration finds one; shape it, or use an easier task"
 
 
@@ -179,10 +153,7 @@ def _endings(play: _Play) -> Iterator[str]:
             "not end; return truncated=True, or set env.kwargs.max_episode_steps"
         )
     elif len(lengths) == 1 and min(lengths) > 1 and 5 <= len(play.episodes) == play.terminated.sum():
-        yield (
-            f"Every episode terminated after exactly {min(lengths)} steps. If that is a time limit which the "
-            "observation does not show, return it as truncated, or the last states are valued wrongly"
-        )
+        yield time_limit_problem(min(lengths))
 
 
 def _repetition(new_env: Callable[[], closing[EnvManager]], steps: int) -> Iterator[str]:

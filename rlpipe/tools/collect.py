@@ -24,12 +24,14 @@ from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.framework.session.display import Progress, log_to_stderr
+from rlpipe.policy.functions import FunctionPolicy, PolicyFunction
 from rlpipe.run.folder import Run
-from rlpipe.tools.evaluate import check_counts, env_settings
+from rlpipe.tools.evaluate import check_counts, open_policy
 from rlpipe.tools.overrides import with_env_overrides
-from rlpipe.tools.trained import TrainedPolicy, load_policy
+from rlpipe.tools.trained import TrainedPolicy
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.global_rng import keeping_global_generators
+from rlpipe.utils.numbers import readable
 from rlpipe.utils.plain import as_data
 from rlpipe.utils.seal import sealed
 from rlpipe.utils.secrets import redacted
@@ -43,7 +45,7 @@ log = logging.getLogger(__name__)
 
 @keeping_global_generators()
 def collect(
-    run: str | os.PathLike[str] | Run | None = None,
+    run: str | os.PathLike[str] | Run | PolicyFunction | None = None,
     *,
     dataset: str,
     episodes: int = 100,
@@ -58,6 +60,7 @@ def collect(
 ) -> Path:
     """Record episodes as the new Minari dataset `dataset`, with a run's policy or, without a run, random actions.
 
+    `run` may also be a function from an observation to an action, as in `evaluate`.
     Actions are greedy, or with `sample` drawn as in training. Each is replaced by a random one with probability
     `epsilon`. The other arguments are those of `evaluate`. Returns the dataset's folder.
     """
@@ -72,9 +75,9 @@ def collect(
         if run is None:
             trained, settings = None, EnvSettings.parse(with_env_overrides({"env_id": env}, overrides or {}), "env")
         else:
-            run = Run.open(run.path if isinstance(run, Run) else run)
-            trained = load_policy(run, checkpoint=checkpoint, model=model, seed=seed, trust=trust)
-            settings = env_settings(run, trained, env, overrides or {}, trust)
+            trained, settings = open_policy(run, env, overrides or {}, trust, seed, checkpoint=checkpoint, model=model)
+        if sample and isinstance(trained, FunctionPolicy):
+            raise UsageError(f"{trained.name} is a function, so there is nothing to sample from; use epsilon")
         settings = in_this_process(settings).model_copy(update={"is_train": False})
         seed_global_generators(seed)
         with closing(EnvRunner(partial(make_env, settings), options_of(settings))) as runner:
@@ -83,11 +86,15 @@ def collect(
             task = as_data({"env": settings.model_dump(include=set(EnvSettings.keys_with(Rule.RECORDED)))})["env"]
             spec = None if is_atari(settings) or settings.obs_keys else runner.env.spec  # it would not make this env
             task, spec = sealed(redacted(task)), spec and _shared_spec(spec)
-            about = "random play" if trained is None else f"{type(trained.policy).__name__} with epsilon {epsilon}"
+            about = "random play" if trained is None else f"{_name(trained)} with epsilon {epsilon}"
             folder = write_dataset(dataset, recorder.play(episodes), spaces, task, spec, f"rlpipe recorded {about}.")
-        mean_return = recorder.total_reward / episodes
-        log.info("Recorded %d episodes, with %d steps and mean return %.1f", episodes, recorder.steps, mean_return)
+        mean_return = readable(recorder.total_reward / episodes)
+        log.info("Recorded %d episodes, with %d steps and mean return %s", episodes, recorder.steps, mean_return)
     return folder
+
+
+def _name(policy: TrainedPolicy | FunctionPolicy) -> str:
+    return policy.name if isinstance(policy, FunctionPolicy) else type(policy.policy).__name__
 
 
 def _shared_spec(spec: EnvSpec) -> EnvSpec:
@@ -101,14 +108,16 @@ class _Recorder:
         self,
         runner: EnvRunner,
         settings: EnvSettings,
-        trained: TrainedPolicy | None,
+        policy: TrainedPolicy | FunctionPolicy | None,
         epsilon: float,
         sample: bool,
         seed: int,
         stop: StopRequest,
     ) -> None:
+        trained = policy if isinstance(policy, TrainedPolicy) else None
+        self._function = policy if isinstance(policy, FunctionPolicy) else None
         self._runner, self._settings, self._trained, self._sample = runner, settings, trained, sample
-        self._epsilon, self._stop = 1.0 if trained is None else epsilon, stop
+        self._epsilon, self._stop = 1.0 if policy is None else epsilon, stop
         self._seeds, actions = seed_sequence(seed, "collect a dataset").spawn(2)
         self._rng = np.random.default_rng(actions)
         self.env = runner.probe()
@@ -137,8 +146,8 @@ class _Recorder:
             rows.append(self._as_row(runner.reset(seed), False))
             while not (terminated or truncated):
                 self._stop.abandon_wait()
-                action, memory = self._choose(Batch(env.inputs(env.encode(rows[-1])) | memory))
-                actions.append(env.actions.decode(action))
+                action, memory = self._choose(rows[-1], memory)
+                actions.append(action)
                 obs, reward, terminated, truncated, _ = runner.step(actions[-1][0].copy())
                 rows.append(self._as_row(obs, terminated))
                 rewards.append(reward)
@@ -166,9 +175,13 @@ class _Recorder:
         self.env.check_values(row, np.array([terminated]))
         return row
 
-    def _choose(self, inputs: Batch) -> tuple[records.Array, dict[str, Any]]:
-        """The action, and the next recurrent state."""
+    def _choose(self, row: records.Array, memory: dict[str, Any]) -> tuple[records.Array, dict[str, Any]]:
+        """The env's action, and the next recurrent state."""
+        inputs = Batch(self.env.inputs(self.env.encode(row)) | memory)
+        own = self._function.actions(self.env, row) if self._function else None
         chosen = self._trained._choose(inputs, self._sample) if self._trained else {}
         if self._rng.random() < self._epsilon:
             chosen["action"] = self.env.actions.sample(1, self._rng, inputs.get("action_mask"))
-        return chosen["action"], {"state": chosen["next_state"]} if "state" in inputs else {}
+        elif own is not None:
+            return own, {}
+        return self.env.actions.decode(chosen["action"]), {"state": chosen["next_state"]} if "state" in inputs else {}

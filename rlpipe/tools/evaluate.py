@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from rlpipe.envs.statistics import warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.policy.episodes import play_episodes
+from rlpipe.policy.functions import FunctionPolicy, PolicyFunction
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.tools.overrides import with_env_overrides
@@ -29,6 +32,7 @@ from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import keeping_global_generators
 from rlpipe.utils.imports import search_folders
+from rlpipe.utils.numbers import readable
 from rlpipe.utils.seeding import seed_global_generators, seed_sequence
 
 __all__ = ["EvaluationResult"]
@@ -63,14 +67,15 @@ class EvaluationResult:
         return {key: float(np.mean(values)) for key, values in self.infos.items()}
 
     def __repr__(self) -> str:
-        spread = f"standard deviation {self.std_return:.1f}, min {min(self.returns):.1f}, max {max(self.returns):.1f}"
+        deviation, least, most = map(readable, (self.std_return, min(self.returns), max(self.returns)))
+        spread = f"standard deviation {deviation}, min {least}, max {most}"
         means = "".join(f"\n{key} {mean:.4g}" for key, mean in self.info.items())
-        return f"Mean return {self.mean_return:.1f} over {len(self.returns)} episodes ({spread}){means}"
+        return f"Mean return {readable(self.mean_return)} over {len(self.returns)} episodes ({spread}){means}"
 
 
 @keeping_global_generators()
 def evaluate(
-    run: str | os.PathLike[str] | Run,
+    run: str | os.PathLike[str] | Run | PolicyFunction,
     *,
     env: str | Callable[..., Any] | None = None,
     episodes: int = 10,
@@ -83,6 +88,8 @@ def evaluate(
 ) -> EvaluationResult:
     """Evaluate a run's greedy policy, from `checkpoint` or by default from `best`, else `last`.
 
+    In place of a run, give a function from an observation to an action, or its `module:function`, with `env`.
+
     `env` is an id, or a callable that makes an env; left out, it is the one on which the run was evaluated.
     `overrides` maps dotted keys under `env` to values. `video` is an .mp4 or .gif file for the first episode.
     With `trust`, a run that is not your own may name any code.
@@ -90,16 +97,34 @@ def evaluate(
     check_counts(episodes, seed)
     film = None if video is None else Video(video)
     with log_to_stderr():
-        run = Run.open(run.path if isinstance(run, Run) else run)
-        trained = load_policy(run, checkpoint=checkpoint, model=model, trust=trust)
-        settings = env_settings(run, trained, env, overrides or {}, trust)
+        trained, settings = open_policy(run, env, overrides or {}, trust, checkpoint=checkpoint, model=model)
         with closing(open_manager(settings, min(episodes, settings.evaluator_env_num))) as envs:
             played = _play(trained, envs, settings, episodes, seed)
         if film:
             with filmed_env(settings, film) as envs:
                 (episode,) = _play(trained, envs, settings, 1, seed)
-            log.info("%s shows an episode of %d steps with return %.1f", film.path, episode.length, episode.score)
+            log.info(
+                "%s shows an episode of %d steps with return %s", film.path, episode.length, readable(episode.score)
+            )
     return EvaluationResult([each.score for each in played], [each.length for each in played], info_values(played))
+
+
+def open_policy(
+    source: Any, env: object, overrides: Mapping[str, Any], trust: bool, seed: int | None = None, **of_run: Any
+) -> tuple[TrainedPolicy | FunctionPolicy, EnvSettings]:
+    """Load a run or a function, and find the env to play it in. `of_run` has options that only a run takes."""
+    is_name = isinstance(source, str) and re.fullmatch(r"[\w.]+:[\w.]+", source) and not Path(source).exists()
+    if not (is_name or callable(source)):
+        run = Run.open(source.path if isinstance(source, Run) else source)
+        trained = load_policy(run, seed=seed, trust=trust, **of_run)
+        return trained, env_settings(run, trained, env, overrides, trust)
+    function = FunctionPolicy(source)
+    if env is None:
+        raise UsageError(f"{function.name} is a function, so it has no env of its own; name one with --env, or env=")
+    if given := [name for name, value in of_run.items() if value is not None]:
+        raise UsageError(f"{function.name} is a function, so it has no {given[0]}; leave that out")
+    section = {"env_id": EnvSettings.parse({"env_id": env}, "env").env_id}
+    return function, EnvSettings.parse(with_env_overrides(section, overrides), "env")
 
 
 def check_counts(episodes: int, seed: int) -> None:
@@ -108,18 +133,22 @@ def check_counts(episodes: int, seed: int) -> None:
             raise UsageError(f"{name} is {value!r}, but it should be a whole number of at least {least}")
 
 
-def _play(trained: TrainedPolicy, envs: EnvManager, settings: EnvSettings, episodes: int, seed: int) -> list[Episode]:
+def _play(
+    trained: TrainedPolicy | FunctionPolicy, envs: EnvManager, settings: EnvSettings, episodes: int, seed: int
+) -> list[Episode]:
     """Play greedy episodes, with the envs seeded and their images read as in the policy's run."""
-    trained.env.adapt(envs.description, "The policy")
+    if isinstance(trained, TrainedPolicy):
+        trained.env.adapt(envs.description, "The policy")
     warn_of_running_statistics(envs.description)
     check_info_keys(envs)
     seed_global_generators(seed)
     seeds = seed_sequence(seed, "final evaluation")
-    return play_episodes(trained.policy.eval_mode, envs, episodes, seeds, settings.max_evaluator_steps)
+    actor = trained.policy.eval_mode if isinstance(trained, TrainedPolicy) else trained
+    return play_episodes(actor, envs, episodes, seeds, settings.max_evaluator_steps)
 
 
 def env_settings(
-    run: Run, trained: TrainedPolicy, env: object, overrides: Mapping[str, Any], trust: bool
+    run: Run, trained: TrainedPolicy | None, env: object, overrides: Mapping[str, Any], trust: bool
 ) -> EnvSettings:
     """The env in which to play a run's policy: `env`, or else the one on which the run was evaluated."""
     config = read_config(run)
@@ -127,9 +156,10 @@ def env_settings(
         with suppress(UsageError):
             search_folders((Origin.read(run).code or {}).get("folders", {}))
     section = dict(config.get("env", {}))
-    section["env_id"] = section.get("env_id") or trained.env.env_id
+    trained_in = trained.env.env_id if trained else None
+    section["env_id"] = section.get("env_id") or trained_in
     env_id = EnvSettings.parse({"env_id": env}, "env").env_id
-    if env_id is not None and _is_same_env(env_id, [trained.env.env_id, section["env_id"]]):
+    if env_id is not None and _is_same_env(env_id, [trained_in, section["env_id"]]):
         section["env_id"] = env_id
     elif env_id is not None:
         if section.get("kwargs"):

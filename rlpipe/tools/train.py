@@ -28,6 +28,7 @@ from rlpipe.framework.runtime import idle_task
 from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.framework.session.fine_tuning import architecture, weights_file
 from rlpipe.policy.base import Policy
+from rlpipe.policy.functions import FunctionPolicy, PolicyFunction
 from rlpipe.policy.registry import algorithm, find_code
 from rlpipe.policy.settings import PolicySettings
 from rlpipe.recipes.assembly import find_recipe, pipeline
@@ -35,6 +36,7 @@ from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin, TrainCall
 from rlpipe.run.resuming import Resumption, claim_resumption, note_run, without_variable
 from rlpipe.run.weights import load_weights
+from rlpipe.tools.diagnosis.verdict import add_verdict, is_evaluated
 from rlpipe.tools.stored_policy import restore_settings
 from rlpipe.utils import imports
 from rlpipe.utils.command import launched_rank
@@ -50,6 +52,8 @@ from rlpipe.utils.torchrun import DistContext
 from rlpipe.utils.variables import REFERENCE
 
 log = logging.getLogger(__name__)
+verdict_log = logging.getLogger("rlpipe.verdict")
+"""Shows the verdict to a program that calls `train`. The command prints it to stdout instead."""
 
 Env = str | Callable[..., Any]
 Dataset = str | os.PathLike[str] | Mapping[str, Any]
@@ -75,6 +79,7 @@ def train(
     init_from: str | os.PathLike[str] | Run | None = None,
     dataset: Dataset | None = None,
     updates: int | None = None,
+    baseline: PolicyFunction | str | None = None,
     trust: bool = False,
     **launch_options: Any,
 ) -> Run:
@@ -91,6 +96,9 @@ def train(
     and an off-policy one starts with it in its replay buffer. With `trust`, a dataset, `init_from` or a run to resume
     may name any code, though it is not your own.
 
+    The run ends with a verdict, which is logged and kept as `run.verdict`. `baseline` is a function from an
+    observation to an action, which is scored there beside the run's weights.
+
     With `collectors`, that many processes collect for a learner and an evaluator, and the options of `launch`
     apply. With `attach_to` as well, only the collectors start; they join a running job, whose run is returned.
     """
@@ -100,6 +108,7 @@ def train(
         raise UsageError(f"middleware takes a list, as in middleware=[curriculum], not {middleware!r}")
     given: dict[str, Any] = {"seed": seed, "max_env_step": steps, "env.env_id": env, "env.eval_env_id": eval_env}
     given |= {"policy.init_from": init_from, "policy.dataset": dataset_name(dataset), "policy.max_updates": updates}
+    given["baseline"] = baseline
     given = {key: value for key, value in given.items() if value is not None}
     with log_to_stderr():
         loaded = load_config(config, {**(overrides or {}), **given})
@@ -111,6 +120,7 @@ def train(
         _check_kind_of_run(loaded, updates, collectors)
         with without_variable():
             cfg = compile_config(loaded, trust=trust)
+        baseline_policy = _find_baseline(cfg, bool(folder) and baseline is None)
     check_keywords(train, launch_options, LaunchOptions.model_fields, flattened(as_data(cfg)))
     if launch_options and not collectors:
         raise UsageError(f"{', '.join(launch_options)} applies to a job of several processes; add --collectors N")
@@ -136,6 +146,10 @@ def train(
         path = _run_job(cfg, node, collectors, launch_options) if collectors else _run_here(cfg, node)
     if not resume:
         note_run(name, path)
+    if launched_rank() == 0 and not launch_options.get("attach_to"):
+        with log_to_stderr():
+            if verdict := add_verdict(Run(path), cfg, model, baseline_policy):
+                verdict_log.info("%s", verdict)
     return Run(path)
 
 
@@ -151,6 +165,7 @@ def resume(
     init_from: str | os.PathLike[str] | Run | None = None,
     dataset: Dataset | None = None,
     updates: int | None = None,
+    baseline: PolicyFunction | str | None = None,
     trust: bool = False,
 ) -> Run:
     """Resume a run of `train` from its newest snapshot, and return it.
@@ -167,7 +182,7 @@ def resume(
     replaced = [f"env.{key}" for name, key in _ENV_KEYS.items() if passed[name] is not None]
     is_trusted = trust or is_own(run, read_config(run))
     if not is_trusted:
-        _refuse_code_of_run(run, origin, replaced, list(overrides or {}))
+        _refuse_code_of_run(run, origin, replaced, [*(overrides or {}), *(["baseline"] if baseline else [])])
     _check_passed_again(run, origin, [name for name in origin.train.needs if passed[name] is None])
     configs = origin.config, load_config(run.config_path, overrides)
     before, now = (imports.as_name(lookup(each, "policy.type")) for each in configs)
@@ -181,6 +196,7 @@ def resume(
         "middleware": () if middleware is None else middleware,
         "init_from": init_from,
         "updates": updates,
+        "baseline": baseline,
         "trust": trust,
     }
     return train(run.config_path, steps=steps, out=run.path, overrides=overrides, model=model, resume=True, **job)
@@ -196,6 +212,23 @@ def _refuse_code_of_run(run: Run, origin: Origin, replaced: list[str], overridde
     launch_options = origin.train.launch if origin.train else {}
     if REFERENCE.search(repr(launch_options)) or LaunchOptions.parse(launch_options, "launch").attach_to:
         raise Untrusted(run.origin_path, "the launch options", launch_options)
+
+
+def _find_baseline(cfg: Config, is_stored: bool) -> FunctionPolicy | None:
+    """Import the baseline now, so that a wrong name is refused before training. A resumed run can do without it."""
+    if cfg.baseline is None:
+        return None
+    try:
+        function = FunctionPolicy(cfg.baseline, "baseline")
+    except UsageError as error:
+        if not is_stored:
+            raise
+        log.warning("The run goes on without its baseline: %s", error)
+        return None
+    if not is_evaluated(cfg):
+        log.warning("The baseline will not be scored, since the run is not evaluated")
+        return None
+    return function
 
 
 def _check_kind_of_run(config: Any, updates: int | None, collectors: int) -> None:

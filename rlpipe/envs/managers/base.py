@@ -43,6 +43,8 @@ class EnvManager(EnvAccess):
         self.changes = ChangeLog()
         self._tally = Tally(self._options.info_keys, num_envs)
         self._has_reset, self._steps = False, 0  # the steps since `reset`
+        self.raw_obs: Any = None
+        """The observations to act on now, as the envs gave them: rows of `description.record_type`."""
 
     @property
     def options(self) -> EnvOptions:
@@ -79,7 +81,8 @@ class EnvManager(EnvAccess):
         self._tally = Tally(self._options.info_keys, self.num_envs)
         self._has_reset, self._steps = True, 0
         self.changes.shift(None)
-        return self._encode(self._reset(seeds, tensors))
+        self.raw_obs = self._reset(seeds, tensors)
+        return self._encode(self.raw_obs)
 
     def step(self, actions: Array) -> Step:
         """Step every env with its row of `actions`. Envs whose episode ends are reset in the same call."""
@@ -87,8 +90,13 @@ class EnvManager(EnvAccess):
         actions = actions if type(actions) is np.ndarray else np.atleast_1d(to_arrays(actions))
         if len(actions) != self.num_envs * description.streams:
             raise UsageError(f"step takes {self.num_streams} rows of actions, but got shape {actions.shape}")
-        decoded = description.actions.decode(actions)
-        next_obs, reward, terminated, truncated, obs, episodes, info, valid = self._step(decoded)
+        return self.step_raw(description.actions.decode(actions))
+
+    def step_raw(self, actions: Array) -> Step:
+        """Like `step`, with the envs' own actions: rows of `description.action_type`."""
+        description = self.description
+        next_obs, reward, terminated, truncated, obs, episodes, info, valid = self._step(actions)
+        self.raw_obs = obs
         self._steps += 1
         if np.count_nonzero(np.isfinite(reward)) < reward.size:
             index = int(np.argmin(np.isfinite(reward)))

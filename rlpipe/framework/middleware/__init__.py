@@ -15,6 +15,7 @@ from rlpipe.framework.middleware.ding import (
 from rlpipe.framework.middleware.evaluator import interaction_evaluator
 from rlpipe.framework.middleware.exchange import ContextExchanger, ModelExchanger
 from rlpipe.framework.middleware.exploration import eps_greedy_handler
+from rlpipe.framework.middleware.health import health_checker
 from rlpipe.framework.middleware.learner import OffPolicyLearner, multistep_trainer
 from rlpipe.framework.middleware.logger import online_logger
 from rlpipe.framework.middleware.replay import data_pusher, offpolicy_data_fetcher
@@ -40,6 +41,7 @@ __all__ = [
     "eps_greedy_handler",
     "final_ctx_saver",
     "gae_estimator",
+    "health_checker",
     "hindsight_relabeler",
     "interaction_evaluator",
     "middleware",

@@ -20,6 +20,7 @@ from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
 from rlpipe.policy.checks import check_envs
 from rlpipe.policy.episodes import play_episodes
+from rlpipe.utils.numbers import readable
 from rlpipe.utils.pacing import Every
 from rlpipe.utils.seeding import seed_sequence
 
@@ -129,6 +130,6 @@ class interaction_evaluator(Bundled):
         if self.cfg.env.stop_value is not None and result.mean_return >= self.cfg.env.stop_value:
             task = current_task()
             when = f"{task.setup.clock.unit} {task.setup.clock.now(result):,}"
-            score = f"{result.mean_return:.1f} over {len(result.returns)} episodes"
+            score = f"{readable(result.mean_return)} over {len(result.returns)} episodes"
             log.info("The weights of %s reach the stop value, with %s", when, score)
             task.finish = task.solved = True

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled
+from rlpipe.utils.numbers import readable
 from rlpipe.utils.pacing import Every
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class online_logger(Bundled):
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
         yield
         if ctx.eval_value is not None:
-            log.info("step %d  evaluation returned %.1f", (ctx.eval_output or ctx).env_step, ctx.eval_value)
+            log.info("step %d  evaluation returned %s", (ctx.eval_output or ctx).env_step, readable(ctx.eval_value))
         if ctx.train_output and self._due(ctx.train_iter if self._by_updates else int(time.monotonic())):
             log.info("step %d  update %d  %s", ctx.env_step, ctx.train_iter, format_metrics(ctx.train_output))
 

@@ -1,12 +1,14 @@
 """A run's output on stderr: log lines, the progress bar and the timing table."""
 
 import logging
+import math
 import time
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self
 
 from rlpipe.framework.session.bars import Bar, open_bar
+from rlpipe.utils.numbers import readable
 from rlpipe.utils.terminal import StderrHandler
 
 log = logging.getLogger(__name__)
@@ -71,14 +73,22 @@ class Progress:
             f"{self._unit} {done:,}" + (f"/{self._total:,}" if self._total else ""),
             f"{self._speed:,.0f} {self._unit}s/s",
         ]
+        if self._total and self._speed and done < self._total:
+            parts.append(f"{_duration((self._total - done) / self._speed)} left")
         labels = {"episode_return": "return", "eval_return": "eval"}
-        parts += [f"{label} {metrics[name]:.1f}" for name, label in labels.items() if name in metrics]
+        parts += [f"{label} {readable(metrics[name])}" for name, label in labels.items() if name in metrics]
         own = [name for name in metrics if name.startswith("episode_info/") or name in self._logged]
         parts += [f"{name.removeprefix('episode_info/')} {metrics[name]:.3g}" for name in own[:_MOST_OWN_METRICS]]
         if self._bar:
             self._bar.show(done, "  ".join(parts))
         else:
             log.info("%s", "  ".join(parts))
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(math.ceil(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
 def time_table(stage_seconds: Mapping[str, float], wall_seconds: float) -> str:

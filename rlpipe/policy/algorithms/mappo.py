@@ -30,10 +30,12 @@ from rlpipe.policy.proximal import (
     ProximalLearnSettings,
     adapt_value_scale,
     adopt_value_scale,
+    explained_variance,
     normalize_targets,
     ppo_epochs,
     ppo_loss,
     with_kl_guard,
+    with_metrics,
 )
 from rlpipe.policy.settings import OnPolicySettings, RolloutSettings
 from rlpipe.utils.errors import UsageError
@@ -148,7 +150,8 @@ class MAPPOPolicy(Policy[IPPOSettings]):
             if not update.steps:  # or it would learn from zeros
                 observe_agents(network, network_input(own.obs))
             own = normalize_targets(own, self.value_scale, learn)
-            yield from ppo_epochs(partial(update, partial(self.guarded_loss, network)), own, learn, self.remaining, rng)
+            updates = ppo_epochs(partial(update, partial(self.guarded_loss, network)), own, learn, self.remaining, rng)
+            yield from with_metrics(updates, explained_variance=explained_variance(data))
             observe_agents(network, network_input(own.obs))
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:

@@ -19,10 +19,12 @@ from rlpipe.policy.proximal import (
     ProximalLearnSettings,
     adapt_value_scale,
     adopt_value_scale,
+    explained_variance,
     normalize_targets,
     ppo_epochs,
     ppo_loss,
     with_kl_guard,
+    with_metrics,
 )
 from rlpipe.policy.settings import OnPolicySettings
 from rlpipe.utils.errors import UsageError
@@ -87,7 +89,7 @@ class PPOPolicy(Policy[PPOSettings]):
         def recompute() -> Batch:
             return self._rows(estimate_advantages(self, data, revalue=True))
 
-        yield from ppo_epochs(
+        updates = ppo_epochs(
             partial(self.update, self.guarded_loss),
             self._rows(data),
             learn,
@@ -96,6 +98,7 @@ class PPOPolicy(Policy[PPOSettings]):
             recompute=recompute if self.settings.recompute_adv else None,
             sequence_length=self._sequence_length(),
         )
+        yield from with_metrics(updates, explained_variance=explained_variance(data))
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
         super().start_from(adopt_value_scale(self, weights))

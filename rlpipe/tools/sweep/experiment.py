@@ -12,6 +12,7 @@ from rlpipe.config.dump import as_yaml
 from rlpipe.config.loading import ConfigSource, load_config
 from rlpipe.config.schema import budget_of
 from rlpipe.framework.session.display import log_to_stderr
+from rlpipe.policy.functions import FunctionPolicy, PolicyFunction
 from rlpipe.run.folder import Run
 from rlpipe.tools.report.groups import read_groups
 from rlpipe.tools.report.scores import compare
@@ -71,11 +72,12 @@ def sweep(
     jobs: int = 1,
     shard: tuple[int, int] | None = None,
     metric: str = "eval_return",
+    baseline: PolicyFunction | str | None = None,
 ) -> SweepResult:
     """Train one or more configs for each seed and each point of a grid, `jobs` runs at a time, in the folder `out`.
 
     The same call again skips what has finished, resumes what was cut off, and adds what is new. `grid` maps dotted
-    keys to lists of values. `shard=(i, n)` takes every n-th run.
+    keys to lists of values. `shard=(i, n)` takes every n-th run. `baseline` is as in `train`.
 
     `search` maps keys to lists, or to ranges such as `"log:1e-5:1e-2"`, in which `trials` runs maximise `metric`. The
     winner, and the config as it was, are then trained on `seeds`.
@@ -85,6 +87,9 @@ def sweep(
     sources = [config] if isinstance(config, str | os.PathLike | Mapping) else list(config)
     budgets = {ENV_STEPS.key: steps, UPDATES.key: updates}
     changes = {**(overrides or {}), **{key: budget for key, budget in budgets.items() if budget is not None}}
+    if baseline is not None:
+        FunctionPolicy(baseline, "baseline")  # to refuse a wrong name before any run starts
+        changes["baseline"] = baseline
     configs = {config_name(source): load_config(source, changes) for source in sources}
     if not sources or len(configs) < len(sources) or (search and len(configs) > 1):
         raise UsageError("A sweep takes presets or files of different names, and a search takes one")
@@ -96,7 +101,7 @@ def sweep(
         claim(root, configs)
         with Pool.open(jobs, len(planned)) as pool:
             pool.run_all(planned)
-        return _result(root, planned, pool.failures, metric)
+        return result_of(root, planned, pool.failures, metric)
 
 
 def _search(
@@ -140,12 +145,12 @@ def _search(
             for x in seeds
         ]
         pool.run_all(again)
-    result = _result(root, again, failures | pool.failures, metric)
+    result = result_of(root, again, failures | pool.failures, metric)
     result.best = best
     return result
 
 
-def _result(root: Path, planned: list[Job], failures: dict[str, str], metric: str) -> SweepResult:
+def result_of(root: Path, planned: list[Job], failures: dict[str, str], metric: str) -> SweepResult:
     runs = [each.run for each in planned if each.is_finished]
     table = as_text(compare(read_groups(run.path for run in runs), metric)) if runs else ""
     return SweepResult(root, runs, failures, _table=table)

@@ -1,0 +1,218 @@
+"""Cheap checks during training. They only read what the run has produced, so they never change its results."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rlpipe.config.remedies import FROZEN_REMEDY, no_reward_remedy, stability_remedy
+from rlpipe.config.schema import Config
+from rlpipe.data.batch import Batch, to_arrays
+from rlpipe.envs.faults import bounds_problems, changed_rows, time_limit_problem
+from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.middleware.base import Bundled
+from rlpipe.framework.runtime import current_task
+from rlpipe.framework.session.setup import Uses
+from rlpipe.policy.base import Policy, policy_of
+from rlpipe.run.verdict import Finding
+from rlpipe.utils.distributed import get_rank, on_any_rank
+from rlpipe.utils.errors import RunError
+from rlpipe.utils.numbers import readable
+from rlpipe.utils.pacing import Every
+from rlpipe.utils.plain import as_data, flattened
+
+log = logging.getLogger(__name__)
+
+_PERIOD = 1000  # env steps plus updates between checks
+_MARGIN, _STRIKES = 10, 3  # the run stops at values this many times their bound, in this many checks in a row
+_FROZEN_STEPS, _FROZEN_ROWS = 100, 500  # steps of each env, and transitions in all, before observations count as frozen
+_EPISODES_ALIKE = 20  # before their common length counts as a time limit
+_STEPS_WITHOUT_REWARD = 20_000
+
+
+class health_checker(Bundled):
+    """Warns once of faults in the env or a lack of rewards, and stops a run whose critic has diverged.
+
+    Put it after the collector. When it stops a run, `last` gets the newest weights whose values were plausible.
+    """
+
+    def __init__(self, cfg: Config, policy: Policy[Any]) -> None:
+        self.policy = policy_of(policy)
+        self.uses = Uses(cfg=cfg, policy=self.policy)
+        self._due = Every(_PERIOD)
+        self._has_dataset = bool(self.policy.settings.get("dataset"))
+        self._open_questions = ["bounds", "frozen", "time limit", "reward"]
+        self._still_steps = self._still_rows = self._episodes_alike = self._common_length = 0
+        self._unread: list[Any] = []  # rewards, which are cheaper to read many at a time
+        self._least_reward, self._most_reward = math.inf, -math.inf
+        self._first_return: float | None = None
+        self._value: float | None = None
+        self._bound = 0.0
+        self._excesses: list[float] = []
+        self._good_weights: dict[str, Tensor] = {}
+        self._good_counters = [0, 0]
+
+    def on_open(self, ctx: OnlineRLContext, resumed: bool) -> None:
+        if not self._good_weights:
+            self._keep_weights(ctx)
+
+    def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
+        rollout = ctx.trajectories
+        if isinstance(rollout, Batch):
+            self._unread.append(rollout.reward[rollout.valid] if "valid" in rollout else rollout.reward)
+            if self._open_questions:
+                self._look_at_env(ctx, rollout)
+        yield
+        if self._has_dataset and isinstance(ctx.train_data, Batch) and "reward" in ctx.train_data:
+            self._unread.append(ctx.train_data.reward)
+        if self._due(ctx.env_step + ctx.train_iter):
+            self._read_rewards()
+            self._check_rewards(ctx)
+            self._check_critic(ctx)
+
+    def on_snapshot(self, ctx: OnlineRLContext) -> None:
+        self._read_rewards()
+
+    def on_finish(self, ctx: OnlineRLContext) -> None:
+        self._read_rewards()
+        self._summarize()
+
+    def _summarize(self, **more: Any) -> None:
+        if self._least_reward <= self._most_reward:
+            seen = {"least_reward": self._least_reward, "most_reward": self._most_reward, "value": self._value}
+            self.summary_fields = {"health": seen | more}
+
+    def _settle(self, question: str, *problems: object) -> None:
+        """Never look at this again, and warn of any problems."""
+        self._open_questions.remove(question)
+        if get_rank() == 0:
+            for problem in problems:
+                log.warning("%s", problem)
+
+    # The env
+
+    def _look_at_env(self, ctx: OnlineRLContext, rollout: Batch) -> None:
+        if "bounds" in self._open_questions:
+            env = current_task().setup.description
+            first = to_arrays(rollout.select("obs")[:_FROZEN_STEPS, :4].flatten())
+            self._settle("bounds", *(bounds_problems(env, first.obs) if env else ()))
+        if "frozen" in self._open_questions:
+            self._look_for_change(rollout)
+        if "time limit" in self._open_questions and ctx.finished_episodes:
+            self._look_at_endings(ctx, rollout)
+        if "reward" in self._open_questions:
+            for episode in ctx.finished_episodes:
+                if self._first_return not in (None, episode.score):
+                    self._settle("reward")
+                    break
+                self._first_return = episode.score
+
+    def _look_for_change(self, rollout: Batch) -> None:
+        for step in range(len(rollout)):
+            rows = to_arrays(rollout.select("obs", "next_obs", "terminated", "truncated", "valid")[step])
+            going_on = ~(rows.terminated | rows.truncated) & rows.get("valid", True)
+            is_bandit = not self._still_rows and self._still_steps >= _FROZEN_STEPS
+            if is_bandit or changed_rows(rows.obs, rows.next_obs)[going_on].any():
+                self._settle("frozen")
+                return
+            self._still_steps += 1
+            self._still_rows += int(going_on.sum())
+            if self._still_steps >= _FROZEN_STEPS and self._still_rows >= _FROZEN_ROWS:
+                evidence = f"No observation changed within an episode, in the first {self._still_rows:,} steps."
+                self._settle("frozen", Finding("uninformative_observations", evidence, FROZEN_REMEDY))
+                return
+
+    def _look_at_endings(self, ctx: OnlineRLContext, rollout: Batch) -> None:
+        lengths = {episode.length for episode in ctx.finished_episodes}
+        self._common_length = self._common_length or min(lengths)
+        self._episodes_alike += len(ctx.finished_episodes)
+        if lengths != {self._common_length} or lengths == {1} or rollout.truncated.any():
+            self._settle("time limit")
+        elif self._episodes_alike >= _EPISODES_ALIKE:
+            self._settle("time limit")
+            if get_rank() == 0:  # not a warning, since it is right if the observation shows the time
+                log.info("%s", time_limit_problem(self._common_length))
+
+    # The rewards and the critic
+
+    def _read_rewards(self) -> None:
+        unread, self._unread = self._unread, []
+        if unread and len(rewards := np.concatenate([to_arrays(each) for each in unread], axis=None)):
+            self._least_reward = min(self._least_reward, float(rewards.min()))
+            self._most_reward = max(self._most_reward, float(rewards.max()))
+
+    def _check_rewards(self, ctx: OnlineRLContext) -> None:
+        if "reward" not in self._open_questions:
+            return
+        if self._least_reward < self._most_reward:
+            self._settle("reward")
+        elif ctx.env_step >= _STEPS_WITHOUT_REWARD and self._first_return is not None:
+            evidence = f"Every reward so far, in {ctx.env_step:,} steps, was {readable(self._most_reward)}."
+            self._settle("reward", Finding("no_reward", evidence, no_reward_remedy(self._config())))
+
+    def _check_critic(self, ctx: OnlineRLContext) -> None:
+        """Values are in the critic's units here. Every DDP rank comes to the same decision."""
+        value, unit = _mean_value(ctx), self.policy.reward_scale.critic_unit or 1.0
+        if value is None:
+            return
+        self._value = value * unit
+        self._bound = max(self._bound, self._value_bound(ctx, unit))
+        if not on_any_rank(abs(value) > self._bound):
+            self._keep_weights(ctx)
+        is_far = self._largest_reward > 0 and abs(value) > _MARGIN * self._bound
+        self._excesses = [*self._excesses[1 - _STRIKES :], abs(value)] if is_far else []
+        # Values that start far off, as after `init_from`, and are shrinking have not diverged.
+        if on_any_rank(len(self._excesses) == _STRIKES and self._excesses[0] < self._excesses[-1]):
+            self._stop(ctx, unit)
+
+    @property
+    def _largest_reward(self) -> float:
+        return max(-self._least_reward, self._most_reward, 0)
+
+    def _value_bound(self, ctx: OnlineRLContext, unit: float) -> float:
+        """The largest reward, with any bonuses, at every step. It is at least 1, the size of a new network's output."""
+        settings, metrics = self.policy.settings, ctx.train_output or {}
+        entropy_bonus = abs(metrics.get("alpha", 0) * metrics.get("entropy", 0))
+        reward = (self._largest_reward + 10 * settings.rnd_exploration.weight) / unit + entropy_bonus
+        horizon = 1 / (1 - settings.gamma) if settings.gamma < 1 else ctx.env_step + ctx.train_iter
+        return max(1.0, float(reward * horizon))
+
+    def _keep_weights(self, ctx: OnlineRLContext) -> None:
+        if get_rank() == 0:
+            self._good_weights, self._good_counters = self.policy.weights(), [ctx.env_step, ctx.train_iter]
+
+    def _stop(self, ctx: OnlineRLContext, unit: float) -> None:
+        task = current_task()
+        clock, good = (
+            task.setup.clock,
+            OnlineRLContext(env_step=self._good_counters[0], train_iter=self._good_counters[1]),
+        )
+        finding = Finding(
+            "diverged",
+            f"The critic's mean value reached {readable(self._value or 0)} at {clock.unit} {clock.now(ctx):,}, but "
+            f"rewards of up to {readable(self._largest_reward)} in size allow at most {readable(self._bound * unit)}.",
+            stability_remedy(self._config()),
+        )
+        self._summarize(stopped_by=asdict(finding))
+        if get_rank() == 0:
+            self.policy.model.load_state_dict(self._good_weights)
+            task.checkpoints(self.policy).save("last", good)
+        raise RunError(
+            f"The run has diverged. {finding.evidence} The checkpoint last now holds the weights of {clock.unit} "
+            f"{clock.now(good):,}, from before this. {finding.remedy}"
+        )
+
+    def _config(self) -> dict[str, Any]:
+        return flattened(as_data(current_task().setup.cfg))
+
+
+def _mean_value(ctx: OnlineRLContext) -> float | None:
+    if ctx.train_output and "q_value" in ctx.train_output:
+        return float(ctx.train_output["q_value"])
+    if isinstance(ctx.trajectories, Batch) and "value_target" in ctx.trajectories and "value" in ctx.trajectories:
+        return float(ctx.trajectories.value.mean())
+    return None

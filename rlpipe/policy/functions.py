@@ -1,0 +1,81 @@
+"""A plain function from an env's observation to its action, as a policy."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlpipe.envs.blame import raised_at
+from rlpipe.envs.spaces import records
+from rlpipe.envs.spaces.description import EnvDescription
+from rlpipe.envs.spaces.records import Array, Space
+from rlpipe.envs.teams.description import TeamDescription
+from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.imports import import_name
+
+PolicyFunction = Callable[[Any], Any]
+
+
+class FunctionPolicy:
+    """Calls a function for each env. With several agents it takes and returns dicts by agent."""
+
+    def __init__(self, function: PolicyFunction | str, key: str = "The policy") -> None:
+        """`function` may be `module:function`. `key` says in errors where it came from."""
+        self._function = import_name(function, key) if isinstance(function, str) else function
+        self.name = function if isinstance(function, str) else getattr(function, "__name__", type(function).__name__)
+        if not callable(self._function):
+            raise UsageError(f"{key} is {function!r:.80}, which is not a function from an observation to an action")
+
+    def actions(self, env: EnvDescription, observations: Array) -> Array:
+        """Return a row of `env.action_type` for each row of `env.record_type`."""
+        actions = np.zeros(len(observations), env.action_type)
+        for index, row in enumerate(observations.copy()):  # the function may change what it gets
+            if isinstance(env, TeamDescription):
+                self._act_for_team(env, row, actions[index])
+            else:
+                actions[index] = self._packed(env.action_space, self._call(_observation(env, row)))
+        return actions
+
+    def _act_for_team(self, env: TeamDescription, row: Any, actions: Any) -> None:
+        acting = [
+            (agent, str(number), place, group.env)
+            for number, group in enumerate(env.groups)
+            for place, agent in enumerate(group.agents)
+            if row["goes_on"][env.indices[agent]]
+        ]
+        chosen = self._call({agent: _observation(own, row[field][place]) for agent, field, place, own in acting})
+        for agent, field, place, own in acting:
+            if not isinstance(chosen, Mapping) or agent not in chosen:
+                raise UsageError(f"{self.name} returned {chosen!r:.80}; return a dict with an action for {agent} too")
+            actions[field][place] = self._packed(own.action_space, chosen[agent])
+
+    def _call(self, observation: Any) -> Any:
+        try:
+            return self._function(observation)
+        except Exception as error:
+            raise RunError(f"{self.name} raised {error!r}{raised_at(error)}, given {observation!r:.200}") from error
+
+    def _packed(self, space: Space, action: Any) -> Any:
+        try:
+            return _legal(space, action)
+        except (LookupError, TypeError, ValueError):
+            raise UsageError(f"{self.name} returned {action!r:.80}; have it return an action in {space}") from None
+
+
+def _observation(env: EnvDescription, row: Any) -> Any:
+    return records.unpack(env.observation_space, row["0"] if env.mask_in_info else row)
+
+
+def _legal(space: Space, action: Any) -> Any:
+    """Return an action as a record, clipped to a Box. Raise `ValueError` if it is not in any other space."""
+    if records.is_composite(space):
+        return tuple(_legal(part, action[key]) for _, key, part in records.parts(space))
+    values = np.asarray(action, np.float64).reshape(space.shape or ())
+    if not np.isfinite(values).all():
+        raise ValueError
+    if isinstance(space, spaces.Box):
+        return values.clip(space.low, space.high)
+    if (values % 1).any() or not space.contains(values.astype(space.dtype)):
+        raise ValueError
+    return values

@@ -1,0 +1,132 @@
+"""Checks of what a run has achieved: its returns beside its own best, random play and a constant action."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from rlpipe.config.remedies import as_flags, lower_rates, stability_remedy, unstable_settings
+from rlpipe.envs.spaces.records import Array
+from rlpipe.run.verdict import Finding
+from rlpipe.tools.diagnosis.evidence import Evidence, Skip, scores_of
+from rlpipe.tools.diagnosis.play import Trace
+from rlpipe.tools.report.statistics import t_95
+from rlpipe.utils.numbers import readable
+
+_LOST_SHARE = 0.75  # of the best weights' lead over random play
+_NEGLIGIBLE_SHARE = 0.02  # of a constant action's lead over random play
+_CLEAR_TREND = 3.0  # standard errors
+
+
+class Lead(NamedTuple):
+    """The mean difference in return between episodes with the same seeds."""
+
+    mean: float
+    margin: float
+    """Half the width of its 95% confidence interval."""
+
+    @classmethod
+    def of(cls, ours: list[Trace], theirs: list[Trace]) -> "Lead":
+        count = min(len(ours), len(theirs))
+        gaps = scores_of(ours[:count]) - scores_of(theirs[:count])
+        return cls(float(gaps.mean()), float(t_95(count - 1) * gaps.std(ddof=1) / np.sqrt(count)))
+
+    @property
+    def is_clear(self) -> bool:
+        return self.mean > self.margin
+
+
+def collapsed(evidence: Evidence) -> Finding | None:
+    """The final weights have lost most of what the best ones had gained over random play."""
+    gain, loss = Lead.of(evidence.best, evidence.random), Lead.of(evidence.best, evidence.final)
+    if not (gain.is_clear and loss.is_clear and loss.mean > _LOST_SHARE * gain.mean):
+        return None
+    return Finding(
+        "collapsed",
+        f"The best weights return {_mean(evidence, evidence.best)}, but the final ones {_mean(evidence, evidence.final)}, "
+        f"and random play {_mean(evidence, evidence.random)}, over {len(evidence.final)} episodes.",
+        f"Use the checkpoint best. {stability_remedy(evidence.config)}",
+    )
+
+
+def worse_than_random(evidence: Evidence) -> Finding | None:
+    """The final weights are clearly below random play, and are not improving."""
+    if not Lead.of(evidence.random, evidence.final).is_clear or is_improving(evidence):
+        return None
+    return Finding("worse_than_random", scores_text(evidence), _general_remedy(evidence))
+
+
+def no_progress(evidence: Evidence) -> Finding | None:
+    """The final weights are no better than a constant action or random play, and are not improving."""
+    if beats_simple_policies(evidence) or is_improving(evidence):
+        return None
+    return Finding("no_progress", scores_text(evidence), _general_remedy(evidence))
+
+
+def beats_simple_policies(evidence: Evidence) -> bool:
+    """Whether the final weights beat random play and a constant action.
+
+    Few noisy episodes cannot show a small lead, so any lead counts if the learning curve has clearly risen.
+    """
+    if evidence.summary.get("status") == "solved":
+        return True
+    has_risen = trend(learning_curve(evidence)) > _CLEAR_TREND
+    over_random = Lead.of(evidence.final, evidence.random)
+    if not (over_random.is_clear or (has_risen and over_random.mean > 0)):
+        return False
+    if _sees_one_observation(evidence) or evidence.envs.description.masked:  # a bandit's best policy is constant
+        return True
+    lead = Lead.of(evidence.final, evidence.constant)
+    return lead.mean > _NEGLIGIBLE_SHARE * over_random.mean and (lead.is_clear or has_risen or over_random.is_clear)
+
+
+def does_badly(evidence: Evidence) -> bool:
+    """Whether the run has a symptom. Some causes are reported only then, since a run may do well despite them."""
+    with suppress(Skip):
+        if no_progress(evidence) or collapsed(evidence):
+            return True
+    return False
+
+
+def is_improving(evidence: Evidence) -> bool:
+    """Whether the learning curve still rose clearly in the second half of the run."""
+    curve = learning_curve(evidence)
+    return trend(curve[min(len(curve) // 2, max(0, len(curve) - 5)) :]) > _CLEAR_TREND
+
+
+def learning_curve(evidence: Evidence) -> Array:
+    return evidence.metric("eval_return" if evidence.is_offline else "episode_return")
+
+
+def trend(values: Array) -> float:
+    """The slope of a least-squares line in units of its standard error, or 0 for fewer than four values."""
+    if len(values) < 4 or not np.ptp(values):
+        return 0.0
+    correlation = np.corrcoef(np.arange(len(values)), (values - values.mean()) / np.ptp(values))[0, 1]
+    return float(correlation * np.sqrt((len(values) - 2) / max(1 - correlation**2, 1e-12)))
+
+
+def scores_text(evidence: Evidence) -> str:
+    text = f"The final weights return {_mean(evidence, evidence.final)} over {len(evidence.final)} episodes, "
+    with suppress(Skip):
+        text += f"a constant action {_mean(evidence, evidence.constant)}, "
+    return f"{text}and random play {_mean(evidence, evidence.random)}."
+
+
+def _mean(evidence: Evidence, traces: list[Trace]) -> str:
+    return readable(scores_of(traces[: len(evidence.final)]).mean())
+
+
+def _sees_one_observation(evidence: Evidence) -> bool:
+    first = evidence.random[0].obs[0]
+    return all((trace.obs[:-1] == first).all() for trace in evidence.random)
+
+
+def _general_remedy(evidence: Evidence) -> str:
+    if unstable_settings(evidence.config):
+        return stability_remedy(evidence.config)
+    source = "the dataset has good episodes" if evidence.is_offline else "the reward pays for what you want"
+    return (
+        f"Check that {source}, and that the observation shows what the best action depends on. "
+        f"Then train for longer, or take smaller steps: {as_flags(lower_rates(evidence.config))}"
+    )
