@@ -56,4 +56,5 @@ def no_reward_remedy(config: Mapping[str, Any]) -> str:
     advice = "Check that step() returns the reward. If it is only rare, reward progress too, or start nearer the goal"
     if config.get("policy.rnd_exploration.weight") or "policy.model.shares" in config:
         return f"{advice}."
-    return f"{advice}. Or explore more, with a bonus of about a hundredth of the goal's reward: {as_flags({'policy.rnd_exploration.weight': 0.01})}"
+    bonus = as_flags({"policy.rnd_exploration.weight": 0.01})
+    return f"{advice}. Or explore more, with a bonus of about a hundredth of the goal's reward (here of 1): {bonus}"

@@ -96,7 +96,7 @@ class Run:
 
     @property
     def verdict(self) -> Verdict | None:
-        """The scores and findings with which `rlpipe.train` ended the run. None if it is very short, or has not ended."""
+        """The scores and findings with which `rlpipe.train` ended the run. None if it is tiny, or has not ended."""
         return Verdict.from_summary(self.summary) if self.summary_path.exists() else None
 
     @property

@@ -198,7 +198,7 @@ def _depends_on_actions(evidence: Evidence) -> Array:
 
 
 def _effects_of_one_action(evidence: Evidence) -> list[Array]:
-    """Play random episodes again with one action changed. Return the size of each change in reward from there on."""
+    """Replay random episodes with one action changed. Return the size of each change in reward from there on."""
     size, rng, effects = evidence.round_size, np.random.default_rng(0), []
     for number in range(min(len(evidence.random) // size, math.ceil(50 / size))):
         originals = evidence.random[number * size : (number + 1) * size]

@@ -69,7 +69,7 @@ def updates_too_large(evidence: Evidence) -> Finding | None:
     if len(entropy) and choices and not evidence.is_offline:
         uniform, lowest = np.log(choices).sum(), _start(entropy).min()
         if lowest < _LOST_ENTROPY * uniform and not evidence.envs.description.masked:
-            text = f"The policy's entropy fell from {uniform:.2g} to {lowest:.2g} early in the run, so it stopped exploring."
+            text = f"Entropy fell from {uniform:.2g} to {lowest:.2g} early in the run, so exploration stopped."
             return Finding("updates_too_large", f"{text} {scores_text(evidence)}", remedy)
     if (rate := max(rates.values(), default=0)) >= HIGH_RATE:
         text = f"The learning rate is {rate:g}, which is {rate / USUAL_RATE:,.0f} times the usual one."
@@ -105,7 +105,7 @@ def _reward_unit(evidence: Evidence) -> float:
 
 
 def _reward_range(evidence: Evidence) -> tuple[float, float]:
-    """The least and the greatest reward: those that training saw, or for a run that did not note them, those of play."""
+    """The least and the greatest reward: those that training saw, or if the run did not note them, those of play."""
     if health := evidence.summary.get("health"):
         return health["least_reward"], health["most_reward"]
     traces = evidence.random + evidence.final

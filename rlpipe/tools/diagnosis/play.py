@@ -28,7 +28,7 @@ Player = Callable[[EnvManager, Any, np.random.Generator], Iterator[tuple[Array, 
 
 @dataclass
 class Trace:
-    """One episode. With several agents, a row has all of their observations or actions, and the sum of their rewards."""
+    """One episode. With several agents, a row has all their observations or actions, and their total reward."""
 
     obs: Array
     """The flattened observations, `[steps + 1, columns]`. A large one, such as an image, is reduced to 256 sums."""

@@ -64,7 +64,7 @@ def follows_actions(traces: list[Trace]) -> Array:
 
 
 def linear_errors(data: Samples) -> tuple[Array, Array]:
-    """The share of each target's variance that ridge regression on random features leaves: without history, and with."""
+    """The share of each target's variance that ridge regression on random features leaves, without and with history."""
     rng = np.random.default_rng(0)
 
     def expanded(inputs: Array) -> Array:

@@ -41,10 +41,11 @@ def collapsed(evidence: Evidence) -> Finding | None:
     gain, loss = Lead.of(evidence.best, evidence.random), Lead.of(evidence.best, evidence.final)
     if not (gain.is_clear and loss.is_clear and loss.mean > _LOST_SHARE * gain.mean):
         return None
+    best, final, random = (_mean(evidence, each) for each in (evidence.best, evidence.final, evidence.random))
     return Finding(
         "collapsed",
-        f"The best weights return {_mean(evidence, evidence.best)}, but the final ones {_mean(evidence, evidence.final)}, "
-        f"and random play {_mean(evidence, evidence.random)}, over {len(evidence.final)} episodes.",
+        f"The best weights return {best} over {len(evidence.final)} episodes, but the final ones {final}, "
+        f"and random play {random}.",
         f"Use the checkpoint best. {stability_remedy(evidence.config)}",
     )
 

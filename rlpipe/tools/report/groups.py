@@ -19,6 +19,7 @@ from rlpipe.run.fingerprints import BUNDLED, Fingerprints
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.run.tensorfile import DamagedFile
+from rlpipe.run.verdict import Verdict
 from rlpipe.tools.report.statistics import t_95
 from rlpipe.utils.clock import CLOCKS, Clock, clock_of
 from rlpipe.utils.errors import UsageError
@@ -68,10 +69,21 @@ class Record:
     """The `train_iter` of its last evaluation."""
     clock: Clock
     """The x-axis of its curves."""
+    baseline: str | None = None
+    """The name of its baseline function."""
 
     @property
     def budget(self) -> Any:
         return self.settings.get(self.clock.key)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return Verdict.from_summary(self.summary)
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The mean returns in its verdict, by name."""
+        return {each.name: each.mean_return for each in self.verdict.scores} if self.verdict else {}
 
 
 Groups = Sequence[Sequence[Record]]
@@ -256,7 +268,18 @@ def _read(run: Run, name: str) -> Record:
     last = {name: value for row in ordered for name, value in row.items() if value is not None}
     pipeline = recorded.pipeline if recorded else []
     return Record(
-        name, config.get("seed"), settings, pipeline, unrecorded, summary, curves, by_time, last, evaluated_at, clock
+        name,
+        config.get("seed"),
+        settings,
+        pipeline,
+        unrecorded,
+        summary,
+        curves,
+        by_time,
+        last,
+        evaluated_at,
+        clock,
+        config.get("baseline"),
     )
 
 

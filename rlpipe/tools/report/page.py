@@ -2,13 +2,16 @@
 
 import base64
 import html
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from rlpipe.run.verdict import BASELINE, BEST, FINAL, RANDOM, Finding
 from rlpipe.tools.report.charts import chart, line_style
 from rlpipe.tools.report.groups import SPEEDS, Groups, Record, differing_keys, setting_text
 from rlpipe.tools.report.scores import Comparison
 from rlpipe.tools.report.tables import tables_of
+from rlpipe.utils.numbers import readable
 from rlpipe.utils.terminal import printable
 
 _RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
@@ -25,6 +28,7 @@ figure { margin: 0; min-width: 0 } figcaption { font-weight: 600 } img { width: 
 .legend { position: sticky; top: 0; background: #fff; padding: .4rem 0; margin-top: 2rem; font-weight: 600;
   display: flex; flex-wrap: wrap; gap: 0 1.5rem }
 .line { display: inline-block; width: 1.4rem; margin-right: .4rem; vertical-align: middle }
+.finding { border-left: 3px solid #d55e00; padding-left: .8rem; color: #222 } code { white-space: nowrap }
 .bar { display: inline-block; height: .7rem; margin-right: .4rem }
 """
 
@@ -59,8 +63,9 @@ def as_html(comparison: Comparison) -> str:
     ]
     body = [
         _tag("h1", title),
+        _section("Verdict", _verdicts(groups)),
         *(_section(each.title, _table(each.heads, each.rows)) for each in tables_of(comparison) if len(runs) > 1),
-        _outcomes(groups),
+        _section("Runs" if len(runs) > 1 else "Run", _outcomes(groups)),
         _tag("div", *curves),
         _section("Time per middleware", _times(groups, labels)),
         _section("Settings that differ", _table(["Setting", *labels], changes)),
@@ -76,8 +81,43 @@ def _line(number: int) -> Html:
     return _tag("span", class_="line", style=f"border-top: 3px {dashes} {colour}")
 
 
+def _verdicts(groups: Groups) -> Html:
+    """Each run's scores beside random play and any baseline, and then the findings."""
+    judged = [(number, run, run.verdict) for number, group in enumerate(groups) for run in group if run.verdict]
+    names = [name for name in (FINAL, BEST, BASELINE, RANDOM) if any(name in run.scores for _, run, _ in judged)]
+    rows = []
+    findings: dict[tuple[int, str], tuple[str, Finding]] = {}
+    for number, run, verdict in judged:
+        cells = {
+            each.name: f"{readable(each.mean_return)} \N{PLUS-MINUS SIGN} {readable(each.standard_error)}"
+            + (" (default)" if each.is_default and BEST in names else "")
+            for each in verdict.scores
+        }
+        episodes = verdict.scores[0].episodes if verdict.scores else ""
+        codes = ", ".join(each.code for each in verdict.findings) or "none"
+        rows.append([_tag("span", _line(number), run.name), *(cells.get(name, "") for name in names), episodes, codes])
+        for each in verdict.findings:
+            findings.setdefault((number, each.code), (run.name, each))  # one seed speaks for its group
+    if not rows:
+        return Html()
+    heads = ["Run", *map(str.capitalize, names), "Episodes", "Findings"]
+    parts = [_tag("p", "The mean return on fresh episodes, with its standard error."), _table(heads, rows)]
+    for name, each in findings.values():
+        title = _tag("b", each.code if len(rows) == 1 else f"{each.code} in {name}", ": ")
+        pieces = re.split(r"(--set \S+)", each.remedy)
+        remedy = [_tag("code", piece) if piece.startswith("--set") else piece for piece in pieces]
+        parts.append(_tag("p", title, each.evidence, Html("<br>"), *remedy, class_="finding"))
+    return _tag("div", *parts)
+
+
 def _outcomes(groups: Groups) -> Html:
-    formats = {"env_step": ",", "train_iter": ",", "best_eval_return": ",.1f", "wall_seconds": ",.1f"}
+    count = "{:,}".format
+    formats: dict[str, Callable[[Any], str]] = {
+        "env_step": count,
+        "train_iter": count,
+        "best_eval_return": readable,
+        "wall_seconds": "{:,.1f}".format,
+    }
     titles = ["Env steps", "Updates", "Best evaluation", "Seconds"]
     if all(run.summary.get("env_step") == 0 for group in groups for run in group):  # as in offline runs
         del formats["env_step"], titles[0]
@@ -85,9 +125,7 @@ def _outcomes(groups: Groups) -> Html:
     for number, group in enumerate(groups):
         for run in group:
             status = ": ".join(str(run.summary[key]) for key in ("status", "error") if key in run.summary)
-            figures = [
-                "" if run.summary.get(key) is None else f"{run.summary[key]:{how}}" for key, how in formats.items()
-            ]
+            figures = ["" if run.summary.get(key) is None else how(run.summary[key]) for key, how in formats.items()]
             rows.append([_tag("span", _line(number), run.name), "" if run.seed is None else run.seed, status, *figures])
     return _table(["Run", "Seed", "Status", *titles], rows)
 

@@ -73,7 +73,7 @@ def compare(groups: Groups, metric: str = "eval_return") -> Comparison:
     by_task: dict[str, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):
         if rows[index].runs:
-            by_task[_task(group[0])].append(index)
+            by_task[task_of(group[0])].append(index)
     for indices in by_task.values():
         if len({groups[index][0].budget for index in indices}) > 1:
             for index in indices:
@@ -139,7 +139,7 @@ def _improvements(rows: list[Row]) -> list[Improvement]:
     return [Improvement(a.label, b.label, chance(a.tasks, b.tasks), *interval(a.tasks, b.tasks)) for a, b in pairs]
 
 
-def _task(run: Record) -> str:
+def task_of(run: Record) -> str:
     """Text that is equal for runs whose returns can be compared."""
     return repr([(key, value) for key, value in _sorted_settings(run) if is_under(key, _TASK_KEYS)])
 
