@@ -104,7 +104,7 @@ CASES = {
     "no_time_limit": ("endless_episodes", "ppo", EndlessBattery, 8000, {"env.max_evaluator_steps": 1000}),
     "cartpole_ppo": (None, "ppo", "CartPole-v1", 14_000, {}),
     "cartpole_dqn": (None, "dqn", "CartPole-v1", 10_000, {}),
-    "acrobot": (None, "ppo", "Acrobot-v1", 20_000, {}),
+    "frozen_lake": (None, "ppo", "FrozenLake-v1", 24_000, {}),
     "heating": (None, "ppo", tasks.Heating, 20_000, {}),
     "battery": (None, "dqn", tasks.BatterySwitch, 10_000, {}),
     "autoscaler": (None, "ppo", tasks.Autoscaler, 20_000, {}),

@@ -37,6 +37,10 @@ def unstable_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         safer["policy.learn.target_update_freq"] = 100
     if config.get("policy.learn.target_theta", 0) > 0.1:
         safer["policy.learn.target_theta"] = 0.005
+    if config.get("policy.learn.clip_ratio", 0) > 0.5:
+        safer["policy.learn.clip_ratio"] = 0.2
+    if config.get("policy.learn.epoch_per_collect", 0) > 30:
+        safer["policy.learn.epoch_per_collect"] = 10
     if config.get(discount_key(config), 0) > 0.999:
         safer[discount_key(config)] = USUAL_DISCOUNT
     if config.get("policy.model.normalize_obs") is False:

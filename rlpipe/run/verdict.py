@@ -41,10 +41,16 @@ class Score:
     """The number of episodes."""
     is_default: bool = False
     """Whether these are the weights that `evaluate`, `load_policy` and `export` take by default."""
+    cut: int = 0
+    """The episodes that were cut because they did not end."""
 
     @property
     def label(self) -> str:
         return f"{self.name} (default)" if self.is_default else self.name
+
+    @property
+    def error_text(self) -> str:
+        return readable(self.standard_error) + (f" ({self.cut} episodes cut short)" if self.cut else "")
 
 
 @dataclass(frozen=True)
@@ -65,14 +71,14 @@ class Verdict:
     def __str__(self) -> str:
         lines = [*_score_table(self.scores), *map(str, self.findings)]
         if self.scores and not self.findings:
-            lines.append("No problem was found.")
+            lines.append("The quick checks found no problem.")
         return "\n".join(lines)
 
 
 def _score_table(scores: Sequence[Score]) -> list[str]:
     if not scores:
         return []
-    rows = [(each.label, readable(each.mean_return), readable(each.standard_error)) for each in scores]
+    rows = [(each.label, readable(each.mean_return), each.error_text) for each in scores]
     left, right = (max(len(row[column]) for row in rows) for column in (0, 1))
     title = f"Mean return on {scores[0].episodes:,} fresh episodes, with its standard error:"
     return [title, *(f"  {label:<{left}}  {mean:>{right}} +/- {error}" for label, mean, error in rows)]

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 Env = str | Callable[..., Any] | None
 
-_ALLOWANCE = Allowance(steps=6000, seconds=3)
+_ALLOWANCE = Allowance(steps=6000, random_steps=6000, seconds=3)
 _TRIAL_SEEDS, _TRIAL_SECONDS = 3, 60
 
 

@@ -18,6 +18,16 @@ def spoilt(change):
     return Spoilt
 
 
+class Stale(Shop):
+    def reset(self, **options):
+        obs, info = super().reset(**options)
+        self.shown = obs + np.float32([0, self.np_random.uniform(0, 0.1), 0])
+        return self.shown, info
+
+    def step(self, action):
+        return self.shown, *super().step(action)[1:]
+
+
 class Remembers(Shop):
     def reset(self, **options):
         self.level = 1 - self.level * 0.99
@@ -35,12 +45,10 @@ def test_a_sound_env_has_no_finding(env):
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
-        (
-            spoilt(lambda env, obs: {"obs": obs + np.float32([0, 200, 0])}),
-            ["obs[1] was 200, outside its bounds", "obs reaches 200"],
-        ),
-        (spoilt(lambda env, obs: {"obs": obs - np.float32([0, 200, 0])}), ["obs[1] was -200", "obs reaches 200"]),
-        (spoilt(lambda env, obs: {"reward": 1e4}), ["Rewards reach 1e+04"]),
+        (spoilt(lambda env, obs: {"obs": obs + np.float32([0, 200, 0])}), ["obs[1] was 200, outside its bounds"]),
+        (spoilt(lambda env, obs: {"obs": obs - np.float32([0, 200, 0])}), ["obs[1] was -200"]),
+        (spoilt(lambda env, obs: {"reward": 1e4}), []),
+        (Stale, ["never changed after reset()"]),
         (spoilt(lambda env, obs: {"reward": 0}), ["Every reward was 0"]),
         (spoilt(lambda env, obs: {"truncated": False, "obs": obs.clip(-9, 9)}), ["No episode ended"]),
         (spoilt(lambda env, obs: {"truncated": False, "terminated": env.time == 5}), ["after exactly 5 steps"]),

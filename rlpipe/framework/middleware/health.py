@@ -55,21 +55,26 @@ class health_checker(Bundled):
         self._excesses: list[float] = []
         self._good_weights: dict[str, Tensor] = {}
         self._good_counters = [0, 0]
+        self._joined_late = False
 
     def on_open(self, ctx: OnlineRLContext, resumed: bool) -> None:
         if not self._good_weights:
             self._keep_weights(ctx)
+            self._joined_late = resumed  # as in a run of an earlier release
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
-        rollout = ctx.trajectories
-        if isinstance(rollout, Batch):
+        if self._open_questions and isinstance(ctx.trajectories, Batch):
+            self._look_at_env(ctx, ctx.trajectories)
+        yield  # so that rewards are read after any shaping
+        if isinstance(rollout := ctx.trajectories, Batch):
             self._unread.append(rollout.reward[rollout.valid] if "valid" in rollout else rollout.reward)
-            if self._open_questions:
-                self._look_at_env(ctx, rollout)
-        yield
-        if self._has_dataset and isinstance(ctx.train_data, Batch) and "reward" in ctx.train_data:
-            self._unread.append(ctx.train_data.reward)
-        if self._due(ctx.env_step + ctx.train_iter):
+        is_due = self._due(ctx.env_step + ctx.train_iter)
+        # Batches may have rewards that no rollout had: from a dataset, hindsight or a reward model.
+        if self._has_dataset or (is_due and self.policy.settings.get("nstep") == 1):
+            batch = ctx.train_data
+            if isinstance(batch, Batch) and "reward" in batch and "valid" not in batch:
+                self._unread.append(batch.reward)
+        if is_due:
             self._read_rewards()
             self._check_rewards(ctx)
             self._check_critic(ctx)
@@ -82,9 +87,9 @@ class health_checker(Bundled):
         self._summarize()
 
     def _summarize(self, **more: Any) -> None:
-        if self._least_reward <= self._most_reward:
-            seen = {"least_reward": self._least_reward, "most_reward": self._most_reward, "value": self._value}
-            self.summary_fields = {"health": seen | more}
+        if self._least_reward <= self._most_reward and not self._joined_late:
+            more |= {"least_reward": self._least_reward, "most_reward": self._most_reward, "value": self._value}
+        self.summary_fields = {"health": more} if more else None
 
     def _settle(self, question: str, *problems: object) -> None:
         """Never look at this again, and warn of any problems."""
@@ -146,9 +151,11 @@ class health_checker(Bundled):
             self._most_reward = max(self._most_reward, float(rewards.max()))
 
     def _check_rewards(self, ctx: OnlineRLContext) -> None:
-        if "reward" not in self._open_questions:
+        is_open = "reward" in self._open_questions
+        has_varied = on_any_rank(not is_open or self._joined_late or self._least_reward < self._most_reward)
+        if not is_open:
             return
-        if self._least_reward < self._most_reward:
+        if has_varied:
             self._settle("reward")
         elif ctx.env_step >= _STEPS_WITHOUT_REWARD and self._first_return is not None:
             evidence = f"Every reward so far, in {ctx.env_step:,} steps, was {readable(self._most_reward)}."
@@ -159,13 +166,15 @@ class health_checker(Bundled):
         value, unit = _mean_value(ctx), self.policy.reward_scale.critic_unit or 1.0
         if value is None:
             return
+        if self._value is None and (self._joined_late or self.policy.settings.init_from):
+            self._bound = abs(value)  # it was learned from rewards that were not seen here
         self._value = value * unit
         self._bound = max(self._bound, self._value_bound(ctx, unit))
         if not on_any_rank(abs(value) > self._bound):
             self._keep_weights(ctx)
         is_far = self._largest_reward > 0 and abs(value) > _MARGIN * self._bound
         self._excesses = [*self._excesses[1 - _STRIKES :], abs(value)] if is_far else []
-        # Values that start far off, as after `init_from`, and are shrinking have not diverged.
+        # Values that start far off, as with unscaled observations, and are shrinking have not diverged.
         if on_any_rank(len(self._excesses) == _STRIKES and self._excesses[0] < self._excesses[-1]):
             self._stop(ctx, unit)
 

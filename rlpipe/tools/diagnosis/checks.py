@@ -6,9 +6,19 @@ from dataclasses import dataclass, field
 from rlpipe.run.verdict import Finding
 from rlpipe.tools.diagnosis import environment, learning, symptoms
 from rlpipe.tools.diagnosis.evidence import Evidence, Skip
-from rlpipe.utils.errors import UsageError
+from rlpipe.utils.errors import RunError, UsageError
+
+
+def failed(evidence: Evidence) -> Finding | None:
+    """The run ended with an error, other than that of diverging."""
+    if evidence.summary.get("status") != "failed" or learning.stopped_by_divergence(evidence):
+        return None
+    text = f"The run ended at {evidence.clock.unit} {evidence.count(evidence.clock.counter):,} with"
+    return Finding("failed", f"{text} {evidence.summary.get('error')}", "Fix that error, and resume the run.")
+
 
 CHECKS: list[Callable[[Evidence], Finding | None]] = [
+    failed,
     environment.endless_episodes,
     environment.actions_do_nothing,
     environment.uninformative_observations,
@@ -44,19 +54,21 @@ class Diagnosis:
         return [f"Skipped {', '.join(names)}: {reason}." for reason, names in by_reason.items()]
 
     def __repr__(self) -> str:
-        lines = [*map(str, self.findings)] or ["No problem was found."]
+        lines = [*map(str, self.findings)] or [
+            f"No problem was found{' by the checks that ran' if self.skipped else ''}."
+        ]
         return "\n".join([*lines, *self.skipped_lines, *(["", self.trial] if self.trial else [])])
 
 
 def run_checks(evidence: Evidence) -> Diagnosis:
     """Run each of `CHECKS`. Of findings with the same code, the first is kept."""
-    result = Diagnosis()
+    result = Diagnosis(evidence.findings)
     for check in CHECKS:
         name = getattr(check, "__name__", repr(check))
         try:
             finding = check(evidence)
-        except Skip as reason:
-            result.skipped[name] = str(reason)
+        except (Skip, RunError) as reason:  # the env may fail here as it did in the run
+            result.skipped[name] = str(reason).rstrip(".")
             continue
         if not isinstance(finding, Finding | None):
             raise UsageError(f"The check {name} returned {finding!r:.80}; have it return a Finding or None")

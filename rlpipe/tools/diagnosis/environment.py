@@ -8,8 +8,8 @@ from rlpipe.config.remedies import FROZEN_REMEDY, USUAL_DISCOUNT, as_flags, disc
 from rlpipe.envs.spaces.records import Array
 from rlpipe.run.verdict import Finding
 from rlpipe.tools.diagnosis import play, prediction
-from rlpipe.tools.diagnosis.evidence import Evidence, Skip, scores_of
-from rlpipe.tools.diagnosis.symptoms import Lead, does_badly
+from rlpipe.tools.diagnosis.evidence import Evidence, Lead, Skip, scores_of
+from rlpipe.tools.diagnosis.symptoms import does_badly
 from rlpipe.utils.numbers import readable
 
 _FEWEST_STEPS = 500  # of random play, for a statistical test
@@ -30,9 +30,11 @@ def endless_episodes(evidence: Evidence) -> Finding | None:
     envs, limit = evidence.config.get("env.collector_env_num", 1), evidence.config.get("env.max_evaluator_steps", 0)
     text = f"No training episode ended in {steps:,} steps, which is about {steps // envs:,} in each env."
     if ended := [length for length in evidence.metric("eval_length") if length < limit]:
+        if evidence.summary.get("status") != "finished":  # it only has not come that far
+            return None
         remedy = f"Evaluation episodes took {max(ended):,.0f} steps, so train for longer, or with fewer envs."
     else:
-        limited = {"env.kwargs.max_episode_steps": min(1000, max(10, steps // envs // 10))}
+        limited = {"env.kwargs.max_episode_steps": 10 ** int(np.clip(np.log10(steps / envs / 4), 1, 3))}
         remedy = f"Have step() return terminated or truncated, or add a time limit: {as_flags(limited)}"
     return Finding("endless_episodes", text, remedy)
 
@@ -81,10 +83,9 @@ def uninformative_observations(evidence: Evidence) -> Finding | None:
 
 def no_reward(evidence: Evidence) -> Finding | None:
     """Every reward was the same, and so was every return. A constant reward teaches only if episodes vary in length."""
-    returns = learned_from = evidence.metric("episode_return")
-    health = evidence.summary.get("health")
+    returns, health = evidence.metric("episode_return"), evidence.summary.get("health", {})
     if evidence.is_offline:
-        if not health:
+        if "least_reward" not in health:
             raise Skip("the run did not note its dataset's rewards")
         if health["least_reward"] or health["most_reward"] or not does_badly(evidence):
             return None
@@ -93,12 +94,12 @@ def no_reward(evidence: Evidence) -> Finding | None:
         )
     if len(returns) and not np.allclose(returns, returns[0], rtol=1e-9, atol=0):
         return None
-    if health:
+    if "least_reward" in health and not evidence.config.get("policy.rnd_exploration.weight"):
         least, most = health["least_reward"], health["most_reward"]
     else:
         rewards = np.concatenate([trace.reward for trace in evidence.random])
         least, most = rewards.min(), rewards.max()
-    if least < most or not (len(learned_from) or most == 0):
+    if least < most or not (len(returns) or most == 0) or evidence.count("env_step") < _FEWEST_STEPS:
         return None
     text = f"Every reward in {evidence.count('env_step'):,} steps was {readable(most)}"
     text += f", and every episode returned {readable(returns[0])}." if len(returns) else "."
@@ -166,8 +167,8 @@ def short_horizon(evidence: Evidence) -> Finding | None:
     longer = {discount_key(evidence.config): 1 - 10.0 ** -max(2, math.ceil(math.log10(delay)))}
     return Finding(
         "short_horizon",
-        f"Changing one action changes rewards {lag:,.0f} steps later on average, in {len(later)} pairs of episodes. "
-        f"The discount of {gamma:g} looks about {horizon:,.0f} steps ahead, and keeps {100 * kept:.2g}% of that effect.",
+        f"In {len(later)} pairs of episodes, one other action changed rewards {lag:,.1f} steps later on average. "
+        f"The discount of {gamma:g} has a horizon of {horizon:,.1f} steps, and keeps {100 * kept:.2g}% of that effect.",
         f"Raise the discount: {as_flags(longer)}",
     )
 

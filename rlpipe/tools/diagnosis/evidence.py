@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
@@ -19,8 +19,10 @@ from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.records import Array
 from rlpipe.run.folder import Run
+from rlpipe.run.verdict import Finding
 from rlpipe.tools.diagnosis import play
 from rlpipe.tools.diagnosis.play import Player, Trace
+from rlpipe.tools.report.statistics import t_95
 from rlpipe.tools.trained import TrainedPolicy, load_policy
 from rlpipe.utils.clock import UPDATES, clock_of
 from rlpipe.utils.errors import UsageError
@@ -28,7 +30,8 @@ from rlpipe.utils.plain import flattened
 from rlpipe.utils.seeding import seed_sequence
 
 _FEWEST_EPISODES, _MOST_EPISODES = 5, 500
-_LEAST_CUT = 500  # steps, before which no episode is cut
+_CLOSE_CALL_EPISODES = 20
+_LEAST_CUT = 1000  # steps, before which no episode is cut
 
 
 class Skip(Exception):
@@ -40,7 +43,27 @@ class Allowance:
     """How much one player may play. Each finishes at least five episodes."""
 
     steps: int
+    random_steps: int
+    """Random play is also what the checks of the env learn from, so it may get more."""
     seconds: float = math.inf
+
+
+class Lead(NamedTuple):
+    """The mean difference in return between episodes with the same seeds."""
+
+    mean: float
+    margin: float
+    """Half the width of its 95% confidence interval."""
+
+    @classmethod
+    def of(cls, ours: list[Trace], theirs: list[Trace]) -> "Lead":
+        count = min(len(ours), len(theirs))
+        gaps = scores_of(ours[:count]) - scores_of(theirs[:count])
+        return cls(float(gaps.mean()), float(t_95(count - 1) * gaps.std(ddof=1) / np.sqrt(count)))
+
+    @property
+    def is_clear(self) -> bool:
+        return self.mean > self.margin
 
 
 class Evidence:
@@ -63,6 +86,8 @@ class Evidence:
         """Its settings, by dotted key."""
         self.summary: dict[str, Any] = run.summary if run.summary_path.exists() else {}
         """Its `summary.json`, which is empty while it runs or if it was killed."""
+        self.findings: list[Finding] = []
+        """Those of the earlier checks."""
         self._rows = run.metrics
         self.clock = clock_of([self.summary, *self._rows])
         self._find_env, self._allowance, self._model, self._trust = find_env, allowance, model, trust
@@ -133,12 +158,22 @@ class Evidence:
     @cached_property
     def random(self) -> list[Trace]:
         """Episodes of random play."""
-        return self._play_within_allowance(play.at_random, self.envs)
+        return self._play_within_allowance(play.at_random, self._allowance.random_steps)
 
     @cached_property
     def final(self) -> list[Trace]:
-        """Greedy episodes of the final weights."""
-        return self._play_within_allowance(self._greedy("last"), self.envs, self._most_rounds)
+        """Greedy episodes of the final weights. If a few cannot tell them from random play, both play more."""
+        player, random = self._greedy("last"), self.random
+        traces = self._play_within_allowance(player, self._allowance.steps, len(random))
+        deadline = time.monotonic() + self._allowance.seconds
+        while len(traces) < _CLOSE_CALL_EPISODES and time.monotonic() < deadline:
+            if abs((lead := Lead.of(traces, random)).mean) >= lead.margin:
+                break
+            number = len(traces) // self.round_size
+            traces += self.play_round(player, number)
+            if len(random) < len(traces):
+                random += self.play_round(play.at_random, number)
+        return traces
 
     @cached_property
     def best(self) -> list[Trace]:
@@ -180,14 +215,15 @@ class Evidence:
         """The episodes that are played at once."""
         return min(self.envs.num_envs, play.MOST_ENVS)
 
-    def play_like_final(self, player: Player, envs: EnvManager | None = None) -> list[Trace]:
+    def play_like_final(self, player: Player, envs: EnvManager | None = None, cut: int = 0) -> list[Trace]:
         """Play as many episodes as `final` has."""
         rounds = len(self.final) // self.round_size
-        return [trace for number in range(rounds) for trace in self.play_round(player, number, envs)]
+        return [trace for number in range(rounds) for trace in self.play_round(player, number, envs, cut)]
 
-    def play_round(self, player: Player, number: int, envs: EnvManager | None = None) -> list[Trace]:
+    def play_round(self, player: Player, number: int, envs: EnvManager | None = None, cut: int = 0) -> list[Trace]:
+        """Play an episode in each env, from the seeds of round `number`."""
         seeds = seed_sequence(int(self.config.get("seed", 0)), "diagnose", number)
-        return play.play_round(envs or self.envs, player, seeds, self._cut)
+        return play.play_round(envs or self.envs, player, seeds, cut or self._cut)
 
     @cached_property
     def _cut(self) -> int:
@@ -196,29 +232,18 @@ class Evidence:
         lengths = [*self.metric("episode_length"), *(each for each in self.metric("eval_length") if each < limit)]
         return min(limit, max(_LEAST_CUT, math.ceil(2 * max(lengths, default=0))))
 
-    @property
-    def _most_rounds(self) -> int:
-        return len(self.random) // self.round_size
-
     def _greedy(self, checkpoint: str) -> Player:
         trained = self.policy(checkpoint)
         trained.env.adapt(self.envs.description, "The policy")
         return play.greedy(trained.policy.eval_mode)
 
-    def _play_within_allowance(self, player: Player, envs: EnvManager, most_rounds: float = math.inf) -> list[Trace]:
+    def _play_within_allowance(self, player: Player, steps: int, episodes: int = _MOST_EPISODES) -> list[Trace]:
         traces: list[Trace] = []
-        rounds = steps = 0
         deadline = time.monotonic() + self._allowance.seconds
-        while len(traces) < _FEWEST_EPISODES or (
-            steps < self._allowance.steps
-            and len(traces) < _MOST_EPISODES
-            and rounds < most_rounds
-            and time.monotonic() < deadline
-        ):
-            played = self.play_round(player, rounds)
+        while len(traces) < _FEWEST_EPISODES or (steps > 0 and len(traces) < episodes and time.monotonic() < deadline):
+            played = self.play_round(player, len(traces) // self.round_size)
             traces += played
-            rounds += 1
-            steps += envs.num_envs * max(map(len, played))
+            steps -= self.envs.num_envs * max(map(len, played))
         return traces
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from rlpipe.config.remedies import HIGH_RATE, USUAL_RATE, as_flags, learning_rates, lower_rates, stability_remedy
+from rlpipe.config.remedies import HIGH_RATE, USUAL_RATE, as_flags, learning_rates, stability_remedy
 from rlpipe.envs.spaces.records import Array
 from rlpipe.run.verdict import Finding
 from rlpipe.run.weights import load_weights
@@ -14,19 +14,19 @@ from rlpipe.tools.diagnosis.symptoms import beats_simple_policies, does_badly, l
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.numbers import readable
 
-_VALUE_MARGIN = 3.0  # times the bound, for a run that does well all the same
-_USUAL_KL, _HIGH_KL, _HARMFUL_KL, _TINY_KL = 0.02, 0.06, 0.25, 1e-5
+# How far values may lie outside their bounds, in multiples of the larger bound. Early on, the reward unit still varies.
+_MARGIN, _FAILING_MARGIN, _EARLY_MARGIN = 2.0, 0.2, 20.0
+_TINY_KL, _USUAL_KL, _HIGH_KL = 1e-5, 0.02, 0.04
+_HARMFUL_EARLY_KL, _HARMFUL_KL = 0.08, 0.25  # it grows in a healthy run as a Gaussian policy narrows
 _LOST_ENTROPY = 0.1  # the share that is left of a uniform choice's
 _TINY_RATE = 1e-5
 
 
 def diverged(evidence: Evidence) -> Finding | None:
     """The critic's values or errors are beyond what the rewards allow, or something became NaN."""
+    if finding := stopped_by_divergence(evidence):
+        return finding
     health, remedy = evidence.summary.get("health", {}), stability_remedy(evidence.config)
-    if "stopped_by" in health:
-        return Finding(**health["stopped_by"])
-    if "became NaN or infinite" in (error := evidence.summary.get("error", "")):
-        return Finding("diverged", f"{error.removeprefix('RunError: ').partition('. ')[0]}.", remedy)
     unit = _reward_unit(evidence)
     values = unit * evidence.metric("q_value")
     if not len(values):
@@ -36,31 +36,47 @@ def diverged(evidence: Evidence) -> Finding | None:
     is_failing = does_badly(evidence)
     least, most = _reward_range(evidence)
     low, high = _value_range(evidence, least, most, unit, is_failing)
-    margin = 1.2 if is_failing else _VALUE_MARGIN
     size = max(-low, high)
     allowed = (
         f"rewards from {readable(least)} to {readable(most)} allow values from {readable(low)} to {readable(high)}"
     )
-    # A run that does well has recovered from whatever happened before its end.
-    values = values[len(values) // 4 :] if is_failing else _end(values)
-    if (excess := np.maximum(values - high, low - values)).max() > (margin - 1) * size:
-        return Finding(
-            "diverged", f"The critic's mean value reached {readable(values[excess.argmax()])}, but {allowed}.", remedy
-        )
+    limits = np.full(len(values), np.inf)  # a run that does well has recovered from what happened before its end
+    if is_failing:
+        limits[len(values) // 4 :] = _FAILING_MARGIN
+        if not evidence.config.get("policy.init_from"):
+            limits[: len(values) // 4] = _EARLY_MARGIN
+    else:
+        _end(limits)[:] = _MARGIN
+    if (excess := np.maximum(values - high, low - values) / size / limits).max() > 1:
+        text = f"The critic's mean value reached {readable(values[excess.argmax()])}, but {allowed}."
+        return Finding("diverged", text, remedy)
     losses = evidence.metric("critic_loss") if len(evidence.metric("critic_loss")) else evidence.metric("loss")
     if len(evidence.metric("q_value")) and len(losses) and is_failing:
         error = unit * math.sqrt(max(_end(losses).max(), 0))
-        if error > _VALUE_MARGIN * size:
+        if error > (1 + _MARGIN) * size:
             return Finding("diverged", f"The critic's typical error reached {readable(error)}, but {allowed}.", remedy)
+    return None
+
+
+def stopped_by_divergence(evidence: Evidence) -> Finding | None:
+    if stored := evidence.summary.get("health", {}).get("stopped_by"):
+        return Finding(**stored)
+    if "became NaN or infinite" in (error := evidence.summary.get("error", "")):
+        what = error.removeprefix("RunError: ").partition(". ")[0]
+        return Finding("diverged", f"{what}.", stability_remedy(evidence.config))
     return None
 
 
 def updates_too_large(evidence: Evidence) -> Finding | None:
     """The policy moves too far in an update, or lost its entropy at once, or its learning rate is extreme."""
     kl, rates = evidence.metric("approx_kl"), learning_rates(evidence.config)
-    remedy = f"Take smaller steps: {as_flags(lower_rates(evidence.config))}"
-    typical = max(np.median(kl), np.median(_start(kl))) if len(kl) else 0.0
-    if typical > _HARMFUL_KL or (typical > _HIGH_KL and does_badly(evidence)):
+    rate, remedy = max(rates.values(), default=0), stability_remedy(evidence.config)
+    early, overall = (np.median(_start(kl)), np.median(kl)) if len(kl) else (0.0, 0.0)
+    typical = max(early, overall)
+    is_harmful = early > _HARMFUL_EARLY_KL or overall > _HARMFUL_KL
+    if evidence.summary.get("status") == "solved":
+        return None
+    if is_harmful or (typical > _HIGH_KL and (rate >= HIGH_RATE or does_badly(evidence))):
         text = f"The KL divergence between successive policies was {typical:.2g}, where about {_USUAL_KL} is usual."
         return Finding("updates_too_large", text, remedy)
     if not does_badly(evidence):
@@ -71,7 +87,7 @@ def updates_too_large(evidence: Evidence) -> Finding | None:
         if lowest < _LOST_ENTROPY * uniform and not evidence.envs.description.masked:
             text = f"Entropy fell from {uniform:.2g} to {lowest:.2g} early in the run, so exploration stopped."
             return Finding("updates_too_large", f"{text} {scores_text(evidence)}", remedy)
-    if (rate := max(rates.values(), default=0)) >= HIGH_RATE:
+    if rate >= HIGH_RATE:
         text = f"The learning rate is {rate:g}, which is {rate / USUAL_RATE:,.0f} times the usual one."
         return Finding("updates_too_large", f"{text} {scores_text(evidence)}", remedy)
     return None
@@ -106,7 +122,7 @@ def _reward_unit(evidence: Evidence) -> float:
 
 def _reward_range(evidence: Evidence) -> tuple[float, float]:
     """The least and the greatest reward: those that training saw, or if the run did not note them, those of play."""
-    if health := evidence.summary.get("health"):
+    if "least_reward" in (health := evidence.summary.get("health", {})):
         return health["least_reward"], health["most_reward"]
     traces = evidence.random + evidence.final
     with suppress(Skip):

@@ -40,6 +40,8 @@ class Trace:
     """The undiscounted return."""
     has_ended: bool
     """False if it was cut because it went on for too long."""
+    has_rivals: bool
+    """Whether one agent gained in a step in which another lost."""
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -65,11 +67,14 @@ def play_round(envs: EnvManager, player: Player, seeds: np.random.SeedSequence, 
                 ends.setdefault(index, (length, episode.score, True))
         if len(ends) == size or length == max_steps:
             break
-    columns = np.stack(seen, 1), np.stack(actions, 1), np.stack(rewards, 1).sum(2, np.float64)
+    by_agent = np.stack(rewards, 1)
+    columns = np.stack(seen, 1), np.stack(actions, 1), by_agent.sum(2, np.float64)
+    opposed = (by_agent.max(2) > 0) & (by_agent.min(2) < 0)
     traces = []
     for index, (own_obs, own_actions, own_rewards) in enumerate(zip(*columns, strict=True)):
         length, score, has_ended = ends.get(index) or (max_steps, envs.episode_so_far(index).score, False)
-        traces.append(Trace(own_obs[: length + 1], own_actions[:length], own_rewards[:length], score, has_ended))
+        steps = own_obs[: length + 1], own_actions[:length], own_rewards[:length]
+        traces.append(Trace(*steps, score, has_ended, bool(opposed[index, :length].any())))
     return traces
 
 

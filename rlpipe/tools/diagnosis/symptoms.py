@@ -1,16 +1,14 @@
 """Checks of what a run has achieved: its returns beside its own best, random play and a constant action."""
 
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 
 from rlpipe.config.remedies import as_flags, lower_rates, stability_remedy, unstable_settings
 from rlpipe.envs.spaces.records import Array
 from rlpipe.run.verdict import Finding
-from rlpipe.tools.diagnosis.evidence import Evidence, Skip, scores_of
+from rlpipe.tools.diagnosis.evidence import Evidence, Lead, Skip, scores_of
 from rlpipe.tools.diagnosis.play import Trace
-from rlpipe.tools.report.statistics import t_95
 from rlpipe.utils.numbers import readable
 
 _LOST_SHARE = 0.75  # of the best weights' lead over random play
@@ -18,26 +16,9 @@ _NEGLIGIBLE_SHARE = 0.02  # of a constant action's lead over random play
 _CLEAR_TREND = 3.0  # standard errors
 
 
-class Lead(NamedTuple):
-    """The mean difference in return between episodes with the same seeds."""
-
-    mean: float
-    margin: float
-    """Half the width of its 95% confidence interval."""
-
-    @classmethod
-    def of(cls, ours: list[Trace], theirs: list[Trace]) -> "Lead":
-        count = min(len(ours), len(theirs))
-        gaps = scores_of(ours[:count]) - scores_of(theirs[:count])
-        return cls(float(gaps.mean()), float(t_95(count - 1) * gaps.std(ddof=1) / np.sqrt(count)))
-
-    @property
-    def is_clear(self) -> bool:
-        return self.mean > self.margin
-
-
 def collapsed(evidence: Evidence) -> Finding | None:
     """The final weights have lost most of what the best ones had gained over random play."""
+    _skip_rivals(evidence)
     gain, loss = Lead.of(evidence.best, evidence.random), Lead.of(evidence.best, evidence.final)
     if not (gain.is_clear and loss.is_clear and loss.mean > _LOST_SHARE * gain.mean):
         return None
@@ -46,12 +27,13 @@ def collapsed(evidence: Evidence) -> Finding | None:
         "collapsed",
         f"The best weights return {best} over {len(evidence.final)} episodes, but the final ones {final}, "
         f"and random play {random}.",
-        f"Use the checkpoint best. {stability_remedy(evidence.config)}",
+        f"Use the checkpoint best. {_general_remedy(evidence) if evidence.findings else stability_remedy(evidence.config)}",
     )
 
 
 def worse_than_random(evidence: Evidence) -> Finding | None:
     """The final weights are clearly below random play, and are not improving."""
+    _skip_rivals(evidence)
     if not Lead.of(evidence.random, evidence.final).is_clear or is_improving(evidence):
         return None
     return Finding("worse_than_random", scores_text(evidence), _general_remedy(evidence))
@@ -71,6 +53,7 @@ def beats_simple_policies(evidence: Evidence) -> bool:
     """
     if evidence.summary.get("status") == "solved":
         return True
+    _skip_rivals(evidence)
     has_risen = trend(learning_curve(evidence)) > _CLEAR_TREND
     over_random = Lead.of(evidence.final, evidence.random)
     if not (over_random.is_clear or (has_risen and over_random.mean > 0)):
@@ -114,6 +97,11 @@ def scores_text(evidence: Evidence) -> str:
     return f"{text}and random play {_mean(evidence, evidence.random)}."
 
 
+def _skip_rivals(evidence: Evidence) -> None:
+    if any(trace.has_rivals for trace in evidence.random + evidence.final):
+        raise Skip("the agents compete, so their total return does not measure skill")
+
+
 def _mean(evidence: Evidence, traces: list[Trace]) -> str:
     return readable(scores_of(traces[: len(evidence.final)]).mean())
 
@@ -124,6 +112,8 @@ def _sees_one_observation(evidence: Evidence) -> bool:
 
 
 def _general_remedy(evidence: Evidence) -> str:
+    if evidence.findings:
+        return f"Start with {evidence.findings[0].code}, above."
     if unstable_settings(evidence.config):
         return stability_remedy(evidence.config)
     source = "the dataset has good episodes" if evidence.is_offline else "the reward pays for what you want"

@@ -25,6 +25,7 @@ _LEAST_WORK = 10_000  # steps, below which a run gets no verdict unless it has a
 _PLAYS = 6  # the final and the best weights, two constant actions, and random play twice
 _SHARE_OF_WORK, _SHARE_OF_STEPS = 0.05, 0.5
 _MOST_STEPS = 20_000  # for one player
+_RANDOM_STEPS = 2000  # that the checks of the env need
 
 
 def add_verdict(run: Run, cfg: Config, model: nn.Module | None, baseline: FunctionPolicy | None) -> Verdict | None:
@@ -52,14 +53,15 @@ def _reach_verdict(run: Run, cfg: Config, model: nn.Module | None, baseline: Fun
     evaluations = [row["eval_length"] for row in run.metrics if row.get("eval_length")]
     # Slow updates make the first share large, and in a slow env the second one then keeps the cost down.
     steps_taken = summary["env_step"] + cfg.env.n_evaluator_episode * sum(evaluations)
-    steps = min(_SHARE_OF_WORK * work, _SHARE_OF_STEPS * steps_taken) / _PLAYS
+    steps = min(_SHARE_OF_WORK * work / _PLAYS, _SHARE_OF_STEPS * steps_taken / _PLAYS, _MOST_STEPS)
 
     def find_env() -> EnvSettings:
         if not (evaluations and is_evaluated(cfg)):
             raise Skip("evaluation is off")
         return cfg.env
 
-    with closing(Evidence(run, find_env, Allowance(min(int(steps), _MOST_STEPS)), model, trust=True)) as evidence:
+    allowance = Allowance(int(steps), int(max(steps, min(_RANDOM_STEPS, steps_taken / _PLAYS))))
+    with closing(Evidence(run, find_env, allowance, model, trust=True)) as evidence:
         try:
             scores = _scores(evidence, baseline)
         except Skip as reason:
@@ -85,7 +87,8 @@ def _scores(evidence: Evidence, baseline: FunctionPolicy | None) -> list[Score]:
     for name, traces in played.items():
         returns = scores_of(traces)
         error = returns.std(ddof=1) / np.sqrt(len(returns))
-        scores.append(Score(name, float(returns.mean()), float(error), len(returns), name == default))
+        cut = sum(not trace.has_ended for trace in traces)
+        scores.append(Score(name, float(returns.mean()), float(error), len(returns), name == default, cut))
     return scores
 
 
@@ -94,4 +97,6 @@ def _play_baseline(evidence: Evidence, baseline: FunctionPolicy) -> list[play.Tr
     settings, envs = evidence.env_settings, None
     if settings.frame_stack not in (None, 1) and not is_atari(settings):
         envs = evidence.open_envs(settings.model_copy(update={"frame_stack": None}))
-    return evidence.play_like_final(play.following(baseline), envs)
+    # Its episodes may be far longer than any of the run's, so they are cut early only if the run's are too.
+    cut = settings.max_evaluator_steps if all(trace.has_ended for trace in evidence.final) else 0
+    return evidence.play_like_final(play.following(baseline), envs, cut)

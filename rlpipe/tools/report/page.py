@@ -89,7 +89,7 @@ def _verdicts(groups: Groups) -> Html:
     findings: dict[tuple[int, str], tuple[str, Finding]] = {}
     for number, run, verdict in judged:
         cells = {
-            each.name: f"{readable(each.mean_return)} \N{PLUS-MINUS SIGN} {readable(each.standard_error)}"
+            each.name: f"{readable(each.mean_return)} \N{PLUS-MINUS SIGN} {each.error_text}"
             + (" (default)" if each.is_default and BEST in names else "")
             for each in verdict.scores
         }
