@@ -22,12 +22,13 @@ def collapsed(evidence: Evidence) -> Finding | None:
     gain, loss = Lead.of(evidence.best, evidence.random), Lead.of(evidence.best, evidence.final)
     if not (gain.is_clear and loss.is_clear and loss.mean > _LOST_SHARE * gain.mean):
         return None
+    remedy = _general_remedy(evidence) if evidence.findings else stability_remedy(evidence.config)
     best, final, random = (_mean(evidence, each) for each in (evidence.best, evidence.final, evidence.random))
     return Finding(
         "collapsed",
         f"The best weights return {best} over {len(evidence.final)} episodes, but the final ones {final}, "
         f"and random play {random}.",
-        f"Use the checkpoint best. {_general_remedy(evidence) if evidence.findings else stability_remedy(evidence.config)}",
+        f"Use the checkpoint best. {remedy}",
     )
 
 
