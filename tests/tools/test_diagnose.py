@@ -153,7 +153,7 @@ def test_a_check_that_cannot_apply_is_skipped_with_the_reason(env, algo, reason)
 
 
 def test_an_offline_run_without_an_env_is_judged_by_its_metrics():
-    run = rlpipe.train({"policy": {"type": "cql"}}, dataset=random_play("CartPole-v1"), updates=5)
+    run = rlpipe.train({"policy": {"type": "cql"}}, dataset=random_play("CartPole-v1", 300), updates=5)
     result = rlpipe.diagnose(run)
     assert result.findings == [] and "names no env" in result.skipped["no_progress"]
     assert "no_progress" not in rlpipe.diagnose(run, env="CartPole-v1").skipped

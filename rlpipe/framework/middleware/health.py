@@ -94,6 +94,9 @@ class health_checker(Bundled):
     def _settle(self, question: str, *problems: object) -> None:
         """Never look at this again, and warn of any problems."""
         self._open_questions.remove(question)
+        self._warn(*problems)
+
+    def _warn(self, *problems: object) -> None:
         if get_rank() == 0:
             for problem in problems:
                 log.warning("%s", problem)
@@ -103,8 +106,9 @@ class health_checker(Bundled):
     def _look_at_env(self, ctx: OnlineRLContext, rollout: Batch) -> None:
         if "bounds" in self._open_questions:
             env = current_task().setup.description
-            first = to_arrays(rollout.select("obs")[:_FROZEN_STEPS, :4].flatten())
-            self._settle("bounds", *(bounds_problems(env, first.obs) if env else ()))
+            self._settle("bounds")
+            if env and not env.multi_agent:
+                self._warn(*bounds_problems(env, to_arrays(rollout.select("obs")[:_FROZEN_STEPS, :4].flatten()).obs))
         if "frozen" in self._open_questions:
             self._look_for_change(rollout)
         if "time limit" in self._open_questions and ctx.finished_episodes:
@@ -117,8 +121,15 @@ class health_checker(Bundled):
                 self._first_return = episode.score
 
     def _look_for_change(self, rollout: Batch) -> None:
-        for step in range(len(rollout)):
-            rows = to_arrays(rollout.select("obs", "next_obs", "terminated", "truncated", "valid")[step])
+        steps, env = (
+            rollout.select("obs", "next_obs", "terminated", "truncated", "valid"),
+            current_task().setup.description,
+        )
+        if env and env.multi_agent:  # the global state has a row for each env, and actors do not see it
+            for name in ("obs", "next_obs"):
+                steps[name] = Batch({key: part for key, part in steps[name].items() if key != "state"})
+        for step in range(len(steps)):
+            rows = to_arrays(steps[step])
             going_on = ~(rows.terminated | rows.truncated) & rows.get("valid", True)
             is_bandit = not self._still_rows and self._still_steps >= _FROZEN_STEPS
             if is_bandit or changed_rows(rows.obs, rows.next_obs)[going_on].any():

@@ -121,7 +121,7 @@ def hidden_state(evidence: Evidence) -> Finding | None:
         raise Skip(f"random play gave under {_FEWEST_STEPS} steps that have a history")
     alone, with_history = prediction.linear_errors(data)
     suspects = (alone > _UNEXPLAINED) & (with_history * _HISTORY_GAIN < alone)
-    if suspects.any() and not does_badly(evidence):  # a run may do well without foreseeing the weather or a price
+    if suspects.any():  # a run may do well without foreseeing the weather or a price
         suspects &= _depends_on_actions(evidence)
     if not suspects.any():
         return None

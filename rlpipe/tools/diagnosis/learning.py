@@ -102,11 +102,12 @@ def updates_too_small(evidence: Evidence) -> Finding | None:
     tiny = {key: rate for key, rate in rates.items() if rate <= _TINY_RATE}
     if tiny:
         text = f"The learning rate is {min(tiny.values()):g}, where {USUAL_RATE:g} is usual."
-    elif len(kl) and kl.max() < _TINY_KL:
+    elif len(kl) and 0 < kl.max() < _TINY_KL:
         text = f"The KL divergence between successive policies was at most {kl.max():.2g}, where {_USUAL_KL} is usual."
     else:
         return None
-    if beats_simple_policies(evidence) and trend(learning_curve(evidence)) > 2:
+    # An untrained network may beat them by luck, so with a tiny rate the curve must have risen too.
+    if beats_simple_policies(evidence) and (not tiny or trend(learning_curve(evidence)) > 2):
         return None
     higher = dict.fromkeys(tiny, USUAL_RATE) or {key: 10.0 * rate for key, rate in rates.items()}
     return Finding("no_progress", f"{text} {scores_text(evidence)}", f"Take larger steps: {as_flags(higher)}")
