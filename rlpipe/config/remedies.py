@@ -43,10 +43,10 @@ def unstable_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         safer["policy.learn.epoch_per_collect"] = 10
     if config.get(discount_key(config), 0) > 0.999:
         safer[discount_key(config)] = USUAL_DISCOUNT
-    if config.get("policy.model.normalize_obs") is False:
-        safer["policy.model.normalize_obs"] = "auto"
     if config.get("policy.reward_norm") is False:
         safer["policy.reward_norm"] = "true"
+        if config.get("policy.model.normalize_obs") is False:  # alone, it may be what `auto` chose for images
+            safer["policy.model.normalize_obs"] = "auto"
     return safer
 
 

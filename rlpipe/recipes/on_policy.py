@@ -17,7 +17,7 @@ def on_policy(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
     if not policy.on_policy and policy.settings.get("other", {}).get("replay_buffer"):
         name = algorithm_name(type(policy))
         raise UsageError(f"{name} learns from replay, which the on_policy recipe lacks; use off_policy")
-    steps = [*evaluation(cfg, policy), *collection(cfg, policy), mw.health_checker(cfg, policy)]
+    steps: list[Middleware] = [*evaluation(cfg, policy), *collection(cfg, policy), mw.health_checker(cfg, policy)]
     if bonus := exploration_bonus(cfg, policy):
         steps += [mw.reward_trainer(cfg, bonus), mw.reward_estimator(cfg, bonus)]
     steps.append(mw.gae_estimator(cfg, policy.collect_mode) if isinstance(policy, HasValues) else pass_rollout)

@@ -8,6 +8,8 @@ def readable(value: float) -> str:
     size = abs(value)
     if not math.isfinite(size) or size >= 1e7:
         return f"{value:.4g}"
+    if size >= 1e4:
+        return f"{value:,.0f}"
     if size >= 10 or round(value, 1) == value:
         return f"{value:,.1f}"
     return f"{value:.3g}"

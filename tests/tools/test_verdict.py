@@ -91,7 +91,7 @@ def test_python_logs_the_verdict_and_the_report_leads_with_it(caplog):
     run = rlpipe.train(settings("ppo"), env=Shop, steps=16, baseline=partial(sell))
     assert str(run.verdict) in caplog.text
     page = rlpipe.report(run)[0].read_text()
-    assert re.findall("<h2>(.*?)<", page)[0] == "Verdict" and "5.0 ± 0.0" in page
+    assert re.findall("<h2>(.*?)<", page)[0] == "Verdict" and "5.0 ± 0.0" in " ".join(page.split())
     chart = base64.b64decode(re.search(r"base64,([^\"]+)", page)[1]).decode()
     assert ">baseline<" in chart and ">random play<" in chart
 
@@ -141,11 +141,12 @@ def test_an_axis_is_logarithmic_where_one_run_would_flatten_the_rest(curves, sca
     axes = Figure().subplots()
     _choose_scale(axes, [Curve(np.arange(2.0), np.array(values, float)) for values in curves], [])
     assert axes.get_yscale() == scale
+    assert "$" not in axes.yaxis.get_major_formatter()(100)
 
 
 def test_numbers_are_readable_at_any_scale():
-    values = 0, 4, 0.01234, -1234.56, 1.234e-5, 1.2345678e8
-    assert list(map(readable, values)) == ["0.0", "4.0", "0.0123", "-1,234.6", "1.23e-05", "1.235e+08"]
+    values = 0, 4, 0.01234, -1234.56, 74707.3, 1.234e-5, 1.2345678e8
+    assert list(map(readable, values)) == ["0.0", "4.0", "0.0123", "-1,234.6", "74,707", "1.23e-05", "1.235e+08"]
 
 
 def test_the_live_line_has_the_time_left(caplog, monkeypatch):

@@ -211,10 +211,11 @@ class health_checker(Bundled):
             task.setup.clock,
             OnlineRLContext(env_step=self._good_counters[0], train_iter=self._good_counters[1]),
         )
+        allowed = self._value_bound(ctx, unit) * unit
         finding = Finding(
             "diverged",
             f"The critic's mean value reached {readable(self._value or 0)} at {clock.unit} {clock.now(ctx):,}, but "
-            f"rewards of up to {readable(self._largest_reward)} in size allow at most {readable(self._bound * unit)}.",
+            f"rewards of up to {readable(self._largest_reward)} in size allow at most {readable(allowed)}.",
             stability_remedy(self._config()),
         )
         self._summarize(stopped_by=asdict(finding))

@@ -86,9 +86,9 @@ def _scores(evidence: Evidence, baseline: FunctionPolicy | None) -> list[Score]:
     scores = []
     for name, traces in played.items():
         returns = scores_of(traces)
-        error = returns.std(ddof=1) / np.sqrt(len(returns))
+        standard_error = returns.std(ddof=1) / np.sqrt(len(returns))
         cut = sum(not trace.has_ended for trace in traces)
-        scores.append(Score(name, float(returns.mean()), float(error), len(returns), name == default, cut))
+        scores.append(Score(name, float(returns.mean()), float(standard_error), len(returns), name == default, cut))
     return scores
 
 

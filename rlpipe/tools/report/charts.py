@@ -132,7 +132,9 @@ def _choose_scale(axes: Any, curves: list[Curve], levels: list[float]) -> None:
         axes.set_yscale("log")
     else:
         axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(min(sizes))))
-        axes.yaxis.get_major_locator().set_params(numticks=7)
+    axes.yaxis.get_major_locator().set_params(numticks=7)
+    axes.yaxis.set_major_formatter("{x:g}")  # the default is math text, which is off
+    axes.minorticks_off()
 
 
 def _marker(curve: Curve) -> str:

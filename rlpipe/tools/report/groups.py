@@ -247,7 +247,7 @@ def _read(run: Run, name: str) -> Record:
         if call and call.collectors:
             settings["--collectors"] = call.collectors
     if recorded:
-        settings |= recorded.settings
+        settings |= {key: value for key, value in recorded.settings.items() if key not in _PER_RUN}
     unrecorded = [] if recorded else unsaved
     settings |= dict.fromkeys(unrecorded, _NOT_RECORDED)
     rows = run.metrics

@@ -16,6 +16,7 @@ from rlpipe.utils.terminal import printable
 
 _RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
 _EPISODES = "episode_length", "eval_length", "eval_return_std"
+_PLUS_MINUS = "\N{NO-BREAK SPACE}\N{PLUS-MINUS SIGN}\N{NO-BREAK SPACE}"
 
 _CSS = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 72rem; margin: 2rem auto;
@@ -89,21 +90,22 @@ def _verdicts(groups: Groups) -> Html:
     findings: dict[tuple[int, str], tuple[str, Finding]] = {}
     for number, run, verdict in judged:
         cells = {
-            each.name: f"{readable(each.mean_return)} \N{PLUS-MINUS SIGN} {each.error_text}"
+            each.name: f"{readable(each.mean_return)}{_PLUS_MINUS}{each.error_text}"
             + (" (default)" if each.is_default and BEST in names else "")
             for each in verdict.scores
         }
         episodes = verdict.scores[0].episodes if verdict.scores else ""
         codes = ", ".join(each.code for each in verdict.findings) or "none"
-        rows.append([_tag("span", _line(number), run.name), *(cells.get(name, "") for name in names), episodes, codes])
+        name = _tag("span", _line(number), run.name, style="white-space: nowrap")
+        rows.append([name, *(cells.get(each, "") for each in names), episodes, codes])
         for each in verdict.findings:
             findings.setdefault((number, each.code), (run.name, each))  # one seed speaks for its group
     if not rows:
         return Html()
     heads = ["Run", *map(str.capitalize, names), "Episodes", "Findings"]
     parts = [_tag("p", "The mean return on fresh episodes, with its standard error."), _table(heads, rows)]
-    for name, each in findings.values():
-        title = _tag("b", each.code if len(rows) == 1 else f"{each.code} in {name}", ": ")
+    for where, each in findings.values():
+        title = _tag("b", each.code if len(rows) == 1 else f"{each.code} in {where}", ": ")
         pieces = re.split(r"(--set \S+)", each.remedy)
         remedy = [_tag("code", piece) if piece.startswith("--set") else piece for piece in pieces]
         parts.append(_tag("p", title, each.evidence, Html("<br>"), *remedy, class_="finding"))
