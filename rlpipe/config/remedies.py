@@ -1,13 +1,24 @@
 """Remedies that the checks during training and `rlpipe diagnose` share. `config` is a run's settings by dotted key."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
+
+from rlpipe.config.schema import Config
+from rlpipe.utils.plain import as_data, flattened
 
 USUAL_RATE, USUAL_DISCOUNT = 3e-4, 0.99
 HIGH_RATE = 0.01
 """A learning rate from which Adam rarely trains a policy. Its step does not depend on the scale of the loss."""
 
 FROZEN_REMEDY = "Have step() return the new state, and not an array that only reset() fills."
+
+
+def remedy_for(code: Literal["diverged", "no_reward", "uninformative_observations"], cfg: Config) -> str:
+    """The remedy for a finding that can be made during training, with any `--set` that suits the config."""
+    if code == "uninformative_observations":
+        return FROZEN_REMEDY
+    config = flattened(as_data(cfg))
+    return stability_remedy(config) if code == "diverged" else no_reward_remedy(config)
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:

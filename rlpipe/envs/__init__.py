@@ -12,6 +12,7 @@ from rlpipe.envs.ding import (
 )
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.factory import configure_manager, make_manager
+from rlpipe.envs.faults import bounds_problems, changed_rows
 from rlpipe.envs.images import ScaleImages
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.serial import SerialEnvManager
@@ -42,6 +43,8 @@ __all__ = [
     "SubprocessEnvManager",
     "SubprocessEnvManagerV2",
     "VectorEnvManager",
+    "bounds_problems",
+    "changed_rows",
     "configure_manager",
     "make_manager",
 ]

@@ -36,13 +36,6 @@ def changed_rows(obs: Any, next_obs: Any) -> records.Array:
     return changed
 
 
-def time_limit_problem(length: int) -> str:
-    return (
-        f"Every episode terminated after exactly {length} steps. If that is a time limit which the "
-        "observation does not show, return it as truncated, or the last states are valued wrongly"
-    )
-
-
 def _limit(space: records.Space, side: str) -> Any:
     if records.is_composite(space):
         return {key: _limit(part, side) for _, key, part in records.parts(space)}

@@ -57,10 +57,12 @@ from rlpipe.policy.proximal import (
     ProximalLearnSettings,
     adapt_value_scale,
     adopt_value_scale,
+    explained_variance,
     normalize_targets,
     ppo_epochs,
     ppo_loss,
     with_kl_guard,
+    with_metrics,
 )
 from rlpipe.policy.settings import (
     ClippedLearnSettings,
@@ -157,6 +159,7 @@ __all__ = [
     "ensemble_problem",
     "epsilon_greedy",
     "estimate_advantages",
+    "explained_variance",
     "finish_updates",
     "inspect_values",
     "mean_values",
@@ -180,4 +183,5 @@ __all__ = [
     "twin_q_values",
     "valid_rows",
     "with_kl_guard",
+    "with_metrics",
 ]

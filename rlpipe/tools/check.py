@@ -13,7 +13,7 @@ from rlpipe.config.remedies import FROZEN_REMEDY
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.factory import open_manager
-from rlpipe.envs.faults import bounds_problems, changed_rows, time_limit_problem
+from rlpipe.envs.faults import bounds_problems, changed_rows
 from rlpipe.envs.guards import time_limit
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.settings import EnvSettings
@@ -153,7 +153,10 @@ def _endings(play: _Play) -> Iterator[str]:
             "not end; return truncated=True, or set env.kwargs.max_episode_steps"
         )
     elif len(lengths) == 1 and min(lengths) > 1 and 5 <= len(play.episodes) == play.terminated.sum():
-        yield time_limit_problem(min(lengths))
+        yield (
+            f"Every episode terminated after exactly {min(lengths)} steps. If that is a time limit which the "
+            "observation does not show, return it as truncated, or the last states are valued wrongly"
+        )
 
 
 def _repetition(new_env: Callable[[], closing[EnvManager]], steps: int) -> Iterator[str]:

@@ -31,6 +31,7 @@ def test_the_command_prints_all_that_a_run_does_in_order(capsys):
         "Overlap",
         "  eps_greedy_handler",
         "  StepCollector",
+        "health_checker",
         "reward_trainer",
         "data_pusher",
         "priority_sampler",
@@ -42,7 +43,7 @@ def test_the_command_prints_all_that_a_run_does_in_order(capsys):
 
 def test_an_algorithm_names_its_recipe_and_a_config_may_name_another(capsys):
     own = ["cartpole_ppo", "--set", "policy.type=tests.loops:NoisyPPO"]
-    assert printed(capsys, *own)[1:4] == ["StepCollector", "Noise", "gae_estimator"]
+    assert printed(capsys, *own)[1:5] == ["StepCollector", "health_checker", "Noise", "gae_estimator"]
     assert "Noise" not in printed(capsys, *own, "--set", "recipe=on_policy")
 
 
@@ -50,7 +51,7 @@ def test_a_callers_middleware_go_between_collecting_and_learning():
     def mine(ctx): ...
 
     steps = recipes.pipeline(*build("dqn"), middleware=[mine])
-    assert [type(each).__name__ for each in steps[2:5]] == ["StepCollector", "function", "data_pusher"]
+    assert [type(each).__name__ for each in steps[2:5]] == ["StepCollector", "function", "health_checker"]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from rlpipe.framework import middleware as mw
 from rlpipe.model import DQN
 from rlpipe.recipes import pipeline
 from rlpipe.tools.report.groups import find_runs, read_groups
-from rlpipe.tools.report.scores import _task, compare
+from rlpipe.tools.report.scores import compare, task_of
 from tests.kit import build, counters, run, settings
 from tests.toys import Counter
 
@@ -46,7 +46,7 @@ def bonus(size):
 def test_two_env_lambdas_are_two_tasks():
     train(lambda length: {"env": lambda: Counter(length)}, [2, 3])
     assert labels() == [("env_id <lambda>#", 1), ("env_id <lambda>#", 2)]
-    assert len({_task(group[0]) for group in compared().groups}) == 2
+    assert len({task_of(group[0]) for group in compared().groups}) == 2
 
 
 def test_middleware_and_its_values_set_runs_apart():

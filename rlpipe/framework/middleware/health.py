@@ -9,21 +9,20 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rlpipe.config.remedies import FROZEN_REMEDY, no_reward_remedy, stability_remedy
+from rlpipe.config.remedies import remedy_for
 from rlpipe.config.schema import Config
 from rlpipe.data.batch import Batch, to_arrays
-from rlpipe.envs.faults import bounds_problems, changed_rows, time_limit_problem
+from rlpipe.envs.faults import bounds_problems, changed_rows
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled
 from rlpipe.framework.runtime import current_task
 from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.base import Policy, policy_of
 from rlpipe.run.verdict import Finding
-from rlpipe.utils.distributed import get_rank, on_any_rank
+from rlpipe.utils.distributed import get_rank, totals
 from rlpipe.utils.errors import RunError
 from rlpipe.utils.numbers import readable
 from rlpipe.utils.pacing import Every
-from rlpipe.utils.plain import as_data, flattened
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ class health_checker(Bundled):
     """
 
     def __init__(self, cfg: Config, policy: Policy[Any]) -> None:
-        self.policy = policy_of(policy)
+        self.cfg, self.policy = cfg, policy_of(policy)
         self.uses = Uses(cfg=cfg, policy=self.policy)
         self._due = Every(_PERIOD)
         self._has_dataset = bool(self.policy.settings.get("dataset"))
@@ -139,7 +138,8 @@ class health_checker(Bundled):
             self._still_rows += int(going_on.sum())
             if self._still_steps >= _FROZEN_STEPS and self._still_rows >= _FROZEN_ROWS:
                 evidence = f"No observation changed within an episode, in the first {self._still_rows:,} steps."
-                self._settle("frozen", Finding("uninformative_observations", evidence, FROZEN_REMEDY))
+                remedy = remedy_for("uninformative_observations", self.cfg)
+                self._settle("frozen", Finding("uninformative_observations", evidence, remedy))
                 return
 
     def _look_at_endings(self, ctx: OnlineRLContext, rollout: Batch) -> None:
@@ -151,7 +151,11 @@ class health_checker(Bundled):
         elif self._episodes_alike >= _EPISODES_ALIKE:
             self._settle("time limit")
             if get_rank() == 0:  # not a warning, since it is right if the observation shows the time
-                log.info("%s", time_limit_problem(self._common_length))
+                log.info(
+                    "The first episodes all terminated after exactly %d steps. If that is a time limit which the "
+                    "observation does not show, return it as truncated",
+                    self._common_length,
+                )
 
     # The rewards and the critic
 
@@ -163,14 +167,14 @@ class health_checker(Bundled):
 
     def _check_rewards(self, ctx: OnlineRLContext) -> None:
         is_open = "reward" in self._open_questions
-        has_varied = on_any_rank(not is_open or self._joined_late or self._least_reward < self._most_reward)
+        has_varied = _on_any_rank(not is_open or self._joined_late or self._least_reward < self._most_reward)
         if not is_open:
             return
         if has_varied:
             self._settle("reward")
         elif ctx.env_step >= _STEPS_WITHOUT_REWARD and self._first_return is not None:
             evidence = f"Every reward so far, in {ctx.env_step:,} steps, was {readable(self._most_reward)}."
-            self._settle("reward", Finding("no_reward", evidence, no_reward_remedy(self._config())))
+            self._settle("reward", Finding("no_reward", evidence, remedy_for("no_reward", self.cfg)))
 
     def _check_critic(self, ctx: OnlineRLContext) -> None:
         """Values are in the critic's units here. Every DDP rank comes to the same decision."""
@@ -181,12 +185,12 @@ class health_checker(Bundled):
             self._bound = abs(value)  # it was learned from rewards that were not seen here
         self._value = value * unit
         self._bound = max(self._bound, self._value_bound(ctx, unit))
-        if not on_any_rank(abs(value) > self._bound):
+        if not _on_any_rank(abs(value) > self._bound):
             self._keep_weights(ctx)
         is_far = self._largest_reward > 0 and abs(value) > _MARGIN * self._bound
         self._excesses = [*self._excesses[1 - _STRIKES :], abs(value)] if is_far else []
         # Values that start far off, as with unscaled observations, and are shrinking have not diverged.
-        if on_any_rank(len(self._excesses) == _STRIKES and self._excesses[0] < self._excesses[-1]):
+        if _on_any_rank(len(self._excesses) == _STRIKES and self._excesses[0] < self._excesses[-1]):
             self._stop(ctx, unit)
 
     @property
@@ -216,7 +220,7 @@ class health_checker(Bundled):
             "diverged",
             f"The critic's mean value reached {readable(self._value or 0)} at {clock.unit} {clock.now(ctx):,}, but "
             f"rewards of up to {readable(self._largest_reward)} in size allow at most {readable(allowed)}.",
-            stability_remedy(self._config()),
+            remedy_for("diverged", self.cfg),
         )
         self._summarize(stopped_by=asdict(finding))
         if get_rank() == 0:
@@ -227,8 +231,9 @@ class health_checker(Bundled):
             f"{clock.now(good):,}, from before this. {finding.remedy}"
         )
 
-    def _config(self) -> dict[str, Any]:
-        return flattened(as_data(current_task().setup.cfg))
+
+def _on_any_rank(condition: bool) -> bool:
+    return bool(totals(condition)[0])
 
 
 def _mean_value(ctx: OnlineRLContext) -> float | None:
