@@ -108,6 +108,10 @@ def test_a_run_that_learns_has_no_finding_despite_a_series_that_actions_do_not_a
     assert codes(trained(steps=4096, changes=changes)) == []
 
 
+def test_a_constant_reward_is_a_signal_if_episodes_vary_in_length():
+    assert "no_reward" not in codes(trained("CartPole-v1", changes={"metrics.every_steps": 1000}))
+
+
 def learned_arms():
     changes = {"policy.learn.learning_rate": 5e-3, "policy.collect.discount_factor": 0}
     return trained("tests.tools.test_diagnose:Arms", changes=changes)
@@ -215,5 +219,5 @@ def test_try_trains_the_remedy_beside_the_unchanged_settings(capsys, monkeypatch
     assert main(["diagnose", str(run.path), "--try"]) == 0
     table = capsys.readouterr().out.partition("Final eval_return")[2]
     assert "discount_factor 0.3 " in table and "discount_factor 0.99 " in table
-    tried = [Run(path.parent) for path in run.path.glob("remedies/**/summary.json")]
-    assert [each.summary["env_step"] for each in tried] == [512, 512]
+    tried = {path.parts[-3]: Run(path.parent) for path in run.path.glob("remedies/**/summary.json")}
+    assert [tried[name].summary["env_step"] for name in ("unchanged", "short_horizon")] == [512, 512]

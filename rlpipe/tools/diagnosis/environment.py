@@ -13,6 +13,7 @@ from rlpipe.tools.diagnosis.symptoms import does_badly
 from rlpipe.utils.numbers import readable
 
 _FEWEST_STEPS = 500  # of random play, for a statistical test
+_FEWEST_ROWS = 3  # of mean returns, whose being equal shows that all returns were
 _UNEXPLAINED, _HISTORY_GAIN = (
     0.1,
     4,
@@ -100,6 +101,8 @@ def no_reward(evidence: Evidence) -> Finding | None:
         rewards = np.concatenate([trace.reward for trace in evidence.random])
         least, most = rewards.min(), rewards.max()
     if least < most or not (len(returns) or most == 0) or evidence.count("env_step") < _FEWEST_STEPS:
+        return None
+    if most and len(returns) < _FEWEST_ROWS and np.ptp(scores_of(evidence.random)):
         return None
     text = f"Every reward in {evidence.count('env_step'):,} steps was {readable(most)}"
     text += f", and every episode returned {readable(returns[0])}." if len(returns) else "."

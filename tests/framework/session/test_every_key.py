@@ -66,6 +66,7 @@ EFFECTIVE = {
     "max_env_step": 208,
     "policy.max_updates": 208,
     "async_mode": True,
+    "baseline": "tests.tools.test_verdict:sell",
     "checkpoint.train_freq": 2,
     "checkpoint.keep": (1, {"checkpoint.train_freq": 2}),
     "metrics.every_steps": 16,
