@@ -13,6 +13,8 @@ from rlpipe.policy.registry import algorithm
 from rlpipe.utils import set_pkg_seed
 from tests.toys import Counter
 
+UNSCALED = {"policy.reward_norm": False, "policy.model.normalize_obs": False}
+
 
 def settings(algo="dqn", overrides=None):
     """Two counter envs, 8 transitions a collection, and one update after each. The budget changes no schedule."""
@@ -30,7 +32,8 @@ def settings(algo="dqn", overrides=None):
 
 
 def build(algo="dqn", overrides=None):
-    cfg = compile_config(settings(algo, overrides))
+    """A config and its policy, which learns in the env's own units, so that its numbers can be worked out by hand."""
+    cfg = compile_config(settings(algo, UNSCALED | (overrides or {})))
     set_pkg_seed(cfg.seed)
     return cfg, algorithm(algo)(cfg.policy)
 

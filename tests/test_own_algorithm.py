@@ -251,7 +251,7 @@ def test_an_encoder_goes_under_the_bundled_heads_and_is_trained_and_loaded(algo,
 
 
 def test_a_pretrained_encoder_keeps_its_weights_and_needs_its_model_to_load():
-    cfg, encoder = compile_config(settings("ppo")), Features((1,))
+    cfg, encoder = compile_config(settings("ppo", {"policy.model.normalize_obs": False})), Features((1,))
     weights = {name: tensor.clone() for name, tensor in encoder.state_dict().items()}
     model = VAC(**{**cfg.policy.model, "share_encoder": False}, encoder=encoder)
     assert model.encoder[0] is encoder is not model.critic_encoder[0]

@@ -46,6 +46,9 @@ class Step(Protocol):
     module: nn.Module
     groups_used: set[int]
 
+    @property
+    def steps(self) -> int: ...
+
     def is_finite(self) -> bool: ...
 
     def follow_module(self) -> None: ...
@@ -55,6 +58,8 @@ class Target(Protocol):
     """What a `Compute` needs of a target network."""
 
     def copy_source(self) -> None: ...
+
+    def copy_buffers(self) -> None: ...
 
 
 class Compute:

@@ -11,6 +11,7 @@ from rlpipe.utils.settings import NonNegative, Positive, PositiveCount, Rule, Se
 GradClipType = Literal["clip_norm", "clip_value"] | None
 
 LrSchedule = Literal["constant", "linear", "cosine", "kl"]
+"""The values of `learn.lr_schedule`."""
 
 OPTIMIZERS = ("adam", "adamw", "rmsprop", "sgd")
 

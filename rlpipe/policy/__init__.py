@@ -1,5 +1,6 @@
 """The algorithms, and the parts from which they are written. The bundled ones use nothing that is not public."""
 
+from rlpipe.compute.settings import LrSchedule
 from rlpipe.compute.tensors import network_input, to_tensors
 from rlpipe.compute.threads import torch_threads
 from rlpipe.compute.update import Metrics, UpdateStep
@@ -113,6 +114,7 @@ __all__ = [
     "IQNPolicy",
     "LearnSettings",
     "MAPPOPolicy",
+    "LrSchedule",
     "Metrics",
     "NoisyCollectSettings",
     "OffPolicySettings",

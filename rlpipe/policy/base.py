@@ -221,6 +221,10 @@ class Policy(ABC, Generic[S]):
                 compute.schedule.follow_kl(self.settings.learn, updates)
         return updates
 
+    def hide_observations(self) -> None:
+        """Have each observation normaliser give zeros until it has statistics. A trainer calls this at its start."""
+        self.observation_statistics.hide_until_observed()
+
     def observe(self, trajectories: Batch) -> None:
         """Update the model's observation normalisers with fresh experience."""
         self.observation_statistics.observe(trajectories)

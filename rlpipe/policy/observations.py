@@ -19,6 +19,7 @@ class ObservationStatistics:
         self._compute = compute
         self._rows_seen = 0
         self._waiting: list[Batch] = []
+        self._is_provisional = False  # whether the statistics are only those of training data
 
     def hide_until_observed(self) -> None:
         """Have each normaliser give zeros until it has statistics."""
@@ -29,6 +30,10 @@ class ObservationStatistics:
         """Add a `[steps, envs]` rollout. Later in a run, small ones wait until there are enough rows."""
         if not self._normalizers():
             return
+        if self._is_provisional:  # or the first rollout would count twice
+            self._is_provisional = False
+            for layer in self._normalizers():
+                layer.count.zero_()
         self._waiting.append(trajectories.select("obs").flatten())
         count = sum(map(len, self._waiting))
         if on_any_rank(count >= min(_ROWS_AT_ONCE, self._rows_seen // 8)):
@@ -37,17 +42,21 @@ class ObservationStatistics:
             self._rows_seen, self._waiting = self._rows_seen + count, []
 
     def observe_training_data(self, data: Batch) -> None:
-        """Take the statistics from what is about to be learned, as long as no rollout has been observed."""
+        """Take the statistics from what is about to be learned, until a rollout is observed. Trained ones stay."""
         if self._rows_seen or "obs" not in data or not self._normalizers():
             return
+        if not self._is_provisional and any(layer.count.any() for layer in self._normalizers()):
+            return
+        self._is_provisional = True
         rows, is_rollout = data.select("obs"), "reward" in data and data.reward.ndim == 2
         self._update(rows.flatten() if is_rollout else rows, data.reward.shape[1] if is_rollout else 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows_seen": self._rows_seen, "waiting": list(self._waiting)}
+        return {"rows_seen": self._rows_seen, "waiting": list(self._waiting), "is_provisional": self._is_provisional}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rows_seen, self._waiting = state["rows_seen"], list(state["waiting"])
+        self._is_provisional = state["is_provisional"]
 
     def _normalizers(self) -> list[ObservationNormalizer]:
         return [layer for layer in self._compute.layers if isinstance(layer, ObservationNormalizer)]

@@ -39,7 +39,7 @@ def test_the_kl_schedule_steers_towards_its_target_within_limits():
         ({"lr_schedule": "kl"}, "report no metric approx_kl"),
         ({"lr_schedule": "cosine"}, "lr_schedule needs a step budget"),
         ({"lr_warmup": 0.1}, "lr_warmup needs a step budget"),
-        ({"param_groups": [{"params": "encodr", "learning_rate": 0}]}, "names 'encodr'.* the model has encoder.0"),
+        ({"param_groups": [{"params": "encodr", "learning_rate": 0}]}, "names 'encodr'.* the model has encoder.1"),
     ],
 )
 def test_a_schedule_or_a_group_that_could_do_nothing_is_refused(learn, message):

@@ -47,14 +47,16 @@ class Camera(Counter):
 gymnasium.register("Camera-v0", Camera)
 
 
-def train(kind, wrappers=()):
+def train(kind, wrappers=(), normalize_obs=False):
     overrides = {"env.env_id": "Camera-v0", "env.kwargs.kind": kind, "env.wrappers": list(wrappers)}
     overrides |= {"policy.model.encoder_hidden_size_list": [2, 2, 2, 8], "policy.eval.evaluator.eval_freq": 0}
-    return rlpipe.train(settings("dqn", overrides), steps=8)
+    return rlpipe.train(settings("dqn", overrides | {"policy.model.normalize_obs": normalize_obs}), steps=8)
 
 
 @pytest.mark.parametrize("kind", ["floats", "depth", "grey", "nested"])
 def test_an_unscaled_image_gets_one_warning_whose_fix_works(kind, caplog):
+    train(kind, normalize_obs="auto")
+    assert SCALE not in caplog.text
     train(kind)
     train(kind, [SCALE])
     assert caplog.text.count(f"add {SCALE} to env.wrappers") == 1

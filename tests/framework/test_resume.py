@@ -129,7 +129,7 @@ def test_a_setting_may_change_but_not_the_algorithm_the_model_or_the_env(caplog)
     assert load_config("run/config.yaml").policy.other.replay_buffer.replay_buffer_size == 150
 
     resume("run", steps=320, overrides={"policy.learn.learning_rate": 1e-30})
-    assert "policy.learn.learning_rate changes from 0.001 to 1e-30" in caplog.messages
+    assert "policy.learn.learning_rate changes from 0.002 to 1e-30" in caplog.messages
     after = weights(rlpipe.load_policy("run", checkpoint="last").policy.model.parameters())
     torch.testing.assert_close(after, before, rtol=0, atol=1e-20)
 

@@ -23,7 +23,7 @@ def test_running_moments_are_those_of_everything_seen(shape):
 def test_observations_are_standardised_and_clipped():
     normalizer = ObservationNormalizer(2)
     normalizer.update(torch.tensor([[0.0, 3], [10, 3]]))
-    assert normalizer(torch.tensor([[15.0, 3], [-1000, 4]])).tolist() == [[2, 0], [-10, 10]]
+    assert normalizer(torch.tensor([[15.0, 3], [-1000, 4]])).tolist() == [[2, 0], [-10, 0]]
 
 
 @pytest.mark.parametrize(("values", "expected"), [([1.0, 5], [-1, 1]), ([2.0, 2], [0, 0]), ([7.0], [0])])
@@ -35,7 +35,10 @@ def test_a_still_pixel_becomes_zero_and_a_change_in_one_is_bounded():
     normalizer = PixelNormalizer([1, 1, 3])
     normalizer.update(torch.tensor([[0.5, 0.5, 0.0], [0.5, 0.5, 1.0]]))
     found = normalizer(torch.tensor([[0.5, 0.54, 1.0], [1.0, 0.0, 0.5]]).view(2, 1, 1, 3)).view(2, 3)
-    assert_close(found, torch.tensor([[0, 2, 0.9992], [5, -5, 0]]), rtol=0, atol=1e-4)
+    least = 0.1 * 12**-0.5  # the six values have a variance of 1 / 12
+    assert_close(
+        found, torch.tensor([[0, 0.04 / least, 0.5 / (0.25 + least**2) ** 0.5], [5, -5, 0]]), rtol=0, atol=1e-4
+    )
 
 
 def test_pixel_statistics_come_from_a_sample_of_every_env():

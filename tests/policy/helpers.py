@@ -47,7 +47,8 @@ class FixedQ(nn.Module):
 
 
 def config(algorithm, **policy):
-    return compile_config({"policy": {"type": algorithm, **policy}})
+    """Rewards are not scaled, so that values can be worked out by hand."""
+    return compile_config({"policy": {"type": algorithm, "reward_norm": False, **policy}})
 
 
 def tensors(**fields):

@@ -145,13 +145,15 @@ def test_the_env_sees_legal_actions_and_the_log_probability_is_that_of_the_store
 
 
 def test_observation_statistics_move_only_after_an_update_and_travel_with_the_weights():
+    """The first rollout is the exception, since it gives the first statistics."""
     torch.manual_seed(0)
     model = {"obs_shape": 1, "action_shape": 2, "normalize_obs": True}
     cfg = config("ppo", model=model, collect={"n_sample": 11}, learn={"epoch_per_collect": 1, "learning_rate": 0.01})
     policy = PPOPolicy(cfg.policy)
     later = gae_estimator(cfg, policy.collect_mode), multistep_trainer(policy.learn_mode)
     contexts = run(cfg, policy, [lambda: Counter(100)], *later, iterations=3)
-    assert [ctx.train_output["approx_kl"] for ctx in contexts] == pytest.approx([0, 0, 0], abs=1e-7)
+    assert [ctx.train_output["approx_kl"] for ctx in contexts[1:]] == pytest.approx([0, 0], abs=1e-7)
+    assert policy.model.encoder[0].count.item() == 33
 
     inputs, reloaded = Batch(obs=np.arange(50.0)[:, None]), PPOPolicy(cfg.policy)
     reloaded.model.load_state_dict(policy.weights())

@@ -29,8 +29,15 @@ def test_the_first_rollout_is_scaled_already_and_counted_once():
     policy = PPOPolicy(cfg.policy, ValueIsObs())
     ctx = run(cfg, policy, [Counter], gae_estimator(cfg, policy), multistep_trainer(policy))[0]
     assert ctx.trajectories.value_target.ravel() == pytest.approx(1 / DEVIATION + np.array([0.5, 1, 1.5]))
-    assert policy.state_dict()["reward_scale"]["moments"]["count"] == 3
-    assert policy.reward_scale(torch.tensor([-100.0, 100])).tolist() == [-10, 10]
+    assert policy.state_dict()["reward_scale"]["powers"][0] == 3
+
+
+def test_a_rare_reward_is_bounded_by_the_unit_and_not_clipped():
+    reward, ended = np.zeros((10_000, 1)), np.ones((10_000, 1), bool)
+    reward[:2, 0] = -500, 100  # whose deviation over all steps is about 5
+    scale = RewardScale(OffPolicySettings(), torch.device("cpu"))
+    scale.observe(Batch(reward=reward, terminated=ended, truncated=~ended, stream=np.zeros((10_000, 1), int)))
+    assert scale(torch.tensor([-500.0, 100])).tolist() == [-10, 2]
 
 
 def test_saved_state_keeps_the_sums_of_the_episodes_under_way():

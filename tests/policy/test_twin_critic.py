@@ -41,6 +41,7 @@ class Critic(nn.Module):
 
 
 def known(kind, **learn):
+    learn = {"alpha": 1, **learn} if kind is SACPolicy else learn
     return kind({"discount_factor": 0.5, "learn": learn}, nn.ModuleDict({"actor": Actor(), "critic": Critic()}))
 
 

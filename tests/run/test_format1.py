@@ -8,6 +8,7 @@ import pytest
 import rlpipe
 from rlpipe.config import load_config
 from rlpipe.run import Run
+from tests.run.format1.cases import weight_sum
 
 
 @pytest.mark.parametrize(
@@ -31,8 +32,7 @@ def test_a_run_of_format_1_acts_and_resumes_as_it_did(name, returns, updates, we
     assert (run.summary["env_step"], run.summary["train_iter"]) == (240, updates)
     kept = [row for row in rows if row["env_step"] < ended_at]
     assert run.metrics[: len(kept)] == kept
-    resumed = rlpipe.load_policy(run, checkpoint="last").policy.weights()
-    assert sum(each.double().abs().sum().item() for each in resumed.values()) == pytest.approx(weights, rel=1e-4)
+    assert weight_sum(rlpipe.load_policy(run, checkpoint="last")) == pytest.approx(weights, rel=1e-4)
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 

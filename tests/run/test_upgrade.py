@@ -93,8 +93,9 @@ def test_the_first_resume_of_an_older_run_may_be_killed_at_any_write(stored, mon
             break
         except Killed:
             rlpipe.resume(run, steps=cases.MORE_STEPS)
-        weights = rlpipe.load_policy(run, checkpoint="last").policy.weights().values()
-        assert sum(each.double().abs().sum().item() for each in weights) == pytest.approx(expected, rel=1e-4), allowed
+        assert cases.weight_sum(rlpipe.load_policy(run, checkpoint="last")) == pytest.approx(expected, rel=1e-4), (
+            allowed
+        )
     assert allowed >= 5  # the config, the origin, the weights, the snapshot and the summary
 
 

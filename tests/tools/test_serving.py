@@ -74,7 +74,7 @@ def test_each_client_of_a_recurrent_policy_has_its_own_state():
     assert abs(expected[0][1] - policy.inspect(episodes[0, 0], state=policy.new_state())["value"]) > 1e-4
     with pytest.raises(UsageError, match="new_state"):
         policy.act_batch(observations)
-    with pytest.raises(UsageError, match="array of 16 floats"):
+    with pytest.raises(UsageError, match="array of 32 floats"):
         policy.act(observations[0], state=[0] * 16)
 
 

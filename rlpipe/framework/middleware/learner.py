@@ -52,7 +52,7 @@ class PolicyTrainer(Seeded):
                 "policy.rnd_exploration.weight is set, but this pipeline has no reward model; "
                 "add an RndRewardModel, or set the weight to 0"
             )
-        self.policy.observation_statistics.hide_until_observed()
+        self.policy.hide_observations()
         sync_state(self.policy)  # ranks that start alike and average their gradients stay alike
 
     def __call__(self, ctx: OnlineRLContext) -> None:

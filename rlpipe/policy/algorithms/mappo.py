@@ -147,12 +147,14 @@ class MAPPOPolicy(Policy[IPPOSettings]):
             own = share.view(rows)[share.among(rows)]
             if agreed(not len(own)):
                 continue
-            if not update.steps:  # or it would learn from zeros
+            is_first = not update.steps
+            if is_first:  # or it would learn from zeros
                 observe_agents(network, network_input(own.obs))
             own = normalize_targets(own, self.value_scale, learn)
             updates = ppo_epochs(partial(update, partial(self.guarded_loss, network)), own, learn, self.remaining, rng)
             yield from with_metrics(updates, explained_variance=explained_variance(data))
-            observe_agents(network, network_input(own.obs))
+            if not is_first:
+                observe_agents(network, network_input(own.obs))
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
         if self.settings.learn.value_norm:

@@ -121,7 +121,7 @@ def test_invalid_rows_move_no_running_statistics():
         mw.gae_estimator(cfg, policy.collect_mode),
         mw.trainer(cfg, policy),
     )
-    assert policy.returns.count == policy.state_dict()["reward_scale"]["moments"]["count"] == 8
+    assert policy.returns.count == policy.state_dict()["reward_scale"]["powers"][0] == 8
 
 
 def test_a_rollout_with_no_valid_row_makes_no_update():

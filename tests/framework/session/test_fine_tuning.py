@@ -51,7 +51,7 @@ def test_a_critic_keeps_its_unit_where_the_new_returns_vary_less():
     ("changes", "message"),
     [
         ({"env.env_id": "Acrobot-v1"}, "init_from.*same spaces"),
-        ({"policy.model.activation": "elu"}, "activation is elu, but the weights in init_from have relu"),
+        ({"policy.model.activation": "elu"}, "activation is elu, but the weights in init_from have tanh"),
         (DQN, "not built like the one in init_from.*ppo"),
     ],
 )

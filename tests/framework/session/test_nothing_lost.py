@@ -95,7 +95,7 @@ def test_a_second_run_into_one_save_dir_keeps_the_first_ones_weights():
 @pytest.mark.parametrize("stored", [False, True], ids=["new", "format 1"])
 @pytest.mark.parametrize(
     ("old", "new", "key"),
-    [("CartPole-v1", "CartPole-v0", "env.env_id"), ("activation: relu", "activation: tanh", "policy.model.activation")],
+    [("CartPole-v1", "CartPole-v0", "env.env_id"), ("dueling: true", "dueling: false", "policy.model.dueling")],
 )
 def test_an_edit_of_the_config_is_treated_as_an_override_is(stored, old, new, key, caplog):
     caplog.set_level(logging.INFO)

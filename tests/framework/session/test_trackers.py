@@ -4,6 +4,7 @@ import itertools
 import json
 import subprocess
 import sys
+import os
 import threading
 import time
 from pathlib import Path
@@ -23,14 +24,15 @@ release = threading.Event()
 
 class Notes:
     def __init__(self, trouble=None, when="log"):
-        self.trouble, self.when = trouble, when
+        self.trouble, self.when, self.test = trouble, when, os.environ.get("PYTEST_CURRENT_TEST")
 
     def note(self, method, *arguments):
         if method == self.when and self.trouble == "stalls":
             release.wait()
         if method == self.when and self.trouble == "fails":
             raise ConnectionError("the server is down")
-        calls.append((method, *arguments))
+        if self.test == os.environ.get("PYTEST_CURRENT_TEST"):  # a stalled one may outlive its test
+            calls.append((method, *arguments))
 
     def start(self, run_id, path, config):
         self.note("start", run_id, config["max_env_step"])

@@ -105,6 +105,12 @@ def observations(name):
     return [30 * each for each in found] if kind == "CartPole-v1" else found  # its first ones are all near 0
 
 
+def weight_sum(policy):
+    """Of the tensors that format 1 had. A normaliser's shift and scale came later, and show in the actions."""
+    weights = policy.policy.weights()
+    return sum(x.double().abs().sum().item() for name, x in weights.items() if not name.endswith((".shift", ".scale")))
+
+
 def behaviour(name):
     """What the stored weights do."""
     found = {}
@@ -114,7 +120,7 @@ def behaviour(name):
         policy = rlpipe.load_policy(name, checkpoint=checkpoint)
         actions = [policy.act(each) for each in observations(name)]
         found[f"{checkpoint} actions"] = numbers(actions)
-        found[f"{checkpoint} weights"] = sum(x.double().abs().sum().item() for x in policy.policy.weights().values())
+        found[f"{checkpoint} weights"] = weight_sum(policy)
     return found
 
 
