@@ -69,9 +69,10 @@ def test_a_layer_that_replaces_another_is_cast_too():
 
 def test_acting_and_learning_agree_so_ppos_first_ratio_is_one():
     changes = {"policy.learn.batch_size": 16, "metrics.every_steps": 16, "policy.learn.learning_rate": 0.01}
+    model = {"activation": "relu", "share_encoder": True, "actor_head_layer_num": 1, "critic_head_layer_num": 1}
+    changes |= {f"policy.model.{key}": value for key, value in (model | {"normalize_obs": False}).items()}
     run = rlpipe.train(config(PPO, BF16, changes), steps=160)
-    _, *later = (row["approx_kl"] for row in run.metrics if "approx_kl" in row)  # the first had no statistics to act on
-    assert max(later) < 1e-9
+    assert max(row["approx_kl"] for row in run.metrics if "approx_kl" in row) < 1e-9
     policy = rlpipe.load_policy(run, checkpoint="last").policy
     assert {each.dtype for each in policy.weights().values()} == {torch.float32}
     assert policy.compute_backend.precision == "fp32"

@@ -78,7 +78,9 @@ def test_a_larger_budget_gives_the_longer_run_wherever_the_folder_has_moved(chan
     assert load_weights(Path("moved/ckpt/best.safetensors"))[1]["env_step"] == winner["env_step"]
     for name in ("whole", "moved"):
         Path(name, "ckpt/best.safetensors").unlink()
-    assert outcome("moved") == outcome("whole")
+    expected = outcome("whole")
+    expected["summary"]["best_eval_return"] = winner["eval_return"]
+    assert outcome("moved") == expected
     assert capsys.readouterr().out.startswith(f"Finished after {STEPS} env steps")
     assert load_config("moved/config.yaml").max_env_step == STEPS
     assert not Path("short").exists()

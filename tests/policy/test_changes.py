@@ -9,7 +9,11 @@ from rlpipe.recipes import pipeline
 from rlpipe.utils import set_pkg_seed
 from tests.kit import build, run, same_weights
 
-OVERRIDES = {"dqn": {}, "ppo": {}, "sac": {"env.env_id": "Pendulum-v1", "policy.random_collect_size": 0}}
+OVERRIDES = {
+    "dqn": {"policy.model.activation": "relu", "policy.model.head_hidden_size": None},
+    "ppo": {"policy.model.share_encoder": True},
+    "sac": {"env.env_id": "Pendulum-v1", "policy.random_collect_size": 0},
+}
 
 
 def changed_run(algo, change, overrides=None, steps=4):

@@ -2,9 +2,9 @@
 
 import itertools
 import json
+import os
 import subprocess
 import sys
-import os
 import threading
 import time
 from pathlib import Path
