@@ -20,7 +20,7 @@ class C51ModelSettings(QHeadSettings):
     v_min: Number | None = None
     """The lowest discounted return that C51 can represent. Left out, the range grows to fit the returns."""
     v_max: Number | None = None
-    """The highest discounted return that C51 can represent. Set both or neither; `reward_norm` is then off by default."""
+    """The highest such return. Set both or neither. With both, `reward_norm` is off by default."""
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
