@@ -41,6 +41,7 @@ from rlpipe.policy.algorithms.td3bc import TD3BCPolicy
 from rlpipe.policy.algorithms.tqc import TQCPolicy
 from rlpipe.policy.base import Policy, algorithm_name, policy_of
 from rlpipe.policy.batches import agreed, as_sequences, minibatches, replay_loss, valid_rows
+from rlpipe.policy.behavior import BehaviorLearnSettings, BehaviorModel
 from rlpipe.policy.checks import check_actions, check_env, check_envs
 from rlpipe.policy.ding import QRDQNPolicy
 from rlpipe.policy.episodes import play_episodes
@@ -91,6 +92,8 @@ __all__ = [
     "Acting",
     "Actor",
     "BCPolicy",
+    "BehaviorLearnSettings",
+    "BehaviorModel",
     "C51Policy",
     "CQLPolicy",
     "ClippedLearnSettings",

@@ -15,9 +15,10 @@ from rlpipe.envs import EnvDescription
 from rlpipe.functional import expectile_loss
 from rlpipe.model import QVAC, Gaussian, QVACSettings, parameters_of
 from rlpipe.policy.base import Policy
+from rlpipe.policy.behavior import BehaviorLearnSettings, BehaviorModel
 from rlpipe.policy.losses import squared_td_loss, twin_q_values
 from rlpipe.policy.protocols import twin_critic_problem
-from rlpipe.policy.settings import OfflineLearnSettings, OfflineSettings, TwinCriticLearnSettings
+from rlpipe.policy.settings import OfflineSettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.utils.settings import Fraction, NonNegative
 
@@ -25,10 +26,10 @@ _LARGEST_WEIGHT = 100.0
 _LEAST_LOG_STD = -5.0
 
 
-class IQLLearnSettings(OfflineLearnSettings, TwinCriticLearnSettings):
+class IQLLearnSettings(BehaviorLearnSettings):
     expectile: Fraction = 0.7
     """The state value is this expectile of the recorded actions' Q-values: 0.5 is their mean, and 1 their maximum."""
-    beta: NonNegative = 3.0
+    beta: NonNegative = 50.0
     """The inverse temperature: the actor clones each action with the weight `exp(beta * advantage)`, up to 100."""
 
 
@@ -55,6 +56,7 @@ class IQLPolicy(Policy[IQLSettings]):
         self.actor_update = UpdateStep(actor, learn, "learning_rate_policy")
         self.critic_update = UpdateStep(critic, learn, "learning_rate_q")
         self.value_update = UpdateStep(value, learn, "learning_rate_q")
+        self.behavior = BehaviorModel(actor, learn) if learn.scale_by_variance else None
 
     def distribution(self, inputs: Batch) -> Gaussian:
         policy = self.model.actor(network_input(inputs.obs))
@@ -73,7 +75,8 @@ class IQLPolicy(Policy[IQLSettings]):
         return loss, {"value_loss": loss, "advantage": advantage}
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        weight = (self.settings.learn.beta * batch.advantage).clamp(max=math.log(_LARGEST_WEIGHT)).exp()
+        beta = self.settings.learn.beta * batch.get("action_variance", 1)
+        weight = (beta * batch.advantage).clamp(max=math.log(_LARGEST_WEIGHT)).exp()
         loss = -(weight * self.distribution(batch).log_prob(batch.action)).mean()
         return loss, {"policy_loss": loss}
 
@@ -84,11 +87,12 @@ class IQLPolicy(Policy[IQLSettings]):
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         pairs = data.select("obs", "action")
+        variance = self.behavior.fit(data) if self.behavior else {}
         metrics = self.value_update(self.value_loss, pairs)
-        metrics |= self.actor_update(self.actor_loss, Batch(pairs, advantage=metrics.pop("advantage")))
+        metrics |= self.actor_update(self.actor_loss, Batch(pairs, advantage=metrics.pop("advantage"), **variance))
         metrics |= self.critic_update(self.critic_loss, data)
         self.target_critic.follow(rate=self.settings.learn.target_theta)
-        yield metrics
+        yield metrics | variance
 
     def inspect(self, inputs: Batch) -> dict[str, Tensor]:
         return {**parameters_of(self.distribution(inputs)), "value": self.model.value(network_input(inputs.obs))}

@@ -13,14 +13,15 @@ from rlpipe.data import Batch
 from rlpipe.model import QAC, QACSettings, normal_like
 from rlpipe.policy.acting import DeterministicActor
 from rlpipe.policy.base import Policy
+from rlpipe.policy.behavior import BehaviorLearnSettings, BehaviorModel
 from rlpipe.policy.losses import smoothed_next_value, squared_td_loss, twin_q_values
-from rlpipe.policy.settings import DelayedLearnSettings, OfflineLearnSettings, OfflineSettings
+from rlpipe.policy.settings import DelayedLearnSettings, OfflineSettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.utils.settings import NonNegative
 
 
-class TD3BCLearnSettings(OfflineLearnSettings, DelayedLearnSettings):
-    alpha: NonNegative = 2.5
+class TD3BCLearnSettings(BehaviorLearnSettings, DelayedLearnSettings):
+    alpha: NonNegative = 20.0
     """The weight of the Q term against the behaviour-cloning loss. Q-values are divided by their mean magnitude."""
 
 
@@ -42,10 +43,12 @@ class TD3BCPolicy(Policy[TD3BCSettings]):
     model: QAC
 
     def build(self) -> None:
+        learn = self.settings.learn
         actor, critic = self.separate_networks("actor", "critic", protocol="QActorCritic")
         self.target_actor, self.target_critic = TargetNetwork(actor), TargetNetwork(critic)
-        self.actor_update = UpdateStep(actor, self.settings.learn, "learning_rate_policy")
-        self.critic_update = UpdateStep(critic, self.settings.learn, "learning_rate_q")
+        self.actor_update = UpdateStep(actor, learn, "learning_rate_policy")
+        self.critic_update = UpdateStep(critic, learn, "learning_rate_q")
+        self.behavior = BehaviorModel(actor, learn) if learn.scale_by_variance else None
 
     def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         """Add the target's smoothing noise, since an offline algorithm has no `collect.noise_sigma`."""
@@ -64,14 +67,16 @@ class TD3BCPolicy(Policy[TD3BCSettings]):
         action = self.greedy(batch)["action"]
         q = self.model.critic(network_input(batch.obs), action)[0]
         cloning = (action - batch.action).square().mean()
-        loss = cloning - self.settings.learn.alpha * q.mean() / (q.detach().abs().mean() + 1e-8)
+        alpha = self.settings.learn.alpha * batch.get("action_variance", 1)
+        loss = cloning - alpha * q.mean() / (q.detach().abs().mean() + 1e-8)
         return loss, {"policy_loss": loss, "bc_loss": cloning}
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         learn = self.settings.learn
         metrics = self.critic_update(self.critic_loss, Batch(data, noise=normal_like(data.action, rng)))
+        variance = self.behavior.fit(data) if self.behavior else {}
         if self.critic_update.steps % learn.actor_update_freq == 0:
-            metrics = self.actor_update(self.actor_loss, data.select("obs", "action")) | metrics
+            metrics = self.actor_update(self.actor_loss, Batch(data.select("obs", "action"), **variance)) | metrics
             self.target_actor.follow(rate=learn.target_theta)
             self.target_critic.follow(rate=learn.target_theta)
-        yield metrics
+        yield metrics | variance
