@@ -20,7 +20,7 @@ class BehaviorLearnSettings(OfflineLearnSettings, TwinCriticLearnSettings):
 
     target_theta: Fraction = 0.02
     scale_by_variance: Annotated[bool, Rule.FIXED] = True
-    """Trust Q-values in proportion to how much the recorded actions vary in a state: near 0 for one expert's data."""
+    """Multiply the weight of Q in the actor's loss by the variance of a state's recorded actions: 1 if random."""
 
 
 class BehaviorModel:

@@ -96,6 +96,11 @@ _MAPPO_IN_0_2: Tree = {
     "policy.learn.kl_guard": None,
 }
 """PPO's keys that MAPPO and IPPO lacked. These are set to what they did, whatever a config says."""
+_CQL_IN_0_2: Tree = {
+    "policy.learn.penalty_temperature": 1.0,
+    "policy.learn.bounded_penalty": False,
+    "policy.learn.bc_weight": 0.0,
+}
 
 
 def _is_converted(config: Tree) -> bool:
@@ -132,9 +137,20 @@ def _policy_from_format_1(config: Tree) -> None:
         _replace(config, _MAPPO_IN_0_2)
     if all(has(config, f"policy.{key}") for key in ("learn.expectile", "learn.beta", "model.actor_head_layer_num")):
         _add(config, {"policy.model.state_dependent_std": True})  # IQL
+    if has(config, "policy.max_updates"):
+        _offline_from_format_1(config)
     if has(config, "policy.dataset"):
         layout = "d4rl" if lookup(config, "policy.dataset") else "auto"
         _add(config, {"policy.dataset_columns": {}, "policy.dataset_layout": layout})
+
+
+def _offline_from_format_1(config: Tree) -> None:
+    learn = set(lookup(config, "policy.learn") or ())
+    is_cql = learn >= {"min_q_weight", "num_actions", "auto_alpha"}
+    if is_cql:
+        _add(config, _CQL_IN_0_2)
+    if is_cql or learn >= {"expectile", "beta"} or learn >= {"alpha", "actor_update_freq"}:  # or IQL, or TD3+BC
+        _add(config, {"policy.learn.scale_by_variance": False})
 
 
 def _origin_from_format_1(origin: Tree) -> None:

@@ -17,6 +17,15 @@ _ENV_DEFAULTS: dict[str, dict[str, Any]] = {
     "atari": {"auto_fire": True},
     "cliffwalking": {"kwargs.max_episode_steps": 300},
 }
+_UNSCALED = {"scale_by_variance": False, "target_theta": 0.005}
+_CQL = {"alpha": 1.0, "min_q_weight": 1.0, "penalty_temperature": 1.0, "bounded_penalty": False, "bc_weight": 0.0}
+_OFFLINE_LEARN: dict[str, dict[str, Any]] = {
+    "cql": _UNSCALED | _CQL,
+    "discrete_cql": {"min_q_weight": 1.0},
+    "iql": _UNSCALED | {"beta": 3.0},
+    "td3bc": _UNSCALED | {"alpha": 2.5},
+    "td3_bc": _UNSCALED | {"alpha": 2.5},
+}
 _RND = {"learning_rate": 1e-3, "batch_size": 64, "update_per_collect": 100, "hidden_size_list": [64, 64, 128]}
 _ALWAYS_SCALED_REWARDS = ("impala", "ippo", "mappo")
 _SQUARED_PRIORITIES = ("dqn", "sac", "discrete_sac", "td3", "ddpg")
@@ -40,8 +49,8 @@ def follow_meanings(config: dict[str, Any]) -> bool:
     if kind not in _ALWAYS_SCALED_REWARDS:
         fill(config, "policy.reward_norm", False)
     fill(config, "policy.model.normalize_obs", kind in ("td3bc", "td3_bc"))
-    if kind == "cql":
-        fill(config, "policy.learn.alpha", 1.0)
+    for key, value in _OFFLINE_LEARN.get(kind, {}).items():
+        fill(config, f"policy.learn.{key}", value)
     for key, value in _ENV_DEFAULTS.get(marked["env"], {}).items():
         fill(config, f"env.{key}", value)
     if kind == "ppg":

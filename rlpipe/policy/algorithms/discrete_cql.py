@@ -25,7 +25,7 @@ from rlpipe.utils.settings import NonNegative, PositiveCount
 class DiscreteCQLLearnSettings(OfflineLearnSettings):
     target_update_freq: PositiveCount = 100
     """Gradient updates between copies to the target network."""
-    min_q_weight: NonNegative = 1.0
+    min_q_weight: NonNegative = 0.02
     """The weight of the conservative penalty, which lowers the Q-values of actions that the data lacks."""
 
 

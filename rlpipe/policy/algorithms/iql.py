@@ -29,8 +29,8 @@ _LEAST_LOG_STD = -5.0
 class IQLLearnSettings(BehaviorLearnSettings):
     expectile: Fraction = 0.7
     """The state value is this expectile of the recorded actions' Q-values: 0.5 is their mean, and 1 their maximum."""
-    beta: NonNegative = 50.0
-    """The inverse temperature: the actor clones each action with the weight `exp(beta * advantage)`, up to 100."""
+    beta: NonNegative = 100.0
+    """The actor clones each action with the weight `exp(beta * advantage)`, up to 100. See `scale_by_variance`."""
 
 
 class IQLSettings(OfflineSettings):

@@ -21,8 +21,8 @@ from rlpipe.utils.settings import NonNegative
 
 
 class TD3BCLearnSettings(BehaviorLearnSettings, DelayedLearnSettings):
-    alpha: NonNegative = 20.0
-    """The weight of the Q term against the behaviour-cloning loss. Q-values are divided by their mean magnitude."""
+    alpha: NonNegative = 50.0
+    """The weight of Q, divided by its mean magnitude, against the behaviour-cloning loss. See `scale_by_variance`."""
 
 
 class TD3BCSettings(OfflineSettings):
