@@ -3,6 +3,9 @@
 from math import gcd
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from rlpipe.compute.backend import Compute
 from rlpipe.compute.tensors import network_input, to_tensors
 from rlpipe.data.batch import Batch
@@ -19,6 +22,11 @@ class ObservationStatistics:
         self._compute = compute
         self._rows_seen = 0
         self._waiting: list[Batch] = []
+        self._fixed: dict[int, Tensor] = {}  # by the normaliser's index, the features whose statistics stay
+
+    def fix(self) -> None:
+        """Keep the present statistics, since a trained network relies on them. Features that never varied go on."""
+        self._fixed = {i: (layer.count > 0) & (layer.scale != 0) for i, layer in enumerate(self._normalizers())}
 
     def hide_until_observed(self) -> None:
         """Have each normaliser give zeros until it has statistics."""
@@ -44,17 +52,21 @@ class ObservationStatistics:
         self._update(rows.flatten() if is_rollout else rows, data.reward.shape[1] if is_rollout else 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows_seen": self._rows_seen, "waiting": list(self._waiting)}
+        return {"rows_seen": self._rows_seen, "waiting": list(self._waiting), "fixed": list(self._fixed.values())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rows_seen, self._waiting = state["rows_seen"], list(state["waiting"])
+        self._fixed = {i: features.to(self._compute.device) for i, features in enumerate(state["fixed"])}
 
     def _normalizers(self) -> list[ObservationNormalizer]:
         return [layer for layer in self._compute.layers if isinstance(layer, ObservationNormalizer)]
 
     def _update(self, rows: Batch, envs: int) -> None:
-        for layer in self._normalizers():
+        for index, layer in enumerate(self._normalizers()):
+            before = [(each, each.clone()) for each in layer.buffers()] if index in self._fixed else []
             stride = max(1, len(rows) // layer.sample_size) if layer.sample_size else 1
             while gcd(stride, envs) > 1:  # a coprime stride samples every env
                 stride += 1
             layer.observe(network_input(to_tensors(rows[::stride].obs, self._compute.device)))
+            for statistic, old in before:
+                statistic.copy_(torch.where(self._fixed[index], old, statistic))

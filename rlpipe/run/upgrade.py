@@ -189,7 +189,7 @@ def _snapshot_from_format_1(state: Tree) -> None:
             part["captures"] = {_capture_name(name): each | {"digest": None} for name, each in part["captures"].items()}
         if part.keys() >= {"model", "reward_scale"}:  # a policy
             _reward_scale_from_format_1(part["reward_scale"])
-            part["observation_statistics"] = {"rows_seen": 1, "waiting": []}
+            part["observation_statistics"] = {"rows_seen": 1, "waiting": [], "fixed": []}
         _normalizers_from_format_1(part)
         if part.keys() >= {"noise", "obs", "streams"}:  # a collector
             part["late_rewards"] = {"pays_late": False, "open": {}, "due": []}

@@ -50,6 +50,7 @@ def start_from(source: str, policy: Policy[Any], env: EnvDescription | None) -> 
         raise UsageError(
             f"The model is not built like the one in init_from, {path}, which {header['algorithm']} trained: {error}"
         ) from None
+    policy.observation_statistics.fix()
     unit = header["reward_unit"] if header["policy"]["reward_norm"] else 1.0
     if unit and policy.settings.reward_norm:
         policy.reward_scale.fix(unit)
