@@ -123,6 +123,17 @@ def test_an_online_run_starts_from_an_offline_runs_weights(offline, online):
     assert acted == [pytest.approx(rlpipe.load_policy(first, checkpoint="last").act(np.ones(3)).item())]
 
 
+def test_fine_tuning_keeps_the_statistics_of_the_features_that_varied_also_after_a_resume():
+    data = random_play("Pendulum-v1")
+    data["observations"][:, 0] = 1
+    first = rlpipe.train(small("bc", env=PENDULUM), dataset=data, updates=1, out="first")
+    cfg = {"env": PENDULUM, "policy": {"type": "ppo", "collect": {"n_sample": 16}, "learn": {"batch_size": 16}}}
+    tuned = rlpipe.resume(rlpipe.train(cfg, init_from=first.weights_path("last"), steps=16), steps=48)
+    before, after = (rlpipe.load_policy(run, checkpoint="last").policy.weights() for run in (first, tuned))
+    names = [name for name in before if name.endswith((".shift", ".scale"))]
+    assert names and all((before[name] == after[name]).tolist() == [False, True, True] for name in names)
+
+
 def test_an_online_run_learns_from_its_dataset_from_the_first_step():
     def weights(scale):
         data = random_play("Pendulum-v1")
@@ -175,9 +186,9 @@ def test_an_export_acts_as_the_policy_does(name):
 
 
 @pytest.mark.parametrize(
-    ("shape", "model", "normalizes"), [((3,), {}, True), ((3,), {"normalize_obs": False}, False), ((3, 2), {}, False)]
+    ("shape", "model", "normalizes"), [((3,), {}, True), ((3,), {"normalize_obs": False}, False), ((3, 2), {}, True)]
 )
-def test_iql_normalises_a_vector_unless_it_is_told_not_to(shape, model, normalizes):
+def test_iql_normalises_observations_unless_it_is_told_not_to(shape, model, normalizes):
     data = two_episodes(observations=np.zeros((5, *shape)), next_observations=None, actions=np.full(5, 0.5))
     cfg = compile_config({"policy": {"type": "iql", "dataset": data, "model": model}})
     assert cfg.policy.model.normalize_obs == normalizes
@@ -196,6 +207,17 @@ def test_iqls_actor_clones_an_expert_whose_steps_are_mostly_easy():
     data = random_play("Pendulum-v1", 10_000, limit=200, act=swing_up)
     model, learn = {"encoder_hidden_size_list": [64, 64], "normalize_obs": False}, {"batch_size": 128, "beta": 0}
     policy = {"type": "iql", "model": model, "learn": learn, "eval": {"evaluator": {"eval_freq": 0}}}
+    run = rlpipe.train({"policy": policy}, env="Pendulum-v1", dataset=data, updates=3000)
+    assert rlpipe.evaluate(run, checkpoint="last", episodes=10).mean_return > -300
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["cql", "iql", "td3bc"])
+def test_the_defaults_match_a_noise_free_expert(algo):
+    """Such data does not show how Q depends on the action, so an actor that follows Q scores below -500."""
+    data = random_play("Pendulum-v1", 10_000, limit=200, act=swing_up)
+    model, learn = {"encoder_hidden_size_list": [64, 64]}, {"batch_size": 128}
+    policy = {"type": algo, "model": model, "learn": learn, "eval": {"evaluator": {"eval_freq": 0}}}
     run = rlpipe.train({"policy": policy}, env="Pendulum-v1", dataset=data, updates=3000)
     assert rlpipe.evaluate(run, checkpoint="last", episodes=10).mean_return > -300
 

@@ -20,7 +20,7 @@ class BehaviorLearnSettings(OfflineLearnSettings, TwinCriticLearnSettings):
 
     target_theta: Fraction = 0.02
     scale_by_variance: Annotated[bool, Rule.FIXED] = True
-    """Multiply the weight of Q in the actor's loss by the variance of a state's recorded actions: 1 if random."""
+    """Scale Q in the actor's loss by how much a state's recorded actions vary: from 0 (one action) to 1 (random)."""
 
 
 class BehaviorModel:
@@ -36,8 +36,13 @@ class BehaviorModel:
         self._update = UpdateStep(self._network, learn, "learning_rate_policy")
 
     def fit(self, data: Batch) -> Metrics:
-        """Take one update on `data`, and return its `action_variance`, in which 1 is that of uniform random actions."""
-        return {"action_variance": self._update(self._loss, data.select("obs", "action"))["action_variance"]}
+        """Take one update on `data`. Return its `action_variance`, and `q_scale`, the factor for an actor's Q term.
+
+        Both are 1 for uniform random actions. The factor is the square, because the copy's own error of fit, which is
+        largest early in a run, counts as variance too.
+        """
+        metrics = self._update(self._loss, data.select("obs", "action"))
+        return {name: metrics[name] for name in ("action_variance", "q_scale")}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the weights and the optimiser's state."""
@@ -50,4 +55,5 @@ class BehaviorModel:
 
     def _loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         error = (self._network(network_input(batch.obs)).mean.tanh() - batch.action).square().mean()
-        return error, {"action_variance": error / _UNIFORM_VARIANCE}
+        variance = error / _UNIFORM_VARIANCE
+        return error, {"action_variance": variance, "q_scale": variance.square()}

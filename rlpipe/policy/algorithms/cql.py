@@ -33,7 +33,7 @@ class CQLLearnSettings(BehaviorLearnSettings, SoftLearnSettings):
     """The temperature of the penalty's logsumexp, in scaled rewards: about the gap that it opens between Q-values."""
     bounded_penalty: bool = True
     """Count the recorded action in the penalty's logsumexp. Otherwise the penalty can fall without end."""
-    bc_weight: NonNegative = 0.003
+    bc_weight: NonNegative = 0.002
     """The weight of a behaviour-cloning term in the actor's loss: the squared distance to the recorded action."""
 
 
@@ -103,7 +103,7 @@ class CQLPolicy(Policy[CQLSettings]):
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         soft_loss, metrics = soft_actor_loss(self.model, batch, self.temperature.alpha)
-        loss = soft_loss * batch.get("action_variance", 1)
+        loss = soft_loss * batch.get("q_scale", 1)
         if weight := self.settings.learn.bc_weight:
             metrics["bc_loss"] = (self.greedy(batch)["action"] - batch.action).square().mean()
             loss = loss + weight * metrics["bc_loss"]
@@ -116,9 +116,9 @@ class CQLPolicy(Policy[CQLSettings]):
         uniform = 2 * uniform_like(several, rng) - 1
         noise = {"noise": normal_like(data.action, rng), "policy_noise": normal_like(several, rng)}
         metrics = self.critic_update(self.critic_loss, Batch(data, **noise, uniform_actions=uniform))
-        variance = self.behavior.fit(data) if self.behavior else {}
-        pairs = Batch(data.select("obs", "action"), noise=normal_like(data.action, rng), **variance)
+        scale = self.behavior.fit(data) if self.behavior else {}
+        pairs = Batch(data.select("obs", "action"), noise=normal_like(data.action, rng), **scale)
         metrics = self.actor_update(self.actor_loss, pairs) | metrics
         self.temperature.adapt(self.alpha_update, learn, metrics["entropy"], -data.action.shape[1])
         self.target_critic.follow(rate=learn.target_theta)
-        yield metrics | variance
+        yield metrics | scale

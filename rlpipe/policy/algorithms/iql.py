@@ -75,7 +75,7 @@ class IQLPolicy(Policy[IQLSettings]):
         return loss, {"value_loss": loss, "advantage": advantage}
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        beta = self.settings.learn.beta * batch.get("action_variance", 1)
+        beta = self.settings.learn.beta * batch.get("q_scale", 1)
         weight = (beta * batch.advantage).clamp(max=math.log(_LARGEST_WEIGHT)).exp()
         loss = -(weight * self.distribution(batch).log_prob(batch.action)).mean()
         return loss, {"policy_loss": loss}
@@ -87,12 +87,12 @@ class IQLPolicy(Policy[IQLSettings]):
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         pairs = data.select("obs", "action")
-        variance = self.behavior.fit(data) if self.behavior else {}
+        scale = self.behavior.fit(data) if self.behavior else {}
         metrics = self.value_update(self.value_loss, pairs)
-        metrics |= self.actor_update(self.actor_loss, Batch(pairs, advantage=metrics.pop("advantage"), **variance))
+        metrics |= self.actor_update(self.actor_loss, Batch(pairs, advantage=metrics.pop("advantage"), **scale))
         metrics |= self.critic_update(self.critic_loss, data)
         self.target_critic.follow(rate=self.settings.learn.target_theta)
-        yield metrics | variance
+        yield metrics | scale
 
     def inspect(self, inputs: Batch) -> dict[str, Tensor]:
         return {**parameters_of(self.distribution(inputs)), "value": self.model.value(network_input(inputs.obs))}

@@ -67,16 +67,16 @@ class TD3BCPolicy(Policy[TD3BCSettings]):
         action = self.greedy(batch)["action"]
         q = self.model.critic(network_input(batch.obs), action)[0]
         cloning = (action - batch.action).square().mean()
-        alpha = self.settings.learn.alpha * batch.get("action_variance", 1)
+        alpha = self.settings.learn.alpha * batch.get("q_scale", 1)
         loss = cloning - alpha * q.mean() / (q.detach().abs().mean() + 1e-8)
         return loss, {"policy_loss": loss, "bc_loss": cloning}
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         learn = self.settings.learn
         metrics = self.critic_update(self.critic_loss, Batch(data, noise=normal_like(data.action, rng)))
-        variance = self.behavior.fit(data) if self.behavior else {}
+        scale = self.behavior.fit(data) if self.behavior else {}
         if self.critic_update.steps % learn.actor_update_freq == 0:
-            metrics = self.actor_update(self.actor_loss, Batch(data.select("obs", "action"), **variance)) | metrics
+            metrics = self.actor_update(self.actor_loss, Batch(data.select("obs", "action"), **scale)) | metrics
             self.target_actor.follow(rate=learn.target_theta)
             self.target_critic.follow(rate=learn.target_theta)
-        yield metrics | variance
+        yield metrics | scale
