@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import rlpipe.policy
 from rlpipe.config import Config
-from rlpipe.utils.defaults import IfBudget, IfDiscrete, IfVectors, ShareOfBudget, conditional_default
+from rlpipe.utils.defaults import IfBudget, IfDiscrete, IfVectors, ShareOfBudget, defaults_of
 from rlpipe.utils.settings import Rule, Settings
 
 PAGE = Path(__file__).with_name("keys.md")
@@ -64,7 +64,7 @@ def rows(root, schema=None, prefix=""):
             sections[name] = field.annotation
         else:
             default = shown(field.get_default(call_default_factory=True))
-            if other := conditional_default(field):
+            for other in defaults_of(field):
                 default += "; " + CONDITIONS[type(other)].format(shown(other.value))
             values = takes(field.annotation, field.metadata)
             yield Row(prefix + name, default, values, help_for(schema, name), marks(root, prefix + name))

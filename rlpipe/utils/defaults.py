@@ -2,7 +2,7 @@
 
     learning_rate: Annotated[Positive, IfVectors(1e-3)] = 3e-4
 
-A subclass that declares the field again drops it.
+Of several that apply, the last holds. A subclass that declares the field again drops them.
 """
 
 from abc import ABC, abstractmethod
@@ -69,14 +69,14 @@ class ShareOfBudget(IfBudget):
         return max(1, round(float(self.value) * (problem.budget or 0)))
 
 
-def conditional_default(field: FieldInfo) -> ConditionalDefault | None:
-    return next((each for each in field.metadata if isinstance(each, ConditionalDefault)), None)
+def defaults_of(field: FieldInfo) -> list[ConditionalDefault]:
+    return [each for each in field.metadata if isinstance(each, ConditionalDefault)]
 
 
 def conditional_defaults(schema: type[Settings]) -> Iterator[tuple[str, ConditionalDefault]]:
-    """Yield each dotted key of `schema` that has one, with it."""
+    """Yield each conditional default in `schema`, with its dotted key."""
     for name, field in schema.model_fields.items():
         if is_section(field.annotation):
             yield from ((f"{name}.{key}", default) for key, default in conditional_defaults(field.annotation))
-        elif default := conditional_default(field):
-            yield name, default
+        else:
+            yield from ((name, default) for default in defaults_of(field))

@@ -23,6 +23,7 @@ CARTPOLE = {"env.env_id": "CartPole-v1"}
         ("ppo", IMAGES, "model.normalize_obs", False),
         ("ppo", IMAGES | {"policy.model.obs_shape": 4}, "model.normalize_obs", True),
         ("ppo", CARTPOLE, "learn.entropy_weight", 0.01),
+        ("ppo", CARTPOLE, "learn.learning_rate", 0.002),
         ("ppo", {"env.env_id": "Pendulum-v1"}, "learn.entropy_weight", 0),
         ("ppo", CARTPOLE, "learn.lr_schedule", "constant"),
         ("ppo", CARTPOLE | {"max_env_step": 500}, "learn.lr_schedule", "linear"),

@@ -36,7 +36,7 @@ from rlpipe.utils.settings import NonNegative, Positive, PositiveCount, Size
 
 class PPOLearnSettings(ProximalLearnSettings):
     batch_size: Annotated[PositiveCount, IfVectors(128)] = 64
-    learning_rate: Annotated[Positive, IfVectors(1e-3)] = 3e-4
+    learning_rate: Annotated[Positive, IfVectors(1e-3), IfDiscrete(2e-3)] = 3e-4
     lr_schedule: Annotated[LrSchedule, IfBudget("linear")] = "constant"
     entropy_weight: Annotated[NonNegative, IfDiscrete(0.01)] = 0.0
     sequence_length: Size = 16
