@@ -37,7 +37,7 @@ def play_episodes(
     owed = np.bincount(np.arange(count) % envs.num_envs, minlength=envs.num_envs)
     episodes: list[Episode] = []
     playing = np.zeros(envs.num_envs, bool)
-    reminder = Reminder(_SILENT_SECONDS)
+    reminder, cut = Reminder(_SILENT_SECONDS), 0
     while owed.any():
         if not playing.any():  # at the start, or when every env with episodes left was cut at `max_steps`
             obs = envs.reset(envs.seeds(seeds))
@@ -79,12 +79,16 @@ def play_episodes(
         for index in np.flatnonzero((lengths >= max_steps) & playing).tolist():
             if not (episode := envs.episode_so_far(index)).length:  # its worker was restarted, so it is played again
                 continue
-            log.warning(
-                "An evaluation episode was cut after %d steps; give the env a time limit, "
-                "or raise env.max_evaluator_steps",
-                max_steps,
-            )
+            cut += 1
             episodes.append(episode)
             owed[index] -= 1
             playing[index] = False
+    if cut:
+        log.warning(
+            "%d of %d evaluation episodes were cut after %d steps; give the env a time limit, "
+            "or raise env.max_evaluator_steps",
+            cut,
+            count,
+            max_steps,
+        )
     return episodes

@@ -29,7 +29,8 @@ def test_the_seed_decides_the_episodes():
 def test_an_episode_that_is_cut_has_its_score_and_info_so_far(caplog):
     envs = SerialEnvManager([partial(Fixed, 2.0)], options=EnvOptions(info_keys={"cost": "sum"}))
     episodes = play_episodes(build("ppo", {"env.env_id": Shop})[1].eval_mode, envs, 2, max_steps=3)
-    assert episodes == [(6, 3, {"cost": 1 + 2 + 3})] * 2 and "cut after 3 steps" in caplog.text
+    assert episodes == [(6, 3, {"cost": 1 + 2 + 3})] * 2
+    assert [text.partition(";")[0] for text in caplog.messages] == ["2 of 2 evaluation episodes were cut after 3 steps"]
 
 
 def test_a_reset_step_counts_in_no_episode():
