@@ -60,6 +60,25 @@ class Arms(gymnasium.Env):
         return np.zeros(1, np.float32), float(action), True, False, {}
 
 
+class Throttle(gymnasium.Env):
+    """The second action pays 1 at each of four steps. With `has_traps` it sometimes costs 1, at steps not shown."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, has_traps):
+        self.has_traps = has_traps
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        pay = -1 if self.has_traps and self.np_random.random() < 0.2 else 1
+        return np.float32([self.time / 4]), float(action * pay), self.time == 4, False, {}
+
+
 @pytest.fixture(autouse=True)
 def with_short_play(monkeypatch):
     monkeypatch.setattr(module, "_ALLOWANCE", Allowance(steps=200, random_steps=1000))
@@ -119,6 +138,20 @@ def learned_arms():
 
 def test_a_bandit_may_have_a_constant_observation_a_constant_action_and_no_discount():
     assert codes(learned_arms()) == []
+
+
+@pytest.mark.parametrize(("has_traps", "expected"), [(False, []), (True, ["no_progress"])])
+def test_a_learned_constant_action_is_no_finding_if_no_other_action_does_better(has_traps, expected):
+    changes = {"policy.learn.learning_rate": 5e-3, "metrics.every_steps": 512}
+    assert codes(trained("tests.tools.test_diagnose:Throttle", changes=changes, has_traps=has_traps)) == expected
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(1e-3, []), (0.05, ["diverged"])])
+def test_early_values_far_out_of_bounds_count_in_a_run_that_does_well_only_at_a_high_rate(rate, expected):
+    changes = {"policy.learn.learning_rate": rate, "policy.discount_factor": 0}
+    run = trained("tests.tools.test_diagnose:Arms", "dqn", steps=1024, changes=changes)
+    run.metrics_path.write_text(json.dumps({"env_step": 0, "train_iter": 0, "q_value": 1e6}) + "\n" + run.metrics_path.read_text())
+    assert codes(run) == expected
 
 
 def test_final_weights_that_have_lost_what_the_best_had_are_collapsed():

@@ -14,10 +14,8 @@ from rlpipe.utils.numbers import readable
 
 _FEWEST_STEPS = 500  # of random play, for a statistical test
 _FEWEST_ROWS = 3  # of mean returns, whose being equal shows that all returns were
-_UNEXPLAINED, _HISTORY_GAIN = (
-    0.1,
-    4,
-)  # of a variance that one observation leaves, and the factor by which a history cuts it
+_UNEXPLAINED = 0.1  # the least share of a variance that one observation must leave
+_HISTORY_GAIN = 4  # the least factor by which a history must cut that share
 _SHORT_HORIZON = 8  # steps
 _LATER_SHARE = 0.1  # of an action's effect on rewards, below which the env counts as a bandit
 

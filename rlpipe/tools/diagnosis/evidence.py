@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -186,18 +186,25 @@ class Evidence:
     @cached_property
     def constant(self) -> list[Trace]:
         """Episodes of the better of two constant actions: the final policy's usual one, and zero."""
-        env = self.envs.description
-        if env.masked:
+        if self.envs.description.masked:
             raise Skip("a constant action may be illegal in this env")
         actions = np.concatenate([trace.action for trace in self.final])
-        candidates = [np.array([_usual(column) for column in actions.T])]
-        if not env.multi_agent:
-            codec = env.actions
-            low = [0] * len(codec.choices) + [-1] * codec.dimensions
-            high = [options - 1 for options in codec.choices] + [1] * codec.dimensions
-            candidates.append(codec.encode(np.zeros(1, env.action_type)).ravel().clip(low, high))
-        played = [self.play_like_final(play.constant(action)) for action in np.unique(candidates, axis=0)]
+        usual = np.array([_usual(column) for column in actions.T])
+        played = [self.play_like_final(play.constant(usual))]
+        with suppress(Skip):
+            played.append(self.idle)
         return max(played, key=lambda traces: scores_of(traces).mean())
+
+    @cached_property
+    def idle(self) -> list[Trace]:
+        """Episodes of the action zero, or of the legal action that is nearest to it."""
+        env = self.envs.description
+        if env.masked or env.multi_agent:
+            raise Skip("the env has action masks or several agents")
+        codec = env.actions
+        low = [0] * len(codec.choices) + [-1] * codec.dimensions
+        high = [options - 1 for options in codec.choices] + [1] * codec.dimensions
+        return self.play_like_final(play.constant(codec.encode(np.zeros(1, env.action_type)).ravel().clip(low, high)))
 
     @cached_property
     def repeats(self) -> bool:

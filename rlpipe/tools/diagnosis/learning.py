@@ -37,15 +37,16 @@ def diverged(evidence: Evidence) -> Finding | None:
     least, most = _reward_range(evidence)
     low, high = _value_range(evidence, least, most, unit, is_failing)
     size = max(-low, high)
-    allowed = (
-        f"rewards from {readable(least)} to {readable(most)} allow values from {readable(low)} to {readable(high)}"
-    )
-    limits = np.full(len(values), np.inf)  # a run that does well has recovered from what happened before its end
+    rewards = f"of {readable(most)}" if least == most else f"from {readable(least)} to {readable(most)}"
+    allowed = f"rewards {rewards} allow values from {readable(low)} to {readable(high)}"
+    limits = np.full(len(values), np.inf)  # at a usual learning rate, a run that does well has recovered
     if is_failing:
         limits[len(values) // 4 :] = _FAILING_MARGIN
         if not evidence.config.get("policy.init_from"):
             limits[: len(values) // 4] = _EARLY_MARGIN
     else:
+        if max(learning_rates(evidence.config).values(), default=0) >= HIGH_RATE:
+            limits[:] = _EARLY_MARGIN
         _end(limits)[:] = _MARGIN
     if (excess := np.maximum(values - high, low - values) / size / limits).max() > 1:
         text = f"The critic's mean value reached {readable(values[excess.argmax()])}, but {allowed}."

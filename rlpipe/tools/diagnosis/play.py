@@ -105,13 +105,14 @@ def following(function: FunctionPolicy) -> Player:
     return play
 
 
-def constant(action: Array) -> Player:
-    """`action` is a row of `Trace.action`."""
+def constant(action: Array, changed_at: Sequence[int] = ()) -> Player:
+    """`action` is a row of `Trace.action`. `changed_at` has a step for each env, at which it takes another action."""
 
     def play(envs: EnvManager, obs: Any, rng: np.random.Generator) -> Iterator[tuple[Array, Step]]:
         like = random_actions(envs, obs, rng)
-        actions = np.tile(action, envs.num_envs).reshape(like.shape).astype(like.dtype)
-        while True:
+        usual = np.tile(action, envs.num_envs).reshape(like.shape).astype(like.dtype)
+        for now in count():
+            actions = _changed(usual, np.flatnonzero(np.equal(changed_at, now)), envs, obs, rng)
             yield actions, envs.step(actions.copy())
 
     return play
@@ -132,16 +133,26 @@ def with_one_change(steps: Sequence[int]) -> Player:
     def play(envs: EnvManager, obs: Any, rng: np.random.Generator) -> Iterator[tuple[Array, Step]]:
         other_rng = rng.spawn(1)[0]
         for now in count():
-            actions = random_actions(envs, obs, rng)
-            for index in (index for index, step in enumerate(steps) if step == now):
-                rows = envs.streams_of([index])
-                draws = (random_actions(envs, obs, other_rng)[rows] for _ in range(10))
-                actions[rows] = next((each for each in draws if (each != actions[rows]).any()), actions[rows])
+            usual = random_actions(envs, obs, rng)
+            actions = _changed(usual, np.flatnonzero(np.equal(steps, now)), envs, obs, other_rng)
             step = envs.step(actions.copy())
             yield actions, step
             obs = step.obs
 
     return play
+
+
+def _changed(actions: Array, indices: Array, envs: EnvManager, obs: Any, rng: np.random.Generator) -> Array:
+    """A copy of `actions` with a different, random action for each env in `indices`, if ten draws find one."""
+    actions = actions.copy()
+    for index in indices.tolist():
+        rows = envs.streams_of([index])
+        for _ in range(10):
+            other = random_actions(envs, obs, rng)[rows]
+            if (other != actions[rows]).any():
+                actions[rows] = other
+                break
+    return actions
 
 
 def _flattened(envs: EnvManager, encoded: Any) -> Array:

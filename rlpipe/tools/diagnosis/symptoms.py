@@ -1,5 +1,6 @@
 """Checks of what a run has achieved: its returns beside its own best, random play and a constant action."""
 
+import math
 from contextlib import suppress
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from rlpipe.config.remedies import as_flags, lower_rates, stability_remedy, unstable_settings
 from rlpipe.envs.spaces.records import Array
 from rlpipe.run.verdict import Finding
+from rlpipe.tools.diagnosis import play
 from rlpipe.tools.diagnosis.evidence import Evidence, Lead, Skip, scores_of
 from rlpipe.tools.diagnosis.play import Trace
 from rlpipe.utils.numbers import readable
@@ -14,6 +16,7 @@ from rlpipe.utils.numbers import readable
 _LOST_SHARE = 0.75  # of the best weights' lead over random play
 _NEGLIGIBLE_SHARE = 0.02  # of a constant action's lead over random play
 _CLEAR_TREND = 3.0  # standard errors
+_CHANGES = 30  # episodes with one other action, of which none may beat a constant action for it to count as best
 
 
 def collapsed(evidence: Evidence) -> Finding | None:
@@ -42,7 +45,7 @@ def worse_than_random(evidence: Evidence) -> Finding | None:
 
 def no_progress(evidence: Evidence) -> Finding | None:
     """The final weights are no better than a constant action or random play, and are not improving."""
-    if beats_simple_policies(evidence) or is_improving(evidence):
+    if not _is_stuck(evidence) or _has_learned_the_best_constant(evidence):
         return None
     return Finding("no_progress", scores_text(evidence), _general_remedy(evidence))
 
@@ -68,7 +71,7 @@ def beats_simple_policies(evidence: Evidence) -> bool:
 def does_badly(evidence: Evidence) -> bool:
     """Whether the run has a symptom. Some causes are reported only then, since a run may do well despite them."""
     with suppress(Skip):
-        if no_progress(evidence) or collapsed(evidence):
+        if _is_stuck(evidence) or collapsed(evidence):
             return True
     return False
 
@@ -96,6 +99,30 @@ def scores_text(evidence: Evidence) -> str:
     with suppress(Skip):
         text += f"a constant action {_mean(evidence, evidence.constant)}, "
     return f"{text}and random play {_mean(evidence, evidence.random)}."
+
+
+def _is_stuck(evidence: Evidence) -> bool:
+    return not (beats_simple_policies(evidence) or is_improving(evidence))
+
+
+def _has_learned_the_best_constant(evidence: Evidence) -> bool:
+    """Whether the final weights match a constant action that no change of a single action improves on.
+
+    They must beat the action zero too, since doing nothing is a common local optimum.
+    """
+    final, size = evidence.final, evidence.round_size
+    if not (Lead.of(final, evidence.random).is_clear and evidence.repeats) or evidence.envs.description.multi_agent:
+        return False
+    constant, rng = evidence.constant, np.random.default_rng(0)
+    if Lead.of(constant, final).is_clear or not Lead.of(final, evidence.idle).is_clear:
+        return False
+    for attempt in range(math.ceil(_CHANGES / size)):
+        number = attempt % (len(constant) // size)
+        originals = constant[number * size : (number + 1) * size]
+        player = play.constant(constant[0].action[0], [int(rng.integers(len(trace))) for trace in originals])
+        if (scores_of(evidence.play_round(player, number)) > scores_of(originals)).any():
+            return False
+    return True
 
 
 def _skip_rivals(evidence: Evidence) -> None:

@@ -20,7 +20,7 @@ from rlpipe.utils.errors import RunError, UsageError
 
 log = logging.getLogger(__name__)
 
-_STEPS_PER_UPDATE = 20  # that take about as long
+_STEPS_PER_UPDATE = 20  # env steps take about as long as one update
 _LEAST_WORK = 10_000  # steps, below which a run gets no verdict unless it has a baseline
 _PLAYS = 6  # the final and the best weights, two constant actions, and random play twice
 _SHARE_OF_WORK, _SHARE_OF_STEPS = 0.05, 0.5
@@ -51,7 +51,7 @@ def _reach_verdict(run: Run, cfg: Config, model: nn.Module | None, baseline: Fun
     if work < _LEAST_WORK and not baseline:
         return None
     evaluations = [row["eval_length"] for row in run.metrics if row.get("eval_length")]
-    # Slow updates make the first share large, and in a slow env the second one then keeps the cost down.
+    # The share of steps limits the cost in a slow env, where updates take less time than `work` assumes.
     steps_taken = summary["env_step"] + cfg.env.n_evaluator_episode * sum(evaluations)
     steps = min(_SHARE_OF_WORK * work / _PLAYS, _SHARE_OF_STEPS * steps_taken / _PLAYS, _MOST_STEPS)
 
