@@ -13,6 +13,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+from diagnosis_user_envs import USER_CASES
 from gymnasium import spaces
 from own_units import tasks
 
@@ -119,15 +120,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--only", nargs="+", choices=[*CASES, *USER_CASES], default=[*CASES, *USER_CASES])
     args = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
     planted, healthy = [], []
     for name in args.only:
-        expected, algorithm, env, steps, settings = CASES[name]
+        expected, algorithm, env, steps, settings = (CASES | USER_CASES)[name]
         out = args.folder / f"{name}_{args.seed}"
         if not out.exists():
-            overrides = {"policy.type": algorithm, "policy.eval.evaluator.eval_every_steps": steps // 3, **settings}
+            overrides = {"policy.type": algorithm, **settings}
+            if name in CASES:
+                overrides["policy.eval.evaluator.eval_every_steps"] = steps // 3
             with suppress(rlpipe.RunError):  # a run that diverges is stopped
                 rlpipe.train({}, env=env, steps=steps, seed=args.seed, out=out, overrides=overrides)
         began = time.process_time()
