@@ -1,6 +1,7 @@
 """The checks during training speak once, change nothing, and stop a critic that has diverged."""
 
 import logging
+import re
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from rlpipe.framework.middleware import health, health_checker
 from rlpipe.policy.proximal import explained_variance
 from rlpipe.run import Run
 from rlpipe.run.weights import load_weights
+from tests.framework.resuming import log, start, statuses
 from tests.kit import same_weights, settings
 from tests.tools.test_diagnose import Arms, Cart
 
@@ -58,6 +60,23 @@ def test_a_critic_that_diverges_stops_the_run_and_the_last_good_weights_are_kept
     assert (run.summary["status"], run.summary["env_step"]) == ("failed", 400)
     assert same_weights(load_weights(run.weights_path("last"))[0], seen[20])
     assert rlpipe.diagnose(run).findings[0].code == "diverged"
+
+
+def inflating(cfg, policy):
+    def inflate(ctx):
+        if ctx.env_step >= 1500:
+            *_, bias = policy.model.parameters()
+            bias.data += 1e4
+
+    return [*recipes.off_policy(cfg, policy), inflate]
+
+
+@pytest.mark.slow
+def test_two_ranks_stop_together_and_name_the_same_good_weights(stack):
+    changes = {"recipe": "tests.framework.test_health:inflating", "env.env_id": "CartPole-v1", "max_env_step": 20_000}
+    assert statuses(start(stack, settings("dqn", WIDE | changes), "run", ranks=2)) == [1, 1]
+    kept = load_weights(Run.open("run").weights_path("last"))[1]["env_step"]
+    assert kept > 0 and re.findall(r"holds the weights of env step ([\d,]+),", log("run")) == [f"{kept:,}"] * 2
 
 
 def test_explained_variance_is_that_of_the_valid_rows():

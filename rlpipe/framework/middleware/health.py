@@ -53,13 +53,13 @@ class health_checker(Bundled):
         self._bound = 0.0
         self._excesses: list[float] = []
         self._good_weights: dict[str, Tensor] = {}
-        self._good_counters = [0, 0]
+        self._good_counters: dict[str, int] = {}
         self._joined_late = False
 
     def on_open(self, ctx: OnlineRLContext, resumed: bool) -> None:
-        if not self._good_weights:
+        if not self._good_counters:
             self._keep_weights(ctx)
-            self._joined_late = resumed  # as in a run of an earlier release
+            self._joined_late = resumed  # the run began without this middleware, so earlier rewards are unknown
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
         if self._open_questions and isinstance(ctx.trajectories, Batch):
@@ -91,7 +91,7 @@ class health_checker(Bundled):
         self.summary_fields = {"health": more} if more else None
 
     def _settle(self, question: str, *problems: object) -> None:
-        """Never look at this again, and warn of any problems."""
+        """Close one of the open questions, so that it is not checked again, and warn of any problems."""
         self._open_questions.remove(question)
         self._warn(*problems)
 
@@ -120,10 +120,8 @@ class health_checker(Bundled):
                 self._first_return = episode.score
 
     def _look_for_change(self, rollout: Batch) -> None:
-        steps, env = (
-            rollout.select("obs", "next_obs", "terminated", "truncated", "valid"),
-            current_task().setup.description,
-        )
+        steps = rollout.select("obs", "next_obs", "terminated", "truncated", "valid")
+        env = current_task().setup.description
         if env and env.multi_agent:  # the global state has a row for each env, and actors do not see it
             for name in ("obs", "next_obs"):
                 steps[name] = Batch({key: part for key, part in steps[name].items() if key != "state"})
@@ -206,15 +204,14 @@ class health_checker(Bundled):
         return max(1.0, float(reward * horizon))
 
     def _keep_weights(self, ctx: OnlineRLContext) -> None:
+        self._good_counters = {"env_step": ctx.env_step, "train_iter": ctx.train_iter}
         if get_rank() == 0:
-            self._good_weights, self._good_counters = self.policy.weights(), [ctx.env_step, ctx.train_iter]
+            self._good_weights = self.policy.weights()
 
     def _stop(self, ctx: OnlineRLContext, unit: float) -> None:
         task = current_task()
-        clock, good = (
-            task.setup.clock,
-            OnlineRLContext(env_step=self._good_counters[0], train_iter=self._good_counters[1]),
-        )
+        clock = task.setup.clock
+        good = OnlineRLContext(env_step=self._good_counters["env_step"], train_iter=self._good_counters["train_iter"])
         allowed = self._value_bound(ctx, unit) * unit
         finding = Finding(
             "diverged",
@@ -226,9 +223,10 @@ class health_checker(Bundled):
         if get_rank() == 0:
             self.policy.model.load_state_dict(self._good_weights)
             task.checkpoints(self.policy).save("last", good)
+        totals(0)  # torchrun ends the job when one rank fails, so the others wait until rank 0 has saved
         raise RunError(
             f"The run has diverged. {finding.evidence} The checkpoint last now holds the weights of {clock.unit} "
-            f"{clock.now(good):,}, from before this. {finding.remedy}"
+            f"{clock.now(good):,}, from before this. An unchanged resume would diverge again. {finding.remedy}"
         )
 
 
