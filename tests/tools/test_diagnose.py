@@ -32,7 +32,7 @@ class Cart(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.time, (self.position, self.speed, self.phase) = 0, self.np_random.uniform(-1, 1, 3)
-        self.first = self.observe()
+        self.first, self.sent = self.observe(), [0, 0]
         return self.first, {}
 
     def observe(self):
@@ -40,6 +40,8 @@ class Cart(gymnasium.Env):
         return np.float32(self.unit) * np.float32([self.position, 0 if self.fault == "hidden" else self.speed, weather])
 
     def step(self, action):
+        if self.fault == "late":
+            action, *self.sent = *self.sent, action
         self.speed += 0.2 if action or self.fault == "deaf" else -0.2
         self.position += 0.2 * self.speed
         self.time += 1
@@ -122,6 +124,25 @@ def test_a_bad_setting_comes_first_with_its_remedy(key, value, code, remedy):
     assert first.code == code and remedy in first.remedy
 
 
+def swinging():
+    return gymnasium.wrappers.TransformObservation(
+        gymnasium.make("CartPole-v1"), lambda obs: obs[::2], spaces.Box(-np.inf, np.inf, (2,))
+    )
+
+
+@pytest.mark.parametrize(("frames", "is_hidden"), [(1, True), (4, False)])
+def test_stacking_is_the_remedy_for_hidden_velocities_and_clears_the_finding(frames, is_hidden):
+    run = trained("tests.tools.test_diagnose:swinging", changes={"env.frame_stack": frames})
+    remedies = {finding.code: finding.remedy for finding in rlpipe.diagnose(run).findings}
+    assert ("hidden_state" in remedies) == is_hidden
+    assert ("--set env.frame_stack=4" in remedies.get("hidden_state", "")) == is_hidden
+
+
+def test_stacking_is_not_the_remedy_for_actions_that_take_effect_late():
+    first = rlpipe.diagnose(trained(fault="late")).findings[0]
+    assert first.code == "hidden_state" and "add the last few actions" in first.remedy
+
+
 def test_a_run_that_learns_has_no_finding_despite_a_series_that_actions_do_not_affect():
     changes = {"policy.learn.learning_rate": 5e-3, "policy.learn.epoch_per_collect": 4, "policy.collect.n_sample": 256}
     assert codes(trained(steps=4096, changes=changes)) == []
@@ -150,7 +171,9 @@ def test_a_learned_constant_action_is_no_finding_if_no_other_action_does_better(
 def test_early_values_far_out_of_bounds_count_in_a_run_that_does_well_only_at_a_high_rate(rate, expected):
     changes = {"policy.learn.learning_rate": rate, "policy.discount_factor": 0}
     run = trained("tests.tools.test_diagnose:Arms", "dqn", steps=1024, changes=changes)
-    run.metrics_path.write_text(json.dumps({"env_step": 0, "train_iter": 0, "q_value": 1e6}) + "\n" + run.metrics_path.read_text())
+    run.metrics_path.write_text(
+        json.dumps({"env_step": 0, "train_iter": 0, "q_value": 1e6}) + "\n" + run.metrics_path.read_text()
+    )
     assert codes(run) == expected
 
 

@@ -15,6 +15,7 @@ from rlpipe.utils.numbers import readable
 _FEWEST_STEPS = 500  # of random play, for a statistical test
 _FEWEST_ROWS = 3  # of mean returns, whose being equal shows that all returns were
 _UNEXPLAINED = 0.1  # the least share of a variance that one observation must leave
+_UNEXPLAINED_IF_LATE = 0.5  # higher, since a force shows in a position one step late, which does no harm
 _HISTORY_GAIN = 4  # the least factor by which a history must cut that share
 _SHORT_HORIZON = 8  # steps
 _LATER_SHARE = 0.1  # of an action's effect on rewards, below which the env counts as a bandit
@@ -128,17 +129,22 @@ def hidden_state(evidence: Evidence) -> Finding | None:
         return None
     # A history also makes up for a predictor that is too weak, so one observation gets a better one.
     alone[suspects] = np.minimum(alone[suspects], prediction.network_errors(data, suspects))
-    suspects &= (alone > _UNEXPLAINED) & (with_history * _HISTORY_GAIN < alone)
+    _, without_actions = prediction.linear_errors(prediction.Samples.of(evidence.random, earlier_actions=False))
+    is_late = without_actions > (alone + with_history) / 2  # most of the gain comes from earlier actions
+    suspects &= (alone > np.where(is_late, _UNEXPLAINED_IF_LATE, _UNEXPLAINED)) & (with_history * _HISTORY_GAIN < alone)
     if not suspects.any():
         return None
     worst = int(np.where(suspects, alone - with_history, 0).argmax())
     target = "the reward" if worst == len(alone) - 1 else f"the next change in entry {worst} of the observation"
     stack = {"env.frame_stack": 4 * (evidence.config.get("env.frame_stack") or 1)}
+    remedy = f"Add what is missing, such as a velocity, to the observation, or stack observations: {as_flags(stack)}"
+    if is_late[worst]:
+        remedy = "Actions take effect late, so add the last few actions to the observation. Stacking would not help."
     return Finding(
         "hidden_state",
         f"One observation and the action explain {max(0, 1 - alone[worst]):.0%} of the variance of {target}, but the "
         f"last {prediction.LAGS + 1} explain {1 - with_history[worst]:.0%}, over {len(data.targets):,} random steps.",
-        f"Add what is missing, such as a velocity, to the observation, or stack observations: {as_flags(stack)}",
+        remedy,
     )
 
 

@@ -25,16 +25,17 @@ class Samples(NamedTuple):
     present: Array
     """The observation and the action."""
     history: Array
-    """The changes that led to the observation, and the earlier actions."""
+    """The changes that led to the observation, and by default the earlier actions."""
     targets: Array
 
     @classmethod
-    def of(cls, traces: list[Trace]) -> "Samples":
+    def of(cls, traces: list[Trace], earlier_actions: bool = True) -> "Samples":
         present, history, targets = [], [], []
         for trace, action in zip(traces, _action_features(traces), strict=True):
             now, changes = np.arange(LAGS, len(trace) - 1), np.diff(trace.obs, axis=0)
             present.append(np.hstack([trace.obs[now], action[now]]))
-            history.append(np.hstack([part[now - lag] for lag in range(1, LAGS + 1) for part in (changes, action)]))
+            parts = [changes, action] if earlier_actions else [changes]
+            history.append(np.hstack([part[now - lag] for lag in range(1, LAGS + 1) for part in parts]))
             targets.append(np.column_stack([changes[now], trace.reward[now]]))
         joined = np.concatenate(targets)
         if len(joined):  # or a few jumps would be all of the variance
