@@ -78,7 +78,7 @@ class ModelSettings(Settings):
     activation: Activation = "relu"
     """The activation after every hidden layer."""
     normalize_obs: Annotated[bool | list[bool] | Literal["auto"], BeforeValidator(_parts_to_normalize)] = "auto"
-    """Standardise observations by running statistics; a list is by part. Compiling turns `auto` on where units are."""
+    """Standardise observations by running statistics. `auto` skips pixels and flags. A list sets each Dict part."""
     encoder: Annotated[Any, BeforeValidator(as_name)] = Field(default=None, exclude_if=is_unset)
     """Your own encoder as `module:Class`, built as `Class(obs_shape, **encoder_kwargs)`. It keeps the bundled heads."""
     encoder_kwargs: dict[str, Any] = Field(default_factory=dict, exclude_if=is_unset)
@@ -110,8 +110,9 @@ class ModelSettings(Settings):
             chosen = [not each for each in is_image]
         else:
             chosen = [self._has_units(part) for part in in_order(env.observations.zeros(1))]
-        means_true = all(is_chosen != image for is_chosen, image in zip(chosen, is_image, strict=True))
-        return any(chosen) if means_true or len(chosen) == 1 or not any(chosen) else chosen
+        if len(chosen) == 1 or not any(chosen):
+            return any(chosen)
+        return True if chosen == [not each for each in is_image] else chosen  # for a Dict, true leaves out images
 
     def _has_units(self, part: Any) -> bool:
         """Flags, one-hot vectors and pixels have none. A user's encoder gets integers raw, as they may be indices."""
