@@ -32,7 +32,7 @@ class Cart(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.time, (self.position, self.speed, self.phase) = 0, self.np_random.uniform(-1, 1, 3)
-        self.first = self.observe()
+        self.first, self.sent = self.observe(), [0, 0]
         return self.first, {}
 
     def observe(self):
@@ -40,6 +40,8 @@ class Cart(gymnasium.Env):
         return np.float32(self.unit) * np.float32([self.position, 0 if self.fault == "hidden" else self.speed, weather])
 
     def step(self, action):
+        if self.fault == "late":
+            action, *self.sent = *self.sent, action
         self.speed += 0.2 if action or self.fault == "deaf" else -0.2
         self.position += 0.2 * self.speed
         self.time += 1
@@ -58,6 +60,25 @@ class Arms(gymnasium.Env):
 
     def step(self, action):
         return np.zeros(1, np.float32), float(action), True, False, {}
+
+
+class Throttle(gymnasium.Env):
+    """The second action pays 1 at each of four steps. With `has_traps` it sometimes costs 1, at steps not shown."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, has_traps):
+        self.has_traps = has_traps
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        pay = -1 if self.has_traps and self.np_random.random() < 0.2 else 1
+        return np.float32([self.time / 4]), float(action * pay), self.time == 4, False, {}
 
 
 @pytest.fixture(autouse=True)
@@ -103,6 +124,25 @@ def test_a_bad_setting_comes_first_with_its_remedy(key, value, code, remedy):
     assert first.code == code and remedy in first.remedy
 
 
+def swinging():
+    return gymnasium.wrappers.TransformObservation(
+        gymnasium.make("CartPole-v1"), lambda obs: obs[::2], spaces.Box(-np.inf, np.inf, (2,))
+    )
+
+
+@pytest.mark.parametrize(("frames", "is_hidden"), [(1, True), (4, False)])
+def test_stacking_is_the_remedy_for_hidden_velocities_and_clears_the_finding(frames, is_hidden):
+    run = trained("tests.tools.test_diagnose:swinging", changes={"env.frame_stack": frames})
+    remedies = {finding.code: finding.remedy for finding in rlpipe.diagnose(run).findings}
+    assert ("hidden_state" in remedies) == is_hidden
+    assert ("--set env.frame_stack=4" in remedies.get("hidden_state", "")) == is_hidden
+
+
+def test_stacking_is_not_the_remedy_for_actions_that_take_effect_late():
+    first = rlpipe.diagnose(trained(fault="late")).findings[0]
+    assert first.code == "hidden_state" and "add the last few actions" in first.remedy
+
+
 def test_a_run_that_learns_has_no_finding_despite_a_series_that_actions_do_not_affect():
     changes = {"policy.learn.learning_rate": 5e-3, "policy.learn.epoch_per_collect": 4, "policy.collect.n_sample": 256}
     assert codes(trained(steps=4096, changes=changes)) == []
@@ -119,6 +159,22 @@ def learned_arms():
 
 def test_a_bandit_may_have_a_constant_observation_a_constant_action_and_no_discount():
     assert codes(learned_arms()) == []
+
+
+@pytest.mark.parametrize(("has_traps", "expected"), [(False, []), (True, ["no_progress"])])
+def test_a_learned_constant_action_is_no_finding_if_no_other_action_does_better(has_traps, expected):
+    changes = {"policy.learn.learning_rate": 5e-3, "metrics.every_steps": 512}
+    assert codes(trained("tests.tools.test_diagnose:Throttle", changes=changes, has_traps=has_traps)) == expected
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(1e-3, []), (0.05, ["diverged"])])
+def test_early_values_far_out_of_bounds_count_in_a_run_that_does_well_only_at_a_high_rate(rate, expected):
+    changes = {"policy.learn.learning_rate": rate, "policy.discount_factor": 0}
+    run = trained("tests.tools.test_diagnose:Arms", "dqn", steps=1024, changes=changes)
+    run.metrics_path.write_text(
+        json.dumps({"env_step": 0, "train_iter": 0, "q_value": 1e6}) + "\n" + run.metrics_path.read_text()
+    )
+    assert codes(run) == expected
 
 
 def test_final_weights_that_have_lost_what_the_best_had_are_collapsed():
