@@ -7,6 +7,7 @@ from rlpipe.config import compile_config, load_config
 from rlpipe.config.stored import read_config
 from rlpipe.policy import DQNPolicy
 from rlpipe.policy.algorithms.dqn import DQNLearnSettings, DQNSettings
+from rlpipe.tools.report.groups import labels_of, read_groups
 from rlpipe.utils.dotted import lookup
 from tests.kit import settings
 
@@ -69,3 +70,13 @@ def test_a_resumed_run_keeps_what_it_began_with():
 def test_a_range_for_c51_is_in_the_envs_units(model, expected):
     config = load_config({"policy": {"type": "c51", "model": model}}, CARTPOLE)
     assert compile_config(config).policy.reward_norm is expected
+
+
+def test_a_reports_labels_leave_out_defaults_that_follow_the_problem():
+    for algo in ("dqn", "sac"):
+        config = {"policy": {"type": algo, "eval": {"evaluator": {"eval_freq": 0}}}}
+        rlpipe.train(config, env="CartPole-v1" if algo == "dqn" else "Pendulum-v1", steps=16, out=f"runs/{algo}")
+    assert labels_of(read_groups(["runs"])) == [
+        "env_id CartPole-v1, policy.type dqn",
+        "env_id Pendulum-v1, policy.type sac",
+    ]

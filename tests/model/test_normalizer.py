@@ -49,3 +49,10 @@ def test_pixel_statistics_come_from_a_sample_of_every_env():
     normalizer = policy.model.encoder[1]
     assert normalizer.count.unique().tolist() == [54]
     assert_close(normalizer.mean, torch.full((1, 6, 6), 43 / 54, dtype=torch.float64))
+
+
+def test_running_moments_take_the_state_of_a_normaliser_as_upgraded_weights_have_it():
+    normalizer, moments = ObservationNormalizer(2), RunningMoments(2)
+    normalizer.update(torch.tensor([[0.0, 3], [10, 3]]))
+    torch.nn.Sequential(moments).load_state_dict(torch.nn.Sequential(normalizer).state_dict())
+    assert moments.mean.tolist() == [5, 3]

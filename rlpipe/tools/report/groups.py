@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from rlpipe.config.schema import Config
 from rlpipe.config.stored import read_config
 from rlpipe.policy.base import ALGORITHMS
+from rlpipe.policy.settings import PolicySettings
 from rlpipe.run.fingerprints import BUNDLED, Fingerprints
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
@@ -22,6 +23,7 @@ from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.verdict import Verdict
 from rlpipe.tools.report.statistics import t_95
 from rlpipe.utils.clock import CLOCKS, Clock, clock_of
+from rlpipe.utils.defaults import Problem, conditional_defaults
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.plain import flattened
 from rlpipe.utils.secrets import redacted, redacted_message
@@ -200,14 +202,22 @@ def _is_implied(key: str, run: Record, others: Sequence[Record]) -> bool:
     kind = ALGORITHMS.get(str(run.settings.get("policy.type")))
     if kind is None or key == "policy.type" or key not in run.settings:
         return False
-    if key in MODEL_SHAPES:
-        causes = ["policy.type", "env.env_id"]
+    if key in MODEL_SHAPES or key == "policy.model.normalize_obs":
+        causes = ["policy.type", "env.env_id", "env.frame_stack"]
+    elif run.settings[key] in _conditional_values(kind.Settings, key, run):
+        causes = ["policy.type", "env.env_id", kind.Settings.clock.key]
     elif _defaults(kind.Settings).get(key, UNSET) == run.settings[key]:
         causes = ["policy.type"]
     else:
         return False
     peers = (each for each in others if all(each.settings.get(cause) == run.settings.get(cause) for cause in causes))
     return all(each.settings.get(key, UNSET) == run.settings[key] for each in peers)
+
+
+def _conditional_values(schema: type[PolicySettings], key: str, run: Record) -> list[Any]:
+    """The defaults that `key` has for some problems, at the run's budget."""
+    problem = Problem(has_vectors=True, is_discrete=True, budget=run.settings.get(schema.clock.key))
+    return [each.value_for(problem) for name, each in conditional_defaults(schema) if f"policy.{name}" == key]
 
 
 @cache
