@@ -76,7 +76,7 @@ def test_a_reports_labels_leave_out_defaults_that_follow_the_problem():
     for algo in ("dqn", "sac"):
         config = {"policy": {"type": algo, "eval": {"evaluator": {"eval_freq": 0}}}}
         rlpipe.train(config, env="CartPole-v1" if algo == "dqn" else "Pendulum-v1", steps=16, out=f"runs/{algo}")
-    assert labels_of(read_groups(["runs"])) == [
+    assert labels_of(read_groups(["runs/dqn", "runs/sac"])) == [
         "env_id CartPole-v1, policy.type dqn",
         "env_id Pendulum-v1, policy.type sac",
     ]
