@@ -116,8 +116,8 @@ def a_kl_limit_that_one_rank_exceeds_stops_both():
 def normalisers_hold_the_statistics_of_all_ranks():
     _, policy = build("ppo", {"policy.model.normalize_obs": True})
     policy.observe(Batch(obs=np.full((4, 2, 1), 10.0 * get_rank())))
-    (normalizer,) = (each for each in policy.model.modules() if isinstance(each, ObservationNormalizer))
-    assert (normalizer.mean.item(), normalizer.var.item(), normalizer.count.item()) == (5, 25, 16)
+    normalizers = [each for each in policy.model.modules() if isinstance(each, ObservationNormalizer)]
+    assert [(each.mean.item(), each.var.item(), each.count.item()) for each in normalizers] == [(5, 25, 16)] * 2
 
 
 def one_rank_ends_the_run_for_both():

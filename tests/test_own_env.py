@@ -241,7 +241,8 @@ def test_two_ranks_pool_their_info_and_start_from_the_same_weights(stack):
     )
     assert Torchrun(stack, "--nproc-per-node", 2, "ranks.py").status() == 0
     assert set(values(Run(Path("run")), "episode_info/is_success")) == {0.5}
-    torch.testing.assert_close(torch.load("1.pt"), rlpipe.load_policy(first).policy.weights())
+    trained, began = torch.load("1.pt"), dict(rlpipe.load_policy(first).policy.model.named_parameters())
+    torch.testing.assert_close({name: trained[name] for name in began}, began)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from tests.envs.unruly import normalized
 from tests.kit import build, run, settings
 from tests.toys import Counter
 
-REFUSAL = r"NormalizeObservation .* set policy\.model\.normalize_obs"
+REFUSAL = r"NormalizeObservation .* since policy\.model\.normalize_obs"
 
 
 def legacy():
@@ -59,16 +59,16 @@ def test_frozen_statistics_are_accepted(caplog):
 
 
 def test_normalize_reward_is_refused_in_evaluations_and_warned_of_in_training(caplog):
-    with pytest.raises(UsageError, match=r"set policy\.reward_norm"):
+    with pytest.raises(UsageError, match=r"since policy\.reward_norm"):
         rlpipe.train(settings("ppo", {"env.wrappers": ["NormalizeReward"]}), steps=8)
     caplog.clear()
     cfg, policy = build("ppo", {"env.wrappers": ["NormalizeReward"]})
     run(StepCollector(cfg, policy.collect_mode, rlpipe.envs.make_manager(cfg.env)))
-    assert caplog.text.count("set policy.reward_norm") == 1
+    assert caplog.text.count("since policy.reward_norm") == 1
 
 
 def test_allow_running_statistics_leaves_only_a_warning(caplog):
     allowed = {"env.wrappers": ["NormalizeObservation"], "env.allow_running_statistics": True}
     trained = rlpipe.train(settings("dqn", allowed), steps=8)
     rlpipe.evaluate(trained, episodes=1)
-    assert caplog.text.count("set policy.model.normalize_obs") == 2
+    assert caplog.text.count("since policy.model.normalize_obs") == 2

@@ -90,8 +90,10 @@ def test_a_run_that_is_killed_again_and_again_equals_one_that_never_was(stack, n
 
 def policy_and_counters(out, rank):
     state = newest_slot(out, rank).read()
-    del state["parts"]["shared policy"]["compute_backend"]["captures"]  # only rank 0 evaluates, and so tapes that
-    return b"".join(arrays.encode([state["parts"]["shared policy"], state["ctx"]]))
+    policy = state["parts"]["shared policy"]
+    del policy["compute_backend"]["captures"]  # only rank 0 evaluates, and so tapes that
+    del policy["reward_scale"]["sums"], policy["observation_statistics"]["waiting"]  # these are of the rank's own envs
+    return b"".join(arrays.encode([policy, state["ctx"]]))
 
 
 @pytest.mark.parametrize(

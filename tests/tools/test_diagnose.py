@@ -184,6 +184,9 @@ def test_final_weights_that_have_lost_what_the_best_had_are_collapsed():
     save_weights(path, weights | {name: weights[name].flip(0) for name in output_layer}, header)
     assert "collapsed" in codes(run)
 
+    run.write_summary(run.summary | {"status": "solved"})  # it stopped at its best weights, which are its default
+    assert "collapsed" not in codes(run)
+
 
 def test_logged_values_beyond_the_rewards_are_found_in_a_run_that_noted_no_rewards():
     run = trained(algo="dqn")

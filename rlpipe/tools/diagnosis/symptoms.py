@@ -22,6 +22,8 @@ _CHANGES = 30  # episodes with one other action, of which none may beat a consta
 def collapsed(evidence: Evidence) -> Finding | None:
     """The final weights have lost most of what the best ones had gained over random play."""
     _skip_rivals(evidence)
+    if evidence.summary.get("status") == "solved":  # it stopped at its best, and only ended that iteration
+        return None
     gain, loss = Lead.of(evidence.best, evidence.random), Lead.of(evidence.best, evidence.final)
     if not (gain.is_clear and loss.is_clear and loss.mean > _LOST_SHARE * gain.mean):
         return None

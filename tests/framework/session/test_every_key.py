@@ -25,6 +25,7 @@ BASES = {
 }
 PRIORITY, FIXED_ALPHA = {"policy.priority": True}, {"policy.learn.auto_alpha": False}
 RND = {"policy.rnd_exploration.weight": 0.5}
+SHORT = {"env.kwargs.max_episode_steps": 20}
 GOALS = {"env.env_id": "tests.goals:FourBits", "policy.nstep": 1}
 
 # Another value for each key, perhaps with the settings without which it has no bearing.
@@ -47,16 +48,18 @@ REFUSED = {
     "policy.model.obs_shape": 9,
     "policy.model.action_shape": 9,
     "policy.model.action_space": "continuous",
-    "policy.model.activation": "tanh",
-    "policy.model.normalize_obs": True,
+    "policy.model.activation": "elu",
+    "policy.model.normalize_obs": False,
     "policy.model.dueling": False,
+    "policy.learn.scale_by_variance": False,
     "policy.model.state_dependent_std": True,
     "policy.model.share_networks": False,
     "policy.model.group_sizes": [5],
     "policy.model.state_shape": [9],
-    **{f"policy.model.{key}": 3 for key in ("n_atom", "v_min", "v_max", "quantile_embedding_size", "num_critics")},
+    **{f"policy.model.{key}": 3 for key in ("n_atom", "quantile_embedding_size", "num_critics")},
+    **dict.fromkeys(["policy.model.v_min", "policy.model.v_max"], (3, {"policy.model.v_min": 0, "policy.model.v_max": 9})),
     "policy.rnd_exploration.hidden_size_list": ([4], RND),
-    "policy.model.share_encoder": False,
+    "policy.model.share_encoder": True,
     "policy.model.rnn": ("gru", {"policy.learn.sequence_length": 2}),
     "policy.model.encoder": "tests.own:Features",
     "policy.model.encoder_kwargs": {"width": 3},
@@ -82,12 +85,12 @@ EFFECTIVE = {
     "env.stop_value": 1,
     "policy.eval.evaluator.confirm_episodes": (3, {"env.stop_value": 11, "policy.eval.evaluator.eval_freq": 1}),
     "env.manager.type": "vector",
-    "policy.reward_norm": True,
-    "policy.precision": ("bf16", {"policy.model.encoder_hidden_size_list": [32, 32]}),
+    "policy.reward_norm": False,
+    "policy.precision": ("bf16", {"policy.model.encoder_hidden_size_list": [32, 32], "policy.model.head_hidden_size": 32}),
     "policy.discount_factor": 0.5,
     "policy.nstep": 2,
     "policy.collect.whole_episodes": True,
-    "policy.collect.n_episode": (1, {"policy.collect.whole_episodes": True, "policy.collect.n_episode": 2}),
+    "policy.collect.n_episode": (1, {"policy.collect.whole_episodes": True, "policy.collect.n_episode": 2, **SHORT}),
     "policy.rnd_exploration.weight": 0.5,
     **{f"policy.rnd_exploration.{key}": (2, RND) for key in ("learning_rate", "batch_size", "update_per_collect")},
     "policy.priority": True,
@@ -126,6 +129,8 @@ EFFECTIVE = {
             **dict.fromkeys(["value_norm", "auto_alpha"], False),
             "alpha": (0.05, FIXED_ALPHA),
             **dict.fromkeys(["min_q_weight", "num_actions", "beta"], 5),
+            **dict.fromkeys(["bc_weight", "penalty_temperature"], 0.5),
+            "bounded_penalty": False,
             "expectile": 0.9,
             "top_quantiles_to_drop": 0,
             "adv_norm": False,
@@ -188,6 +193,10 @@ def test_every_key_has_a_case():
     assert keys_by_algorithm().keys() == {*REFUSED, *EFFECTIVE, *WITHOUT_BEARING}
 
 
+def budget_key(run):
+    return "max_env_step" if run.summary["env_step"] else "policy.max_updates"
+
+
 def begun(key, case):
     """A run that has made 96 steps, and the new value."""
     value, needs = case if isinstance(case, tuple) else (case, {})
@@ -204,14 +213,14 @@ def test_a_change_is_refused_by_name(key):
     np.savez("other.npz", **random_play("CartPole-v1", limit=5))
     name = "dataset" if "dataset" in key else key.rpartition(".")[2] if "replay" in key else key
     with pytest.raises(UsageError, match=name):
-        rlpipe.resume(run, steps=192, overrides={key: value})
+        rlpipe.resume(run, overrides={budget_key(run): 192, key: value})
     assert outcome("run") == before
 
 
 def resumed_with_and_without(key, case):
     """The outcomes of going on with the change and without it, less the headers, which hold the settings."""
     run, value = begun(key, case)
-    budget = "max_env_step" if run.summary["env_step"] else "policy.max_updates"
+    budget = budget_key(run)
     rlpipe.resume(shutil.copytree("run", Path("same")), overrides={budget: 192})
     rlpipe.resume(run, overrides={budget: 192, key: value})
     changed, same = outcome("run"), outcome("same")
