@@ -57,7 +57,9 @@ REFUSED = {
     "policy.model.group_sizes": [5],
     "policy.model.state_shape": [9],
     **{f"policy.model.{key}": 3 for key in ("n_atom", "quantile_embedding_size", "num_critics")},
-    **dict.fromkeys(["policy.model.v_min", "policy.model.v_max"], (3, {"policy.model.v_min": 0, "policy.model.v_max": 9})),
+    **dict.fromkeys(
+        ["policy.model.v_min", "policy.model.v_max"], (3, {"policy.model.v_min": 0, "policy.model.v_max": 9})
+    ),
     "policy.rnd_exploration.hidden_size_list": ([4], RND),
     "policy.model.share_encoder": True,
     "policy.model.rnn": ("gru", {"policy.learn.sequence_length": 2}),
@@ -86,7 +88,10 @@ EFFECTIVE = {
     "policy.eval.evaluator.confirm_episodes": (3, {"env.stop_value": 11, "policy.eval.evaluator.eval_freq": 1}),
     "env.manager.type": "vector",
     "policy.reward_norm": False,
-    "policy.precision": ("bf16", {"policy.model.encoder_hidden_size_list": [32, 32], "policy.model.head_hidden_size": 32}),
+    "policy.precision": (
+        "bf16",
+        {"policy.model.encoder_hidden_size_list": [32, 32], "policy.model.head_hidden_size": 32},
+    ),
     "policy.discount_factor": 0.5,
     "policy.nstep": 2,
     "policy.collect.whole_episodes": True,
