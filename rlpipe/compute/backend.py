@@ -8,6 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,11 +17,13 @@ from rlpipe.compute.capture.captured import Captured, History
 from rlpipe.compute.capture.guard import Guard
 from rlpipe.compute.devices import choose_device, has_bf16, stream_for
 from rlpipe.compute.precision import cast_hidden_layers, cudnn_tf32, matmul_tf32
+from rlpipe.compute.repeats import Metrics, Updates, each_update, joined, numbered_metrics
 from rlpipe.compute.schedule import Schedule
 from rlpipe.compute.settings import Compiles, ComputeOptions
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.threads import SecondCore
 from rlpipe.data.batch import Batch, holds_tensors, to_arrays
+from rlpipe.utils.distributed import get_world_size
 from rlpipe.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -60,6 +63,8 @@ class Target(Protocol):
     def copy_source(self) -> None: ...
 
     def copy_buffers(self) -> None: ...
+
+    def follow_module(self) -> None: ...
 
 
 class Compute:
@@ -109,6 +114,7 @@ class Compute:
             self._plain_because = "in a large or convolutional model, arithmetic takes the time"
         self._acting: dict[Hashable, Captured] = {}
         self._updating: dict[Hashable, Captured] = {}
+        self._repeating: dict[Hashable, Captured] = {}
         self._histories: dict[str, History] = {}
         self._acting_stream: torch.cuda.Stream | None = None
         self._announced = False
@@ -116,7 +122,7 @@ class Compute:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy must not replay on the original's tensors."""
-        return {**vars(self), "_acting": {}, "_updating": {}, "_acting_stream": None}
+        return {**vars(self), "_acting": {}, "_updating": {}, "_repeating": {}, "_acting_stream": None}
 
     @staticmethod
     def active() -> "Compute":
@@ -210,13 +216,10 @@ class Compute:
     def act(self, function: Function, generator: torch.Generator, inputs: Batch, explores: bool) -> dict[str, Any]:
         """`function(generator, inputs)` in eval mode: from arrays to arrays, or from tensors to tensors."""
         self.set_training(False)
-        wants_tensors, captured = holds_tensors(inputs), self._acting.get(key := (function, generator))
-        if captured is None and not self._plain_because:
-            if len(self._acting) >= _MAX_ACTORS:
-                del self._acting[next(iter(self._acting))]
-            compiles = self._compiles if explores else self._compiles is True  # evaluating starts no compiler
-            captured = self._capture(self._acting, key, function, "Acting", _name(function), compiles)
-            captured.before_recording = self._settle_parameters
+        wants_tensors = holds_tensors(inputs)
+        captured = self._acting.get((function, generator)) or self._actor(
+            function, generator, "Acting", _name(function), explores
+        )
         if captured and self.device == CPU:
             if not wants_tensors:
                 return captured.on_arrays(generator, inputs, self.period)
@@ -242,22 +245,69 @@ class Compute:
         return captured.on_tensors(loss, batch, usual_rows, self.period)
 
     @property
+    def repeats_updates(self) -> bool:
+        """Whether `update_on_each` may be called now: on a CPU, with one rank, and in a `frozen` block."""
+        return self.period is not None and not self._plain_because and self.device == CPU and get_world_size() == 1
+
+    def update_on_each(
+        self, updates: Updates, batches: Batch, count: int, rng: np.random.Generator | None = None
+    ) -> Iterator[Metrics]:
+        """Run `updates(batch)` on each of `count` stacked batches of arrays, in one native call if that can be.
+
+        It may call update steps and target networks, and get noise from `rng` by `normal_like` and `uniform_like`.
+        If it does more than a tape can repeat, its update steps are still replayed one by one.
+        """
+        if (captured := self._repeating.get(name := f"repeats of {self._describe(updates)}")) is None:
+            captured = self._capture(self._repeating, name, numbered_metrics, "The update", name, self._compiles)
+            captured.before_recording, captured.reports_fallback = self._settle_updates, False
+        if captured.history.given_up:
+            for turn in range(count):
+                yield from updates(to_tensors(batches[turn], CPU))
+            return
+        for outputs in captured.repeat(updates, batches, count, self.period, rng=rng):
+            yield from each_update(outputs)
+
+    def roll_out(self, step: Function, parts: Hashable, inputs: Batch, count: int, explores: bool) -> dict[Any, Any]:
+        """Call `step(parts, inputs)` `count` times in eval mode. It keeps its state in tensors that it changes.
+
+        Return its stacked outputs: arrays on a CPU, and otherwise tensors.
+        """
+        self.set_training(False)
+        captured = self._actor(
+            step, parts, "The rollout", f"rollouts that {'explore' if explores else 'evaluate'}", explores
+        )
+        if captured and self.device == CPU:
+            if not explores and self._compiles and not captured.history.was_compiled:  # once training has been compiled
+                captured.compiles = self._compiles is True or any(x.was_compiled for x in self._histories.values())
+            series = inputs.map(lambda each: each[None].repeat(count, 0))
+            return joined(list(captured.repeat(parts, series, count, self.period, acts=True)))
+        batch = to_tensors(inputs, self.device)
+        steps = [
+            captured.on_tensors(parts, batch, 0, self.period) if captured else step(parts, batch) for _ in range(count)
+        ]
+        outputs = {name: torch.stack([each[name] for each in steps]) for name in steps[0]}
+        return {name: each.numpy() for name, each in outputs.items()} if self.device == CPU else outputs
+
+    @property
     def replays(self) -> dict[str, int]:
         """How often acting and updating have been replayed."""
-        tables = {"acting": self._acting, "updating": self._updating}
+        tables = {"acting": self._acting, "updating": self._updating | self._repeating}
         return {name: sum(each.replays for each in table.values()) for name, table in tables.items()}
 
     def announce(self) -> None:
         """After the first update, log which path the updates take, unless a warning has said so."""
         if self._announced:
             return
-        self._announced, captured = True, list(self._updating.values())
+        captured = [*self._updating.values(), *(each for each in self._repeating.values() if each.replays)]
+        if self._repeating and not captured:  # their first calls changed Python's state, so the path is not settled
+            return
+        self._announced = True
         reason = self._plain_because or next((each.slow_because for each in captured if not each.replays), None)
         if reason or not captured:
             path = f"run in plain torch, because {reason or 'they use no UpdateStep'}"
         elif self.device != CPU:
             path = "are replayed from a CUDA graph"
-        elif all(each.compiled for each in captured):
+        elif any(each.compiled for each in captured):
             path = "run as compiled C++"
         else:
             path = f"are replayed from a tape{_NOT_COMPILED[self._compiles]}"
@@ -270,14 +320,30 @@ class Compute:
             log.warning("This hardware emulates bf16, which is slower than fp32; set policy.precision to auto")
 
     def state_dict(self) -> dict[str, Any]:
-        live = {id(each.history): each.saved_history() for each in (*self._acting.values(), *self._updating.values())}
+        captures = *self._acting.values(), *self._updating.values(), *self._repeating.values()
+        live = {id(each.history): each.saved_history() for each in captures}
         histories = {name: asdict(live.get(id(history), history)) for name, history in self._histories.items()}
         return {"kl_factor": self.schedule.kl_factor, "captures": histories}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.schedule.kl_factor = state["kl_factor"]
         self._histories = {name: History(**values) for name, values in state["captures"].items()}
-        self._acting, self._updating = {}, {}
+        self._acting, self._updating, self._repeating = {}, {}, {}
+
+    def _actor(self, function: Function, argument: Hashable, what: str, name: str, explores: bool) -> Captured | None:
+        """The capture of a function that acts, unless it is to run in plain torch."""
+        if (key := (function, argument)) not in self._acting and not self._plain_because:
+            if len(self._acting) >= _MAX_ACTORS:
+                del self._acting[next(iter(self._acting))]
+            compiles = self._compiles if explores else self._compiles is True  # evaluating starts no compiler
+            self._capture(self._acting, key, function, what, name, compiles).before_recording = self._settle_parameters
+        return self._acting.get(key)
+
+    def _describe(self, function: Any) -> str:
+        """Name the functions and the update steps that a partial is made of, in the same way in every process."""
+        if isinstance(function, partial):
+            return " ".join(self._describe(each) for each in (function.func, *function.args) if callable(each))
+        return f"step {self.steps.index(function)}" if function in self.steps else _name(function)
 
     def _capture(
         self,
@@ -298,12 +364,16 @@ class Compute:
             with suppress(UsageError):  # a model that cannot be trained may still act
                 step.follow_module()
 
+    def _settle_updates(self) -> None:
+        for each in (*self.steps, *self.targets):
+            each.follow_module()
+
     def _warn(self, what: str, fate: str) -> None:
         """Warn once of each cause. Acting and updating often share one."""
         if fate not in self._warned and len(self._warned) < _MAX_WARNINGS:
             log.warning("%s %s", what, fate)
             self._warned.add(fate)
-            self._announced |= what != "Acting"
+            self._announced |= what.startswith("The update")
 
 
 _active: ContextVar[Compute] = ContextVar("compute")

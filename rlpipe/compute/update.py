@@ -18,6 +18,7 @@ from rlpipe.compute.settings import UpdateSettings
 from rlpipe.data.batch import Batch
 from rlpipe.utils.distributed import get_world_size, sum_over_ranks
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.host import recording_host
 
 Metrics = dict[str, Tensor]
 Loss = Callable[[Batch], tuple[Tensor, Metrics]]
@@ -67,13 +68,16 @@ class UpdateStep:
 
     def __call__(self, loss: Loss, batch: Batch) -> Metrics:
         """Take one optimiser step on `loss(batch)`, and return the loss's metrics with `grad_norm`."""
-        if self._compute.model is None and (compute := Compute.active()).model is not None:
+        if self._is_alone and (compute := Compute.active()).model is not None:
             self._join(compute)
+        if (host := recording_host()) and isinstance(self._optimizer, FlatOptimizer) and self._flat.tensors:
+            host.run(self._prepare, self._optimizer.prepared, self._unprepare)
+            return self._step(loss, batch)
         self.follow_module()
-        self.steps += 1
         if not self._flat.tensors:  # all are frozen
+            self.steps += 1
             return _detached(loss(batch)[1])
-        self._optimizer.prepare(self._rates_and_decays())
+        self._prepare()
 
         run, rows = self._compute.update, self._settings.batch_size
         if isinstance(self._optimizer, FlatOptimizer) and get_world_size() == 1:
@@ -117,7 +121,7 @@ class UpdateStep:
     def _descend(self, loss: None, batch: Batch) -> Metrics:
         assert isinstance(self._optimizer, FlatOptimizer)
         norm = self._clip()
-        self._optimizer.step()
+        self._optimizer.step(self._weight_decays())
         return {"grad_norm": norm}
 
     def _backward(self, loss: Loss, batch: Batch) -> tuple[Tensor, Metrics]:
@@ -140,7 +144,23 @@ class UpdateStep:
             grad.clamp_(-settings.grad_clip_value, settings.grad_clip_value)
         return norm
 
+    def _weight_decays(self) -> list[float]:
+        """The weight decay of each entry of `param_groups`, and last of all other parameters."""
+        settings = self._settings
+        decay = settings.optimizer_kwargs.get("weight_decay", settings.weight_decay)
+        decays = [_or(group.weight_decay, decay) for group in settings.param_groups]
+        return [each * self._decays for each in (*decays, decay)]
+
     # These methods are not taped.
+
+    def _prepare(self) -> None:
+        self.steps += 1
+        self._optimizer.prepare(list(zip(self._learning_rates(), self._weight_decays(), strict=True)))
+
+    def _unprepare(self) -> None:
+        assert isinstance(self._optimizer, FlatOptimizer)
+        self.steps -= 1
+        self._optimizer.unprepare()
 
     def _evaluate(self, loss: Loss, batch: Batch) -> Tensor:
         value = self._backward(loss, batch)[0].detach().clone()
@@ -148,14 +168,13 @@ class UpdateStep:
         self._clip()
         return _average(value)
 
-    def _rates_and_decays(self) -> list[tuple[float, float]]:
-        """The learning rate and weight decay of each entry of `param_groups`, and last of all other parameters."""
+    def _learning_rates(self) -> list[float]:
+        """The learning rate of each entry of `param_groups`, and last of all other parameters."""
         settings, own = self._settings, self._learning_rate
         rate = _or(getattr(settings, own) if isinstance(own, str) else own or None, settings.learning_rate)
-        decay = settings.optimizer_kwargs.get("weight_decay", settings.weight_decay)
         factor = self._compute.schedule.factor(settings, self.steps)
-        groups = [(_or(group.learning_rate, rate), _or(group.weight_decay, decay)) for group in settings.param_groups]
-        return [(rate * factor, decay * self._decays) for rate, decay in (*groups, (rate, decay))]
+        rates = [_or(group.learning_rate, rate) for group in settings.param_groups]
+        return [each * factor for each in (*rates, rate)]
 
     def _make_optimizer(self) -> FlatOptimizer | TorchOptimizer:
         settings, name = self._settings, self._settings.optimizer
@@ -171,7 +190,7 @@ class UpdateStep:
         return FlatOptimizer(kind.parse(options, "policy.learn.optimizer_kwargs"), settings)
 
     def _join(self, compute: Compute) -> None:
-        self._compute = compute
+        self._compute, self._is_alone = compute, compute.model is None
         compute.place(self.module)
         compute.steps.append(self)
         self._arrange()

@@ -1,4 +1,7 @@
-"""Envs, their spaces, and the managers that step many at once. Nothing here imports torch."""
+"""Envs, their spaces, and the managers that step many at once. Only `TorchEnv` imports torch."""
+
+import gymnasium
+import lazy_loader
 
 from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import AtariEnv
@@ -23,6 +26,13 @@ from rlpipe.envs.options import EnvOptions
 from rlpipe.envs.recorded.experience import RecordedExperience
 from rlpipe.envs.spaces.description import EnvDescription
 
+__getattr__ = lazy_loader.attach(__name__, submod_attrs={"torch_env.base": ["TorchEnv"]})[0]
+
+gymnasium.register(
+    "rlpipe/CartPole-v1", "rlpipe.envs.torch_env.classic:CartPole", reward_threshold=475.0, max_episode_steps=500
+)
+gymnasium.register("rlpipe/Pendulum-v1", "rlpipe.envs.torch_env.classic:Pendulum", max_episode_steps=200)
+
 __all__ = [
     "AtariEnv",
     "BaseEnvManagerV2",
@@ -42,6 +52,7 @@ __all__ = [
     "Step",
     "SubprocessEnvManager",
     "SubprocessEnvManagerV2",
+    "TorchEnv",
     "VectorEnvManager",
     "bounds_problems",
     "changed_rows",

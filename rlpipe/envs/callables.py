@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import reduce
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import TimeLimit
 
 from rlpipe.envs.blame import raised_at
@@ -21,6 +21,7 @@ from rlpipe.utils.imports import import_name
 Factory = Callable[..., Any]
 
 _made: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_classes: WeakKeyDictionary[Factory, type] = WeakKeyDictionary()  # of the env that each function has made
 
 
 class FactoryId(str):
@@ -98,6 +99,17 @@ def takes(factory: Factory, name: str) -> bool:
     return False
 
 
+def class_of(env_id: str) -> object:
+    """The class of the env that an id makes, where that is known without making one, and otherwise None."""
+    with suppress(Exception):  # making the env reports any fault
+        if isinstance(env_id, FactoryId):
+            return env_id.factory if isinstance(env_id.factory, type) else _classes[env_id.factory]
+        spec = gymnasium.registry[env_id.rpartition(":")[2]]
+        if not spec.additional_wrappers:
+            return load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    return None
+
+
 def call_factory(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
     """Make the env. As in `gymnasium.make`, the argument `max_episode_steps` adds a time limit."""
     kwargs, factory = dict(kwargs), env_id.factory
@@ -118,6 +130,8 @@ def call_factory(env_id: FactoryId, kwargs: Mapping[str, Any]) -> Any:
             f"{env_id} returned the same env twice; have each call make a new one, as lambda: MyEnv() does"
         )
     _made[id(inner)] = inner
+    with suppress(TypeError):  # a callable object may be unhashable
+        _classes[factory] = type(env)
     if limit in (None, -1):
         return env
     if not isinstance(env, gymnasium.Env):

@@ -17,7 +17,7 @@ from rlpipe.envs.adapter import EnvAdapter
 from rlpipe.envs.atari import PLAIN_ID, AtariEnv, is_atari, make_vector_atari
 from rlpipe.envs.blame import raised_at
 from rlpipe.envs.box2d import FreshWorld, is_bipedal_walker
-from rlpipe.envs.callables import FactoryId, call_factory, takes, with_factory
+from rlpipe.envs.callables import FactoryId, call_factory, class_of, takes, with_factory
 from rlpipe.envs.guards import no_exit, time_limit
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.driver import Vector
@@ -65,6 +65,8 @@ def make_manager(cfg: Section, count: int | None = None, *, evaluation: bool = F
     elif not isinstance(count, int) or count < 1:
         raise UsageError(f"count is {count!r}, but it should be a number of envs, of at least 1")
     kind, options = _manager_type(settings, count), options_of(settings)
+    if batch_manager := _batch_manager(settings):
+        return batch_manager(lambda: _make_unwrapped(settings).unwrapped, count, options)
     if kind != "vector":
         manager = SubprocessEnvManager if kind == "subprocess" else SerialEnvManager
         return manager([_single_factory(settings)] * count, settings.manager, options=options)
@@ -77,12 +79,13 @@ def make_manager(cfg: Section, count: int | None = None, *, evaluation: bool = F
 
 
 def open_manager(cfg: Section, count: int) -> EnvManager:
-    """Like `make_manager` for an evaluation, but make the first env now, since that may turn out to be a simulator."""
+    """Like `make_manager` for an evaluation, but make the first env now, since it may call for another manager."""
     with suppress(_FoundSimulator), ExitStack() as on_failure:
         envs = on_failure.enter_context(closing(make_manager(cfg, count, evaluation=True)))
         _ = envs.description
-        on_failure.pop_all()
-        return envs
+        if not (isinstance(envs, SerialEnvManager) and _batch_manager(with_callable(evaluation_env(cfg)))):
+            on_failure.pop_all()
+            return envs
     return make_manager(cfg, count, evaluation=True)
 
 
@@ -159,6 +162,13 @@ def _manager_type(settings: EnvSettings, count: int) -> str:
     return "subprocess" if workers_pay or settings.manager.max_restarts else "base"
 
 
+def _batch_manager(settings: EnvSettings) -> Callable[..., EnvManager] | None:
+    """What makes the env's own manager, if its class has one, as a `TorchEnv` does, and the settings allow it."""
+    if settings.wrappers or settings.manager.asks_for_workers or settings.manager.type == "base":
+        return None
+    return getattr(class_of(settings.env_id or ""), "batch_manager", None)
+
+
 def _is_simulator(settings: EnvSettings) -> bool:
     if kept.shared(settings):
         return True
@@ -183,14 +193,7 @@ def _make_single(settings: EnvSettings) -> EnvAdapter:
     wrappers = _wrappers(settings)
     if has_only_vector_form(settings):
         raise UsageError(_NO_SINGLE_FORM.format(settings.env_id))
-    if is_atari(settings):
-        env: Env = AtariEnv(settings)
-    else:
-        with _making(settings) as env_id:
-            if isinstance(env_id, FactoryId):
-                env = call_factory(env_id, settings.kwargs)
-            else:
-                env = gymnasium.make(env_id, **settings.kwargs)
+    env: Env = AtariEnv(settings) if is_atari(settings) else _make_unwrapped(settings)
     if is_bipedal_walker(env):
         env = FreshWorld(env)
     for wrap in wrappers:
@@ -200,6 +203,20 @@ def _make_single(settings: EnvSettings) -> EnvAdapter:
     adapter.description.set_channel_axis(settings.channel_axis)
     adapter.description.set_frame_stack(options_of(settings).frame_stack)
     return adapter
+
+
+def _make_unwrapped(settings: EnvSettings) -> Any:
+    """Make one env, without `env.wrappers`. One that keeps its own time limit gets any that was given for it."""
+    with _making(settings) as env_id:
+        if isinstance(env_id, FactoryId):
+            env = call_factory(env_id, settings.kwargs)
+        else:
+            env = gymnasium.make(env_id, **settings.kwargs)
+    if hasattr(type(inner := getattr(env, "unwrapped", env)), "batch_manager"):
+        limit = settings.kwargs.get("max_episode_steps", env.spec and env.spec.max_episode_steps)
+        if limit is not None:
+            inner.max_episode_steps = None if limit == -1 else limit
+    return env
 
 
 def _refuse_simulator(env: Any, settings: EnvSettings) -> None:

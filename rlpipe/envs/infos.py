@@ -22,6 +22,12 @@ _FOLDS: dict[str, Callable[[Array, Array], Array]] = {
     "min": np.fmin,
     "last": lambda total, value: value,
 }
+_OVER_STEPS: dict[str, Callable[[Array], Array]] = {
+    "sum": lambda values: np.nansum(values, 0, float),
+    "max": np.fmax.reduce,
+    "min": np.fmin.reduce,
+    "last": lambda values: values[-1 - np.isnan(values[::-1]).argmin(0), np.arange(values.shape[1])],
+}
 
 
 def read_infos(infos: Sequence[Mapping[str, Any]], keys: Iterable[str], any_ended: bool) -> Columns:
@@ -84,6 +90,19 @@ class Tally:
         self.clear(list(episodes))
         return finished
 
+    def add_steps(self, columns: Columns, turns: Array, indices: Array, episodes: list[Episode]) -> list[Episode]:
+        """Like `add` for `[steps, envs]` columns. Each of the `episodes` ended at that turn, in that env."""
+        finished: list[Episode] = []
+        start, steps = 0, len(next(iter(columns.values())))
+        for stop in np.unique([*turns + 1, steps]).tolist():
+            for key, how in self.reductions.items():
+                self._fold(key, how, columns[key][start : stop - 1])
+            ending = slice(len(finished), np.searchsorted(turns, stop))
+            by_env = dict(zip(indices[ending].tolist(), episodes[ending], strict=True))
+            finished += self.add({key: each[stop - 1].astype(float) for key, each in columns.items()}, by_env).values()
+            start = stop
+        return finished
+
     def clear(self, indices: list[int]) -> None:
         if not indices:
             return
@@ -99,6 +118,13 @@ class Tally:
             elif how == "sum":
                 info[key] = 0.0
         return info
+
+    def _fold(self, key: str, how: Reduction, values: Array) -> None:
+        """Count `[steps, envs]` values of steps that end no episode."""
+        if len(values):
+            given, total, how = ~np.isnan(values), self.totals[key], "sum" if how == "mean" else how
+            np.copyto(total, _FOLDS[how](total, _OVER_STEPS[how](values)), where=given.any(0))
+            self.counts[key] += given.sum(0)
 
     def _finish(self, index: int, episode: Episode, columns: Columns) -> Episode:
         info = {**episode.info, **self.info_of(index)}

@@ -5,21 +5,22 @@ and they sample from a generator that the caller owns.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlpipe.functional.gaussian import gaussian_log_density
+from rlpipe.utils.host import recording_host
 
 
 def uniform_like(like: Tensor, generator: torch.Generator | np.random.Generator) -> Tensor:
     """Uniform noise from 0 to 1 shaped like `like`, from the generator that `explore` or `learn` is given."""
     if not isinstance(generator, torch.Generator):
         if like.is_cpu:
-            return torch.from_numpy(generator.random(like.shape, np.float32))
+            return _from_numpy(generator.random, like)
         generator = device_generator(generator, like.device)
     return _blank(like, generator).uniform_(1e-30, 1, generator=generator).to(like.device)
 
@@ -28,7 +29,7 @@ def normal_like(like: Tensor, generator: torch.Generator | np.random.Generator) 
     """Standard normal noise shaped like `like`, from the generator that `explore` or `learn` is given."""
     if not isinstance(generator, torch.Generator):
         if like.is_cpu:
-            return torch.from_numpy(generator.standard_normal(like.shape, np.float32))
+            return _from_numpy(generator.standard_normal, like)
         generator = device_generator(generator, like.device)
     return _blank(like, generator).normal_(generator=generator).to(like.device)
 
@@ -37,6 +38,14 @@ def device_generator(rng: np.random.Generator, device: torch.device) -> torch.Ge
     """A generator for noise on `device`, seeded from `rng`."""
     generator = torch.Generator("cpu" if device.type == "meta" else device)
     return generator.manual_seed(int(rng.integers(2**63)))
+
+
+def _from_numpy(draw: Callable[..., Any], like: Tensor) -> Tensor:
+    if (host := recording_host()) is None:
+        return torch.from_numpy(draw(like.shape, np.float32))
+    noise = torch.empty(like.shape, dtype=torch.float32)
+    host.run(lambda: draw(dtype=np.float32, out=noise.numpy()), [noise])
+    return noise
 
 
 def _blank(like: Tensor, generator: torch.Generator) -> Tensor:

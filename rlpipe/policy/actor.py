@@ -33,17 +33,16 @@ class Actor:
     """Chooses actions with the model in eval mode. It returns NumPy arrays for arrays, and tensors for tensors."""
 
     def __init__(self, policy: Owner, choose: Function, explores: bool) -> None:
-        self.policy, self._choose, self.explores = policy, choose, explores
+        self.policy, self.choose, self.explores = policy, choose, explores
 
     def __call__(self, inputs: Batch, generator: torch.Generator = torch.default_generator) -> dict[str, Any]:
         """The `action` for each row of `inputs.obs`, and what else the policy records."""
-        if (policy := self._on_this_thread()) is not self.policy:
-            return (policy.collect_mode if self.explores else policy.eval_mode)(inputs, generator)
-        return policy.compute_backend.act(self._choose, generator, inputs, self.explores)
+        actor = self.on_this_thread()
+        return actor.policy.compute_backend.act(actor.choose, generator, inputs, self.explores)
 
     def frozen(self) -> AbstractContextManager[None]:
         """Declare that nothing changes the policy in this block, such as a rollout. Acting is then faster."""
-        return self._on_this_thread().compute_backend.frozen()
+        return self.on_this_thread().policy.compute_backend.frozen()
 
     def first_memory(self, count: int) -> dict[str, Array]:
         """The recurrent `state` with which `count` episodes start. Without a recurrent model, nothing."""
@@ -57,11 +56,11 @@ class Actor:
         state = outputs["next_state"]
         return {"state": state * like(state, ~(terminated | truncated))[:, None]}
 
-    def _on_this_thread(self) -> Owner:
-        """The policy itself, or under `async_mode` the copy that acts in its place."""
+    def on_this_thread(self) -> "Actor":
+        """Itself, or under `async_mode` the actor of the copy that acts in its policy's place."""
         if not on_side_thread():
-            return self.policy
+            return self
         if (copy := self.policy.acting_copies.get(get_ident())) is None:
             raise UsageError("Under async_mode, a middleware that acts must declare its policy: uses=Uses(policy=...)")
-        found: Owner = copy
+        found: Actor = copy.collect_mode if self.explores else copy.eval_mode
         return found

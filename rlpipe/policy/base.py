@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 import numpy as np
@@ -14,7 +15,7 @@ from rlpipe.compute.settings import ComputeOptions
 from rlpipe.compute.tensors import to_tensors
 from rlpipe.compute.threads import torch_threads
 from rlpipe.compute.update import Metrics
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, to_arrays
 from rlpipe.envs.spaces.actions import ActionKind
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.functional.returns import td_target
@@ -195,31 +196,30 @@ class Policy(ABC, Generic[S]):
 
     def train_on(self, data: Batch, rng: np.random.Generator, remaining: float | None = None) -> list[Metrics]:
         """Run `learn` on arrays or tensors, and return each update's metrics. A task keeps `remaining` up to date."""
-        compute = self.compute_backend
         if remaining is not None:
             self.remaining = remaining
-        compute.schedule.remaining = self.remaining
-        self.snapshot_state.begin()
-        compute.check_model(self.model)
-        compute.set_training(True)
+        self._begin_training()
         tensors = to_tensors(data, self.device)
         if "valid" in data and agreed(not tensors.valid.any()):
             return []
         if "valid" in data and not self.skips_invalid_rows:
             tensors = end_to_end(tensors) if tensors.valid.ndim == 2 else valid_rows(tensors)
-        self.observe_training_data(tensors)
-        if not any(step.steps for step in compute.steps):
-            for target in compute.targets:
-                target.copy_buffers()  # it was copied before there were statistics
-        updates = compute.activating(lambda: _run_learn(self, tensors, rng))
-        if updates:
-            compute.announce()
-            for metrics in updates:
-                if "td_error" in metrics:
-                    data.td_error = metrics.pop("td_error").numpy(force=True)
-            if self.settings.learn.lr_schedule == "kl":
-                compute.schedule.follow_kl(self.settings.learn, updates)
-        return updates
+        return self._train(data, tensors, lambda: _run_learn(self, rng, tensors))
+
+    def train_on_each(self, data: Batch, count: int, rng: np.random.Generator) -> list[Metrics]:
+        """`train_on` each of `count` batches from replay, which lie end to end in `data`.
+
+        With `static_graph`, and inside `learning()`, all of that is one compiled call.
+        """
+        compute, size = self.compute_backend, len(data) // count
+        is_plain = not self.views and "valid" not in data and type(self).train_on is Policy.train_on
+        if not (is_plain and compute.repeats_updates):
+            batches = [data] if count == 1 else [data[at : at + size] for at in range(0, len(data), size)]
+            return [metrics for batch in batches for metrics in self.train_on(batch, rng)]
+        self._begin_training()
+        stacked = to_arrays(data).map(lambda field: field.reshape(count, size, *field.shape[1:]))
+        learn = partial(_run_learn, self, rng)
+        return self._train(data, data, lambda: list(compute.update_on_each(learn, stacked, count, rng)))
 
     def hide_observations(self) -> None:
         """Have each observation normaliser give zeros until it has statistics. A trainer calls this at its start."""
@@ -260,6 +260,30 @@ class Policy(ABC, Generic[S]):
         """Raise now if a snapshot could not save this policy's state."""
         self.snapshot_state.check(self.compute_backend.steps)
 
+    def _begin_training(self) -> None:
+        compute = self.compute_backend
+        compute.schedule.remaining = self.remaining
+        self.snapshot_state.begin()
+        compute.check_model(self.model)
+        compute.set_training(True)
+
+    def _train(self, data: Batch, rows: Batch, learn: Callable[[], list[Metrics]]) -> list[Metrics]:
+        """Call `learn`, which is to learn from `rows`, and pass any new priorities back in `data`."""
+        compute = self.compute_backend
+        self.observe_training_data(rows)
+        if not any(step.steps for step in compute.steps):
+            for target in compute.targets:
+                target.copy_buffers()  # it was copied before there were statistics
+        updates = compute.activating(learn)
+        if updates:
+            compute.announce()
+            for metrics in updates:
+                if "td_error" in metrics:
+                    data.td_error = metrics.pop("td_error").numpy(force=True)
+            if self.settings.learn.lr_schedule == "kl":
+                compute.schedule.follow_kl(self.settings.learn, updates)
+        return updates
+
     def _explore_no_grad(self, generator: torch.Generator, inputs: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
             return self.explore(inputs, generator)
@@ -269,7 +293,7 @@ class Policy(ABC, Generic[S]):
             return self.greedy(inputs)
 
 
-def _run_learn(policy: Policy[Any], data: Batch, rng: np.random.Generator) -> list[Metrics]:
+def _run_learn(policy: Policy[Any], rng: np.random.Generator, data: Batch) -> list[Metrics]:
     updates = policy.learn(data, rng)
     if updates is None or isinstance(updates, Mapping):
         raise UsageError(f"{type(policy).__name__}.learn must yield the metrics of each update, not return them")

@@ -1,12 +1,15 @@
 """Helpers for `Policy.learn` that stay right under DDP and prioritised replay."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlpipe.compute.backend import Compute
 from rlpipe.compute.tensors import CPU
 from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch, leaves
@@ -14,12 +17,55 @@ from rlpipe.functional.returns import episode_continues
 from rlpipe.model.distributions import device_generator
 from rlpipe.utils.distributed import largest, on_any_rank
 
+_BYTES = 2**22
+
 
 def minibatches(rows: Batch, size: int, rng: np.random.Generator, length: int = 1) -> Iterator[Batch]:
     """Yield shuffled minibatches for one epoch, in sequences of `length` consecutive rows. The last may be short.
 
     Every rank gets as many as the rank with the most rows, or they could not average their gradients.
     """
+    for indices in _shuffled(rows, size, rng, length).split(size):
+        yield _select(rows, indices, length)
+
+
+def epoch(
+    update: Callable[[Batch], Metrics],
+    rows: Batch,
+    size: int,
+    rng: np.random.Generator,
+    length: int = 1,
+    **constants: Tensor,
+) -> Iterator[Metrics]:
+    """Yield `update(minibatch)` for each of the `minibatches`, with the `constants` as further fields.
+
+    With `static_graph`, the updates on all full minibatches are one compiled call, and so come before the first yield.
+    """
+    order, compute, count = _shuffled(rows, size, rng, length), Compute.active(), len(rows) // size
+    if count and compute.repeats_updates and _is_small(rows):
+        indices, order = order[: count * size].view(count, size).numpy(), order[count * size :]
+        batches = rows.map(lambda field: field.numpy().take(indices, 0))
+        if "linked" in batches:
+            batches.linked = batches.linked.reshape(count, -1, length)
+        for name, value in constants.items():
+            batches[name] = value.numpy()[None].repeat(count, 0)
+        yield from compute.update_on_each(partial(_one_update, update), batches, count)
+    for start in range(0, len(order), size):
+        yield update(Batch(_select(rows, order[start : start + size], length), **constants))
+
+
+def _one_update(update: Callable[[Batch], Metrics], batch: Batch) -> list[Metrics]:
+    return [update(batch)]
+
+
+def _is_small(rows: Batch) -> bool:
+    """Whether the rows are plain tensors, and so few that a shuffled copy costs little."""
+    fields: list[Any] = []
+    rows.map(fields.append)
+    return all(type(x) is Tensor and not x.requires_grad for x in fields) and sum(x.nbytes for x in fields) <= _BYTES
+
+
+def _shuffled(rows: Batch, size: int, rng: np.random.Generator, length: int) -> Tensor:
     device = leaves(rows)[0][1].device
     runs, own_count = math.ceil(len(rows) / length), math.ceil(len(rows) / size)
     if device == CPU:
@@ -30,11 +76,14 @@ def minibatches(rows: Batch, size: int, rng: np.random.Generator, length: int = 
         order = order[torch.arange(count * size // length, device=device) % runs]
     if length > 1:  # pad the last sequence with the first rows
         order = (order[:, None] * length + torch.arange(length, device=device)).ravel() % len(rows)
-    for indices in order.split(size):
-        batch = rows.map(lambda field: field.index_select(0, indices))  # noqa: B023
-        if "linked" in batch:
-            batch.linked = batch.linked.view(-1, length)
-        yield batch
+    return order
+
+
+def _select(rows: Batch, indices: Tensor, length: int) -> Batch:
+    batch = rows.map(lambda field: field.index_select(0, indices))
+    if "linked" in batch:
+        batch.linked = batch.linked.view(-1, length)
+    return batch
 
 
 def as_sequences(rollout: Batch, *names: str) -> Batch:

@@ -1,15 +1,17 @@
 """Evaluation: playing whole episodes to score a policy."""
 
 import logging
+from typing import Any
 
 import numpy as np
 
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, to_arrays
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.managers.base import EnvManager
-from rlpipe.envs.managers.step import EnvsRestarted
+from rlpipe.envs.managers.step import EnvsRestarted, Step
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.functions import FunctionPolicy
+from rlpipe.policy.rollouts import PureEnvs, roll_out
 from rlpipe.utils.distributed import report_progress
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.pacing import Reminder
@@ -17,6 +19,7 @@ from rlpipe.utils.pacing import Reminder
 log = logging.getLogger(__name__)
 
 _SILENT_SECONDS = 15.0
+_STEPS_AT_ONCE = 32  # in envs that offer whole rollouts
 
 
 def play_episodes(
@@ -38,6 +41,9 @@ def play_episodes(
     episodes: list[Episode] = []
     playing = np.zeros(envs.num_envs, bool)
     reminder, cut = Reminder(_SILENT_SECONDS), 0
+    pure_envs = envs if isinstance(envs, PureEnvs) else None
+    if pure_envs and isinstance(actor, Actor):
+        pure_envs.use_device(actor.policy.compute_backend.device)
     while owed.any():
         if not playing.any():  # at the start, or when every env with episodes left was cut at `max_steps`
             obs = envs.reset(envs.seeds(seeds))
@@ -56,22 +62,22 @@ def play_episodes(
                 max_steps,
             )
         try:
-            if isinstance(actor, Actor):
-                chosen = actor(Batch(envs.description.inputs(obs) | memory))
-                step = envs.step(chosen["action"])
-                memory = actor.next_memory(chosen, step.terminated, step.truncated)
+            if pure_envs and isinstance(actor, Actor):
+                steps = min(_STEPS_AT_ONCE, max_steps - int(lengths[playing].max()))
+                rollout, obs, memory, ended = roll_out(actor, pure_envs, steps, obs, memory)
+                lengths = _lengths_after(lengths, to_arrays(rollout.terminated | rollout.truncated))
             else:
-                step = envs.step_raw(actor.actions(envs.description, envs.raw_obs))
+                step, memory = _step(actor, envs, obs, memory)
+                obs, ended = step.obs, list(step.episodes.items())
+                lengths += 1 if step.valid is None else step.valid.reshape(envs.num_envs, -1).any(1)
+                lengths[list(step.episodes)] = 0
         except EnvsRestarted as restart:  # their episodes are played again
             obs = restart.obs
             lengths[restart.indices] = 0
             for state in memory.values():
                 state[envs.streams_of(restart.indices)] = 0
             continue
-        obs = step.obs
-        lengths += 1 if step.valid is None else step.valid.reshape(envs.num_envs, -1).any(1)
-        for index, episode in step.episodes.items():
-            lengths[index] = 0
+        for index, episode in ended:
             if playing[index]:
                 episodes.append(episode)
                 owed[index] -= 1
@@ -92,3 +98,18 @@ def play_episodes(
             max_steps,
         )
     return episodes
+
+
+def _step(
+    actor: Actor | FunctionPolicy, envs: EnvManager, obs: Any, memory: dict[str, Any]
+) -> tuple[Step, dict[str, Any]]:
+    if isinstance(actor, FunctionPolicy):
+        return envs.step_raw(actor.actions(envs.description, envs.raw_obs)), memory
+    chosen = actor(Batch(envs.description.inputs(obs) | memory))
+    step = envs.step(chosen["action"])
+    return step, actor.next_memory(chosen, step.terminated, step.truncated)
+
+
+def _lengths_after(lengths: Any, ended: Any) -> Any:
+    """The steps of each env's episode under way, after a rollout whose ends are flagged as `[steps, envs]`."""
+    return np.where(ended.any(0), ended[::-1].argmax(0), lengths + len(ended))

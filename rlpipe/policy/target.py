@@ -1,6 +1,7 @@
 """Target networks."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from rlpipe.compute.backend import Compute
 from rlpipe.compute.capture.guard import Guard
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.host import Host, recording_host
 
 
 class TargetNetwork:
@@ -27,11 +29,13 @@ class TargetNetwork:
 
     def follow(self, period: int = 1, rate: float = 1.0) -> None:
         """Call after each update. Every `period` calls, do a hard update, or a soft (Polyak) one if `rate` < 1."""
+        if host := recording_host():
+            self._follow_in_replays(host, period, rate)
+            return
         self._ticks += 1
         if self._ticks % period:
             return
-        if self._guard.changed():
-            self._pair_up()
+        self.follow_module()
         with torch.no_grad():
             for mine, theirs in self._parameters:
                 mine.lerp_(theirs, rate)
@@ -55,6 +59,29 @@ class TargetNetwork:
         """Restore what `state_dict` returned."""
         self._ticks = state["ticks"]
         self._network.load_state_dict(state["network"])
+
+    def follow_module(self) -> None:
+        """Pick up layers of the source that were replaced."""
+        if self._guard.changed():
+            self._pair_up()
+
+    @torch.no_grad()
+    def _follow_in_replays(self, host: Host, period: int, rate: float) -> None:
+        """The same kernels run at each call, and between updates they move the copy by 0."""
+        is_due = torch.empty((), dtype=torch.bool)
+        host.run(partial(self._tick, period, is_due), [is_due], self._untick)
+        weight = is_due * rate
+        for mine, theirs in self._parameters:
+            mine.lerp_(theirs, weight)
+        for mine, theirs in self._buffers:
+            mine.copy_(theirs.where(is_due, mine))
+
+    def _tick(self, period: int, is_due: Tensor) -> None:
+        self._ticks += 1
+        is_due.numpy()[...] = self._ticks % period == 0
+
+    def _untick(self) -> None:
+        self._ticks -= 1
 
     def _pair_up(self) -> None:
         """Match the copy's tensors to the source's, again whenever a layer of the source has been replaced."""

@@ -45,7 +45,7 @@ _PURE_CLASSES = {
     *torch.autograd.Function.__mro__,
 }
 _BUILTINS = "abs all any callable divmod isinstance issubclass iter len max min next pow round sorted sum"
-_PURE_FUNCTIONS = [*(getattr(builtins, name) for name in _BUILTINS.split()), reduce]
+_PURE_FUNCTIONS = [*(getattr(builtins, name) for name in _BUILTINS.split()), reduce, np.asarray]
 _PURE_MODULES = {"math", "_operator", "_abc"}
 _TORCH_PACKAGES = ("nn", "functional", "autograd", "distributions", "amp", *internals.PLUMBING)
 _SPECIAL_ATTRIBUTES = {

@@ -1,12 +1,14 @@
 """Running a function from its tapes or CUDA graphs, with a fallback to plain torch."""
 
 import logging
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from rlpipe.compute.capture.allowed import PLAIN
 from rlpipe.compute.capture.compiler import NoCompiler, StoppedWaiting
 from rlpipe.compute.capture.graph import Graph
 from rlpipe.compute.capture.guard import Guard, bound_parts, cell_contents
+from rlpipe.compute.capture.host import HostSteps
 from rlpipe.compute.capture.kernels import exact_kernels, numpy_kernels
 from rlpipe.compute.capture.recording import Recording, Untraceable, is_dense
 from rlpipe.compute.capture.tape import Tape
@@ -34,6 +37,7 @@ _FREE_CHANGES, _CALLS_PER_CHANGE = 4, 1000  # recording more often than this cos
 # With `auto`, the nominal seconds of replays after which a build starts, and after which it is waited for and used.
 _BUILD_AFTER, _NATIVE_AFTER = 0.04, 0.4
 _STEADY = 8  # calls in a row with one shape
+_UNCOMPILED_AT_ONCE = 64  # repetitions, after which a build may be due
 
 
 @dataclass
@@ -75,7 +79,11 @@ class Captured:
         self.slow_because: str | None = None
         """Why the last call that was not replayed ran in plain torch."""
         self.before_recording: Callable[[], None] = lambda: None
+        self.reports_fallback = True
+        """Whether `report` is told why it runs in plain torch. It is not if its parts are captured instead."""
         self._argument: Any = None
+        self._has_host_steps = False
+        self._rng: np.random.Generator | None = None
         self._guard: Guard | None = None
         self._tapes: dict[Hashable, Tape | Graph | None] = {}
         self._last_key: Hashable = None
@@ -118,6 +126,38 @@ class Captured:
             result = self._function(argument, to_tensors(batch, CPU))
         return {name: tensor.numpy(force=True) for name, tensor in result.items()}
 
+    def repeat(
+        self,
+        argument: Any,
+        batches: Batch,
+        count: int,
+        period: object,
+        *,
+        acts: bool = False,
+        rng: np.random.Generator | None = None,
+    ) -> Iterator[dict[Any, Any]]:
+        """Call it on each of `count` batches, which are stacked arrays, on a CPU. Its outputs must be contiguous.
+
+        Yield them as stacked arrays, for as many calls at once as can be. How the calls are grouped changes no result.
+        Unless it `acts`, it may have host steps, and those may draw from `rng`.
+        """
+        inputs, done = leaves(batches), 0
+        key = tuple([(path, each.shape[1:], each.dtype) for path, each in inputs])
+        self._has_host_steps, self._rng = not acts, rng
+        while done < count:
+            result = None
+            if not self._is_current(argument, key, period, False):
+                result = self._record(argument, to_tensors(batches[done], CPU), key, acts, False)
+            if isinstance(tape := self._tapes.get(key), Tape):
+                together = self._calls_together(tape, count - done)
+                yield tape.repeat([each[done : done + together] for _, each in inputs], together)
+                done += together
+                continue
+            if result is None:
+                result = self._function(argument, to_tensors(batches[done], CPU))
+            yield {name: tensor.numpy(force=True)[None] for name, tensor in result.items()}
+            done += 1
+
     def saved_history(self) -> History:
         """The history for a snapshot. A replacement that the next call would find counts on resume too."""
         return replace(self.history, digest=-1) if self._guard and self._guard.has_replacement() else self.history
@@ -141,15 +181,29 @@ class Captured:
             history.streak += 1
         return key in self._tapes
 
+    def _calls_together(self, tape: Tape, wanted: int) -> int:
+        """Choose the kernels for this call, and count it and as many of the next ones as would get the same."""
+        if self.compiles:
+            self._choose_kernels(tape)
+        if self.compiles and tape is not self._native_tape:
+            wanted = min(wanted, self._streak_for(_NATIVE_AFTER, tape) - self.history.streak, _UNCOMPILED_AT_ONCE)
+        self.replays += wanted
+        self.history.calls += wanted - 1
+        self.history.streak += wanted - 1
+        return wanted
+
+    def _streak_for(self, seconds: float, tape: Tape) -> int:
+        """The calls in a row after which a tape has nominally taken that long. Each change puts that off."""
+        return max(_STEADY, math.ceil(seconds * (1 + self.history.changes) / max(tape.nominal_seconds, 1e-12)))
+
     def _choose_kernels(self, tape: Any) -> None:
         """Switch a tape to compiled code when due. `auto` counts calls, not time, so that runs are reproducible."""
         history = self.history
         if tape is self._native_tape:  # it stays compiled until a change, or a batch of another shape
             return
-        spent = history.streak * tape.nominal_seconds / (1 + history.changes) * (history.streak >= _STEADY)
-        native = self.compiles is True or spent >= _NATIVE_AFTER
+        native = self.compiles is True or history.streak >= self._streak_for(_NATIVE_AFTER, tape)
         try:
-            if not native and spent >= _BUILD_AFTER:
+            if not native and history.streak >= self._streak_for(_BUILD_AFTER, tape):
                 _ = tape.build
             tape.use_native(native)
             if native:
@@ -184,12 +238,13 @@ class Captured:
             )
 
     def _give_up(self, reason: str) -> None:
-        self._guard, self._tapes, self.history.given_up = None, {}, reason
+        self._guard, self._tapes, self._native_tape, self.history.given_up = None, {}, None, reason
         self._fall_back(reason)
 
     def _fall_back(self, reason: str) -> None:
         self.slow_because = reason
-        self._report(f"runs in plain torch, because {reason}")
+        if self.reports_fallback:
+            self._report(f"runs in plain torch, because {reason}")
 
     def _record(
         self, argument: Any, batch: Batch, key: Hashable, acts: bool, is_short: bool
@@ -220,7 +275,7 @@ class Captured:
             wait_for_owner()  # a capture changes the process's generators, cuBLAS workspaces and allocator
         if self._guard is None:
             self.before_recording()
-        first = Recording()
+        first = Recording(self._new_host())
         try:
             if any(each.requires_grad for each in tensors):
                 raise Untraceable("a field of its batch was computed outside it, with gradients")
@@ -249,7 +304,7 @@ class Captured:
     def _first_call(self, recording: Recording, argument: Any, batch: Batch) -> tuple[dict[str, Tensor], bool]:
         """The function's outputs, and whether the call must stand because it may have had effects in Python."""
         if self._guard is None:
-            self._guard = Guard(argument=argument, function=self._function, batch=Batch)
+            self._guard = Guard(self._rng, argument=argument, function=self._function, batch=Batch)
             self._argument = argument
         guard = self._guard
         if guard.obstacle or guard.hook:
@@ -281,6 +336,9 @@ class Captured:
         first.undo_tensors()
         second = self._rehearse(batch)
         first.undo()
+        if first.host and (changed := self._guard.changed()):  # a host step changed it, before it was first read
+            self._give_up(f"it reads {changed}, which changes with each call")
+            return
         if len({*first.draws, *second.draws}) < len(first.draws) + len(second.draws):
             raise Untraceable("it seeds a generator or restores its state, as torch.utils.checkpoint does")
         if second.outline != first.outline:
@@ -292,7 +350,10 @@ class Captured:
 
     def _rehearse(self, batch: Batch) -> Recording:
         with on_this_thread_without_gc():  # as the first call was
-            return Recording.rehearsal(partial(self._function, self._argument), batch)
+            return Recording.rehearsal(partial(self._function, self._argument), batch, self._new_host())
+
+    def _new_host(self) -> HostSteps | None:
+        return HostSteps(self._rng) if self._has_host_steps else None
 
     def _capture(self, recording: Recording, batch: Batch, outputs: dict[str, Tensor], acts: bool) -> Tape | Graph:
         if self._device != CPU:

@@ -48,9 +48,12 @@ _requires_grad, _layout = attrgetter("requires_grad"), attrgetter("shape", "dtyp
 
 
 class Guard:
-    """Watches what can be reached from some objects through the names that `watch_line` has been shown."""
+    """Watches what can be reached from some objects through the names that `watch_line` has been shown.
 
-    def __init__(self, **roots: object) -> None:
+    Something else answers for the objects that are `exempt`.
+    """
+
+    def __init__(self, *exempt: object, **roots: object) -> None:
         self.obstacle: str | None = None
         """What the function does or reaches that a guard cannot watch."""
         self.hook: str | None = None
@@ -63,7 +66,7 @@ class Guard:
         self._hooks_ever_added: object = None
         self._names: set[str] = set(_CALLED_BY_TORCH)
         self._optional: set[str] = set()
-        self._seen: dict[int, object] = {}
+        self._seen: dict[int, object] = {id(each): each for each in exempt}
         self._class_tables: dict[type, object] = {}
         self._holders: list[tuple[str, object]] = []
         if roots:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-PLUMBING = ("_tensor", "_ops", "_VF", "_jit_internal", "_library.simple_registry", "utils._contextlib")
+PLUMBING = ("_tensor", "_ops", "_VF", "_jit_internal", "_opaque_base", "_library.simple_registry", "utils._contextlib")
 """The private modules of torch through which ordinary calls on tensors pass."""
 
 

@@ -76,29 +76,51 @@ NOINLINE void tile(Matrix a, const float* panel, int depth, Matrix start, float*
         }
 }
 
-// `COLUMNS` columns of the product, in tiles that fill the registers.
-template <int M, int COLUMNS>
-NOINLINE void strip(int K, Matrix a, Matrix b, const float* bias, float* c, long stride) {
-    constexpr int WIDTH = (COLUMNS + LANES - 1) / LANES * LANES, TALL = WIDTH > LANES ? 6 : 8, WHOLE = M / TALL * TALL;
-    alignas(64) float panel[DEPTH * WIDTH], zeros[WIDTH] = {};
-    for (int k = 0; k < K; k += DEPTH) {
-        int depth = K - k < DEPTH ? K - k : DEPTH;
-        pack(b.from(k, 0), depth, COLUMNS, panel, WIDTH);
-        Matrix start = k ? Matrix{c, stride, 1} : Matrix{bias ? bias : zeros, 0, 1};
-        if constexpr (WHOLE > 0)
-            for (int i = 0; i < WHOLE; i += TALL)
-                tile<TALL, COLUMNS>(a.from(i, k), panel, depth, start.from(i, 0), c + i * stride, stride);
-        if constexpr (WHOLE < M)
-            tile<M - WHOLE, COLUMNS>(a.from(WHOLE, k), panel, depth, start.from(WHOLE, 0), c + WHOLE * stride, stride);
+// All of b as panels, one for each strip. The strip from column j starts at j * depth.
+NOINLINE void pack_whole(Matrix b, int depth, int columns, float* panels) {
+    for (int j = 0; j < columns; j += WIDEST * LANES) {
+        int left = columns - j < WIDEST * LANES ? columns - j : WIDEST * LANES;
+        pack(b.from(0, j), depth, left, panels + j * depth, (left + LANES - 1) / LANES * LANES);
     }
 }
 
-// c = a b + bias, where c is [M, N] and contiguous, and bias is a row or null.
-template <int M, int N>
-static void tiled(int K, Matrix a, Matrix b, const float* bias, float* c) {
+// c = start + a panel, in tiles that fill the registers.
+template <int M, int COLUMNS>
+static inline void tiles(Matrix a, const float* panel, int depth, Matrix start, float* c, long stride) {
+    constexpr int TALL = COLUMNS <= LANES ? 8 : M == 8 ? 4 : 6, WHOLE = M / TALL * TALL;
+    if constexpr (WHOLE > 0)
+        for (int i = 0; i < WHOLE; i += TALL)
+            tile<TALL, COLUMNS>(a.from(i, 0), panel, depth, start.from(i, 0), c + i * stride, stride);
+    if constexpr (WHOLE < M)
+        tile<M - WHOLE, COLUMNS>(a.from(WHOLE, 0), panel, depth, start.from(WHOLE, 0), c + WHOLE * stride, stride);
+}
+
+alignas(64) static const float ZEROS[WIDEST * LANES] = {};
+
+// `COLUMNS` columns of the product, from column j.
+template <int M, int COLUMNS>
+NOINLINE void strip(int K, Matrix a, Matrix b, int j, const float* bias, float* c, long stride) {
+    constexpr int WIDTH = (COLUMNS + LANES - 1) / LANES * LANES;
+    alignas(64) float panel[DEPTH * WIDTH];
+    for (int k = 0; k < K; k += DEPTH) {
+        int depth = K - k < DEPTH ? K - k : DEPTH;
+        pack(b.from(k, j), depth, COLUMNS, panel, WIDTH);
+        Matrix start = k ? Matrix{c + j, stride, 1} : Matrix{bias ? bias + j : ZEROS, 0, 1};
+        tiles<M, COLUMNS>(a.from(0, k), panel, depth, start, c + j, stride);
+    }
+}
+
+template <int M, int COLUMNS>
+static void strip(int K, Matrix a, const float* panels, int j, const float* bias, float* c, long stride) {
+    tiles<M, COLUMNS>(a, panels + j * K, K, {bias ? bias + j : ZEROS, 0, 1}, c + j, stride);
+}
+
+// c = a b + bias, where c is [M, N] and contiguous, and bias is a row or null. b is a Matrix, or from `pack_whole`.
+template <int M, int N, class Factor>
+static void tiled(int K, Matrix a, Factor b, const float* bias, float* c) {
     constexpr int WIDTH = WIDEST * LANES, WHOLE = N / WIDTH * WIDTH;
     if constexpr (WHOLE > 0)
-        for (int j = 0; j < WHOLE; j += WIDTH) strip<M, WIDTH>(K, a, b.from(0, j), bias ? bias + j : bias, c + j, N);
-    if constexpr (WHOLE < N) strip<M, N - WHOLE>(K, a, b.from(0, WHOLE), bias ? bias + WHOLE : bias, c + WHOLE, N);
+        for (int j = 0; j < WHOLE; j += WIDTH) strip<M, WIDTH>(K, a, b, j, bias, c, N);
+    if constexpr (WHOLE < N) strip<M, N - WHOLE>(K, a, b, WHOLE, bias, c, N);
 }
 #endif

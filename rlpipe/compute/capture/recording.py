@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rlpipe.compute.capture import internals
+from rlpipe.compute.capture.host import HostSteps
 from rlpipe.data.batch import Batch, leaves
+from rlpipe.utils.host import HOST
 
 Function = Callable[[Batch], dict[str, Tensor]]
 
@@ -67,9 +69,13 @@ class Call(NamedTuple):
 
 
 class Recording:
-    """One real call of a function, with the kernels that it ran. `undo` puts tensors and generators back."""
+    """One real call of a function, with the kernels that it ran. `undo` puts tensors and generators back.
 
-    def __init__(self) -> None:
+    With a `host`, the function may have host steps.
+    """
+
+    def __init__(self, host: HostSteps | None = None) -> None:
+        self.host = host
         self.obstacle: str | None = None
         """Why repeating these kernels would not repeat the function."""
         self.is_final = False
@@ -91,9 +97,9 @@ class Recording:
         self._drew_from_a_default = False  # if not, they are left alone, since another thread may be drawing
 
     @classmethod
-    def rehearsal(cls, function: Function, batch: Batch) -> "Recording":
+    def rehearsal(cls, function: Function, batch: Batch, host: HostSteps | None = None) -> "Recording":
         """Record a call, and undo it."""
-        recording = cls()
+        recording = cls(host)
         try:
             recording.run(function, batch)
         finally:
@@ -101,14 +107,22 @@ class Recording:
         return recording
 
     def run(self, function: Function, batch: Batch) -> dict[str, Tensor]:
-        with _WaysOut(self._note), internals.intercepting(self._record):
-            outputs = function(batch)
+        token = HOST.set(self.host)
+        try:
+            with _WaysOut(self._note), internals.intercepting(self._record):
+                outputs = function(batch)
+        finally:
+            HOST.reset(token)
+        if self.host and self.host.has_missed_a_draw:
+            self._note("it draws from a NumPy generator")
         self._returned = set(map(place_of, _tensors(list(outputs.values()))))
         return outputs
 
     def undo(self) -> None:
         for generator, state in reversed(self._defaults * self._drew_from_a_default + self._generators):
             generator.set_state(state)
+        if self.host:
+            self.host.undo()
         self.undo_tensors()
 
     def undo_tensors(self) -> None:
@@ -123,6 +137,9 @@ class Recording:
     def stray_call(self, device: torch.device) -> Call | None:
         """A call with a tensor on another device."""
         return next((x for x in self.calls() if any(t.device != device for t in x.tensors + x.results)), None)
+
+    def has_made(self, tensor: Tensor) -> bool:
+        return place_of(tensor) in self._made
 
     def writes_to(self, tensors: list[Tensor]) -> bool:
         return bool(self._written() & set(map(place_of, tensors)))
@@ -148,7 +165,8 @@ class Recording:
 
     def _note(self, obstacle: str) -> None:
         """Record an obstacle without raising, so that the function's Python side effects happen once and in full."""
-        self.obstacle = self.obstacle or obstacle
+        if not (self.host and self.host.is_running):
+            self.obstacle = self.obstacle or obstacle
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.data_dependent_output in op.tags or _has_dynamic_shape(op, args):

@@ -15,11 +15,14 @@ from pydantic import BaseModel
 from rlpipe.compute.capture import allowed
 from rlpipe.compute.capture.bytecode import Line, lines_of
 from rlpipe.compute.capture.guard import Guard
+from rlpipe.compute.capture.host import HostSteps
 from rlpipe.compute.capture.recording import Recording
+from rlpipe.utils.host import recording_host
 
 # Torch runs these once in a process, so they are no part of the function.
 _INTERRUPTIONS = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "warnings", "_py_warnings")
 _EXTRA_KEYS = vars(BaseModel)["__getattr__"].__code__  # a guard watches what this reads
+_HOST_STEPS = HostSteps.run.__code__, recording_host.__code__  # each replay runs these for real
 
 
 class Abandoned(BaseException):
@@ -70,7 +73,7 @@ class Tracer:
         if self._is_paused or self._has_ended:
             return None
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] in _INTERRUPTIONS or code in self._handlers:
+        if module.partition(".")[0] in _INTERRUPTIONS or code in self._handlers or code in _HOST_STEPS:
             self._is_paused = True
             return self._until_return
         if frame.f_globals.get("__package__") == __package__ or code is _EXTRA_KEYS:  # the former is the recorder

@@ -42,13 +42,22 @@ class FlatOptimizer:
         """Count a step, with this learning rate and weight decay for each group."""
         for span, (group, _) in zip(self._spans, self._members, strict=True):
             span.steps += 1
-            learning_rate, span.weight_decay = groups[group]
-            self.rule.prepare(span, learning_rate, self._settings)
+            self.rule.prepare(span, *groups[group], self._settings)
 
-    def step(self) -> None:
+    def unprepare(self) -> None:
+        """Take back the count of a step."""
         for span in self._spans:
-            if span.weight_decay:
-                self.rule.decay(span)
+            span.steps -= 1
+
+    @property
+    def prepared(self) -> list[Tensor]:
+        """The tensors that `prepare` fills."""
+        return [span.numbers for span in self._spans]
+
+    def step(self, weight_decays: Sequence[float]) -> None:
+        for span, (group, _) in zip(self._spans, self._members, strict=True):
+            if weight_decays[group]:
+                self.rule.decay(span, weight_decays[group])
             self.rule.step(span)
 
     def state_dict(self) -> dict[str, Any]:

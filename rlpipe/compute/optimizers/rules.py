@@ -20,16 +20,16 @@ class Span:
     """Consecutive parameters that have the same learning rate, weight decay and number of steps."""
 
     def __init__(self, weights: Tensor, grad: Tensor, state: dict[str, Tensor], steps: int) -> None:
-        self.weights, self.grad, self.steps, self.weight_decay = weights, grad, steps, 0.0
+        self.weights, self.grad, self.steps = weights, grad, steps
         self.state = state
         """The optimiser's state, such as moment estimates, for each of the rule's `slots`."""
-        self._numbers = weights.new_zeros(3)
-        self.step_size, self.epsilon, self.scale = self._numbers.unbind()
-        self._array = self._numbers.numpy() if weights.is_cpu else None
+        self.numbers = weights.new_zeros(3)
+        self.step_size, self.epsilon, self.scale = self.numbers.unbind()
+        self._array = self.numbers.numpy() if weights.is_cpu else None
 
     def set(self, step_size: float, epsilon: float = 0.0, scale: float = 1.0) -> None:
         if self._array is None:  # a copy from the host would wait for the GPU
-            for place, value in zip(self._numbers, (step_size, epsilon, scale), strict=True):
+            for place, value in zip(self.numbers, (step_size, epsilon, scale), strict=True):
                 place.fill_(value)
         else:  # which takes a fifth of the time
             self._array[:] = step_size, epsilon, scale
@@ -41,11 +41,11 @@ class Rule(Settings, ABC):
     def slots(self) -> list[str]:
         """The names of the state that it keeps for each weight. Snapshots hold them."""
 
-    def prepare(self, span: Span, learning_rate: float, settings: UpdateSettings) -> None:
+    def prepare(self, span: Span, learning_rate: float, weight_decay: float, settings: UpdateSettings) -> None:
         span.set(learning_rate)
 
-    def decay(self, span: Span) -> None:
-        span.grad.add_(span.weights, alpha=span.weight_decay)
+    def decay(self, span: Span, weight_decay: float) -> None:
+        span.grad.add_(span.weights, alpha=weight_decay)
 
     @abstractmethod
     def step(self, span: Span) -> None: ...
@@ -62,11 +62,11 @@ class Adam(Rule):
     def slots(self) -> list[str]:
         return ["mean", "square", "max_square"] if self.amsgrad else ["mean", "square"]
 
-    def prepare(self, span: Span, learning_rate: float, settings: UpdateSettings) -> None:
+    def prepare(self, span: Span, learning_rate: float, weight_decay: float, settings: UpdateSettings) -> None:
         correction = (1 - self.betas[1] ** span.steps) ** 0.5
         step_size = learning_rate * correction / (1 - self.betas[0] ** span.steps)
         epsilon = settings.adam_eps if self.eps is None else self.eps
-        span.set(step_size, epsilon * correction, scale=1 - learning_rate * span.weight_decay)
+        span.set(step_size, epsilon * correction, scale=1 - learning_rate * weight_decay)
 
     def step(self, span: Span) -> None:
         (beta1, beta2), grad, mean, square = self.betas, span.grad, span.state["mean"], span.state["square"]
@@ -80,7 +80,7 @@ class Adam(Rule):
 class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
 
-    def decay(self, span: Span) -> None:
+    def decay(self, span: Span, weight_decay: float) -> None:
         span.weights.mul_(span.scale)
 
 
@@ -124,7 +124,7 @@ class SGD(Rule):
     def slots(self) -> list[str]:
         return ["velocity"] if self.momentum else []
 
-    def prepare(self, span: Span, learning_rate: float, settings: UpdateSettings) -> None:
+    def prepare(self, span: Span, learning_rate: float, weight_decay: float, settings: UpdateSettings) -> None:
         span.set(learning_rate, scale=1 if span.steps == 1 else 1 - self.dampening)
 
     def step(self, span: Span) -> None:

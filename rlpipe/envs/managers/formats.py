@@ -94,12 +94,12 @@ class DeviceFormat:
     def __init__(self, env: EnvDescription, count: int, tensor: Any) -> None:
         self._env, self._count, self._like = env, count, partial(like, tensor)
         self._torch, self._check = sys.modules["torch"], ValueCheck(env.observation_space)
-        self._constants: dict[int, tuple[Any, Any]] = {}
+        self._constants: list[tuple[Any, Any]] = []
         self._no_flags = self._like(np.zeros(count, bool))
 
     def actions(self, actions: Any) -> Any:
         """What the env takes, from a network's actions."""
-        return self._typed(self._env.action_space, self._env.actions.values(self._like(actions), self._constant))
+        return self._typed(self._env.action_space, self._env.actions.values(self._like(actions), self.constant))
 
     def for_env(self, values: Any) -> Any:
         return values
@@ -134,8 +134,8 @@ class DeviceFormat:
     def encode(self, rows: Any, terminated: Any = None) -> tuple[Any, Any]:
         """Encode rows, and flag the faulty ones. `terminated` comes with those that may be an episode's last."""
         env = self._env
-        faulty = self._check.flags(rows["0"] if env.mask_in_info else rows, self._constant, terminated)
-        encoded = env.encode(rows, self._constant)
+        faulty = self._check.flags(rows["0"] if env.mask_in_info else rows, self.constant, terminated)
+        encoded = env.encode(rows, self.constant)
         if env.masked:
             stuck = self._no_flags
             for start, stop in env.actions.spans:
@@ -145,6 +145,15 @@ class DeviceFormat:
             else:  # no action is taken there, but a target may look for the best
                 encoded.action_mask |= stuck[:, None]
         return encoded, faulty
+
+    def constant(self, array: Any) -> Any:
+        """One of a codec's arrays on the device, which is uploaded once."""
+        for known, tensor in self._constants:
+            if known is array:
+                return tensor
+        tensor = self._like(np.array(array))
+        self._constants.append((array, tensor.float() if tensor.is_floating_point() else tensor))
+        return self._constants[-1][1]
 
     def _fields(self, space: Space, value: Any) -> Any:
         if is_composite(space):
@@ -157,10 +166,3 @@ class DeviceFormat:
             return value.to(self._torch.from_numpy(np.zeros(0, space.dtype)).dtype)
         values = {key: self._typed(part, value[key]) for _, key, part in parts(space)}
         return values if isinstance(space, Mapping) else tuple(values.values())
-
-    def _constant(self, array: Any) -> Any:
-        """One of a codec's arrays on the device, which is uploaded once."""
-        if id(array) not in self._constants:
-            tensor = self._like(np.array(array))
-            self._constants[id(array)] = array, tensor.float() if tensor.is_floating_point() else tensor
-        return self._constants[id(array)][1]

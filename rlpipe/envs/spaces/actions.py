@@ -93,8 +93,8 @@ class ActionCodec:
         first, start = len(self.choices), np.array(start, np.int64)
         self.choices += np.ravel(counts).tolist()
         self._encoders[0].append((fields, start, 1))
-        part = slice(first, len(self.choices))
-        return lambda choices, _, like: choices[:, part].reshape(-1, *np.shape(counts)) + like(start)
+        part, shape = slice(first, len(self.choices)), np.shape(counts)
+        return lambda choices, _, like: choices[:, part].reshape(-1, *shape) + like(start)
 
     def _plan_box(self, space: spaces.Box, fields: tuple[str, ...]) -> Callable[[Any, Any, Like], Any]:
         """Rescale the network's [-1, 1] to the range of each bounded dimension, then clip to the Box."""

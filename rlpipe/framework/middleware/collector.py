@@ -30,6 +30,7 @@ from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
 from rlpipe.policy.checks import check_actions, check_envs
+from rlpipe.policy.rollouts import PureEnvs, roll_out
 from rlpipe.utils.distributed import report_progress, totals
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.pacing import Reminder
@@ -192,12 +193,14 @@ class _Collector(Seeded, ABC):
         if ctx.env_step < self.uses.random_steps:
             action = env.actions.sample(self.envs.num_streams, self.rng, to_arrays(inputs.get("action_mask")))
             return inputs | {"action": self._place(action)}
-        exploration = {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
-        outputs = self._actor(Batch(inputs | exploration), self._noise)
+        outputs = self._actor(Batch(inputs | self._exploration(ctx)), self._noise)
         if not self._has_acted:
             self._has_acted = True
             check_actions(self.policy, self.envs, outputs)
         return inputs | outputs
+
+    def _exploration(self, ctx: OnlineRLContext) -> dict[str, Any]:
+        return {name: np.asarray(ctx.collect_kwargs[name]) for name in self._needs}
 
     def _cut(self, envs: list[int], ctx: OnlineRLContext) -> None:
         """Start new trajectories (stream ids) in these rows. Returns bootstrap at the cut, as at truncation."""
@@ -219,6 +222,9 @@ class StepCollector(_Collector):
         super().__init__(cfg, policy, env, random_collect_size)
         self._late_rewards = LateRewards()
         self._uploads_rollouts = False
+        self._pure_envs = self.envs if isinstance(self.envs, PureEnvs) else None
+        if self._pure_envs:
+            self._pure_envs.use_device(self.policy.device)
 
     @property
     def _steps(self) -> int:
@@ -245,6 +251,8 @@ class StepCollector(_Collector):
         self._late_rewards.load_state_dict(state["late_rewards"])
 
     def _collect(self, ctx: OnlineRLContext) -> tuple[Batch, list[Episode]]:
+        if self._pure_envs and ctx.env_step >= self.uses.random_steps:
+            return self._collect_at_once(ctx, self._pure_envs)
         steps, env = self._steps, self.envs.description
         rollout = TeamRollout(steps, env.streams) if env.multi_agent else Rollout(steps)
         ended: list[dict[int, Episode]] = []
@@ -258,6 +266,23 @@ class StepCollector(_Collector):
         if self._uploads_rollouts:
             batch = to_tensors(batch, self.policy.device)
         return batch, [episode for each in ended for episode in each.values()] + self.envs.fetch_episodes()
+
+    def _collect_at_once(self, ctx: OnlineRLContext, envs: PureEnvs) -> tuple[Batch, list[Episode]]:
+        report_progress()
+        steps = self._steps
+        self._steps_without_end += steps
+        rollout = roll_out(self._actor, envs, steps, self._obs, self._memory, self._exploration(ctx), self._noise)
+        batch = rollout.steps
+        if not self._has_acted:
+            self._has_acted = True
+            check_actions(self.policy, self.envs, dict(batch[0].items()))
+        batch.stream = to_arrays(self._streams)[None].repeat(steps, 0)
+        if "info" in batch:
+            batch.info = batch.info.map(_zero_if_absent)
+        place = self._place if self._on_device else to_arrays
+        self._obs, self._memory = place(rollout.obs), {name: place(each) for name, each in rollout.memory.items()}
+        batch = to_tensors(batch, self.policy.device) if self._uploads_rollouts else place(batch)
+        return batch, [episode for _, episode in rollout.episodes]
 
     def _progress(self) -> str:
         return f"a rollout takes {self._steps} steps of each env (policy.collect.n_sample)"

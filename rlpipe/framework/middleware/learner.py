@@ -81,11 +81,14 @@ class PolicyTrainer(Seeded):
         if isinstance(ctx.trajectories, Batch) and "advantage" not in ctx.trajectories:
             self.policy.reward_scale.observe(ctx.trajectories)
 
-    def _learn(self, ctx: OnlineRLContext) -> list[Metrics]:
+    def _learn(self, ctx: OnlineRLContext, replay_batches: int = 0) -> list[Metrics]:
         if ctx.train_data is None:
             return []
         self._check_data(ctx.train_data)
-        updates = self.policy.train_on(ctx.train_data, self.rng)
+        if replay_batches:
+            updates = self.policy.train_on_each(ctx.train_data, replay_batches, self.rng)
+        else:
+            updates = self.policy.train_on(ctx.train_data, self.rng)
         if self._awaits_priorities and updates:
             self._awaits_priorities = False
             if "weight" in ctx.train_data and "td_error" not in ctx.train_data:
@@ -180,10 +183,10 @@ class OffPolicyLearner(PolicyTrainer):
         self._observe_rewards(ctx)
         updates: list[Metrics] = []
         with self.policy.learning():
-            for batch in self._fetcher.fetch(ctx, self._batch_count(ctx)):
+            for count in self._fetcher.fetch(ctx, self._batch_count(ctx), singly=self._reward_model is not None):
                 if self._reward_model is not None:
-                    add_bonus(self._reward_model, batch, batch)
-                updates += self._learn(ctx)
+                    add_bonus(self._reward_model, ctx.train_data, ctx.train_data)
+                updates += self._learn(ctx, count)
         if not updates and self._clock.counter == "train_iter":  # so the clock would stand still for ever
             raise RunError(f"The run cannot continue after update {ctx.train_iter}: {self._why_idle(ctx)}")
         self._finish_iteration(ctx, updates)

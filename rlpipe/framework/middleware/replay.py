@@ -88,15 +88,18 @@ class offpolicy_data_fetcher(Seeded):
         for _ in self.fetch(ctx):
             yield
 
-    def fetch(self, ctx: OnlineRLContext, count: int = 1) -> Iterator[Batch]:
-        """Yield up to `count` batches, each as `ctx.train_data`. After each, call `buffer.learned` for priorities."""
+    def fetch(self, ctx: OnlineRLContext, count: int = 1, singly: bool = False) -> Iterator[int]:
+        """Put up to `count` batches in `ctx.train_data`, `singly` or several end to end, and yield how many it holds.
+
+        After each yield, call `buffer.learned` for priorities. In the end it holds the last batch.
+        """
         ctx.train_data = None
         if ctx.env_step < self._first_step:
             return
         size, nstep = self._size, self._cfg.policy.get("nstep", 1)
         gamma = self._cfg.policy.get("discount_factor", 1.0) if nstep > 1 else 1.0
         while count:
-            together = min(count, self._batches_at_once)
+            together = 1 if singly else min(count, self._batches_at_once)
             drawn: list[Any] = [[buffer.draw(size, self.rng) for _ in range(together)] for buffer in self.buffers]
             if size != self._enough_for and agreed(any(rows[0] is None for rows in drawn)):
                 ctx.train_data = None
@@ -107,12 +110,12 @@ class offpolicy_data_fetcher(Seeded):
                 self._enough_for = size  # so the ranks need not agree again
             pairs = zip(self.buffers, drawn, strict=True)
             taken = [buffer.take(np.concatenate(rows), nstep=nstep, gamma=gamma) for buffer, rows in pairs]
-            for start in range(0, together * size, size):
-                batches = taken if together == 1 else [each[start : start + size] for each in taken]
-                ctx.train_data = Batch(dict(zip(self.views, batches, strict=True))) if self.views else batches[0]
-                yield ctx.train_data
-                for buffer, batch in zip(self.buffers, batches, strict=True):
-                    buffer.learned(batch)
+            ctx.train_data = Batch(dict(zip(self.views, taken, strict=True))) if self.views else taken[0]
+            yield together
+            for buffer, batch in zip(self.buffers, taken, strict=True):
+                buffer.learned(batch)
+            if together > 1:
+                ctx.train_data = taken[0][-size:]
 
     @property
     def _batches_at_once(self) -> int:

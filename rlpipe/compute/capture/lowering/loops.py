@@ -1,7 +1,7 @@
 """C++ loops over strided tensors whose shapes are known."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,13 +25,33 @@ class Routine(NamedTuple):
     tensors: Sequence[Tensor]
     in_halves: bool = False
     """Whether it is run twice, with `half` 0 and 1, which two threads may do at once."""
+    statement: str = ""
+    """For a loop that `each_element` made, what it does to one element."""
+    is_invariant: bool = False
+    """Whether it is run once for all repetitions of the tape."""
+
+
+Arguments = dict[str, Any]
+Lowering = Callable[[Arguments, Any], list[Routine] | None]
+"""From an operation's arguments, by their names in its schema, and its result. None if they have no C++ form."""
+
+
+def are_floats(*tensors: Tensor) -> bool:
+    return all(tensor.dtype is torch.float32 for tensor in tensors)
 
 
 def each_element(statement: str, tensors: Sequence[Tensor]) -> Routine:
-    """Run `statement` throughout the first tensor's shape. In it, `{0}`, `{1}`, ... are the tensors' elements."""
+    """Run `statement` throughout the first tensor's shape. It writes that one's element `{0}`, and reads `{1}`, ..."""
     in_halves = tensors[0].numel() >= _WORTH_HALVING
     loops, elements = _nest(tensors, tensors[0], in_halves)
-    return Routine(_wrapped(loops, statement.format(*elements), "#pragma omp simd\n"), tensors, in_halves)
+    body = _wrapped(loops, statement.format(*elements), "#pragma omp simd\n")
+    return Routine(body, tensors, in_halves, statement)
+
+
+def in_sequence(statement: str, tensors: Sequence[Tensor]) -> Routine:
+    """Like `each_element`, but for one element after another, so that `statement` may write anything, or return."""
+    loops, elements = _nest(tensors, tensors[0])
+    return Routine(_wrapped(loops, statement.format(*elements)), tensors)
 
 
 def accumulate(term: str, total: Tensor, *tensors: Tensor) -> Routine:
