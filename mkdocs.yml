@@ -24,6 +24,7 @@ nav:
   - Concepts: concepts.md
   - How to:
       - Train on your own env: own-env.md
+      - Write an env in torch: torch-envs.md
       - Find out why a run does not learn: diagnosis.md
       - Write a model or an algorithm: extending.md
       - Write a training loop: recipes.md

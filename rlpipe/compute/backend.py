@@ -17,7 +17,7 @@ from rlpipe.compute.capture.captured import Captured, History
 from rlpipe.compute.capture.guard import Guard
 from rlpipe.compute.devices import choose_device, has_bf16, stream_for
 from rlpipe.compute.precision import cast_hidden_layers, cudnn_tf32, matmul_tf32
-from rlpipe.compute.repeats import Metrics, Updates, each_update, joined, numbered_metrics
+from rlpipe.compute.repeats import Updates, each_update, joined, numbered_metrics
 from rlpipe.compute.schedule import Schedule
 from rlpipe.compute.settings import Compiles, ComputeOptions
 from rlpipe.compute.tensors import CPU, to_tensors
@@ -118,7 +118,7 @@ class Compute:
         self._histories: dict[str, History] = {}
         self._acting_stream: torch.cuda.Stream | None = None
         self._announced = False
-        self._warned: set[str] = set()
+        self._warned: set[Hashable] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy must not replay on the original's tensors."""
@@ -250,12 +250,18 @@ class Compute:
         return self.period is not None and not self._plain_because and self.device == CPU and get_world_size() == 1
 
     def update_on_each(
-        self, updates: Updates, batches: Batch, count: int, rng: np.random.Generator | None = None
-    ) -> Iterator[Metrics]:
+        self,
+        updates: Updates,
+        batches: Batch,
+        count: int,
+        rng: np.random.Generator | None = None,
+        as_tensors: bool = True,
+    ) -> Iterator[dict[str, Any]]:
         """Run `updates(batch)` on each of `count` stacked batches of arrays, in one native call if that can be.
 
         It may call update steps and target networks, and get noise from `rng` by `normal_like` and `uniform_like`.
         If it does more than a tape can repeat, its update steps are still replayed one by one.
+        Without `as_tensors`, the metrics may be NumPy's, which is faster.
         """
         if (captured := self._repeating.get(name := f"repeats of {self._describe(updates)}")) is None:
             captured = self._capture(self._repeating, name, numbered_metrics, "The update", name, self._compiles)
@@ -265,7 +271,7 @@ class Compute:
                 yield from updates(to_tensors(batches[turn], CPU))
             return
         for outputs in captured.repeat(updates, batches, count, self.period, rng=rng):
-            yield from each_update(outputs)
+            yield from each_update(outputs, as_tensors)
 
     def roll_out(self, step: Function, parts: Hashable, inputs: Batch, count: int, explores: bool) -> dict[Any, Any]:
         """Call `step(parts, inputs)` `count` times in eval mode. It keeps its state in tensors that it changes.
@@ -280,7 +286,11 @@ class Compute:
             if not explores and self._compiles and not captured.history.was_compiled:  # once training has been compiled
                 captured.compiles = self._compiles is True or any(x.was_compiled for x in self._histories.values())
             series = inputs.map(lambda each: each[None].repeat(count, 0))
-            return joined(list(captured.repeat(parts, series, count, self.period, acts=True)))
+            outputs = joined(list(captured.repeat(parts, series, count, self.period, acts=True)))
+            if (names := captured.in_torch) and names not in self._warned:
+                log.info("The rollout's compiled code stops for torch's %s, at each step", ", ".join(names))
+                self._warned.add(names)
+            return outputs
         batch = to_tensors(inputs, self.device)
         steps = [
             captured.on_tensors(parts, batch, 0, self.period) if captured else step(parts, batch) for _ in range(count)

@@ -4,6 +4,9 @@ Clipping, averaging and an optimiser's step are then a handful of operations wha
 small network, that count is what takes the time.
 """
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +20,13 @@ class FlatParameters:
         self.grad_views = tuple(self.views(self.grad).values())
         self._weight_views = tuple(self.views(self.weights).values())
         self._offsets = tuple(each.storage_offset() for each in self._weight_views)
+        self._values = self.weights.numpy() if self.weights.is_cpu else None
         self.adopt()
+
+    def is_finite(self) -> bool:
+        if self._values is None:
+            return math.isfinite(self.weights.sum().item())
+        return bool(np.isfinite(self._values).all())  # which starts much sooner than torch
 
     def holds(self, parameters: dict[str, nn.Parameter]) -> bool:
         """Whether these are the parameters that it was made for, with the same shapes and on the same device."""

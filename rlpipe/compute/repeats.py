@@ -23,12 +23,14 @@ def numbered_metrics(updates: Updates, batch: Batch) -> dict[Any, Tensor]:
     return outputs
 
 
-def each_update(outputs: dict[Any, Any]) -> Iterator[Metrics]:
+def each_update(outputs: dict[Any, Any], as_tensors: bool) -> Iterator[dict[str, Any]]:
     """The metrics of each update, from arrays of `numbered_metrics` that have a row for each call."""
     numbers = [number for number, name in outputs if name is None]
-    columns = {key: torch.from_numpy(values).unbind() for key, values in outputs.items() if key[1] is not None}
+    columns = {key: values for key, values in outputs.items() if key[1] is not None}
+    if as_tensors:
+        columns = {key: torch.from_numpy(values).unbind() for key, values in columns.items()}
     for turn in range(len(outputs[0, None]) if numbers else 0):
-        updates: list[Metrics] = [{} for _ in numbers]
+        updates: list[dict[str, Any]] = [{} for _ in numbers]
         for (number, name), values in columns.items():
             updates[number][name] = values[turn]
         yield from updates

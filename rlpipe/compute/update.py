@@ -1,6 +1,5 @@
 """The update step: the one place where a loss becomes a change of weights."""
 
-import math
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -91,7 +90,7 @@ class UpdateStep:
         return metrics
 
     def is_finite(self) -> bool:
-        return math.isfinite(self._flat.weights.sum().item())
+        return self._flat.is_finite()
 
     def state_dict(self) -> dict[str, Any]:
         self.follow_module()

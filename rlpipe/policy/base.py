@@ -209,7 +209,7 @@ class Policy(ABC, Generic[S]):
     def train_on_each(self, data: Batch, count: int, rng: np.random.Generator) -> list[Metrics]:
         """`train_on` each of `count` batches from replay, which lie end to end in `data`.
 
-        With `static_graph`, and inside `learning()`, all of that is one compiled call.
+        With `static_graph`, and inside `learning()`, all of that is one compiled call, and the metrics are NumPy's.
         """
         compute, size = self.compute_backend, len(data) // count
         is_plain = not self.views and "valid" not in data and type(self).train_on is Policy.train_on
@@ -219,7 +219,9 @@ class Policy(ABC, Generic[S]):
         self._begin_training()
         stacked = to_arrays(data).map(lambda field: field.reshape(count, size, *field.shape[1:]))
         learn = partial(_run_learn, self, rng)
-        return self._train(data, data, lambda: list(compute.update_on_each(learn, stacked, count, rng)))
+        return self._train(
+            data, data, lambda: list(compute.update_on_each(learn, stacked, count, rng, as_tensors=False))
+        )
 
     def hide_observations(self) -> None:
         """Have each observation normaliser give zeros until it has statistics. A trainer calls this at its start."""
@@ -279,7 +281,7 @@ class Policy(ABC, Generic[S]):
             compute.announce()
             for metrics in updates:
                 if "td_error" in metrics:
-                    data.td_error = metrics.pop("td_error").numpy(force=True)
+                    data.td_error = to_arrays(metrics.pop("td_error"))
             if self.settings.learn.lr_schedule == "kl":
                 compute.schedule.follow_kl(self.settings.learn, updates)
         return updates

@@ -37,14 +37,14 @@ class TargetNetwork:
             return
         self.follow_module()
         with torch.no_grad():
-            for mine, theirs in self._parameters:
+            for mine, theirs in self._parameter_pairs:
                 mine.lerp_(theirs, rate)
         self.copy_buffers()
 
     @torch.no_grad()
     def copy_buffers(self) -> None:
         """Copy the source's buffers, such as its observation statistics."""
-        for mine, theirs in self._buffers:
+        for mine, theirs in self._buffer_pairs:
             mine.copy_(theirs)
 
     def copy_source(self) -> None:
@@ -71,9 +71,9 @@ class TargetNetwork:
         is_due = torch.empty((), dtype=torch.bool)
         host.run(partial(self._tick, period, is_due), [is_due], self._untick)
         weight = is_due * rate
-        for mine, theirs in self._parameters:
+        for mine, theirs in self._parameter_pairs:
             mine.lerp_(theirs, weight)
-        for mine, theirs in self._buffers:
+        for mine, theirs in self._buffer_pairs:
             mine.copy_(theirs.where(is_due, mine))
 
     def _tick(self, period: int, is_due: Tensor) -> None:
@@ -90,8 +90,8 @@ class TargetNetwork:
             state = self._network.state_dict()
             self._network = copy.deepcopy(self._source).requires_grad_(False).eval()
             self._network.load_state_dict(state)
-        self._parameters = _pairs(dict(self._network.named_parameters()), dict(self._source.named_parameters()))
-        self._buffers = _pairs(dict(self._network.named_buffers()), dict(self._source.named_buffers()))
+        self._parameter_pairs = _pairs(dict(self._network.named_parameters()), dict(self._source.named_parameters()))
+        self._buffer_pairs = _pairs(dict(self._network.named_buffers()), dict(self._source.named_buffers()))
         self._guard = Guard.on_layers(self._source, tensors=True)
 
 

@@ -15,12 +15,18 @@ from torch.testing import assert_close
 import rlpipe
 from rlpipe import RunError
 from rlpipe.compute.capture import compiler, lowering
+from rlpipe.compute.capture.lowering.indexing import INDEXING
+from rlpipe.compute.capture.lowering.pointwise import EXPRESSIONS
+from rlpipe.compute.capture.lowering.products import PRODUCTS
+from rlpipe.compute.capture.lowering.reductions import REDUCTIONS
 from rlpipe.compute.capture.recording import Recording
-from rlpipe.compute.capture.reuse import reuse_memory
+from rlpipe.compute.capture.reuse import reuse_memory, temporaries
 from rlpipe.compute.threads import torch_threads
 from rlpipe.data import Batch
 from rlpipe.policy import DQNPolicy
 from tests.compute.helpers import CASES, Taped, experience, learn, make
+from tests.compute.test_lowering import env_operations
+from tests.compute.test_lowering import inputs as env_inputs
 from tests.kit import same_weights
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
@@ -36,6 +42,8 @@ def operations(batch):
         x.relu() + 1,  # whose square has a slope where x is 0
         functional.softplus(30 * x),
         functional.elu(x, 0.7),
+        functional.silu(x),
+        x.abs(),
         (x * x + 1).sqrt().log(),
         torch.add(x, row, alpha=3) - 2,
         1 - x / (y * y + 1),
@@ -74,7 +82,7 @@ def operations(batch):
         torch.tensor([1.0, 2.0]).add_(x[0, 0, 0]),
         torch.zeros(4).add_(x[0, 0]),
         x.clone().fill_(3),
-        torch.div(index, 2, rounding_mode="floor"),
+        torch.div(index, 2, rounding_mode="trunc"),  # which has no lowering
         x.cumsum(1),
     ]
     return {str(number): each.detach() for number, each in enumerate([*smooth, *grads, *others])}
@@ -102,14 +110,9 @@ def test_each_operation_equals_torchs():
 
     (recording := Recording()).run(operations, inputs(0))
     calls = recording.calls()
-    lowered = {call.name.removesuffix("_") for call in calls if lowering.lower(call)}
-    assert lowered >= {*lowering._POINTWISE, *lowering._OTHERS} - {
-        "zero",
-        "zeros_like",
-        "new_zeros",
-        "copy",
-        "logical_not",
-    }
+    (recording := Recording()).run(env_operations, env_inputs(0))
+    lowered = {call.name.removesuffix("_") for call in calls + recording.calls() if lowering.lower(call)}
+    assert {*EXPRESSIONS, *REDUCTIONS, *INDEXING, *PRODUCTS} - lowered == set()
 
 
 @pytest.mark.parametrize("target", ["", "-mno-avx512f", "-mno-avx"], ids=["this processor", "AVX2", "BLAS"])
@@ -238,5 +241,5 @@ def test_intermediates_share_memory_only_once_they_are_no_longer_read():
     assert Taped(compiles=True).on_tensors(chain, batch)["y"].tolist() == [66, 131, 196]
     outputs = (recording := Recording()).run(chain, batch)
     calls = recording.calls()
-    blocks = reuse_memory(calls, [True] * len(calls), list(outputs.values()))
+    blocks = reuse_memory([x.tensors + x.results for x in calls], temporaries(calls, list(outputs.values())))
     assert (len(blocks), len({block.data_ptr() for block in blocks.values()})) == (7, 3)

@@ -80,6 +80,13 @@ ALGORITHMS = {
         "policy.model.encoder_hidden_size_list": [32, 32],
         "policy.storage": "device",
     },
+    "ppo-torch-env": {**PPO, "env.env_id": "rlpipe/CartPole-v1", "policy.compile": True, "async_mode": True},
+    "dqn-torch-env": {
+        **DQN,
+        "env.env_id": "tests.torch_envs:Queues",
+        "env.frame_stack": 2,
+        "env.info_keys.waiting": "sum",
+    },
     "impala": {"policy.type": "impala"},
     "dqn-async-compiled": {**DQN, "async_mode": True, "policy.compile": True},
     "ppo-async": {**PPO, "async_mode": True, "policy.model.normalize_obs": True},

@@ -158,6 +158,11 @@ class Captured:
             yield {name: tensor.numpy(force=True)[None] for name, tensor in result.items()}
             done += 1
 
+    @property
+    def in_torch(self) -> tuple[str, ...]:
+        """The operations that its compiled code leaves to torch."""
+        return self._native_tape.build.in_torch if self._native_tape else ()
+
     def saved_history(self) -> History:
         """The history for a snapshot. A replacement that the next call would find counts on resume too."""
         return replace(self.history, digest=-1) if self._guard and self._guard.has_replacement() else self.history

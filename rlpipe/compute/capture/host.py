@@ -56,6 +56,9 @@ class HostSteps:
 
     def ahead(self, count: int) -> list[Any]:
         """The values of the `inputs` for `count` replays."""
+        if count == 1:
+            self.once()
+            return [place for _, pairs in self._steps for _, place in pairs]
         plan = [
             (step, [(source, np.empty((count, *source.shape), source.dtype)) for source, _ in pairs])
             for step, pairs in self._steps

@@ -22,6 +22,7 @@ from rlpipe.compute.threads import SecondCore
 from rlpipe.utils.errors import RunError
 
 _HEADERS = ("prelude.hpp", "product.hpp")
+_Bytes = ctypes.c_char * 0  # through which an address is found several times as fast as through `array.ctypes`
 
 
 class Build:
@@ -31,9 +32,10 @@ class Build:
         changing = {place_of(x) for call in calls for x in (*call.results, *call.written)} | set(map(place_of, inputs))
         constants = {place_of(x) for call in calls for x in call.tensors} - changing
         lowered = [(call, _lower(call, constants)) for call in calls]
-        self.in_torch = [call for call, routines in lowered if routines is None]
-        """The calls that have no C++ form."""
-        fixed = {place_of(x) for call in self.in_torch for x in (*call.tensors, *call.results)}
+        left = [call for call, routines in lowered if routines is None]
+        self.in_torch = tuple(sorted({call.name for call in left}))
+        """The names of the operations that have no C++ form."""
+        fixed = {place_of(x) for call in left for x in (*call.tensors, *call.results)}
         movable = temporaries(calls, outputs) - fixed
 
         self._runs = [list(run) for _, run in groupby(lowered, lambda pair: pair[1] is None)]
@@ -81,8 +83,8 @@ class Function:
         self._run()
 
     def repeat(self, count: int, series: list[Any]) -> None:
-        """Run it `count` times. `series` has a contiguous array of that many rows for each input, and each output."""
-        self._series[1::3] = [each.ctypes.data for each in series]
+        """Run it `count` times. `series` has a writable, contiguous array of those rows for each input and output."""
+        self._series[1::3] = [ctypes.addressof(_Bytes.from_buffer(each)) for each in series]
         self._arguments = count, self._series, *self._counts
         self._run()
 

@@ -5,7 +5,7 @@ The numbers are those that plain torch would draw, in the same order.
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.compute.capture.kernels import exact_kernels
+from rlpipe.compute.capture.kernels import Kernel, exact_kernels
 from rlpipe.compute.capture.recording import Call, place_of
 
 _IN_PLACE = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
@@ -26,7 +26,7 @@ class Noise:
 
     def __init__(self, calls: list[Call]) -> None:
         self._calls = calls
-        self._kernels = [kernel for call in calls for kernel in exact_kernels(call)]
+        self._kernels = [kernel for call in calls for kernel in _kernels(call)]
         self._generator = _generator_of(calls[0])
         self.inputs: list[Tensor] = [call.result for call in calls]
         self._arrays = [each.numpy() for each in self.inputs]
@@ -39,9 +39,10 @@ class Noise:
 
     def ahead(self, count: int) -> list[Any]:
         """The values of the `inputs` for `count` replays."""
-        if count > 1 and self._in_one_draw:
-            return self._in_one_draw(count)
-        return self._one_by_one(count)
+        if count == 1:
+            self.once()
+            return self._arrays
+        return (self._in_one_draw or self._one_by_one)(count)
 
     def _one_by_one(self, count: int) -> list[Any]:
         series = [np.empty((count, *each.shape), each.dtype) for each in self._arrays]
@@ -97,6 +98,14 @@ def split_noise(calls: list[Call], is_new: Callable[[Tensor], bool]) -> tuple[li
     return [Noise(own) for own in free], [call for call in calls if id(call) not in taken]
 
 
+def _kernels(call: Call) -> list[Kernel]:
+    """Kernels that repeat a draw. A tensor's own method takes a fraction of the time of `torch.ops`."""
+    if (kind := _kind(call)) is None:
+        return exact_kernels(call)
+    name, parameters, _ = kind
+    return [partial(getattr(call.result, name), *parameters, generator=_generator_of(call))]
+
+
 def _only_fills(call: Call) -> bool:
     result = call.result
     if not isinstance(result, Tensor) or not result.is_contiguous() or result.dtype is torch.bfloat16:
@@ -111,6 +120,6 @@ def _generator_of(call: Call) -> torch.Generator:
 def _kind(call: Call) -> tuple[str, tuple[Any, ...], torch.dtype] | None:
     """The method of a tensor that draws as `call` does, with its arguments and the tensor's type."""
     name, given = _IN_PLACE.get(call.name, call.name), call.named_arguments
-    if name not in _PARAMETERS or call.name == "random_":
+    if name not in _PARAMETERS or call.name == "random_":  # whose arguments differ from randint's
         return None
     return name, tuple(given.get(key, default) for key, default in _PARAMETERS[name].items()), call.result.dtype

@@ -107,7 +107,7 @@ static void in_halves(int (*routine)(void**, long), void** tensors, bool shares)
 struct Series { char *place, *first; unsigned long size; };
 
 static void read(Series* series, int count, int turn) {
-    for (Series* s = series; s < series + count; s++) __builtin_memcpy(s->place, s->first + turn * s->size, s->size);
+    for (Series* s = series; s < series + count; s++) __builtin_memmove(s->place, s->first + turn * s->size, s->size);
 }
 
 static void write(Series* series, int count, int turn) {

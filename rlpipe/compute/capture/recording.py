@@ -232,7 +232,9 @@ class _WaysOut(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        if name in _READ_VALUES:
+        if function is torch.nn.functional.one_hot:
+            function = _one_hot
+        elif name in _READ_VALUES:
             self._note(f"Tensor.{name} takes values out of torch")
         elif name == "__get__" and (field := getattr(function.__self__, "__name__", "")) in ("grad", "_version"):
             self._note(f"it reads Tensor.{field}")
@@ -249,6 +251,13 @@ class _WaysOut(TorchFunctionMode):
         elif name == "tensor_split" and len(list(_tensors([args, list((kwargs or {}).values())]))) > 1:
             self._note("tensor_split takes a shape from a tensor's values")
         return function(*args, **(kwargs or {}))
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own reads the values to check their range, which `scatter` does by itself."""
+    if num_classes < 1 or tensor.dtype is not torch.int64:
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
 def _nests_tensors(arguments: Iterable[Any]) -> bool:

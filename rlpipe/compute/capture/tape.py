@@ -98,7 +98,7 @@ class Tape:
         outputs = {name: np.empty((count, *each.shape), each.dtype) for name, each in self._outputs.items()}
         function = self._kernels[-1] if len(self._kernels) == len(self._feeds) + 1 else None
         if isinstance(function, Function):
-            series = [np.ascontiguousarray(inputs[index], place.dtype) for index, place in self._inputs]
+            series = [np.array(inputs[index], place.dtype, order="C") for index, place in self._inputs]
             for feed in self._feeds:
                 series += feed.ahead(count)
             function.repeat(count, [*series, *outputs.values()])

@@ -181,7 +181,9 @@ class _Composite(ObservationCodec):
 
 
 def _dense(rows: Any) -> Any:
-    return np.ascontiguousarray(rows) if isinstance(rows, np.ndarray) else rows
+    if not isinstance(rows, np.ndarray):
+        return rows
+    return np.ascontiguousarray(rows)
 
 
 def in_order(obs: Any) -> list[Any]:

@@ -1,13 +1,14 @@
 """The env manager of a `TorchEnv`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.data.batch import Batch, holds_tensors, to_arrays, tree_map
+from rlpipe.data.batch import Batch, to_arrays, tree_map
 from rlpipe.data.columns import like
 from rlpipe.envs.attributes import Request
 from rlpipe.envs.blame import raised_at
@@ -26,6 +27,8 @@ from rlpipe.envs.torch_env.functions import action_tensors, observation_rows
 from rlpipe.envs.torch_env.stepper import Stepper
 from rlpipe.utils.errors import RunError, UsageError
 
+CPU = torch.device("cpu")
+
 
 class TorchEnvManager(EnvManager):
     """Steps `num_envs` copies of the `TorchEnv` that `env_fn` makes, as one batch.
@@ -35,15 +38,16 @@ class TorchEnvManager(EnvManager):
 
     def __init__(self, env_fn: Callable[[], Any], num_envs: int, *, options: EnvOptions | None = None) -> None:
         super().__init__(num_envs, options)
-        self._env_fn, self._device = env_fn, torch.device("cpu")
+        self._env_fn, self._device = env_fn, CPU
         self._env: Any = None
         self._stepper: Stepper | None = None
         self._changes_made = 0
+        self._carried = Batch()  # on a CPU, arrays on the memory of the stepper's `carried`
         self._first_obs: Any = None  # an encoded observation, for its types
 
     def reset(self, seeds: Sequence[int], *, tensors: bool = False) -> Any:
         obs = super().reset(seeds)
-        on_device = tensors and self._device != torch.device("cpu")
+        on_device = tensors and self._device != CPU
         return tree_map(lambda each: like(self._opened().length, each), obs) if on_device else obs
 
     def use_device(self, device: torch.device) -> None:
@@ -55,8 +59,13 @@ class TorchEnvManager(EnvManager):
         """Return what takes a rollout's steps, from the encoded `obs` that were last given, and any recurrent state."""
         stepper = self._started()
         for name in carried.keys() - stepper.carried.keys():
-            stepper.carried[name] = tree_map(lambda each: like(stepper.length, each).clone(), carried[name])
-        tree_map(lambda place, each: place.copy_(torch.as_tensor(each)), stepper.carried, carried)
+            stepper.carried[name] = like(stepper.length, carried[name]).clone()
+        if self._device == CPU:  # where NumPy copies much sooner than torch
+            if self._carried.keys() != stepper.carried.keys():
+                self._carried = to_arrays(stepper.carried)
+            tree_map(partial(np.copyto, casting="unsafe"), self._carried, to_arrays(carried))
+        else:
+            tree_map(lambda place, each: place.copy_(torch.as_tensor(each)), stepper.carried, carried)
         return stepper
 
     def end_rollout(self, steps: Batch) -> tuple[Batch, list[tuple[int, Episode]]]:
@@ -77,11 +86,10 @@ class TorchEnvManager(EnvManager):
             if not self.options.info_keys:
                 del steps["info"]
 
-        carried = self._opened().carried
-        if holds_tensors(steps.reward):
-            carried = carried.map(Tensor.clone)
+        if self._device != CPU:
+            carried = self._opened().carried.map(Tensor.clone)
         else:  # in the types that `step` gives
-            carried = carried.map(lambda each: each.numpy().copy())
+            carried = self._carried.map(np.ndarray.copy)
             carried.obs = tree_map(_cast, carried.obs, self._first_obs)
             example = self.description.inputs(self._first_obs)["obs"]
             steps.obs, steps.next_obs = tree_map(_cast, steps.obs, example), tree_map(_cast, steps.next_obs, example)
@@ -190,6 +198,7 @@ class TorchEnvManager(EnvManager):
                 )
             keys = [key for key in offered if key in self.options.info_keys or key == SUCCESS]
             self._stepper = Stepper(self._env, self.description, self.num_envs, keys, self._device)
+            self._carried = Batch()
             self._first_obs = self.description.encode(np.zeros(1, self.description.record_type))
         return self._stepper
 
