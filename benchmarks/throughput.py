@@ -1,6 +1,8 @@
 """Steady env steps, or offline updates, per second of rlpipe and its peers on the same work, in alternating runs.
 
 Run this on an otherwise idle machine. Every run of rlpipe starts with nothing compiled.
+
+Rejax and RLtools compile their envs too. Beside them rlpipe runs its bundled TorchEnv, and both sides get one core.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import yaml
@@ -20,10 +23,15 @@ from peers import PACKAGES, peer_python
 
 HERE = Path(__file__).resolve().parent
 ONLINE = ["sb3", "sbx", "tianshou"]
+COMPILED_ENVS = {"rejax": "gymnax's {}", "rltools": "RLtools' {}"}  # the peers that have them, and their names
+TORCH_ENV = "rlpipe/{}"
 WORKLOADS = {  # the steps of warm-up, and the peers that can do the work
-    "ppo_cartpole": (2048, ONLINE),
-    "dqn_cartpole": (1200, ONLINE),
-    "sac_pendulum": (300, ONLINE),
+    "ppo_cartpole": (2048, [*ONLINE, "rejax"]),
+    "dqn_cartpole": (1200, [*ONLINE, "rejax"]),
+    "sac_pendulum": (300, [*ONLINE, "rejax", "rltools"]),
+    "ppo_small": (8192, ["rltools"]),
+    "sac_small": (200, ["rltools"]),
+    "dqn_images": (1100, []),
     "ppo_pong": (1024, ["sb3", "tianshou"]),
     "ppo_tensors": (1, []),
     "her_pointmaze": (2500, ["sb3"]),
@@ -31,20 +39,42 @@ WORKLOADS = {  # the steps of warm-up, and the peers that can do the work
 }
 
 
-def measure(library: str, workload: str, seconds: float, device: str = "cpu") -> dict[str, float]:
-    config = yaml.safe_load((HERE / "workloads" / f"{workload}.yaml").read_text())
+def read_workload(workload: str) -> dict[str, Any]:
+    return yaml.safe_load((HERE / "workloads" / f"{workload}.yaml").read_text())
+
+
+def env_name(library: str, workload: str, compiled_env: bool) -> str:
+    name = read_workload(workload)["env"].get("env_id", "")
+    if not compiled_env:
+        return name
+    return (TORCH_ENV if library == "rlpipe" else COMPILED_ENVS[library]).format(name)
+
+
+def use_one_core() -> None:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def measure(
+    library: str, workload: str, seconds: float, device: str = "cpu", compiled_env: bool = False
+) -> dict[str, float]:
+    """Time one run in a process of its own. With `compiled_env` it has one core, and rlpipe uses its TorchEnv."""
+    config = read_workload(workload)
     config["policy"]["device"] = device
     if workload == "ppo_tensors":
         config["env"]["kwargs"] = {"device": device}
+    if compiled_env and library == "rlpipe":
+        config["env"]["env_id"] = env_name(library, workload, compiled_env)
     python = sys.executable if library == "rlpipe" else peer_python(library)
     runner = HERE / "runners" / f"run_{'sb3' if library == 'sbx' else library}.py"
-    job = {"library": library, "config": config, "warm_up_steps": WORKLOADS[workload][0], "seconds": seconds}
+    job = {"library": library, "workload": workload, "config": config}
+    job |= {"warm_up_steps": WORKLOADS[workload][0], "seconds": seconds}
     with tempfile.TemporaryDirectory() as scratch:
         if "dataset" in config["policy"]:
             np.savez(Path(scratch, config["policy"]["dataset"]), **made_up_rows(100_000))
         command = [python, runner, json.dumps({**job, "launched": time.time()})]
         env = {**os.environ, "XDG_CACHE_HOME": scratch}
-        done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
+        pin = use_one_core if compiled_env else None
+        done = subprocess.run(command, cwd=scratch, env=env, preexec_fn=pin, capture_output=True, text=True)
     if done.returncode or (library == "rlpipe" and "warning:" in done.stderr):
         sys.exit(f"{library} failed on {workload}:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -53,6 +83,20 @@ def measure(library: str, workload: str, seconds: float, device: str = "cpu") ->
 def ratio(ours: list[dict[str, float]], theirs: list[dict[str, float]]) -> str:
     ratios = [a["steps_per_second"] / b["steps_per_second"] for a, b in zip(ours, theirs, strict=True)]
     return f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def compare(workload: str, peers: list[str], args: argparse.Namespace, compiled_env: bool) -> None:
+    """Run rlpipe and these peers in turn, and print a row for each."""
+    runs: dict[str, list[dict[str, float]]] = {library: [] for library in ("rlpipe", *peers)}
+    for _ in range(args.rounds):
+        for library, results in runs.items():
+            results.append(measure(library, workload, args.seconds, args.device, compiled_env))
+    cores = 1 if compiled_env else len(os.sched_getaffinity(0))
+    for library, results in runs.items():
+        rate, start_up, memory = (median(each[name] for each in results) for name in results[0])
+        lead = "" if library == "rlpipe" else ratio(runs["rlpipe"], results)
+        setting = f"{workload} | {library} | {env_name(library, workload, compiled_env)} | {cores}"
+        print(f"| {setting} | {rate:,.0f} | {lead} | {start_up:.1f} s | {memory:,.0f} MB |", flush=True)
 
 
 def main() -> None:
@@ -66,19 +110,16 @@ def main() -> None:
     for peer in args.peers:
         peer_python(peer)
 
-    print("| Workload | Library | Steps/s | rlpipe is | Start-up | Peak memory |\n|---|---|--:|--:|--:|--:|")
+    print("| Workload | Library | Env | Cores | Steps/s | rlpipe is | Start-up | Peak memory |")
+    print("|---|---|---|--:|--:|--:|--:|--:|")
     for workload in args.workloads or WORKLOADS:
         peers = [peer for peer in args.peers if peer in WORKLOADS[workload][1]]
-        runs: dict[str, list[dict[str, float]]] = {library: [] for library in ("rlpipe", *peers)}
-        for _ in range(args.rounds):
-            for library, results in runs.items():
-                results.append(measure(library, workload, args.seconds, args.device))
-        for library, results in runs.items():
-            rate, start_up, memory = (median(each[name] for each in results) for name in results[0])
-            lead = "" if library == "rlpipe" else ratio(runs["rlpipe"], results)
-            print(
-                f"| {workload} | {library} | {rate:,.0f} | {lead} | {start_up:.1f} s | {memory:,.0f} MB |", flush=True
-            )
+        compiled = [peer for peer in peers if peer in COMPILED_ENVS]
+        others = [peer for peer in peers if peer not in COMPILED_ENVS]
+        if others or not compiled:
+            compare(workload, others, args, compiled_env=False)
+        if compiled:
+            compare(workload, compiled, args, compiled_env=True)
 
 
 if __name__ == "__main__":
