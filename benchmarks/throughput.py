@@ -25,13 +25,14 @@ HERE = Path(__file__).resolve().parent
 ONLINE = ["sb3", "sbx", "tianshou"]
 COMPILED_ENVS = {"rejax": "gymnax's {}", "rltools": "RLtools' {}"}  # the peers that have them, and their names
 TORCH_ENV = "rlpipe/{}"
+ONE_CORE_WARM_UP = 15  # seconds; rlpipe compiles while it trains, and there the compiler shares its core
 WORKLOADS = {  # the steps of warm-up, and the peers that can do the work
     "ppo_cartpole": (2048, [*ONLINE, "rejax"]),
     "dqn_cartpole": (1200, [*ONLINE, "rejax"]),
     "sac_pendulum": (300, [*ONLINE, "rejax", "rltools"]),
     "ppo_small": (8192, ["rltools"]),
     "sac_small": (200, ["rltools"]),
-    "dqn_images": (1100, []),
+    "dqn_images": (80, []),
     "ppo_pong": (1024, ["sb3", "tianshou"]),
     "ppo_tensors": (1, []),
     "her_pointmaze": (2500, ["sb3"]),
@@ -62,12 +63,14 @@ def measure(
     config["policy"]["device"] = device
     if workload == "ppo_tensors":
         config["env"]["kwargs"] = {"device": device}
+    warm_up_seconds = seconds
     if compiled_env and library == "rlpipe":
+        warm_up_seconds = max(seconds, ONE_CORE_WARM_UP)
         config["env"]["env_id"] = env_name(library, workload, compiled_env)
     python = sys.executable if library == "rlpipe" else peer_python(library)
     runner = HERE / "runners" / f"run_{'sb3' if library == 'sbx' else library}.py"
     job = {"library": library, "workload": workload, "config": config}
-    job |= {"warm_up_steps": WORKLOADS[workload][0], "seconds": seconds}
+    job |= {"warm_up_steps": WORKLOADS[workload][0], "warm_up_seconds": warm_up_seconds, "seconds": seconds}
     with tempfile.TemporaryDirectory() as scratch:
         if "dataset" in config["policy"]:
             np.savez(Path(scratch, config["policy"]["dataset"]), **made_up_rows(100_000))

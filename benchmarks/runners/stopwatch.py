@@ -7,7 +7,7 @@ import time
 
 
 class Stopwatch:
-    """Times whole collect-and-learn cycles for the job's seconds, after its warm-up steps and as many seconds more."""
+    """Times whole collect-and-learn cycles for the job's seconds, after its warm-up steps and then seconds."""
 
     def __init__(self) -> None:
         self.job = json.loads(sys.argv[1])
@@ -23,7 +23,7 @@ class Stopwatch:
             if env_step >= self.job["warm_up_steps"]:
                 self.learning_since = now
         elif self.start is None:
-            if now - self.learning_since >= self.job["seconds"]:
+            if now - self.learning_since >= self.job["warm_up_seconds"]:
                 self.start = now, env_step
         elif self.rate is None and now - self.start[0] >= self.job["seconds"]:
             self.rate = (env_step - self.start[1]) / (now - self.start[0])
