@@ -1,5 +1,6 @@
-"""A second core changes a compiled update's speed, and nothing else."""
+"""A second core, and how threads wait, change an update's speed and nothing else."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -10,9 +11,10 @@ import pytest
 import torch
 
 from rlpipe.compute import threads
-from rlpipe.compute.threads import SecondCore, torch_threads
+from rlpipe.compute.threads import SecondCore, SpinControl, torch_threads
 from rlpipe.data import Batch
 from rlpipe.policy import SACPolicy
+from rlpipe.utils.machine import usable_cores
 from tests.compute.helpers import Taped
 from tests.kit import same_weights
 
@@ -42,6 +44,72 @@ def test_a_free_core_is_used(monkeypatch):
 def test_a_busy_core_is_left_alone_until_it_is_free(monkeypatch):
     shared, seconds = shares_at(monkeypatch, lambda call: 0.02 if call < 3000 else 0.0006, 5000)
     assert shared[:3000].sum() <= 6 and shared[4000:].mean() > 0.99 and seconds < 5
+
+
+def pauses_after(monkeypatch, updates, count=2):
+    """The pauses that updates cause, each given as its seconds by the wall clock and on a core."""
+    wall, cpu, pauses, control = [1.0], [0.0], [], SpinControl()
+    monkeypatch.setattr(threads, "perf_counter", lambda: wall[0])
+    monkeypatch.setattr(threads, "thread_time", lambda: cpu[0])
+    monkeypatch.setattr(threads, "pause_spinning", pauses.append)
+    for seconds, on_core in updates:
+        with torch_threads(count), control.watching():
+            wall[0] += seconds
+            cpu[0] += on_core
+    return pauses
+
+
+def test_spinning_goes_on_while_the_cores_are_free(monkeypatch):
+    assert pauses_after(monkeypatch, [(0.02, 0.018)] * 100) == []
+
+
+def test_spinning_pauses_on_a_busy_machine_and_is_tried_again(monkeypatch):
+    """Each pause is 30 times the 0.04 s that were lost, so three begin within 3.5 s."""
+    assert pauses_after(monkeypatch, [(0.07, 0.03)] * 50) == pytest.approx([1.2] * 3)
+
+
+def test_a_long_stall_makes_no_long_pause(monkeypatch):
+    assert pauses_after(monkeypatch, [(3600, 0.02)]) == [10]
+
+
+def test_one_thread_has_no_spinning_to_pause(monkeypatch):
+    assert pauses_after(monkeypatch, [(0.07, 0.03)], count=1) == []
+
+
+SPINNING = """
+import os, threading, time
+from pathlib import Path
+import torch
+from rlpipe.compute import threads
+
+def thread_ids():
+    return set(os.listdir("/proc/self/task"))
+
+def worker_sleeps():
+    torch.ones(2**20).exp()
+    time.sleep(0.05)
+    return Path(f"/proc/self/task/{worker}/stat").read_text().rpartition(")")[2].split()[0] == "S"
+
+torch.set_num_threads(2)
+before = thread_ids()
+torch.ones(2**20).exp()
+(worker,) = thread_ids() - before
+assert not worker_sleeps()
+over = threading.Event()
+threads.sleep = over.wait
+threads.pause_spinning(60)
+while not worker_sleeps():
+    pass
+over.set()
+while worker_sleeps() or thread_ids() != before | {worker}:
+    pass
+"""
+
+
+@pytest.mark.skipif(not threads._gnu_openmp() or usable_cores() < 2, reason="it needs GNU OpenMP and two cores")
+def test_a_thread_that_would_spin_for_ever_sleeps_during_a_pause_and_only_then():
+    env = {**os.environ, "GOMP_SPINCOUNT": "infinite"}
+    subprocess.run([sys.executable, "-c", SPINNING], env=env, check=True, timeout=30)
 
 
 def wide_sac(second_core):
