@@ -7,6 +7,7 @@ from .tools.sweep.experiment import sweep as sweep
 from .tools.train import resume as resume
 from .tools.train import train as train
 from .tools.trained import TrainedPolicy as TrainedPolicy
+from .tools.trained import export as export
 from .tools.trained import load_policy as load_policy
 from .utils.errors import RunError as RunError
 from .utils.errors import UsageError as UsageError

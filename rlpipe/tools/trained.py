@@ -24,11 +24,14 @@ from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import EpsilonSettings
 from rlpipe.run.folder import Run
 from rlpipe.run.weights import load_weights
-from rlpipe.tools.export import export_onnx
+from rlpipe.tools.export.c.file import c_file
+from rlpipe.tools.export.graph import Graph
+from rlpipe.tools.export.to_onnx import onnx_file
 from rlpipe.tools.served_state import ServedState
 from rlpipe.tools.stored_policy import prepare_policy
 from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.files import write_atomically
 from rlpipe.utils.settings import Rule
 
 log = logging.getLogger(__name__)
@@ -117,8 +120,15 @@ class TrainedPolicy:
         return self.env.served_outputs(first, observation)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
-        """Write this policy as an ONNX graph, with its normalisation and its action mapping inside."""
-        return export_onnx(self.policy, self.env, path)
+        """Write this policy, with its normalisation and its action mapping, as an `.onnx` graph or a `.c` file."""
+        path = Path(path).expanduser()
+        if path.suffix.lower() not in (".onnx", ".c"):
+            raise UsageError(f"Cannot export to {path}: the file's name must end in .onnx or .c")
+        graph = Graph(self.policy, self.env)
+        content = c_file(graph, path.stem) if path.suffix.lower() == ".c" else onnx_file(graph)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+        return path
 
     def _choose(self, inputs: Batch, sample: bool) -> dict[str, Any]:
         actor = self.policy.collect_mode if sample else self.policy.eval_mode
@@ -205,3 +215,15 @@ def load_policy(
     if header["reward_unit"]:
         policy.reward_scale.fix(header["reward_unit"])
     return TrainedPolicy(policy, description_from_json(header["env"]), seed)
+
+
+def export(
+    run: str | os.PathLike[str] | Run,
+    path: str | os.PathLike[str],
+    *,
+    checkpoint: str | None = None,
+    model: nn.Module | None = None,
+    trust: bool = False,
+) -> Path:
+    """Write a run's policy as an ONNX graph or a C file, by the suffix of `path`. The options are `load_policy`'s."""
+    return load_policy(run, checkpoint=checkpoint, model=model, trust=trust).export(path)

@@ -9,7 +9,7 @@ import rlpipe
 from rlpipe import UsageError
 from rlpipe.data.batch import leaves
 from rlpipe.envs.factory import make_env
-from rlpipe.tools.export import _Graph
+from rlpipe.tools.export.graph import Graph
 from tests.kit import settings
 from tests.toys import Counter
 
@@ -94,6 +94,6 @@ def test_an_exported_policy_scales_images():
     assert session.get_inputs()[0].type == "tensor(uint16)"
     images = np.random.default_rng(0).integers(65536, size=(20, 1, 8, 8), dtype=np.uint16)
     assert session.run(None, {"obs": images})[0].tolist() == policy.act_batch(list(images))
-    graph = _Graph(policy.policy, policy.env)
+    graph = Graph(policy.policy, policy.env)
     graph.model.register_forward_pre_hook(lambda _, inputs: np.testing.assert_allclose(inputs[0], images / 65535, 1e-6))
     graph([torch.from_numpy(images)])

@@ -113,7 +113,7 @@ def test_onnxruntime_gives_the_same_actions(algo, env_id, overrides):
 
 def test_another_file_is_not_overwritten():
     run = rlpipe.train(settings(), steps=8)
-    with pytest.raises(UsageError, match=r"must end in \.onnx"):
+    with pytest.raises(UsageError, match=r"must end in \.onnx or \.c"):
         rlpipe.load_policy(run.path).export(run.weights_path("last"))
 
 

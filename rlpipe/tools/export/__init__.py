@@ -1,0 +1,1 @@
+"""Export a trained policy, from raw observations to valid env actions, as an ONNX graph or a C file."""
