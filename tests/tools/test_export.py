@@ -117,6 +117,17 @@ def test_another_file_is_not_overwritten():
         rlpipe.load_policy(run.path).export(run.weights_path("last"))
 
 
+def test_parts_that_would_have_one_name_are_refused():
+    def env():
+        made, part = Generated(), spaces.Box(0, 1, (2,))
+        made.observation_space = spaces.Dict({"a.b": part, "a": spaces.Dict(b=part)})
+        return made
+
+    run = rlpipe.train(settings("ppo", {"env.env_id": None}), env=env, steps=8)
+    with pytest.raises(UsageError, match=r"both be named obs\.a\.b"):
+        rlpipe.export(run, "policy.onnx")
+
+
 def test_an_export_holds_no_path_of_this_machine():
     run = rlpipe.train("cartpole_ppo", steps=8, overrides={"policy.tape": False, "policy.collect.n_sample": 64})
     graph = rlpipe.load_policy(run).export("policy.onnx").read_bytes()
