@@ -54,9 +54,9 @@ class VectorTeam(Motley):
     OBSERVATIONS = (*Motley.OBSERVATIONS[:3], spaces.Box(0, 9, (3,), np.uint8), Motley.OBSERVATIONS[4])
 
 
-def stirred(run):
+def stirred(run, seed=0):
     """A run's policy with large random weights. A briefly trained one has much the same action everywhere."""
-    policy, generator = rlpipe.load_policy(run, checkpoint="last"), torch.Generator().manual_seed(0)
+    policy, generator = rlpipe.load_policy(run, checkpoint="last"), torch.Generator().manual_seed(seed)
     for weight in policy.policy.model.parameters():
         weight.data.normal_(0, 1.5 / weight.shape[1] ** 0.5 if weight.ndim > 1 else 0.1, generator=generator)
     return policy
@@ -96,8 +96,10 @@ def test_every_bundled_algorithm_is_tried():
 @pytest.mark.parametrize("name", [*SINGLE.split(), *VARIANTS.split()])
 def test_an_algorithm_acts_the_same_in_c(name):
     cfg = resuming.config(resuming.ALGORITHMS[name], {"max_env_step": 64, "policy.eval.evaluator.eval_freq": 0})
-    policy = stirred(rlpipe.train(cfg))
-    assert play_both(policy, gymnasium.make(cfg.env.env_id), Compiled(policy)) > 1
+    run = rlpipe.train(cfg)
+    # Random weights may always take one discrete action, which proves little. Each draw must agree, until one varies.
+    policies = (stirred(run, seed) for seed in range(10))
+    assert any(play_both(policy, gymnasium.make(cfg.env.env_id), Compiled(policy)) > 1 for policy in policies)
 
 
 @pytest.mark.parametrize("algo", ["ippo", "mappo"])
