@@ -21,7 +21,7 @@ from rlpipe.compute.repeats import Updates, each_update, joined, numbered_metric
 from rlpipe.compute.schedule import Schedule
 from rlpipe.compute.settings import Compiles, ComputeOptions
 from rlpipe.compute.tensors import CPU, to_tensors
-from rlpipe.compute.threads import SecondCore
+from rlpipe.compute.threads import SecondCore, SpinControl
 from rlpipe.data.batch import Batch, holds_tensors, to_arrays
 from rlpipe.utils.distributed import get_world_size
 from rlpipe.utils.errors import UsageError
@@ -96,6 +96,7 @@ class Compute:
         self._compiles = settings.compile if self.device == CPU else False
         self._threads = settings.num_threads
         self._second_core = SecondCore()
+        self._spin_control = SpinControl()
         self._useful_threads = None if is_heavy else 1
         if is_small and settings.compile is False:  # BLAS does the arithmetic, and two threads serve it best
             self._useful_threads = 2 if size * batch_size > _BUSY_UPDATE else 1
@@ -235,7 +236,8 @@ class Compute:
     def update(self, function: Function, loss: object, batch: Batch, usual_rows: int) -> dict[str, Tensor]:
         """`function(loss, batch)`, which is all or part of an update step."""
         if self._plain_because:
-            return function(loss, batch)
+            with self._spin_control.watching():
+                return function(loss, batch)
         if (captured := self._updating.get(key := (function, _code(loss)))) is None:
             index = self.steps.index(function.__self__)  # type: ignore[attr-defined]
             name = f"{_name(function)} of step {index} on {_name(loss)}"

@@ -13,7 +13,7 @@ import torch
 from rlpipe.compute import threads
 from rlpipe.compute.threads import SecondCore, SpinControl, torch_threads
 from rlpipe.data import Batch
-from rlpipe.policy import SACPolicy
+from rlpipe.policy import DQNPolicy, SACPolicy
 from rlpipe.utils.machine import usable_cores
 from tests.compute.helpers import Taped
 from tests.kit import same_weights
@@ -110,6 +110,29 @@ while worker_sleeps() or thread_ids() != before | {worker}:
 def test_a_thread_that_would_spin_for_ever_sleeps_during_a_pause_and_only_then():
     env = {**os.environ, "GOMP_SPINCOUNT": "infinite"}
     subprocess.run([sys.executable, "-c", SPINNING], env=env, check=True, timeout=30)
+
+
+def image_dqn():
+    torch.manual_seed(0)
+    model = {"obs_shape": [3, 40, 60], "action_shape": 3, "encoder_hidden_size_list": [16, 16, 16, 64]}
+    policy, rng = DQNPolicy({"model": model}), np.random.default_rng(0)
+    for _ in range(4):
+        obs, next_obs = rng.integers(256, size=(2, 32, 3, 40, 60), dtype=np.uint8)
+        action, reward = rng.integers(3, size=32), rng.random(32, np.float32)
+        rows = Batch(obs=obs, next_obs=next_obs, action=action, reward=reward, terminated=reward > 0.9)
+        with torch_threads(2):
+            policy.train_on(rows, rng)
+    return policy.weights()
+
+
+def test_a_convolutional_model_pauses_spinning_and_learns_the_same_weights(monkeypatch):
+    pauses, pause = [], threads.pause_spinning
+    monkeypatch.setattr(threads, "pause_spinning", lambda seconds: (pauses.append(seconds), pause(seconds)))
+    monkeypatch.setattr(threads, "thread_time", lambda: 2 * threads.perf_counter())  # it never lacks a core
+    idle = image_dqn()
+    assert not pauses
+    monkeypatch.setattr(threads, "thread_time", lambda: 0.0)
+    assert same_weights(image_dqn(), idle) and pauses
 
 
 def wide_sac(second_core):
