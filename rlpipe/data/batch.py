@@ -96,7 +96,7 @@ class Batch:
 
     def flatten(self) -> "Batch":
         """Merge the first two dimensions: `[steps, envs, ...]` becomes `[steps * envs, ...]`."""
-        return self.map(lambda array: array.reshape(array.shape[0] * array.shape[1], *array.shape[2:]))
+        return self.map(as_rows)
 
     @staticmethod
     def stack(batches: Sequence["Batch"]) -> "Batch":
@@ -107,7 +107,7 @@ class Batch:
     @staticmethod
     def concatenate(batches: Sequence["Batch"], axis: int = 0) -> "Batch":
         """Join batches along an existing dimension: 0 for steps, 1 for envs."""
-        joined: Batch = tree_map(lambda *each: _library(each[0]).concatenate(each, axis), *map(expanded, batches))
+        joined: Batch = concatenated(batches, axis)
         return joined
 
     def _expand(self, name: str) -> Any:
@@ -130,6 +130,17 @@ def _stack(*arrays: Any) -> Any:
     return _library(arrays[0]).stack(arrays) if holds_tensors(arrays[0]) else np.array(arrays)
 
 
+def as_rows(array: Any) -> Any:
+    """Reshape an array or a tensor from `[steps, envs, ...]` to `[steps * envs, ...]`."""
+    shape = array.shape
+    return array.reshape(shape[0] * shape[1], *shape[2:])
+
+
+def concatenated(trees: Sequence[Any], axis: int = 0) -> Any:
+    """Join arrays, tensors or batches along an existing dimension."""
+    return tree_map(lambda *each: _library(each[0]).concatenate(each, axis), *map(expanded, trees))
+
+
 def holds_tensors(tree: Any) -> bool:
     """Whether an array or a `Batch` is of torch's tensors, going by its first field."""
     while isinstance(tree, Batch):
@@ -139,18 +150,20 @@ def holds_tensors(tree: Any) -> bool:
 
 def to_arrays(tree: Any) -> Any:
     """Convert an array, a tensor or a `Batch` to NumPy. Tensors on the CPU share their memory."""
-    return tree_map(_to_array, tree)
-
-
-def _to_array(leaf: Any) -> Any:
-    if type(leaf) is Repeated:
-        return leaf.converted(_to_array)
-    return leaf.numpy(force=True) if holds_tensors(leaf) else leaf
+    if type(tree) is np.ndarray:
+        return tree
+    if isinstance(tree, Batch):
+        return tree.map(to_arrays)
+    if type(tree) is Repeated:
+        return tree.converted(to_arrays)
+    return tree if _library(tree) is np else tree.numpy(force=True)
 
 
 def expanded(tree: Any) -> Any:
     """An array or a `Batch` with a plain array in place of each `Repeated`."""
-    return tree_map(lambda leaf: leaf.expanded() if type(leaf) is Repeated else leaf, tree)
+    if isinstance(tree, Batch):
+        return tree.map(expanded)
+    return tree.expanded() if type(tree) is Repeated else tree
 
 
 def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
@@ -174,9 +187,8 @@ def leaves(tree: Any, path: str = "") -> list[tuple[str, Any]]:
     found = []
     for name, value in tree._fields.items():
         name = f"{path}.{name}" if path else name
-        found += leaves(value, name) if isinstance(value, Batch) else [(name, _stored(value))]
+        if isinstance(value, Batch):
+            found += leaves(value, name)
+        else:
+            found.append((name, value.values if type(value) is Repeated else value))
     return found
-
-
-def _stored(leaf: Any) -> Any:
-    return leaf.values if type(leaf) is Repeated else leaf

@@ -68,7 +68,8 @@ class Rollout:
     def add(self, step: Mapping[str, Any]) -> None:
         columns, at = self._columns, self._written
         if not at:
-            columns.update({name: tree_map(self._allocate, value) for name, value in step.items()})
+            for name, value in step.items():
+                columns[name] = value.map(self._allocate) if isinstance(value, Batch) else self._allocate(value)
         if step.keys() != columns.keys():
             raise ValueError(f"These steps have different fields: {list(columns)} and {list(step)}")
         for name, value in step.items():

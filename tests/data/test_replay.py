@@ -280,3 +280,11 @@ def test_saved_state_goes_to_the_first_middleware_of_its_class_or_a_subclass():
     resumed.storage.load_state_dict(saved.storage.state_dict())
     resumed.load_state_dict(saved.state_dict())
     assert [each.rows for each in resumed.middleware[1:]] == [99, 3]  # one without state is told of the rows held
+
+
+def test_a_small_sample_of_a_large_buffer_is_distinct_and_uniform():
+    buffer = filled(16, 20)  # a third of independent draws of 4 rows would repeat one
+    drawn = np.array([buffer.draw(4) for _ in range(4000)])
+    assert all(len(set(rows)) == 4 for rows in drawn.tolist())
+    for place in drawn.T:
+        np.testing.assert_allclose(np.bincount(place) / 4000, [0] * 4 + [1 / 16] * 16, atol=0.015)

@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 from rlpipe.data.batch import holds_tensors, to_arrays
 from rlpipe.data.buffer.frame_stores import ArrayStore, TensorStore, frames_at, new_store, put_in_parts
-from rlpipe.data.columns import Rows
+from rlpipe.data.columns import Rows, take
+
+Mask = NDArray[np.bool_]
 
 
 class FramePool:
@@ -45,30 +47,34 @@ class FramePool:
     def next_obs(self, slots: Rows) -> Any:
         return self._read(self._index[1].take(slots, axis=0))
 
-    def write(self, rows: Rows, previous: Rows, obs: Any, next_obs: Any) -> NDArray[np.bool_]:
-        """Store some rows, and return where `obs` is the `next_obs` of row `previous`.
+    def write(self, rows: Rows, slots: slice, previous: Rows, is_held: Mask, obs: Any, next_obs: Any) -> Mask:
+        """Store some rows in `slots`, and return where `obs` is the `next_obs` in the slot `previous`.
 
-        `previous` is -1 where a stream has no earlier row that stays in the ring. Unless observations are
-        `stacked`, it may be one of `rows`.
+        `is_held` is false where a stream has no earlier row that stays in the ring. Unless observations are
+        `stacked`, `previous` may be one of `slots`.
         """
-        count, slots = len(rows), rows % self._capacity
-        obs, next_obs = (array.reshape(count, self._depth, *self._frame_shape) for array in (obs, next_obs))
-        if rows[-1] >= self._capacity:
-            self._evict(rows[rows >= self._capacity] - self._capacity)
+        shape = len(rows), self._depth, *self._frame_shape
+        obs, next_obs = obs.reshape(shape), next_obs.reshape(shape)
+        if (newest_evicted := rows[-1] - self._capacity) >= 0:
+            self._evict(slots, newest_evicted)
 
-        self._index[1, slots, -1:] = self._store(next_obs[:, -1:])
-        index, next_index = self._index[1, previous % self._capacity], self._index[1, slots]
-        follows = (previous >= 0) & _same(self._frames.take(index), obs)
-        if not follows.all():
-            index[~follows] = self._store(obs[~follows])
+        next_index = self._index[1, slots]
+        next_index[:, -1:] = self._store(next_obs[:, -1:])
+        index = self._index[1].take(previous, 0)
+        follows = is_held & _same(self._frames.take(index), obs)
+        if np.count_nonzero(follows) < len(rows):
+            starts = np.flatnonzero(~follows)
+            index[starts] = self._store(take(obs, starts))
 
         if self.stacked:
             next_index[:, :-1] = index[:, 1:]
             unshifted = ~_same(obs[:, 1:], next_obs[:, :-1])
             next_index[unshifted, :-1] = self._store(next_obs[unshifted, :-1])
 
-        self._index[0, slots], self._index[1, slots] = index, next_index
-        self._last_user[next_index] = self._last_user[index] = rows[:, None]  # in this order, so the later row wins
+        self._index[0, slots] = index
+        users = rows.repeat(self._depth)
+        self._last_user.put(next_index, users)
+        self._last_user.put(index, users)  # second, so that the later row wins
         return follows
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,23 +114,23 @@ class FramePool:
     def _read(self, index: NDArray[np.int32]) -> Any:
         return self._frames.take(index).reshape(len(index), *self._shape)
 
-    def _evict(self, rows: Rows) -> None:
-        index = self._index.take(rows % self._capacity, axis=1)
-        self._free += sorted(set(index[self._last_user[index] == rows[:, None]].tolist()))
+    def _evict(self, slots: slice, newest: int) -> None:
+        """Free the frames of `slots` that no row after `newest` uses."""
+        index = self._index[:, slots]
+        self._free += sorted(set(index[self._last_user.take(index) <= newest].tolist()))
 
-    def _store(self, frames: Any) -> NDArray[np.int32]:
+    def _store(self, frames: Any) -> Rows:
         """Copy `[rows, frames, ...]` into free places, and return those."""
         count = frames.shape[0] * frames.shape[1]
-        kept = max(0, len(self._free) - count)
-        index = np.array(self._free[kept:], np.int32)
-        del self._free[kept:]
-        if len(index) < count:
-            start = self._used
-            self._used += count - len(index)
-            if self._used > self._frames.size:
-                self._grow(self._used + self._used // 64)
-            index = np.concatenate([index, np.arange(start, self._used, dtype=np.int32)])
-        places = index.reshape(frames.shape[:2])
+        reused = min(count, len(self._free))
+        places = np.arange(self._used - reused, self._used - reused + count)
+        if reused:
+            places[:reused] = self._free[-reused:]
+            del self._free[-reused:]
+        self._used += count - reused
+        if self._used > self._frames.size:
+            self._grow(self._used + self._used // 64)
+        places = places.reshape(frames.shape[:2])
         self._frames.put(places, frames)
         return places
 
@@ -134,6 +140,8 @@ class FramePool:
         self._last_user = np.resize(self._last_user, self._frames.size)
 
 
-def _same(a: Any, b: Any) -> NDArray[np.bool_]:
-    same = (a == b).reshape(len(a), -1).all(1)
-    return same if type(same) is np.ndarray else to_arrays(same)
+def _same(a: Any, b: Any) -> Mask:
+    """Whether each row of `a` equals that of `b`."""
+    equal = (a == b).reshape(len(a), -1)
+    same: Mask = np.logical_and.reduce(equal, 1) if type(equal) is np.ndarray else to_arrays(equal.all(1))
+    return same

@@ -118,7 +118,7 @@ class ReplayBuffer:
         start, stop = self._window(self.storage.start, self.storage.stop)
         candidates, rng = size, rng or self._rng
         while size <= stop - start:
-            rows = self._allowed(start + rng.choice(stop - start, candidates, replace=False))
+            rows = self._allowed(start + _distinct(candidates, stop - start, rng))
             if len(rows) >= size:
                 rows = rows[:size]
                 for middleware in self._middleware:
@@ -205,3 +205,13 @@ class ReplayBuffer:
         for middleware in self._middleware:
             rows = rows[middleware.allows(rows)]
         return rows
+
+
+def _distinct(count: int, limit: int, rng: np.random.Generator) -> Rows:
+    """Draw `count` numbers below `limit`, uniformly and without replacement."""
+    # Independent draws that happen to be distinct are such a sample, and cost half as much as `choice`.
+    if count * count <= limit:
+        numbers = (rng.random(count) * limit).astype(np.int64)
+        if len(set(numbers.tolist())) == count:
+            return numbers
+    return rng.choice(limit, count, replace=False)

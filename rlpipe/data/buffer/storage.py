@@ -1,14 +1,14 @@
 """The ring storage behind a replay buffer and all its views."""
 
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
-from itertools import accumulate, compress, count, pairwise, repeat
+from functools import partial
+from itertools import compress, count, pairwise, repeat
 from operator import not_
 from typing import Any
 
 import numpy as np
 
-from rlpipe.data.batch import Batch, holds_tensors, leaves, to_arrays, tree_map
+from rlpipe.data.batch import Batch, as_rows, holds_tensors, leaves, to_arrays, tree_map
 from rlpipe.data.buffer.frames import FramePool
 from rlpipe.data.columns import Rows, like, put, take, zeros
 from rlpipe.data.memory import check_replay_fits
@@ -17,6 +17,7 @@ from rlpipe.utils.arrays import Deferred
 from rlpipe.utils.errors import UsageError
 
 REQUIRED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "stream")
+_REQUIRED_SET = frozenset(REQUIRED)
 _DATASET_COLUMNS = {
     "obs": "observations",
     "next_obs": "next_observations",
@@ -52,6 +53,7 @@ class Storage:
         self.listeners: list[Callable[[Rows], None]] = []
         self._columns = Batch()
         self._pools: Any = None  # a FramePool, or a Batch of them for nested observations
+        self._has_stacks = False
         self._layout: dict[str, tuple[int, ...]] = {}
         self._successor = np.zeros(capacity, np.int64)  # 0 for none: row 0 follows no row
         self._open_episodes: dict[int, int] = {}  # stream -> its newest row
@@ -66,40 +68,42 @@ class Storage:
         return max(0, self.stop - self.capacity)
 
     def push(self, batch: Batch) -> None:
-        batch = Batch(batch)
-        valid = to_arrays(batch.get("valid"))
-        if valid is not None:
-            del batch["valid"]
-        self._check(batch)
-        first = self.stop
-        steps, envs = batch.reward.shape
+        fields, valid = self._checked_rows(batch)
+        steps, envs = batch["reward"].shape
         if not steps * envs:
             return
         if self._pools is None:
-            self._allocate(batch[0, 0])
-        links = batch.select("stream", "terminated", "truncated")
-        if holds_tensors(batch.reward) or holds_tensors(self._columns):
-            batch, links = self._to_common_device(batch), to_arrays(links)
-        previous = self._link(links.stream, links.terminated | links.truncated, valid)
-        rows = batch.flatten()
+            self._allocate(Batch({name: value for name, value in batch.items() if name != "valid"})[0, 0])
+        sizes = [envs] * steps  # the rows of each step
         if valid is not None:
-            rows = rows.map(partial(take, rows=np.flatnonzero(valid)))
-        counts = [len(previous)]
-        if any(pool.stacked for _, pool in leaves(self._pools)):  # a stack refers to the frames of the step before
-            counts = [envs] * steps if valid is None else valid.sum(1).tolist()
-        for begin, end in pairwise(accumulate(counts, initial=0)):
-            for start in range(begin, end, self.capacity):  # one write must not wrap onto its own rows
-                stop = min(start + self.capacity, end)
-                is_whole = stop - start == len(previous)
-                self._write(rows if is_whole else rows[start:stop], previous[start:stop])
-        if self.stop > first:
+            sizes, chosen = valid.reshape(steps, envs).sum(1).tolist(), np.flatnonzero(valid)
+            fields = {path: take(values, chosen) for path, values in fields.items()}
+        streams, ended = to_arrays(fields["stream"]), to_arrays(fields["terminated"] | fields["truncated"])
+        if holds_tensors(fields["reward"]) or holds_tensors(self._columns["reward"]):
+            fields = dict(self._to_common_device(Batch(fields)).items())
+        if valid is None and steps > envs == 1:
+            previous = self._link_end_to_end(streams, ended)
+        else:
+            previous = self._link(streams.tolist(), ended.tolist(), sizes)
+
+        first, done = self.stop, 0
+        for size in sizes if self._has_stacks else [len(previous)]:  # a stack refers to the frames of the step before
+            end = done + size
+            while done < end:
+                stop = min(end, done + self.capacity - self.stop % self.capacity)  # a write ends where the ring wraps
+                is_whole = stop - done == len(previous)
+                part = fields if is_whole else {path: values[done:stop] for path, values in fields.items()}
+                self._write(part, previous[done:stop])
+                done = stop
+        if done:
             for listener in self.listeners:
                 listener(np.arange(max(first, self.start), self.stop))
 
     def read(self, rows: Rows, nstep: int = 1, gamma: float = 1.0) -> Batch:
         slots = last = rows % self.capacity
-        reward = self._columns.reward
-        batch = self._columns.map(partial(take, rows=like(reward, slots)))
+        reward = self._columns["reward"]
+        places = like(reward, slots)
+        batch = self._columns.map(lambda column: take(column, places))
         if nstep > 1:
             window, valid = np.tile(slots, (nstep, 1)), np.ones((nstep, len(rows)), bool)
             for k in range(1, nstep):
@@ -192,15 +196,21 @@ class Storage:
         self._successor[slots] = state["successor"]
         self._open_episodes = dict(state["open_episodes"])
 
-    def _check(self, batch: Batch) -> None:
-        if missing := [name for name in REQUIRED if name not in batch]:
+    def _checked_rows(self, batch: Batch) -> tuple[dict[str, Any], Any]:
+        """Check a push. Return its arrays by dotted path, as `[steps * envs, ...]`, and apart from them any `valid`."""
+        if not batch.keys() >= _REQUIRED_SET:
+            missing = [name for name in REQUIRED if name not in batch]
             raise UsageError(f"A batch for replay needs the fields {', '.join(REQUIRED)}; this lacks {missing}")
-        layout, leading = {}, tuple(np.shape(batch.stream))
+        fields, layout, leading = {}, {}, getattr(batch["stream"], "shape", ())
         for path, leaf in leaves(batch):
             is_array = isinstance(leaf, np.ndarray) or holds_tensors(leaf)
             if not is_array or len(leading) != 2 or leaf.shape[:2] != leading:
                 raise UsageError(f"Replay takes arrays or tensors of [steps, envs, ...], unlike {path} in {batch}")
-            layout[path] = leaf.shape[2:]
+            layout[path], fields[path] = leaf.shape[2:], as_rows(leaf)
+        valid = None
+        if "valid" in fields:
+            valid = to_arrays(fields.pop("valid"))
+            del layout["valid"]
         if self._layout and layout != self._layout:
             changed = sorted({path for path, _ in set(layout.items()) ^ set(self._layout.items())})
             raise UsageError(
@@ -208,6 +218,7 @@ class Storage:
                 "Random actions lack the fields that a policy's explore records, so with those, "
                 "set policy.random_collect_size to 0"
             )
+        return fields, valid
 
     def _allocate(self, example: Batch) -> None:
         if not holds_tensors(example.reward) or example.reward.is_cpu:  # a device refuses at once what it cannot hold
@@ -216,7 +227,8 @@ class Storage:
             example.reward = example.reward.float()
         self.row_bytes = sum(leaf.nbytes for _, leaf in leaves(example))
         self._layout = {path: leaf.shape for path, leaf in leaves(example)}
-        self._pools = tree_map(lambda leaf: FramePool(self.capacity, leaf), example.obs)
+        self._pools = tree_map(lambda obs, _: FramePool(self.capacity, obs), example.obs, example.next_obs)
+        self._has_stacks = any(pool.stacked for _, pool in leaves(self._pools))
         plain = Batch({name: value for name, value in example.items() if name not in ("obs", "next_obs")})
         if not holds_tensors(plain.reward):
             plain.reward = np.float32(0)  # whole-number rewards in the first push must not round the later ones
@@ -230,35 +242,29 @@ class Storage:
             pool.move_like(self._columns.reward)
         return batch.map(partial(like, self._columns.reward))
 
-    def _write(self, batch: Batch, previous: Rows) -> None:
-        rows = np.arange(self.stop, self.stop + len(previous))
-        slots = rows % self.capacity
-        self.stop += len(rows)
-        previous = np.where(previous >= self.start, previous, -1)
-        matches = tree_map(
-            lambda pool, *pair: pool.write(rows, previous, *pair), self._pools, batch.obs, batch.next_obs
-        )
-        follows = reduce(np.logical_and, [match for _, match in leaves(matches)])
+    def _write(self, fields: dict[str, Any], previous: Rows) -> None:
+        """Write the next rows, whose slots must be side by side."""
+        first, self.stop = self.stop, self.stop + len(previous)
+        rows, slot = np.arange(first, self.stop), first % self.capacity
+        slots, previous_slots = slice(slot, slot + len(rows)), previous % self.capacity
+        follows = is_held = previous >= self.start
+        for path, pool in leaves(self._pools, "obs"):
+            matches = pool.write(rows, slots, previous_slots, is_held, fields[path], fields["next_" + path])
+            follows = matches if follows is is_held else follows & matches
         self._successor[slots] = 0
-        self._successor[previous[follows] % self.capacity] = rows[follows]
-        places = like(self._columns.reward, slots)
-        for name, column in self._columns.items():
-            if type(column) is Batch:
-                tree_map(lambda into, new: put(into, places, new), column, batch[name])
-            else:
-                put(column, places, batch[name])
+        self._successor[previous_slots[follows]] = rows[follows]
+        for path, column in leaves(self._columns):
+            column[slots] = fields[path]
 
-    def _link(self, streams: Any, ended: Any, valid: Any) -> Rows:
-        """For each valid row of a `[steps, envs]` push, the one before it in its episode, or -1."""
-        if valid is None and streams.shape[0] > streams.shape[1] == 1:
-            return self._link_end_to_end(streams[:, 0], ended[:, 0])
+    def _link(self, streams: list[int], ended: list[bool], sizes: list[int]) -> Rows:
+        """For each row, the one before it in its episode, or -1. `sizes` has the number of rows in each step."""
         previous: list[int] = []
         episodes = self._open_episodes
-        for step, (ids, done) in enumerate(zip(streams, ended, strict=True)):  # with itertools, for speed
-            ids, done = (each.tolist() if valid is None else each[valid[step]].tolist() for each in (ids, done))
-            first = self.stop + len(previous)
+        for size in sizes:  # with itertools, since a step may have thousands of rows
+            first = len(previous)
+            ids, goes_on = streams[first : first + size], map(not_, ended[first : first + size])
             previous += map(episodes.pop, ids, repeat(-1))
-            episodes.update(compress(zip(ids, count(first)), map(not_, done)))  # the streams whose episodes go on
+            episodes.update(compress(zip(ids, count(self.stop + first)), goes_on))
         return np.array(previous, np.int64)
 
     def _link_end_to_end(self, streams: Any, ended: Any) -> Rows:
