@@ -50,7 +50,7 @@ def gae(reward: A, value: A, next_value: A, terminated: A, continues: A, gamma: 
 
     Only termination drops the bootstrap. A time limit, or the end of the rollout, just cuts the sum.
     """
-    return _discounted_sum(reward + gamma * _zeroed(next_value, terminated) - value, gamma * lam * continues)
+    return discounted_sum(reward + gamma * _zeroed(next_value, terminated) - value, gamma * lam * continues)
 
 
 def lambda_return(reward: A, next_value: A, terminated: A, continues: A, gamma: float, lam: float) -> A:
@@ -62,7 +62,7 @@ def lambda_return(reward: A, next_value: A, terminated: A, continues: A, gamma: 
     All shapes are `[steps, envs]`.
     """
     bootstrap = gamma * _zeroed(next_value, terminated)
-    return _discounted_sum(reward + bootstrap - lam * (bootstrap * continues), gamma * lam * continues)
+    return discounted_sum(reward + bootstrap - lam * (bootstrap * continues), gamma * lam * continues)
 
 
 def vtrace(
@@ -87,15 +87,25 @@ def vtrace(
     `gae`. All shapes are `[steps, envs]`.
     """
     rho, delta = ratio.clip(max=rho_limit), reward + gamma * _zeroed(next_value, terminated) - value
-    correction = _discounted_sum(rho * delta, gamma * lam * ratio.clip(max=c_limit) * continues)
+    correction = discounted_sum(rho * delta, gamma * lam * ratio.clip(max=c_limit) * continues)
     delta[:-1] += gamma * correction[1:] * continues[:-1]
     return value + correction, rho * delta
 
 
-def _discounted_sum(terms: A, decay: A) -> A:
-    """In place, from the last step back: `terms[t] += decay[t] * terms[t + 1]`."""
-    for t in range(len(terms) - 2, -1, -1):
-        terms[t] += decay[t] * terms[t + 1]
+def discounted_sum(terms: A, decay: A) -> A:
+    """In place, from the last step back: `terms[t] += decay[t] * terms[t + 1]`.
+
+    This is a doubling scan (Hillis and Steele, 1986), so it takes log2(steps) passes. Before each, `terms[t]` is the
+    sum over `span` steps from `t`, and `decay[t]` is the product over those.
+    """
+    span, decay = 1, decay[:-1]
+    if isinstance(decay, np.ndarray) and terms.dtype == np.float32:  # NumPy is slow at mixing precisions
+        decay = decay.astype(np.float32)
+    with np.errstate(under="ignore"):  # long products rightly round to 0
+        while span < len(terms):
+            terms[:-span] += decay * terms[span:]
+            decay = decay[:-span] * decay[span:]
+            span *= 2
     return terms
 
 

@@ -52,37 +52,39 @@ def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = Fal
 
     The values are the rollout's own, or the present critic's if it has none or with `revalue`.
     """
-    steps = rollout.select("reward", "terminated", "truncated", "stream", "value")
     # On a CPU, NumPy is quicker at these short operations, and shares the tensors' memory.
-    in_numpy = policy.device == CPU or not holds_tensors(rollout.reward)
+    has_tensors = holds_tensors(rollout["reward"])
+    in_numpy = policy.device == CPU or not has_tensors
 
     def convert(tensors: Any) -> Any:
         return to_arrays(tensors) if in_numpy else tensors
 
-    steps = convert(steps)
-    if revalue or "value" not in steps:
-        values = state_values(policy, rollout.select("obs", "state").flatten())
-        steps.value = convert(values).reshape(steps.reward.shape)
-
-    continues = episode_continues(steps.terminated, steps.truncated, steps.stream)
-    ahead = Batch({name: rollout[f"next_{name}"] for name in ("obs", "state") if f"next_{name}" in rollout})
-    if holds_tensors(continues):  # picking the ends out would wait for the device
-        next_value = state_values(policy, ahead.flatten()).reshape(continues.shape)
-        next_value = torch.where(continues, steps.value.roll(-1, 0), next_value)
+    terminated, truncated, stream = (convert(rollout[name]) for name in ("terminated", "truncated", "stream"))
+    continues = episode_continues(terminated, truncated, stream)
+    if revalue or "value" not in rollout:
+        value = convert(state_values(policy, rollout.select("obs", "state").flatten())).reshape(continues.shape)
     else:
-        next_value = np.roll(steps.value, -1, axis=0)
-        next_value[~continues] = to_arrays(state_values(policy, ahead[~continues]))
+        value = convert(rollout["value"])
+
+    ahead = Batch({name: rollout[f"next_{name}"] for name in ("obs", "state") if f"next_{name}" in rollout})
+    if in_numpy:
+        ends = np.divmod(np.flatnonzero(~continues), continues.shape[1])  # quicker to index with than the mask
+        next_value = np.concatenate([value[1:], value[:1]])
+        next_value[ends] = to_arrays(state_values(policy, convert(ahead)[ends]))
+    else:  # picking the ends out would wait for the device
+        next_value = state_values(policy, ahead.flatten()).reshape(continues.shape)
+        next_value = torch.where(continues, value.roll(-1, 0), next_value)
 
     settings = policy.settings
-    terminated = steps.terminated & (not settings.learn.ignore_done)
-    reward = convert(policy.reward_scale(to_tensors(steps.reward, policy.device)))
-    advantage = gae(reward, steps.value, next_value, terminated, continues, settings.gamma, settings.collect.gae_lambda)
+    terminated = terminated & (not settings.learn.ignore_done)
+    reward = convert(policy.reward_scale(to_tensors(rollout["reward"], policy.device)))
+    advantage = gae(reward, value, next_value, terminated, continues, settings.gamma, settings.collect.gae_lambda)
     if isinstance(advantage, np.ndarray):
         advantage = advantage.astype(np.float32, copy=False)
-    estimates = Batch(value=steps.value, advantage=advantage, value_target=advantage + steps.value)
-    if holds_tensors(rollout.reward):
-        estimates = to_tensors(estimates, policy.device)
-    return Batch(rollout, **dict(estimates.items()))
+    estimates = {"value": value, "advantage": advantage, "value_target": advantage + value}
+    if has_tensors:
+        estimates = {name: to_tensors(each, policy.device) for name, each in estimates.items()}
+    return Batch(rollout, **estimates)
 
 
 def state_values(policy: Any, inputs: Batch) -> Tensor:
@@ -90,9 +92,9 @@ def state_values(policy: Any, inputs: Batch) -> Tensor:
     training, size = policy.model.training, _CHUNK
     if policy.device != CPU:
         size = max(size, _NUMBERS_AT_ONCE // sum(math.prod(leaf.shape[1:]) for _, leaf in leaves(inputs)))
+    chunks = [inputs] if len(inputs) <= size else [inputs[at : at + size] for at in range(0, len(inputs), size)]
     policy.compute_backend.set_training(False)
     with torch.no_grad():
-        chunks = (to_tensors(inputs[at : at + size], policy.device) for at in range(0, len(inputs), size))
-        values = torch.cat([policy.state_value(chunk) for chunk in chunks])
+        values: list[Tensor] = [policy.state_value(to_tensors(chunk, policy.device)) for chunk in chunks]
     policy.compute_backend.set_training(training)
-    return values
+    return values[0] if len(values) == 1 else torch.cat(values)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlpipe.compute.backend import Compute
 from rlpipe.compute.tensors import network_input, to_tensors
-from rlpipe.data.batch import Batch
+from rlpipe.data.batch import Batch, as_rows, concatenated, tree_map
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.utils.distributed import on_any_rank
 
@@ -21,7 +21,10 @@ class ObservationStatistics:
     def __init__(self, compute: Compute) -> None:
         self._compute = compute
         self._rows_seen = 0
-        self._waiting: list[Batch] = []
+        self._waiting: list[Any] = []  # observations, as `[rows, ...]`
+        self._rows_waiting = 0
+        self._found_in: object = None  # the list of layers from which `_found` are
+        self._found: list[ObservationNormalizer] = []
         self._is_provisional = False  # whether the statistics are only those of training data
         self._fixed: dict[int, Tensor] = {}  # by the normaliser's index, the features whose statistics stay
 
@@ -42,12 +45,13 @@ class ObservationStatistics:
             self._is_provisional = False
             for layer in self._normalizers():
                 layer.count.zero_()
-        self._waiting.append(trajectories.select("obs").flatten())
-        count = sum(map(len, self._waiting))
-        if on_any_rank(count >= min(_ROWS_AT_ONCE, self._rows_seen // 8)):
-            envs = len(self._waiting[-1]) // len(trajectories)
-            self._update(self._waiting[0] if len(self._waiting) == 1 else Batch.concatenate(self._waiting), envs)
-            self._rows_seen, self._waiting = self._rows_seen + count, []
+        obs = trajectories["obs"]
+        self._waiting.append(rows := tree_map(as_rows, obs))
+        self._rows_waiting += len(rows)
+        if on_any_rank(self._rows_waiting >= min(_ROWS_AT_ONCE, self._rows_seen // 8)):
+            self._update(rows if len(self._waiting) == 1 else concatenated(self._waiting), len(rows) // len(obs))
+            self._rows_seen += self._rows_waiting
+            self._waiting, self._rows_waiting = [], 0
 
     def observe_training_data(self, data: Batch) -> None:
         """Take the statistics from what is about to be learned, until a rollout is observed. Trained ones stay."""
@@ -56,31 +60,36 @@ class ObservationStatistics:
         if not self._is_provisional and any(layer.count.any() for layer in self._normalizers()):
             return
         self._is_provisional = True
-        rows, is_rollout = data.select("obs"), "reward" in data and data.reward.ndim == 2
-        self._update(rows.flatten() if is_rollout else rows, data.reward.shape[1] if is_rollout else 1)
+        if "reward" in data and data.reward.ndim == 2:
+            self._update(tree_map(as_rows, data.obs), data.reward.shape[1])
+        else:
+            self._update(data.obs, 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "rows_seen": self._rows_seen,
-            "waiting": list(self._waiting),
+            "waiting": [Batch(obs=rows) for rows in self._waiting],
             "is_provisional": self._is_provisional,
             "fixed": list(self._fixed.values()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rows_seen, self._waiting = state["rows_seen"], list(state["waiting"])
+        self._rows_seen, self._waiting = state["rows_seen"], [rows.obs for rows in state["waiting"]]
+        self._rows_waiting = sum(map(len, self._waiting))
         self._is_provisional = state["is_provisional"]
         self._fixed = {i: features.to(self._compute.device) for i, features in enumerate(state["fixed"])}
 
     def _normalizers(self) -> list[ObservationNormalizer]:
-        return [layer for layer in self._compute.layers if isinstance(layer, ObservationNormalizer)]
+        if (layers := self._compute.layers) is not self._found_in:  # a replaced layer gives a new list
+            self._found_in, self._found = layers, [each for each in layers if isinstance(each, ObservationNormalizer)]
+        return self._found
 
-    def _update(self, rows: Batch, envs: int) -> None:
+    def _update(self, rows: Any, envs: int) -> None:
         for index, layer in enumerate(self._normalizers()):
             before = [(each, each.clone()) for each in layer.buffers()] if index in self._fixed else []
             stride = max(1, len(rows) // layer.sample_size) if layer.sample_size else 1
             while gcd(stride, envs) > 1:  # a coprime stride samples every env
                 stride += 1
-            layer.observe(network_input(to_tensors(rows[::stride].obs, self._compute.device)))
+            layer.observe(network_input(to_tensors(rows[::stride], self._compute.device)))
             for statistic, old in before:
                 statistic.copy_(torch.where(self._fixed[index], old, statistic))

@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 from rlpipe.data.batch import Batch, to_arrays
-from rlpipe.functional.returns import episode_continues
+from rlpipe.functional.returns import discounted_sum, episode_continues
 from rlpipe.policy.settings import PolicySettings
 from rlpipe.utils.distributed import get_world_size, totals
 
 _LARGEST = 10.0  # scaled reward
+_FEW_ENVS = 64  # up to which a Python loop over one step is quicker than NumPy
+
+_Sums = tuple[float, float, float, float]
+"""The count, the sum and the sum of squares of some discounted returns, and the largest reward in size."""
 
 
 class RewardScale:
@@ -54,14 +58,12 @@ class RewardScale:
         """Update the unit with a `[steps, envs]` rollout."""
         if self._is_fixed or not self._settings.reward_norm:
             return
-        steps = to_arrays(trajectories.select("reward", "terminated", "truncated", "stream", "valid"))
-        reward, returns = steps.reward, self._discounted_returns(steps)
-        if "valid" in steps:
-            reward, returns = reward[steps.valid], returns[steps.valid]
-        returns = returns.ravel()
-        *powers, peaks = totals(returns.size, returns.sum(), returns @ returns, np.abs(reward).max(initial=0))
-        self._powers = [old + float(new) for old, new in zip(self._powers, powers, strict=True)]
-        self._peak = max(self._peak, float(peaks) / get_world_size())
+        steps = [to_arrays(trajectories[name]) for name in ("reward", "terminated", "truncated", "stream")]
+        valid = to_arrays(trajectories.get("valid"))
+        is_short = valid is None and len(steps[0]) == 1 and steps[0].size <= _FEW_ENVS
+        count, total, squares, peaks = totals(*(self._add_step(*steps) if is_short else self._add_steps(valid, *steps)))
+        self._powers = [self._powers[0] + count, self._powers[1] + total, self._powers[2] + squares]
+        self._peak = max(self._peak, peaks / get_world_size())
         if self._peak:
             count, total, squares = self._powers
             variance = max(squares / count - (total / count) ** 2, 0)
@@ -83,14 +85,27 @@ class RewardScale:
         self._is_fixed, self._powers, self._peak = state["is_fixed"], list(state["powers"]), state["peak"]
         self._returns = dict(state["sums"])
 
-    def _discounted_returns(self, steps: Batch) -> Any:
-        """The discounted sum of each episode's rewards so far, as `[steps, envs]`."""
-        gamma, returns = self._settings.gamma, steps.reward.astype(np.float64)
-        returns[0] += gamma * np.array(list(map(self._returns.pop, steps.stream[0].tolist(), repeat(0.0))))
-        if len(returns) > 1:
-            decay = gamma * episode_continues(steps.terminated, steps.truncated, steps.stream)
-            for t in range(1, len(returns)):
-                returns[t] += decay[t - 1] * returns[t - 1]
-        going = ~(steps.terminated[-1] | steps.truncated[-1])
-        self._returns.update(zip(steps.stream[-1, going].tolist(), returns[-1, going].tolist(), strict=True))
-        return returns
+    def _add_steps(self, valid: Any, reward: Any, terminated: Any, truncated: Any, stream: Any) -> _Sums:
+        """Carry each episode's discounted return through a `[steps, envs]` rollout."""
+        gamma, returns = self._settings.gamma, reward[::-1].astype(np.float64)  # `discounted_sum` runs backwards
+        returns[-1] += gamma * np.array(list(map(self._returns.pop, stream[0].tolist(), repeat(0.0))))
+        decay = np.zeros(returns.shape)
+        decay[:-1] = gamma * episode_continues(terminated, truncated, stream)[:-1][::-1]
+        returns = discounted_sum(returns, decay)
+        going = ~(terminated[-1] | truncated[-1])
+        self._returns.update(zip(stream[-1, going].tolist(), returns[0, going].tolist(), strict=True))
+        if valid is not None:
+            reward, returns = reward[valid], returns[valid[::-1]]
+        returns = returns.ravel()
+        return returns.size, float(returns.sum()), float(returns @ returns), float(abs(reward).max(initial=0))
+
+    def _add_step(self, *step: Any) -> _Sums:
+        """`_add_steps` for one step of a few envs, which replay's learners observe in every iteration."""
+        gamma, total, squares, peak = self._settings.gamma, 0.0, 0.0, 0.0
+        rows = list(zip(*[field.tolist()[0] for field in step], strict=True))
+        for reward, terminated, truncated, stream in rows:
+            value = reward + gamma * self._returns.pop(stream, 0.0)
+            total, squares, peak = total + value, squares + value * value, max(peak, abs(reward))
+            if not (terminated or truncated):
+                self._returns[stream] = value
+        return len(rows), total, squares, peak

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from rlpipe.functional import episode_continues, gae, lambda_return, n_step_return, td_target, vtrace
+from rlpipe.functional.returns import discounted_sum
 
 
 @pytest.mark.parametrize(("steps", "gamma", "lam"), [(1, 0.9, 0.8), (40, 0.9, 0.8), (40, 1, 1), (40, 0.5, 0)])
@@ -93,3 +94,17 @@ def test_vtrace_is_its_definition_and_on_policy_it_is_gae(seed):
         np.testing.assert_allclose(advantage[t], rho[t] * (reward[t] + 0.9 * later - value[t]))
     on_policy = vtrace(reward, value, next_value, np.ones((9, 1)), terminated, continues, 0.9)[0]
     np.testing.assert_allclose(on_policy, value + gae(reward, value, next_value, terminated, continues, 0.9, 1))
+
+
+@on_arrays_and_tensors
+@pytest.mark.parametrize("steps", [1, 2, 3, 8, 9, 1025])
+@pytest.mark.parametrize("factor", [0, 0.01, 0.95, 1])
+def test_the_scan_equals_a_loop_over_the_steps(array, steps, factor):
+    rng = np.random.default_rng(0)
+    terms, decay = np.float32(rng.normal(size=(steps, 3))), factor * (rng.random((steps, 3)) > [0, 0.01, 0.3])
+    expected = terms.astype(np.float64)
+    for t in reversed(range(steps - 1)):
+        expected[t] += decay[t] * expected[t + 1]
+    with np.errstate(all="raise"):  # as a user may have it, to find faults in an env
+        found = discounted_sum(array(terms), array(np.float64(decay)))
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)

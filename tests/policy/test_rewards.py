@@ -50,3 +50,25 @@ def test_saved_state_keeps_the_sums_of_the_episodes_under_way():
     resumed.load_state_dict(saved.state_dict())
     resumed.observe(step)
     assert resumed(torch.ones(())).item() == pytest.approx(1 / np.std([1, 1.5]))
+
+
+@pytest.mark.parametrize("has_valid", [False, True])
+@pytest.mark.parametrize("push", [1, 3, 30])
+def test_the_sums_are_those_of_a_loop_over_each_stream(push, has_valid):
+    rng = np.random.default_rng(0)
+    terminated, truncated, skipped = rng.random((3, 30, 4)) < 0.1
+    stream = np.arange(4) + 4 * (np.arange(30)[:, None] >= 14)  # all streams are cut once
+    steps = Batch(reward=rng.normal(size=(30, 4)), terminated=terminated, truncated=truncated, stream=stream)
+    valid = ~skipped if has_valid else np.ones((30, 4), bool)
+    if has_valid:
+        steps.valid = valid
+    returns = steps.reward.copy()
+    for t in range(1, 30):
+        returns[t] += 0.5 * returns[t - 1] * ~(terminated[t - 1] | truncated[t - 1]) * (t != 14)
+
+    scale = RewardScale(OffPolicySettings(discount_factor=0.5), torch.device("cpu"))
+    for start in range(0, 30, push):
+        scale.observe(steps[start : start + push])
+    state, counted = scale.state_dict(), returns[valid]
+    assert state["powers"] == pytest.approx([len(counted), counted.sum(), (counted**2).sum()])
+    assert state["peak"] == abs(steps.reward[valid]).max()
