@@ -25,6 +25,7 @@ EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
 
 MAX_HISTORY = 100_000
 """The longest episode, in steps, that is replayed on resume."""
+_FLOATS = np.float64, np.float32
 
 
 class EnvRunner:
@@ -103,7 +104,7 @@ class EnvRunner:
             action = self.description.unpack_action(action)
         obs, reward, terminated, truncated, self.info = self.env.step(action)
         if type(reward) is not float:
-            reward = as_number(reward, "reward", self.description.name)
+            reward = float(reward) if type(reward) in _FLOATS else as_number(reward, "reward", self.description.name)
         try:
             terminated, truncated = bool(terminated), bool(truncated)
         except (ValueError, RuntimeError):  # an array or a tensor of several flags

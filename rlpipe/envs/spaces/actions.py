@@ -32,6 +32,7 @@ class ActionCodec:
         """Whether every continuous dimension has a finite lower and upper bound."""
         self._encoders: tuple[list[_Encoder], list[_Encoder]] = [], []  # of the choices, and of the dimensions
         self._decode = self._plan(space, ())
+        self._is_composite = is_composite(space)
         discrete: ActionKind = "discrete" if len(self.choices) == 1 else "multi_discrete"
         continuous: ActionKind = "hybrid" if self.choices else "continuous"
         self.kind: str = continuous if self.dimensions else discrete
@@ -43,7 +44,11 @@ class ActionCodec:
         """Convert a batch of network actions to valid env actions, as rows of the space's `record_type`."""
         if type(self._space) is spaces.Discrete:
             return (actions + self._space.start if self._space.start else actions).astype(self._space.dtype, copy=False)
-        return pack_batch(self._space, self.values(actions), len(actions))
+        values = self.values(actions)
+        if self._is_composite:
+            return pack_batch(self._space, values, len(actions))
+        rows: Array = values.astype(self._space.dtype, order="C")
+        return rows
 
     def encode(self, rows: Array) -> Array:
         """The inverse of `decode`, for recorded actions."""
@@ -108,10 +113,10 @@ class ActionCodec:
         first, last = np.where(bounded, low, nearest - 1), np.where(bounded, high, nearest + 1)
         centre, radius = np.array((last + first) / 2), np.array((last - first) / 2)
         self._encoders[1].append((fields, centre, np.where(radius > 0, radius, 1)))
+        shape, is_float = (-1, *space.shape), space.low.dtype.kind == "f"
 
         def read(_: Any, dimensions: Any, like: Like) -> Any:
-            stretched = dimensions[:, part].reshape(-1, *space.shape) * like(radius) + like(centre)
-            legal = stretched.clip(like(low), like(high))
-            return legal if space.low.dtype.kind == "f" else legal.round()
+            legal = (dimensions[:, part].reshape(shape) * like(radius) + like(centre)).clip(like(low), like(high))
+            return legal if is_float else legal.round()
 
         return read
