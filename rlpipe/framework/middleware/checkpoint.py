@@ -73,7 +73,7 @@ class CkptSaver(Bundled):
         if self._due(ctx.train_iter):
             files = self._files()
             files.save(f"iteration_{ctx.train_iter}", ctx)
-            files.save("last", ctx)
+            files.copy(f"iteration_{ctx.train_iter}", "last")
             numbered = sorted((int(match[1]), match[0]) for match in map(_PERIODIC.fullmatch, files.names()) if match)
             earlier = [name for number, name in numbered if number <= ctx.train_iter]
             files.remove(earlier[: -self._keep])

@@ -15,6 +15,7 @@ from rlpipe.run.folder import Run
 from rlpipe.run.superseded import set_aside
 from rlpipe.run.tensorfile import DamagedFile
 from rlpipe.run.weights import describe, load_weights, save_weights
+from rlpipe.utils.files import write_atomically
 from rlpipe.utils.secrets import redacted
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,11 @@ class Checkpoints:
             save_weights(self._path(name), source.weights, header)
         else:
             save_weights(self._path(name), self._policy.weights(), header)
+
+    def copy(self, name: str, new_name: str) -> None:
+        """Write a file's content under another name too."""
+        if self._folder:
+            write_atomically(self._path(new_name), self._path(name).read_bytes())
 
     def load(self, name: str) -> Checkpoint | None:
         """Read a file. Return None if it is absent, or, with a warning, if it is damaged."""

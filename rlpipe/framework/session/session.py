@@ -74,7 +74,9 @@ class Session:
         """Sync the stop flags and episode statistics across ranks in one all-reduce, and record the iteration."""
         task, archive, snapshots = self._task, self.store.archive, self.store.snapshots
         due = bool(archive and snapshots and snapshots.due)
-        result = getattr(ctx, "eval_output", None) if get_rank() == 0 and task.has_role(Role.LEARNER) else None
+        result = getattr(ctx, "eval_output", None)
+        if result is not None and not (get_rank() == 0 and task.has_role(Role.LEARNER)):
+            result = None
         flags = bool(task.finish), bool(task.solved), self.stop.signal, due, result is not None
         sums = totals(*flags, *self._episode_sums.of(getattr(ctx, "finished_episodes", ())))
         task.finish, task.solved, self.stopping, any_due, evaluated = map(bool, sums[: len(flags)])
