@@ -69,7 +69,7 @@ def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = Fal
     ahead = Batch({name: rollout[f"next_{name}"] for name in ("obs", "state") if f"next_{name}" in rollout})
     if in_numpy:
         ends = np.divmod(np.flatnonzero(~continues), continues.shape[1])  # quicker to index with than the mask
-        next_value = np.concatenate([value[1:], value[:1]])
+        next_value: Any = np.concatenate([value[1:], value[:1]])
         next_value[ends] = to_arrays(state_values(policy, convert(ahead)[ends]))
     else:  # picking the ends out would wait for the device
         next_value = state_values(policy, ahead.flatten()).reshape(continues.shape)

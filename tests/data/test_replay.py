@@ -283,8 +283,8 @@ def test_saved_state_goes_to_the_first_middleware_of_its_class_or_a_subclass():
 
 
 def test_a_small_sample_of_a_large_buffer_is_distinct_and_uniform():
-    buffer = filled(16, 20)  # a third of independent draws of 4 rows would repeat one
+    buffer = filled(64, 68)  # 9% of independent draws of 4 rows would repeat one
     drawn = np.array([buffer.draw(4) for _ in range(4000)])
     assert all(len(set(rows)) == 4 for rows in drawn.tolist())
     for place in drawn.T:
-        np.testing.assert_allclose(np.bincount(place) / 4000, [0] * 4 + [1 / 16] * 16, atol=0.015)
+        np.testing.assert_allclose(np.bincount(place) / 4000, [0] * 4 + [1 / 64] * 64, atol=0.008)

@@ -210,7 +210,7 @@ class ReplayBuffer:
 def _distinct(count: int, limit: int, rng: np.random.Generator) -> Rows:
     """Draw `count` numbers below `limit`, uniformly and without replacement."""
     # Independent draws that happen to be distinct are such a sample, and cost half as much as `choice`.
-    if count * count <= limit:
+    if 4 * count * count <= limit:  # so at most one try in eight has a repeat, and is wasted
         numbers = (rng.random(count) * limit).astype(np.int64)
         if len(set(numbers.tolist())) == count:
             return numbers
