@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from rlpipe import RunError
 from rlpipe.compute.capture.lowering import lower
 from rlpipe.compute.capture.lowering.fusion import fuse
+from rlpipe.compute.capture.lowering.products import Known
 from rlpipe.compute.capture.recording import Recording
 from rlpipe.compute.capture.reuse import temporaries
 from rlpipe.data import Batch
@@ -108,7 +109,9 @@ def test_consecutive_operations_on_each_element_are_one_loop_without_their_inter
     recording = Recording()
     outputs = recording.run(lambda batch: {"z": ((batch.x * 2 + batch.y).sin() > 0) * batch.x}, inputs(0))
     calls = recording.calls()
-    [[loop]] = fuse([[each for call in calls for each in lower(call)]], temporaries(calls, list(outputs.values())))
+    [[loop]] = fuse(
+        [[each for call in calls for each in lower(call, Known())]], temporaries(calls, list(outputs.values()))
+    )
     assert len(calls) == 5 and len({each.data_ptr() for each in loop.tensors}) == 3
 
 

@@ -17,7 +17,7 @@ from rlpipe import RunError
 from rlpipe.compute.capture import compiler, lowering
 from rlpipe.compute.capture.lowering.indexing import INDEXING
 from rlpipe.compute.capture.lowering.pointwise import EXPRESSIONS
-from rlpipe.compute.capture.lowering.products import PRODUCTS
+from rlpipe.compute.capture.lowering.products import PRODUCTS, Known
 from rlpipe.compute.capture.lowering.reductions import REDUCTIONS
 from rlpipe.compute.capture.recording import Recording
 from rlpipe.compute.capture.reuse import reuse_memory, temporaries
@@ -111,30 +111,43 @@ def test_each_operation_equals_torchs():
     (recording := Recording()).run(operations, inputs(0))
     calls = recording.calls()
     (recording := Recording()).run(env_operations, env_inputs(0))
-    lowered = {call.name.removesuffix("_") for call in calls + recording.calls() if lowering.lower(call)}
+    lowered = {call.name.removesuffix("_") for call in calls + recording.calls() if lowering.lower(call, Known())}
     assert {*EXPRESSIONS, *REDUCTIONS, *INDEXING, *PRODUCTS} - lowered == set()
 
 
-@pytest.mark.parametrize("target", ["", "-mno-avx512f", "-mno-avx"], ids=["this processor", "AVX2", "BLAS"])
+TILED = [(1, 5, 1), (8, 300, 3), (13, 33, 81), (20, 16, 64), (9, 1, 17), (200, 290, 170)]
+THIN = [(9, 3, 128), (2, 70, 64), (11, 64, 3), (128, 21, 4)]
+
+
+@pytest.mark.parametrize("target", ["-mno-avx512f", "-D__AVX512F__", "-mno-avx"], ids=["8 lanes", "16 lanes", "BLAS"])
 def test_matrix_products_of_every_shape_and_layout_equal_torchs(target, monkeypatch):
-    if target and platform.machine() != "x86_64":
+    """The compiler splits vectors of 16 lanes if the processor has none."""
+    if platform.machine() != "x86_64":
         pytest.skip("the flag is for x86")
     monkeypatch.setattr(compiler, "_FLAGS", [*compiler._FLAGS, *target.split()])
 
     def products(batch):
         results = {}
-        for rows, depth, columns in [(1, 5, 1), (8, 300, 3), (13, 33, 81), (20, 16, 64), (9, 1, 17), (200, 290, 170)]:
+        for rows, depth, columns in [*TILED, *THIN]:
             lefts = batch.x[1 : rows + 1, :depth], batch.x[:depth, 2 : rows + 2].T
             rights = batch.y[:depth, 1 : columns + 1], batch.y[:columns, 1 : depth + 1].T
             for index, (left, right) in enumerate(itertools.product(lefts, rights)):
-                results[f"{rows} {index}"] = (
+                results[f"{rows} {depth} {index}"] = (
                     torch.addmm(batch.y[0, :columns], left, right) if index % 3 else left @ right
                 )
+        zeros = batch.x.relu()
+        for rows, depth, columns in [(17, 70, 128), (259, 64, 64), (300, 131, 256), (40, 9, 30)]:
+            right, bias = batch.y[:columns, :depth].T, batch.y[0, :columns]
+            results[f"sparse {rows}"] = torch.addmm(bias, zeros[1 : rows + 1, :depth], right)
+            results[f"sparse {rows} transposed"] = zeros[:depth, :rows].T @ batch.y[:depth, :columns]
+        for rows, columns in [(1, 3), (8, 64), (13, 81)]:
+            results[f"kept {rows}"] = torch.addmm(weights[0, :columns], batch.x[:rows, :90], weights[:columns, :90].T)
         return results
 
-    tapes = Taped(compiles=True)
+    tapes, weights = Taped(compiles=True), torch.zeros(99, 99)
     for seed in range(2):
         x, y = torch.randint(-4, 5, (2, 301, 301), generator=torch.Generator().manual_seed(seed)).float()
+        weights.copy_(y[:99, :99])
         with torch_threads(1):  # whole numbers, whose sums are exact in any order
             assert_close(tapes.on_tensors(products, Batch(x=x, y=y)), products(Batch(x=x, y=y)), rtol=0, atol=0)
     assert (tapes.compiled, tapes.reports) == (True, [])

@@ -15,13 +15,13 @@ from rlpipe.compute.capture.kernels import Kernel
 from rlpipe.compute.capture.lowering import lower
 from rlpipe.compute.capture.lowering.fusion import fuse
 from rlpipe.compute.capture.lowering.loops import C_TYPES, Routine
-from rlpipe.compute.capture.lowering.products import PRODUCTS
+from rlpipe.compute.capture.lowering.products import PRODUCTS, Known, known_of
 from rlpipe.compute.capture.recording import Call, place_of
 from rlpipe.compute.capture.reuse import reuse_memory, temporaries
 from rlpipe.compute.threads import SecondCore
 from rlpipe.utils.errors import RunError
 
-_HEADERS = ("prelude.hpp", "product.hpp")
+_HEADERS = ("prelude.hpp", "product.hpp", "sparse_product.hpp", "thin_product.hpp")
 _Bytes = ctypes.c_char * 0  # through which an address is found several times as fast as through `array.ctypes`
 
 
@@ -29,9 +29,8 @@ class Build:
     """The native form of `calls`. Unless that is cached, the compiler starts on it at once, in the background."""
 
     def __init__(self, calls: list[Call], inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        changing = {place_of(x) for call in calls for x in (*call.results, *call.written)} | set(map(place_of, inputs))
-        constants = {place_of(x) for call in calls for x in call.tensors} - changing
-        lowered = [(call, _lower(call, constants)) for call in calls]
+        known = known_of(calls, inputs)
+        lowered = [(call, _lower(call, known)) for call in calls]
         left = [call for call, routines in lowered if routines is None]
         self.in_torch = tuple(sorted({call.name for call in left}))
         """The names of the operations that have no C++ form."""
@@ -96,9 +95,9 @@ class Function:
             )
 
 
-def _lower(call: Call, constants: set[int]) -> list[Routine] | None:
+def _lower(call: Call, known: Known) -> list[Routine] | None:
     lacks_blas = call.name.removesuffix("_") in PRODUCTS and not _from_torch("sgemm_")
-    return None if lacks_blas else lower(call, constants)
+    return None if lacks_blas else lower(call, known)
 
 
 def _source(runs: list[list[Routine]]) -> str:

@@ -10,12 +10,16 @@
 #ifdef HAS_TILES
 #ifdef __AVX512F__
 constexpr int LANES = 16, WIDEST = 4;  // a tile's vectors in each row
-#define ZIP(n) ZIP4(n), ZIP4(n + 4)
+#define EACH_LANE(f, bit) EIGHT_LANES(f, bit, 0), EIGHT_LANES(f, bit, 8)
 #else
 constexpr int LANES = 8, WIDEST = 2;
-#define ZIP(n) ZIP4(n)
+#define EACH_LANE(f, bit) EIGHT_LANES(f, bit, 0)
 #endif
-#define ZIP4(n) n, n + LANES, n + 1, n + 1 + LANES, n + 2, n + 2 + LANES, n + 3, n + 3 + LANES
+#define EIGHT_LANES(f, bit, n) f(n, bit), f(n + 1, bit), f(n + 2, bit), f(n + 3, bit), f(n + 4, bit), f(n + 5, bit), \
+    f(n + 6, bit), f(n + 7, bit)
+#define PARTNER(lane, bit) ((lane) ^ (bit))
+#define UPPER(lane, bit) ((lane) & (bit) ? LANES + PARTNER(lane, bit) : (lane))
+#define LOWER(lane, bit) ((lane) & (bit) ? LANES + (lane) : PARTNER(lane, bit))
 #define NOINLINE __attribute__((noinline)) static
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -28,16 +32,22 @@ struct Matrix {
     Matrix from(long row, long column) const { return {first + row * down + column * across, down, across}; }
 };
 
-NOINLINE void transpose(const float* from, long from_stride, float* to, long to_stride) {
-    Vector rows[LANES], zipped[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) rows[i] = *(const Vector*)(from + i * from_stride);
-    UNROLLED for (int round = 1; round < LANES; round *= 2) {
-        UNROLLED for (int i = 0; i < LANES / 2; i++) {
-            zipped[2 * i] = __builtin_shufflevector(rows[i], rows[i + LANES / 2], ZIP(0));
-            zipped[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + LANES / 2], ZIP(LANES / 2));
+// Exchange one bit of each number's row with that bit of its column, and then each higher one.
+template <int BIT>
+__attribute__((always_inline)) static inline void exchange(Vector* rows) {
+    UNROLLED for (int i = 0; i < LANES; i++)
+        if (!(i & BIT)) {
+            Vector upper = rows[i], lower = rows[i + BIT];
+            rows[i] = __builtin_shufflevector(upper, lower, EACH_LANE(UPPER, BIT));
+            rows[i + BIT] = __builtin_shufflevector(upper, lower, EACH_LANE(LOWER, BIT));
         }
-        UNROLLED for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
-    }
+    if constexpr (2 * BIT < LANES) exchange<2 * BIT>(rows);
+}
+
+__attribute__((always_inline)) static inline void transpose(const float* from, long from_stride, float* to, long to_stride) {
+    Vector rows[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) rows[i] = *(const Vector*)(from + i * from_stride);
+    exchange<1>(rows);
     UNROLLED for (int i = 0; i < LANES; i++) *(Vector*)(to + i * to_stride) = rows[i];
 }
 
@@ -52,8 +62,8 @@ NOINLINE void pack(Matrix b, int depth, int columns, float* panel, int width) {
         for (; done + LANES <= depth; done += LANES)
             for (int j = 0; j < whole; j += LANES)
                 transpose(b.from(done, j).first, b.across, panel + done * width + j, width);
-    for (int k = 0; k < depth; k++) {
-        if (whole < width) *(Vector*)(panel + k * width + whole) = Vector{};
+    for (int k = whole < columns ? 0 : done; k < depth; k++) {
+        if (whole < columns) *(Vector*)(panel + k * width + whole) = Vector{};
         for (int j = k < done ? whole : 0; j < columns; j++) panel[k * width + j] = *b.from(k, j).first;
     }
 }
@@ -63,6 +73,7 @@ template <int ROWS, int COLUMNS>
 NOINLINE void tile(Matrix a, const float* panel, int depth, Matrix start, float* c, long stride) {
     constexpr int VECTORS = (COLUMNS + LANES - 1) / LANES;
     Vector sums[ROWS][VECTORS] = {};
+#pragma GCC unroll 4
     for (int k = 0; k < depth; k++, a.first += a.across, panel += VECTORS * LANES)
         UNROLLED for (int i = 0; i < ROWS; i++)
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] += a.first[i * a.down] * ((const Vector*)panel)[v];
