@@ -17,12 +17,12 @@ from rlpipe.compute.capture.captured import Captured, History
 from rlpipe.compute.capture.guard import Guard
 from rlpipe.compute.devices import choose_device, has_bf16, stream_for
 from rlpipe.compute.precision import cast_hidden_layers, cudnn_tf32, matmul_tf32
-from rlpipe.compute.repeats import Updates, each_update, joined, numbered_metrics
+from rlpipe.compute.repeats import Updates, each_update, in_chunks, numbered_metrics, stacked_outputs
 from rlpipe.compute.schedule import Schedule
 from rlpipe.compute.settings import Compiles, ComputeOptions
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.threads import SecondCore, SpinControl
-from rlpipe.data.batch import Batch, holds_tensors, to_arrays
+from rlpipe.data.batch import Batch, as_rows, holds_tensors, to_arrays
 from rlpipe.utils.distributed import get_world_size
 from rlpipe.utils.errors import UsageError
 
@@ -281,24 +281,29 @@ class Compute:
         Return its stacked outputs: arrays on a CPU, and otherwise tensors.
         """
         self.set_training(False)
-        captured = self._actor(
-            step, parts, "The rollout", f"rollouts that {'explore' if explores else 'evaluate'}", explores
-        )
-        if captured and self.device == CPU:
-            if not explores and self._compiles and not captured.history.was_compiled:  # once training has been compiled
-                captured.compiles = self._compiles is True or any(x.was_compiled for x in self._histories.values())
-            series = inputs.map(lambda each: each[None].repeat(count, 0))
-            outputs = joined(list(captured.repeat(parts, series, count, self.period, acts=True)))
-            if (names := captured.in_torch) and names not in self._warned:
-                log.info("The rollout's compiled code stops for torch's %s, at each step", ", ".join(names))
-                self._warned.add(names)
-            return outputs
-        batch = to_tensors(inputs, self.device)
-        steps = [
-            captured.on_tensors(parts, batch, 0, self.period) if captured else step(parts, batch) for _ in range(count)
-        ]
-        outputs = {name: torch.stack([each[name] for each in steps]) for name in steps[0]}
-        return {name: each.numpy() for name, each in outputs.items()} if self.device == CPU else outputs
+        name = "rollouts that explore" if explores else "rollouts that evaluate"
+        captured = self._actor(step, parts, "The rollout", name, explores)
+        if self.device != CPU:
+            batch = to_tensors(inputs, self.device)
+            call = partial(captured.on_tensors, period=self.period) if captured else step
+            steps = [call(parts, batch) for _ in range(count)]
+            return {name: torch.stack([each[name] for each in steps]) for name in steps[0]}
+        if captured and self._compiles == "auto" and not explores:  # evaluations are compiled once training is
+            captured.compiles = any(each.was_compiled for each in self._histories.values())
+        series = inputs.map(lambda each: each[None].repeat(count, 0))
+        outputs = stacked_outputs(step, captured, parts, series, count, self.period, acts=True)
+        if captured and captured.in_torch and captured.in_torch not in self._warned:
+            log.info("The rollout's compiled code stops for torch's %s, at each step", ", ".join(captured.in_torch))
+            self._warned.add(captured.in_torch)
+        return outputs
+
+    def on_rows(self, function: Function, argument: Hashable, rows: Batch) -> dict[str, Any]:
+        """`function(argument, rows)` as arrays, on a CPU, where each row's outputs depend on that row alone."""
+        captured = self._actor(function, argument, "Estimating", _name(function), explores=True)
+        if captured:
+            captured.reports_fallback = False  # acting or updating has the same cause, and reports it
+        outputs = stacked_outputs(function, captured, argument, *in_chunks(rows), self.period, acts=False)
+        return {name: as_rows(each)[: len(rows)] for name, each in outputs.items()}
 
     @property
     def replays(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Calling a function many times in a row, as an epoch of updates and a rollout do."""
+"""Calling a function many times in a row: updates on several batches, the steps of a rollout, and chunks of rows."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -7,15 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.data.batch import Batch
+from rlpipe.compute.capture.captured import Captured
+from rlpipe.compute.tensors import CPU, to_tensors
+from rlpipe.data.batch import Batch, to_arrays
 
-Metrics = dict[str, Tensor]
-Updates = Callable[[Batch], Iterable[Metrics]]
+Function = Callable[[Any, Batch], dict[Any, Tensor]]
+Updates = Callable[[Batch], Iterable[dict[str, Tensor]]]
+
+_CHUNK = 128  # rows
 
 
 def numbered_metrics(updates: Updates, batch: Batch) -> dict[Any, Tensor]:
     """Run `updates`, and return their metrics as a tape's outputs, by the update's number and the name."""
-    outputs = {}
+    outputs: dict[Any, Tensor] = {}
     for number, metrics in enumerate(updates(batch)):
         outputs[number, None] = torch.zeros(())  # an update may have no metric
         for name, value in metrics.items():
@@ -36,8 +40,25 @@ def each_update(outputs: dict[Any, Any], as_tensors: bool) -> Iterator[dict[str,
         yield from updates
 
 
-def joined(parts: list[dict[Any, Any]]) -> dict[Any, Any]:
-    """Concatenate the outputs of several runs of calls."""
+def in_chunks(rows: Batch) -> tuple[Batch, int]:
+    """Rows as stacked arrays of one shape, so that one tape serves any number of them, and how many chunks that is.
+
+    The last chunk is filled up with the last row.
+    """
+    count = -(-len(rows) // _CHUNK)
+    indices = np.arange(count * _CHUNK).reshape(count, _CHUNK)
+    return to_arrays(rows).map(lambda field: field.take(indices, 0, mode="clip")), count
+
+
+def stacked_outputs(
+    function: Function, captured: Captured | None, argument: Any, batches: Batch, count: int, period: object, acts: bool
+) -> dict[Any, Any]:
+    """`function(argument, batch)` for `count` stacked batches of arrays on a CPU, as stacked arrays."""
+    if captured:
+        parts = list(captured.repeat(argument, batches, count, period, acts=acts))
+    else:
+        calls = (function(argument, to_tensors(batches[turn], CPU)) for turn in range(count))
+        parts = [{name: each.numpy()[None] for name, each in outputs.items()} for outputs in calls]
     if len(parts) == 1:
         return parts[0]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

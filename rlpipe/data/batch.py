@@ -166,6 +166,13 @@ def expanded(tree: Any) -> Any:
     return tree.expanded() if type(tree) is Repeated else tree
 
 
+def is_plain(tree: Any) -> bool:
+    """Whether an array or a `Batch` has no `Repeated`."""
+    if isinstance(tree, Batch):
+        return all(map(is_plain, tree._fields.values()))
+    return type(tree) is not Repeated
+
+
 def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Apply `function` to matching arrays of values that are each an array or a `Batch`."""
     if not isinstance(first, Batch):

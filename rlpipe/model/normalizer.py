@@ -97,6 +97,10 @@ class ObservationNormalizer(RunningMoments):
         self.shift.copy_(self.mean)
         self.scale.copy_(_inverse_deviation(self.mean, self._variance()).clamp(max=torch.finfo().max))
 
+    def has_statistics(self) -> bool:
+        """Whether it has observed anything. The meta device holds no values."""
+        return not self.count.is_meta and bool(self.count.any())
+
     def hide_until_observed(self) -> None:
         """Give zeros until there are statistics, so that a run's first actions do not depend on the units either."""
         self.scale.masked_fill_(self.count == 0, 0)

@@ -41,7 +41,7 @@ from rlpipe.policy.algorithms.td3 import TD3Policy
 from rlpipe.policy.algorithms.td3bc import TD3BCPolicy
 from rlpipe.policy.algorithms.tqc import TQCPolicy
 from rlpipe.policy.base import Policy, algorithm_name, policy_of
-from rlpipe.policy.batches import agreed, as_sequences, minibatches, replay_loss, valid_rows
+from rlpipe.policy.batches import agreed, as_sequences, minibatch_updates, minibatches, replay_loss, valid_rows
 from rlpipe.policy.behavior import BehaviorLearnSettings, BehaviorModel
 from rlpipe.policy.checks import check_actions, check_env, check_envs
 from rlpipe.policy.ding import QRDQNPolicy
@@ -168,6 +168,7 @@ __all__ = [
     "finish_updates",
     "inspect_values",
     "mean_values",
+    "minibatch_updates",
     "minibatches",
     "network_input",
     "next_q_value",

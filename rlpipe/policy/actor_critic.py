@@ -9,12 +9,13 @@ from torch import Tensor
 
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.update import Metrics
-from rlpipe.data.batch import Batch, holds_tensors, leaves, to_arrays
+from rlpipe.data.batch import Batch, holds_tensors, is_plain, leaves, to_arrays
 from rlpipe.functional.losses import value_loss
 from rlpipe.functional.returns import episode_continues, gae
 from rlpipe.model.distributions import Distribution
 from rlpipe.policy.base import Policy
 
+_SMALL_ROW = 1024  # numbers; up to this, Python takes more time than arithmetic
 _CHUNK = 1024  # observations valued at once, which bounds the memory that images take
 _NUMBERS_AT_ONCE = 2**24  # on a GPU, which small chunks would leave idle
 
@@ -89,12 +90,19 @@ def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = Fal
 
 def state_values(policy: Any, inputs: Batch) -> Tensor:
     """The present critic's value of each row of `inputs.obs`."""
-    training, size = policy.model.training, _CHUNK
-    if policy.device != CPU:
-        size = max(size, _NUMBERS_AT_ONCE // sum(math.prod(leaf.shape[1:]) for _, leaf in leaves(inputs)))
-    chunks = [inputs] if len(inputs) <= size else [inputs[at : at + size] for at in range(0, len(inputs), size)]
-    policy.compute_backend.set_training(False)
+    compute, training = policy.compute_backend, policy.model.training
+    row_size = sum(math.prod(leaf.shape[1:]) for _, leaf in leaves(inputs))
+    compute.set_training(False)
+    if policy.device == CPU and row_size <= _SMALL_ROW and is_plain(inputs):
+        values = torch.from_numpy(compute.on_rows(_values, policy, inputs)["value"])
+    else:
+        size = _CHUNK if policy.device == CPU else max(_CHUNK, _NUMBERS_AT_ONCE // row_size)
+        chunks = (to_tensors(inputs[at : at + size], policy.device) for at in range(0, len(inputs), size))
+        values = torch.cat([_values(policy, chunk)["value"] for chunk in chunks])
+    compute.set_training(training)
+    return values
+
+
+def _values(policy: HasValues, inputs: Batch) -> dict[str, Tensor]:
     with torch.no_grad():
-        values: list[Tensor] = [policy.state_value(to_tensors(chunk, policy.device)) for chunk in chunks]
-    policy.compute_backend.set_training(training)
-    return values[0] if len(values) == 1 else torch.cat(values)
+        return {"value": policy.state_value(inputs).contiguous()}

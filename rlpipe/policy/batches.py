@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from rlpipe.compute.backend import Compute
 from rlpipe.compute.tensors import CPU
 from rlpipe.compute.update import Metrics
-from rlpipe.data.batch import Batch, leaves
+from rlpipe.data.batch import Batch, is_plain, leaves
 from rlpipe.functional.returns import episode_continues
 from rlpipe.model.distributions import device_generator
 from rlpipe.utils.distributed import largest, on_any_rank
@@ -29,7 +28,7 @@ def minibatches(rows: Batch, size: int, rng: np.random.Generator, length: int = 
         yield _select(rows, indices, length)
 
 
-def epoch(
+def minibatch_updates(
     update: Callable[[Batch], Metrics],
     rows: Batch,
     size: int,
@@ -41,16 +40,17 @@ def epoch(
 
     With `static_graph`, the updates on all full minibatches are one compiled call, and so come before the first yield.
     """
-    order, compute, count = _shuffled(rows, size, rng, length), Compute.active(), len(rows) // size
-    if count and compute.repeats_updates and _is_small(rows):
-        indices, order = order[: count * size].view(count, size).numpy(), order[count * size :]
+    order, compute = _shuffled(rows, size, rng, length), Compute.active()
+    count = len(rows) // size if compute.repeats_updates and _is_small(rows) else 0
+    if count:
+        indices = order.numpy()[: count * size].reshape(count, size)
         batches = rows.map(lambda field: field.numpy().take(indices, 0))
         if "linked" in batches:
             batches.linked = batches.linked.reshape(count, -1, length)
         for name, value in constants.items():
             batches[name] = value.numpy()[None].repeat(count, 0)
         yield from compute.update_on_each(partial(_one_update, update), batches, count)
-    for start in range(0, len(order), size):
+    for start in range(count * size, order.shape[0], size):
         yield update(Batch(_select(rows, order[start : start + size], length), **constants))
 
 
@@ -60,9 +60,8 @@ def _one_update(update: Callable[[Batch], Metrics], batch: Batch) -> list[Metric
 
 def _is_small(rows: Batch) -> bool:
     """Whether the rows are plain tensors, and so few that a shuffled copy costs little."""
-    fields: list[Any] = []
-    rows.map(fields.append)
-    return all(type(x) is Tensor and not x.requires_grad for x in fields) and sum(x.nbytes for x in fields) <= _BYTES
+    fields = [each for _, each in leaves(rows)]
+    return is_plain(rows) and not any(x.requires_grad for x in fields) and sum(x.nbytes for x in fields) <= _BYTES
 
 
 def _shuffled(rows: Batch, size: int, rng: np.random.Generator, length: int) -> Tensor:

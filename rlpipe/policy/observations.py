@@ -57,7 +57,7 @@ class ObservationStatistics:
         """Take the statistics from what is about to be learned, until a rollout is observed. Trained ones stay."""
         if self._rows_seen or "obs" not in data or not self._normalizers():
             return
-        if not self._is_provisional and any(layer.count.any() for layer in self._normalizers()):
+        if not self._is_provisional and any(layer.has_statistics() for layer in self._normalizers()):
             return
         self._is_provisional = True
         if "reward" in data and data.reward.ndim == 2:

@@ -13,7 +13,7 @@ from rlpipe.functional.losses import clipped_surrogate_loss
 from rlpipe.model.distributions import Distribution
 from rlpipe.model.normalizer import RunningMoments, standardize
 from rlpipe.policy.actor_critic import actor_critic_loss
-from rlpipe.policy.batches import agreed, epoch, valid_rows
+from rlpipe.policy.batches import agreed, minibatch_updates, valid_rows
 from rlpipe.policy.rewards import RewardScale
 from rlpipe.policy.settings import ClippedLearnSettings
 from rlpipe.utils.settings import Positive, PositiveCount
@@ -95,11 +95,11 @@ def ppo_epochs(
     """
     share = remaining if learn.clip_schedule == "linear" else 1
     clip = rows.advantage.new_full((), learn.clip_ratio * share)
-    for number in range(learn.epoch_per_collect):
-        if number and recompute:
+    for epoch in range(learn.epoch_per_collect):
+        if epoch and recompute:
             rows = recompute()
         kl = []
-        for metrics in epoch(update, rows, learn.batch_size, rng, sequence_length, clip=clip):
+        for metrics in minibatch_updates(update, rows, learn.batch_size, rng, sequence_length, clip=clip):
             kl.append(metrics["approx_kl"])
             yield metrics
         if learn.target_kl and agreed(torch.stack(kl).mean() > learn.target_kl):

@@ -40,7 +40,7 @@ def repeats(policy):
     return sum(each.replays for each in policy.compute_backend._repeating.values())
 
 
-@pytest.mark.parametrize("case", [*OFF_POLICY, "ppo", "ppo-recurrent"])
+@pytest.mark.parametrize("case", [*OFF_POLICY, "ppo", "ppo-recurrent", "impala", "pqn"])
 def test_repeated_updates_equal_plain_ones_bit_for_bit(case, caplog):
     repeated, plain = make(case, compile=False), make(case, tape=False)
     assert trained(case, repeated) == trained(case, plain)
@@ -50,8 +50,9 @@ def test_repeated_updates_equal_plain_ones_bit_for_bit(case, caplog):
 
 
 @compiles
-@pytest.mark.parametrize(("case", "calls"), [("dqn-huber", 3), ("sac-continuous", 3), ("ppo", 30)])
+@pytest.mark.parametrize(("case", "calls"), [("dqn-huber", 3), ("sac-continuous", 3), ("ppo", 3 * (10 + 2 * 9))])
 def test_compiled_they_are_one_native_call_for_each_group_or_epoch(case, calls, monkeypatch):
+    """PPO has 10 epochs, and before 9 of them it values the observations and the episodes' ends again."""
     entered, enter = [], native.Function._enter
     monkeypatch.setattr(native.Function, "_enter", lambda *given: entered.append(enter(*given)))
     assert_close(trained(case, make(case, compile=True)), trained(case, make(case, tape=False)), rtol=2e-3, atol=1e-4)

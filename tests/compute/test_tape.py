@@ -66,3 +66,20 @@ def test_a_copy_of_a_policy_learns_by_itself():
     assert ours == learn("sac-continuous", policy, np.random.default_rng(1))
     assert same_weights(policy.weights(), twin.weights())
     assert twin.compute_backend.replays["updating"] == 3
+
+
+def test_a_call_whose_result_is_unused_is_left_out_unless_it_has_an_effect():
+    total, generator = torch.zeros(()), torch.Generator().manual_seed(0)
+
+    def wasteful(batch):
+        batch.x.exp().sum()
+        torch.rand(1, generator=generator)
+        total.add_((batch.x * 2).sum())
+        return {"y": batch.x + 1}
+
+    taped = Taped()
+    for _ in range(2):
+        assert taped.on_tensors(wasteful, Batch(x=torch.ones(3)))["y"].tolist() == [2, 2, 2]
+    [tape] = taped._tapes.values()
+    assert [call.name for call in tape._calls] == ["mul", "sum", "add_", "add"] and total == 12
+    assert torch.rand(1, generator=generator) == torch.rand(3, generator=torch.Generator().manual_seed(0))[2]

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import rlpipe
+import tests.toys  # noqa: F401, so that a stored run may name its envs
 from rlpipe.config import load_config
 from rlpipe.run import Run
 from tests.run.format1.cases import weight_sum

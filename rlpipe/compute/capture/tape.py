@@ -15,6 +15,7 @@ from torch import Tensor
 from rlpipe.compute.capture.kernels import Kernel
 from rlpipe.compute.capture.native import Build, Function
 from rlpipe.compute.capture.noise import split_noise
+from rlpipe.compute.capture.pruning import needed_calls
 from rlpipe.compute.capture.recording import Call, Recording
 from rlpipe.compute.threads import SecondCore
 from rlpipe.data.batch import Batch
@@ -46,7 +47,7 @@ class Tape:
         second_core: SecondCore,
     ) -> None:
         self._bind, self._second_core = bind, second_core
-        calls = recording.calls()
+        calls = needed_calls(recording.calls(), list(outputs.values()), recording.has_made)
         self.nominal_seconds = sum(map(_nominal_seconds, calls))
         """What an uncompiled replay takes on a typical core. It is never timed, so that a seed repeats."""
         noise, self._calls = split_noise(calls, recording.has_made)

@@ -1,6 +1,7 @@
 """IMPALA: an actor-critic that corrects for its collectors' old weights with V-trace (Espeholt et al., 2018)."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from rlpipe.model import VAC, VACSettings
 from rlpipe.policy.acting import StochasticActor, actor_critic_outputs
 from rlpipe.policy.actor_critic import actor_critic_loss
 from rlpipe.policy.base import Policy
-from rlpipe.policy.batches import minibatches
+from rlpipe.policy.batches import minibatch_updates
 from rlpipe.policy.settings import LearnSettings, OnPolicySettings, RolloutSettings
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.settings import Fraction, NonNegative, Positive, PositiveCount
@@ -91,5 +92,5 @@ class IMPALAPolicy(Policy[IMPALASettings]):
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         """Train for one epoch over the rollout."""
-        for batch in minibatches(self.targets(data), self.settings.learn.batch_size, rng):
-            yield self.update(self.loss, batch)
+        update = partial(self.update, self.loss)
+        yield from minibatch_updates(update, self.targets(data), self.settings.learn.batch_size, rng)

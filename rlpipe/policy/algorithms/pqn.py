@@ -1,6 +1,7 @@
 """Parallelised Q-networks (Gallici et al., 2025): Q(lambda) on fresh rollouts, with no replay or target network."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from rlpipe.model import PQN, PQNModelSettings
 from rlpipe.policy.acting import EpsilonGreedy
 from rlpipe.policy.action_values import action_value, best_action
 from rlpipe.policy.base import Policy
-from rlpipe.policy.batches import minibatches
+from rlpipe.policy.batches import minibatch_updates
 from rlpipe.policy.settings import EpsilonSettings, LearnSettings, OnPolicySettings, RolloutSettings
 from rlpipe.utils.settings import Fraction, Positive, PositiveCount, Settings
 
@@ -77,5 +78,4 @@ class PQNPolicy(Policy[PQNSettings]):
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         rows = Batch(data.select("obs", "action"), target=self.targets(data)).flatten()
         for _ in range(self.settings.learn.epoch_per_collect):
-            for batch in minibatches(rows, self.settings.learn.batch_size, rng):
-                yield self.update(self.loss, batch)
+            yield from minibatch_updates(partial(self.update, self.loss), rows, self.settings.learn.batch_size, rng)
