@@ -18,37 +18,37 @@ PLAN = [
 
 
 class Maze(TorchEnv):
-    """Walk from a random cell to the goal. With the probability `slip`, a move goes in a random direction."""
+    """Walk from a random square to the goal. With the probability `slip`, a move goes in a random direction."""
 
     observation_space = MultiDiscrete([len(PLAN), len(PLAN[0])])  # the row and the column
     action_space = Discrete(4)
     max_episode_steps = 60
 
     moves = torch.tensor([[-1, 0], [0, 1], [1, 0], [0, -1]])
-    walls = torch.tensor([[cell == "#" for cell in row] for row in PLAN])
-    goals = torch.tensor([[cell == "G" for cell in row] for row in PLAN])
+    walls = torch.tensor([[square == "#" for square in row] for row in PLAN])
+    goals = torch.tensor([[square == "G" for square in row] for row in PLAN])
     starts = (~walls & ~goals).nonzero()
     slip = torch.tensor(0.1)  # a tensor, so that a curriculum can change it without a new build
 
     def initial(self, count, generator):
         index = torch.randint(len(self.starts), (count,), generator=generator, device=generator.device)
-        return {"cell": self.starts.to(index.device)[index]}
+        return {"square": self.starts.to(index.device)[index]}
 
     def transition(self, state, action, generator):
         chance, turn = torch.rand(2, len(action), generator=generator, device=generator.device)
         direction = torch.where(chance < self.slip, (4 * turn).long(), action)
-        ahead = state["cell"] + self.moves.to(action.device)[direction]
+        ahead = state["square"] + self.moves.to(action.device)[direction]
         is_blocked = self.walls.to(action.device)[ahead[:, 0], ahead[:, 1]]
-        return {"cell": torch.where(is_blocked[:, None], state["cell"], ahead)}
+        return {"square": torch.where(is_blocked[:, None], state["square"], ahead)}
 
     def observation(self, state):
-        return state["cell"]
+        return state["square"]
 
     def reward(self, state, action, next_state):
         return -torch.ones_like(action)
 
     def terminal(self, state):
-        row, column = state["cell"].unbind(1)
+        row, column = state["square"].unbind(1)
         return self.goals.to(row.device)[row, column]
 
     def transition_info(self, state, action, next_state):

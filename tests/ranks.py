@@ -60,7 +60,7 @@ def learned(algo, compiles, data, rows):
     data = data if policy.on_policy else data.flatten()
     norms = [float(each["grad_norm"]) for _ in range(3) for each in policy.train_on(data, np.random.default_rng(0))]
     assert policy.compute_backend.replays["updating"] == 3 * get_world_size()
-    assert all(each.compiled == compiles for each in policy.compute_backend._updating.values())
+    assert all(each.compiled == compiles for each in policy.compute_backend.captures.tables["updating"].values())
     return policy.weights(), norms
 
 

@@ -39,7 +39,7 @@ class Clock(TorchEnv):
 
 
 class Queues(TorchEnv):
-    """Three queues, of which it serves one that is not empty. It has a Dict, a mask, indexing and three kinds of noise."""
+    """Serve one of three queues that is not empty. It has a Dict, a mask, indexing and three kinds of noise."""
 
     observation_space = Dict(lengths=MultiDiscrete([5] * 3), load=Box(-9, 9, (1,)), action_mask=Box(0, 1, (4,), int))
     action_space, max_episode_steps = Discrete(4), 9

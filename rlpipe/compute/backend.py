@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -13,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.compute.capture import internals
-from rlpipe.compute.capture.captured import Captured, History
+from rlpipe.compute.capture.captured import Captured
 from rlpipe.compute.capture.guard import Guard
+from rlpipe.compute.captures import Captures, code_of, name_of
 from rlpipe.compute.devices import choose_device, has_bf16, stream_for
 from rlpipe.compute.precision import cast_hidden_layers, cudnn_tf32, matmul_tf32
 from rlpipe.compute.repeats import Updates, each_update, in_chunks, numbered_metrics, stacked_outputs
 from rlpipe.compute.schedule import Schedule
-from rlpipe.compute.settings import Compiles, ComputeOptions
+from rlpipe.compute.settings import ComputeOptions
 from rlpipe.compute.tensors import CPU, to_tensors
 from rlpipe.compute.threads import SecondCore, SpinControl
 from rlpipe.data.batch import Batch, as_rows, holds_tensors, to_arrays
@@ -32,15 +32,8 @@ T = TypeVar("T")
 Function = Callable[[Any, Batch], dict[str, Tensor]]
 
 _SMALL_MODEL = 500_000  # parameters; in a larger model, arithmetic outweighs the Python around it
-_MAX_ACTORS = 16  # pairs of an acting function and a generator
-_MAX_WARNINGS = 8
 _BUSY_UPDATE = 2**25  # parameters times rows, from which a second thread of BLAS pays for waking it
 _HEAVY_UPDATE = 2**29  # and from which more threads beat one with compiled code
-_NOT_COMPILED = {
-    False: "",
-    True: ", uncompiled since the batch is under batch_size",
-    "auto": ", and will be compiled if the run is long enough",
-}
 
 
 class Step(Protocol):
@@ -113,17 +106,12 @@ class Compute:
             self._plain_because = "there is nothing to replay on that device"
         elif self.device == CPU and not is_small and self._compiles is not True:
             self._plain_because = "in a large or convolutional model, arithmetic takes the time"
-        self._acting: dict[Hashable, Captured] = {}
-        self._updating: dict[Hashable, Captured] = {}
-        self._repeating: dict[Hashable, Captured] = {}
-        self._histories: dict[str, History] = {}
+        self.captures = Captures(self.device, self._second_core)
         self._acting_stream: torch.cuda.Stream | None = None
         self._announced = False
-        self._warned: set[Hashable] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy must not replay on the original's tensors."""
-        return {**vars(self), "_acting": {}, "_updating": {}, "_repeating": {}, "_acting_stream": None}
+        return {**vars(self), "_acting_stream": None}
 
     @staticmethod
     def active() -> "Compute":
@@ -217,10 +205,7 @@ class Compute:
     def act(self, function: Function, generator: torch.Generator, inputs: Batch, explores: bool) -> dict[str, Any]:
         """`function(generator, inputs)` in eval mode: from arrays to arrays, or from tensors to tensors."""
         self.set_training(False)
-        wants_tensors = holds_tensors(inputs)
-        captured = self._acting.get((function, generator)) or self._actor(
-            function, generator, "Acting", _name(function), explores
-        )
+        wants_tensors, captured = holds_tensors(inputs), self._actor(function, generator, explores, "Acting")
         if captured and self.device == CPU:
             if not wants_tensors:
                 return captured.on_arrays(generator, inputs, self.period)
@@ -238,12 +223,10 @@ class Compute:
         if self._plain_because:
             with self._spin_control.watching():
                 return function(loss, batch)
-        if (captured := self._updating.get(key := (function, _code(loss)))) is None:
+        if (captured := self.captures.tables["updating"].get(key := (function, code_of(loss)))) is None:
             index = self.steps.index(function.__self__)  # type: ignore[attr-defined]
-            name = f"{_name(function)} of step {index} on {_name(loss)}"
-            captured = self._capture(
-                self._updating, key, function, f"The update on {_name(loss)}", name, self._compiles
-            )
+            what, name = f"The update on {name_of(loss)}", f"{name_of(function)} of step {index} on {name_of(loss)}"
+            captured = self.captures.add("updating", key, function, what, name, self._compiles)
         return captured.on_tensors(loss, batch, usual_rows, self.period)
 
     @property
@@ -265,9 +248,9 @@ class Compute:
         If it does more than a tape can repeat, its update steps are still replayed one by one.
         Without `as_tensors`, the metrics may be NumPy's, which is faster.
         """
-        if (captured := self._repeating.get(name := f"repeats of {self._describe(updates)}")) is None:
-            captured = self._capture(self._repeating, name, numbered_metrics, "The update", name, self._compiles)
-            captured.before_recording, captured.reports_fallback = self._settle_updates, False
+        if (captured := self.captures.tables["repeating"].get(name := self._describe(updates))) is None:
+            captured = self.captures.add("repeating", name, numbered_metrics, "The update", name, self._compiles)
+            captured.before_recording = self._settle_updates
         if captured.history.given_up:
             for turn in range(count):
                 yield from updates(to_tensors(batches[turn], CPU))
@@ -281,53 +264,43 @@ class Compute:
         Return its stacked outputs: arrays on a CPU, and otherwise tensors.
         """
         self.set_training(False)
-        name = "rollouts that explore" if explores else "rollouts that evaluate"
-        captured = self._actor(step, parts, "The rollout", name, explores)
+        captured = self._actor(step, parts, explores, "The rollout", "rollout" if explores else "evaluation")
         if self.device != CPU:
             batch = to_tensors(inputs, self.device)
             call = partial(captured.on_tensors, period=self.period) if captured else step
             steps = [call(parts, batch) for _ in range(count)]
             return {name: torch.stack([each[name] for each in steps]) for name in steps[0]}
         if captured and self._compiles == "auto" and not explores:  # evaluations are compiled once training is
-            captured.compiles = any(each.was_compiled for each in self._histories.values())
+            captured.compiles = self.captures.any_compiled
         series = inputs.map(lambda each: each[None].repeat(count, 0))
         outputs = stacked_outputs(step, captured, parts, series, count, self.period, acts=True)
-        if captured and captured.in_torch and captured.in_torch not in self._warned:
-            log.info("The rollout's compiled code stops for torch's %s, at each step", ", ".join(captured.in_torch))
-            self._warned.add(captured.in_torch)
+        if captured:
+            self.captures.note_calls_to_torch(captured)
         return outputs
 
     def on_rows(self, function: Function, argument: Hashable, rows: Batch) -> dict[str, Any]:
         """`function(argument, rows)` as arrays, on a CPU, where each row's outputs depend on that row alone."""
-        captured = self._actor(function, argument, "Estimating", _name(function), explores=True)
-        if captured:
-            captured.reports_fallback = False  # acting or updating has the same cause, and reports it
+        captured = self.captures.tables["estimating"].get(function)
+        if captured is None and not self._plain_because:
+            captured = self.captures.add("estimating", function, function, "Valuing", name_of(function), self._compiles)
+            captured.before_recording = self._settle_parameters
         outputs = stacked_outputs(function, captured, argument, *in_chunks(rows), self.period, acts=False)
         return {name: as_rows(each)[: len(rows)] for name, each in outputs.items()}
 
     @property
     def replays(self) -> dict[str, int]:
         """How often acting and updating have been replayed."""
-        tables = {"acting": self._acting, "updating": self._updating | self._repeating}
-        return {name: sum(each.replays for each in table.values()) for name, table in tables.items()}
+        return {"acting": self.captures.replays("acting"), "updating": self.captures.replays("updating", "repeating")}
 
     def announce(self) -> None:
         """After the first update, log which path the updates take, unless a warning has said so."""
-        if self._announced:
+        if self._announced or self.captures.has_warned_of_updates:
             return
-        captured = [*self._updating.values(), *(each for each in self._repeating.values() if each.replays)]
-        if self._repeating and not captured:  # their first calls changed Python's state, so the path is not settled
+        reason = self._plain_because
+        path = f"run in plain torch, because {reason}" if reason else self.captures.path_of_updates(self._compiles)
+        if path is None:
             return
         self._announced = True
-        reason = self._plain_because or next((each.slow_because for each in captured if not each.replays), None)
-        if reason or not captured:
-            path = f"run in plain torch, because {reason or 'they use no UpdateStep'}"
-        elif self.device != CPU:
-            path = "are replayed from a CUDA graph"
-        elif any(each.compiled for each in captured):
-            path = "run as compiled C++"
-        else:
-            path = f"are replayed from a tape{_NOT_COMPILED[self._compiles]}"
         threads = torch.get_num_threads()
         cast = f", {' '.join(self._cast_layers) or 'no layer':.300} in bf16" if self.precision == "bf16" else ""
         log.info("Updates on %s, with %d thread%s%s, %s", self.device, threads, "s" * (threads > 1), cast, path)
@@ -337,43 +310,28 @@ class Compute:
             log.warning("This hardware emulates bf16, which is slower than fp32; set policy.precision to auto")
 
     def state_dict(self) -> dict[str, Any]:
-        captures = *self._acting.values(), *self._updating.values(), *self._repeating.values()
-        live = {id(each.history): each.saved_history() for each in captures}
-        histories = {name: asdict(live.get(id(history), history)) for name, history in self._histories.items()}
-        return {"kl_factor": self.schedule.kl_factor, "captures": histories}
+        return {"kl_factor": self.schedule.kl_factor, "captures": self.captures.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.schedule.kl_factor = state["kl_factor"]
-        self._histories = {name: History(**values) for name, values in state["captures"].items()}
-        self._acting, self._updating, self._repeating = {}, {}, {}
+        self.captures.load_state_dict(state["captures"])
 
-    def _actor(self, function: Function, argument: Hashable, what: str, name: str, explores: bool) -> Captured | None:
+    def _actor(
+        self, function: Function, argument: Hashable, explores: bool, what: str, name: str = ""
+    ) -> Captured | None:
         """The capture of a function that acts, unless it is to run in plain torch."""
-        if (key := (function, argument)) not in self._acting and not self._plain_because:
-            if len(self._acting) >= _MAX_ACTORS:
-                del self._acting[next(iter(self._acting))]
+        captured = self.captures.tables["acting"].get(key := (function, argument))
+        if captured is None and not self._plain_because:
             compiles = self._compiles if explores else self._compiles is True  # evaluating starts no compiler
-            self._capture(self._acting, key, function, what, name, compiles).before_recording = self._settle_parameters
-        return self._acting.get(key)
+            captured = self.captures.add("acting", key, function, what, name or name_of(function), compiles)
+            captured.before_recording = self._settle_parameters
+        return captured
 
     def _describe(self, function: Any) -> str:
         """Name the functions and the update steps that a partial is made of, in the same way in every process."""
         if isinstance(function, partial):
             return " ".join(self._describe(each) for each in (function.func, *function.args) if callable(each))
-        return f"step {self.steps.index(function)}" if function in self.steps else _name(function)
-
-    def _capture(
-        self,
-        table: dict[Hashable, Captured],
-        key: Hashable,
-        function: Function,
-        what: str,
-        name: str,
-        compiles: Compiles,
-    ) -> Captured:
-        history = self._histories.setdefault(name, History())
-        table[key] = Captured(function, compiles, partial(self._warn, what), history, self.device, self._second_core)
-        return table[key]
+        return f"step {self.steps.index(function)}" if function in self.steps else name_of(function)
 
     def _settle_parameters(self) -> None:
         """Let the update steps move parameters now. If a snapshot did so later, acting would count that as a change."""
@@ -382,15 +340,10 @@ class Compute:
                 step.follow_module()
 
     def _settle_updates(self) -> None:
-        for each in (*self.steps, *self.targets):
-            each.follow_module()
-
-    def _warn(self, what: str, fate: str) -> None:
-        """Warn once of each cause. Acting and updating often share one."""
-        if fate not in self._warned and len(self._warned) < _MAX_WARNINGS:
-            log.warning("%s %s", what, fate)
-            self._warned.add(fate)
-            self._announced |= what.startswith("The update")
+        for step in self.steps:
+            step.follow_module()
+        for target in self.targets:
+            target.follow_module()
 
 
 _active: ContextVar[Compute] = ContextVar("compute")
@@ -404,16 +357,3 @@ def refuse_lazy_layers(module: nn.Module) -> None:
                 f"{type(module).__name__}.{name} belongs to a lazy layer and has no shape yet; "
                 "call the module once on an example input first, or give the layer its input size"
             )
-
-
-def _code(function: Any) -> Hashable:
-    """A key for `function` that is the same for each new bound method, lambda or partial of the same code."""
-    while isinstance(function, partial):
-        function = function.func
-    function = getattr(function, "__wrapped__", function)
-    return getattr(function, "__code__", None) or type(function).__qualname__
-
-
-def _name(function: Any) -> str:
-    code = _code(function)
-    return str(getattr(code, "co_qualname", code))

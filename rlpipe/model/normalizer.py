@@ -58,12 +58,12 @@ class RunningMoments(nn.Module):
         self.mean.add_(share * shift)
         self.count.add_(count)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Accept an `ObservationNormalizer`'s state too, since a file does not say which class its tensors are for."""
         for name in ("shift", "scale"):
             if name not in self._buffers and name not in self._parameters:
-                state.pop(prefix + name, None)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+                state_dict.pop(prefix + name, None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class ObservationNormalizer(RunningMoments):

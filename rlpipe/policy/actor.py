@@ -33,12 +33,12 @@ class Actor:
     """Chooses actions with the model in eval mode. It returns NumPy arrays for arrays, and tensors for tensors."""
 
     def __init__(self, policy: Owner, choose: Function, explores: bool) -> None:
-        self.policy, self.choose, self.explores = policy, choose, explores
+        self.policy, self.choose_actions, self.explores = policy, choose, explores
 
     def __call__(self, inputs: Batch, generator: torch.Generator = torch.default_generator) -> dict[str, Any]:
         """The `action` for each row of `inputs.obs`, and what else the policy records."""
         actor = self.on_this_thread()
-        return actor.policy.compute_backend.act(actor.choose, generator, inputs, self.explores)
+        return actor.policy.compute_backend.act(actor.choose_actions, generator, inputs, self.explores)
 
     def frozen(self) -> AbstractContextManager[None]:
         """Declare that nothing changes the policy in this block, such as a rollout. Acting is then faster."""

@@ -46,7 +46,7 @@ def roll_out(
 ) -> WholeRollout:
     """Act and step `count` times, from `obs` and `memory`. `exploration` has the policy's `explores_with`."""
     stepper, actor = envs.begin_rollout(Batch(memory, obs=obs)), actor.on_this_thread()
-    parts = actor.choose, generator, stepper
+    parts = actor.choose_actions, generator, stepper
     outputs = actor.policy.compute_backend.roll_out(_step, parts, Batch(exploration), count, actor.explores)
     steps = _nested(outputs)
     carried, episodes = envs.end_rollout(steps)

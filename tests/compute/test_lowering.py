@@ -89,8 +89,11 @@ def test_the_operations_of_envs_are_all_compiled_and_equal_torchs():
 
 
 def test_a_whole_number_divided_by_zero_is_an_error_and_no_crash():
+    def divide(batch):
+        return {"y": 13 % batch.x}
+
     tapes, batch = Taped(compiles=True), Batch(x=torch.tensor([6, 7]))
-    assert tapes.on_tensors(divide := lambda batch: {"y": 13 % batch.x}, batch)["y"].tolist() == [1, 6]
+    assert tapes.on_tensors(divide, batch)["y"].tolist() == [1, 6]
     with pytest.raises(RunError, match="divided by 0"):
         tapes.on_tensors(divide, Batch(x=torch.tensor([6, 0])))
 

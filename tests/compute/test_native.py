@@ -15,10 +15,7 @@ from torch.testing import assert_close
 import rlpipe
 from rlpipe import RunError
 from rlpipe.compute.capture import compiler, lowering
-from rlpipe.compute.capture.lowering.indexing import INDEXING
-from rlpipe.compute.capture.lowering.pointwise import EXPRESSIONS
-from rlpipe.compute.capture.lowering.products import PRODUCTS, Known
-from rlpipe.compute.capture.lowering.reductions import REDUCTIONS
+from rlpipe.compute.capture.lowering.products import Known
 from rlpipe.compute.capture.recording import Recording
 from rlpipe.compute.capture.reuse import reuse_memory, temporaries
 from rlpipe.compute.threads import torch_threads
@@ -112,7 +109,7 @@ def test_each_operation_equals_torchs():
     calls = recording.calls()
     (recording := Recording()).run(env_operations, env_inputs(0))
     lowered = {call.name.removesuffix("_") for call in calls + recording.calls() if lowering.lower(call, Known())}
-    assert {*EXPRESSIONS, *REDUCTIONS, *INDEXING, *PRODUCTS} - lowered == set()
+    assert not lowering.OPERATIONS - lowered
 
 
 TILED = [(1, 5, 1), (8, 300, 3), (13, 33, 81), (20, 16, 64), (9, 1, 17), (200, 290, 170)]

@@ -37,7 +37,7 @@ def trained(case, policy, groups=(5, 5, 5)):
 
 
 def repeats(policy):
-    return sum(each.replays for each in policy.compute_backend._repeating.values())
+    return policy.compute_backend.captures.replays("repeating")
 
 
 @pytest.mark.parametrize("case", [*OFF_POLICY, "ppo", "ppo-recurrent", "impala", "pqn"])

@@ -17,7 +17,11 @@ from rlpipe.compute.capture.kernels import Kernel, exact_kernels
 from rlpipe.compute.capture.recording import Call, place_of
 
 _IN_PLACE = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
-_PARAMETERS = {"uniform_": {"from": 0, "to": 1}, "normal_": {"mean": 0, "std": 1}, "random_": {"low": 0, "high": None}}
+_PARAMETERS: dict[str, dict[str, Any]] = {
+    "uniform_": {"from": 0, "to": 1},
+    "normal_": {"mean": 0, "std": 1},
+    "random_": {"low": 0, "high": None},
+}
 _TRIAL = 17  # replays, which is more than one block of torch's vectorised Box-Muller transform
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
+from rlpipe.compute.capture.lowering import OPERATIONS
 from rlpipe.compute.capture.recording import Call, place_of
 
 
@@ -13,10 +13,8 @@ def needed_calls(calls: list[Call], outputs: list[Tensor], is_new: Callable[[Ten
     needed = set(map(place_of, outputs))
     kept = []
     for call in reversed(calls):
-        written = [*call.results, *call.written]
-        may_have_effect = call.op.namespace != "aten" or torch.Tag.nondeterministic_seeded in call.op.tags
-        is_batch_norm = "batch_norm" in call.name  # whose schema hides that it changes the running statistics
-        if may_have_effect or is_batch_norm or any(place_of(each) in needed or not is_new(each) for each in written):
+        is_used = any(place_of(each) in needed or not is_new(each) for each in (*call.results, *call.written))
+        if is_used or call.name.removesuffix("_") not in OPERATIONS:  # any other may have an effect, as batch norm has
             kept.append(call)
             needed.update(map(place_of, call.tensors))
     return kept[::-1]

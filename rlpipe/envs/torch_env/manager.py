@@ -208,10 +208,7 @@ class TorchEnvManager(EnvManager):
         return self._opened()
 
     def _rows(self, obs: Any) -> Array:
-        space = self.description.observation_space
-        return observation_rows(
-            space, {key: obs[key] for key in space} if self.options.obs_keys else obs, self.num_envs
-        )
+        return observation_rows(self.description.observation_space, obs, self.num_envs)
 
     def _refuse_values(self, steps: Batch, turn: int, index: int) -> None:
         reward = float(steps.reward[turn, index])

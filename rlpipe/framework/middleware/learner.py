@@ -184,7 +184,7 @@ class OffPolicyLearner(PolicyTrainer):
         updates: list[Metrics] = []
         with self.policy.learning():
             for count in self._fetcher.fetch(ctx, self._batch_count(ctx), singly=self._reward_model is not None):
-                if self._reward_model is not None:
+                if self._reward_model is not None and ctx.train_data is not None:
                     add_bonus(self._reward_model, ctx.train_data, ctx.train_data)
                 updates += self._learn(ctx, count)
         if not updates and self._clock.counter == "train_iter":  # so the clock would stand still for ever

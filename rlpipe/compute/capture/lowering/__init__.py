@@ -2,10 +2,13 @@
 
 from rlpipe.compute.capture.lowering.indexing import INDEXING
 from rlpipe.compute.capture.lowering.loops import C_TYPES, Routine
-from rlpipe.compute.capture.lowering.pointwise import pointwise
+from rlpipe.compute.capture.lowering.pointwise import EXPRESSIONS, pointwise
 from rlpipe.compute.capture.lowering.products import PRODUCTS, Known, product
 from rlpipe.compute.capture.lowering.reductions import REDUCTIONS
 from rlpipe.compute.capture.recording import Call
+
+OPERATIONS = {*EXPRESSIONS, *REDUCTIONS, *INDEXING, *PRODUCTS}
+"""The names of the operations that have a lowering. Each only computes its results."""
 
 
 def lower(call: Call, known: Known) -> list[Routine] | None:
