@@ -139,7 +139,7 @@ def test_an_online_run_learns_from_its_dataset_from_the_first_step():
         data = random_play("Pendulum-v1")
         data["rewards"] *= scale
         run = rlpipe.train(small("sac", env=PENDULUM), dataset=data, steps=8)
-        assert run.summary["train_iter"] == 8
+        assert run.summary["train_iter"] == 16  # the default update_per_collect
         return rlpipe.load_policy(run, checkpoint="last").policy.weights()
 
     assert same_weights(weights(1), weights(1)) and not same_weights(weights(1), weights(-1))

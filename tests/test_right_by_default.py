@@ -22,7 +22,7 @@ from rlpipe.run import Run
 from rlpipe.run.weights import load_weights
 from rlpipe.utils import Every, set_pkg_seed
 from tests.framework.resuming import PPO, config, crashed, outcome
-from tests.kit import build, run, settings
+from tests.kit import UNSCALED, build, run, settings
 
 
 class OneStep(gymnasium.Env):
@@ -79,7 +79,7 @@ def test_a_killed_run_ships_the_weights_of_its_snapshot():
 
 @pytest.mark.parametrize(("fine_tunes", "best"), [(False, 1), (True, 0)])
 def test_trained_weights_beat_untrained_ones_but_not_better_starting_weights(fine_tunes, best):
-    source = rlpipe.train(settings("ppo"), steps=8, out="source") if fine_tunes else None
+    source = rlpipe.train(settings("ppo", UNSCALED), steps=8, out="source") if fine_tunes else None
     cfg, policy = build("ppo", {"policy.init_from": source})
 
     @middleware(writes=["eval_output"])

@@ -66,6 +66,7 @@ from rlpipe.policy.proximal import (
     with_kl_guard,
     with_metrics,
 )
+from rlpipe.policy.rollouts import PureEnvs, roll_out
 from rlpipe.policy.settings import (
     ClippedLearnSettings,
     CollectSettings,
@@ -131,6 +132,7 @@ __all__ = [
     "Policy",
     "PolicySettings",
     "ProximalLearnSettings",
+    "PureEnvs",
     "QLearnSettings",
     "QRDQNPolicy",
     "RNDSettings",
@@ -180,6 +182,7 @@ __all__ = [
     "q_learning_losses",
     "q_network_problem",
     "replay_loss",
+    "roll_out",
     "smoothed_next_value",
     "soft_actor_loss",
     "squared_td_loss",

@@ -17,11 +17,14 @@ from rlpipe.policy.actor import Actor
 class PureEnvs(Protocol):
     """An env manager that offers whole rollouts, as a `TorchEnv`'s does."""
 
-    def use_device(self, device: torch.device) -> None: ...
+    def use_device(self, device: torch.device) -> None:
+        """Keep the envs' states on this device from the next `reset` on."""
 
-    def begin_rollout(self, carried: Batch) -> Stepper: ...
+    def begin_rollout(self, carried: Batch) -> Stepper:
+        """Return what takes the steps, from the `obs` and any recurrent state in `carried`."""
 
-    def end_rollout(self, steps: Batch) -> tuple[Batch, list[tuple[int, Episode]]]: ...
+    def end_rollout(self, steps: Batch) -> tuple[Batch, list[tuple[int, Episode]]]:
+        """Make a trajectory of the steps' results. Return what is now carried, and the episodes that ended."""
 
 
 class WholeRollout(NamedTuple):

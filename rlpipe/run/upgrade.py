@@ -44,9 +44,9 @@ def upgrade_config(config: Tree, version: int) -> None:
 def upgrade_copied_config(config: Tree) -> None:
     """Convert a config from outside a run folder, if 0.2 wrote it: a copy of a run's, or `rlpipe config`'s output."""
     if has(config, "env.compat_0_1"):
-        recipe = take(config, "recipe")  # which the user may have added since
+        added = {key: take(config, key) for key in _NEW_TOP_LEVEL_KEYS}  # which the user may have added since
         _config_from_format_1(config)
-        config["recipe"] = recipe
+        config.update(added)
 
 
 def upgrade_origin(origin: Tree, run: Run) -> None:
@@ -84,6 +84,7 @@ def upgrade_snapshot(state: Tree, version: int, run: Run) -> None:
 # From format 1, as 0.2 wrote it, to format 2.
 
 
+_NEW_TOP_LEVEL_KEYS = ("recipe", "baseline")
 _RENAMED_IN_CAPTURES = {
     "Policy.__explore": "Policy._explore_no_grad",
     "Policy.__greedy": "Policy._greedy_no_grad",
@@ -108,9 +109,10 @@ def _is_converted(config: Tree) -> bool:
 
 
 def _config_from_format_1(config: Tree) -> None:
-    if config.get("recipe") is not None:  # a section of the user's own, under a name that is now ours
-        config["own_recipe"] = config["recipe"]
-    config["recipe"] = None
+    for key in _NEW_TOP_LEVEL_KEYS:
+        if config.get(key) is not None:  # a section of the user's own, under a name that is now ours
+            config[f"own_{key}"] = config[key]
+        config[key] = None
     if take(config, "env.compat_0_1"):
         _keep_envs_of_0_1(config)
         take(config, "policy.load_path")  # which was ignored, and now means `init_from`

@@ -175,7 +175,7 @@ def test_builds_are_announced_cached_and_not_repeated_for_schedules_or_short_min
     caplog.set_level(logging.INFO)
 
     def train():
-        policy = make("ppo", compile=True)  # 20 rows, in minibatches of 8, 8 and 4
+        policy = make("ppo", compile=True, recompute_adv=False)  # 20 rows, in minibatches of 8, 8 and 4
         for step in range(3):
             learn("ppo", policy, np.random.default_rng(step), 1 - step / 3)
         return policy.weights()

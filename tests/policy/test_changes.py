@@ -49,7 +49,7 @@ def test_a_layer_freezes_and_thaws(algo):
 
     run(*pipeline(cfg, policy), toggle, steps=5)
     assert [moved(weights, step) for step in range(1, 5)] == [True, False, False, True]
-    assert policy.compute_backend.replays["updating"] == sum(step.steps for step in policy.compute_backend.steps)
+    assert policy.compute_backend.replays["updating"] == policy.compute_backend.steps[0].steps == 5
 
 
 REPLACEMENTS = {
@@ -81,7 +81,8 @@ def test_a_target_network_follows_a_replaced_parameter():
 
     _, policy, weights = changed_run("dqn", replace, {"policy.learn.target_update_freq": 2})
     assert same_weights(policy.target_network.state_dict()["network"], weights[-1])
-    assert torch.equal(policy.target_network(-torch.ones(1, 1)), policy.model(-torch.ones(1, 1)))
+    obs = -torch.ones(1, 1)  # BLAS may round the last bit by how the weights are aligned, which differs
+    torch.testing.assert_close(policy.target_network(obs), policy.model(obs), rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize("place", ["cfg", "settings"])

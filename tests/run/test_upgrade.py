@@ -188,7 +188,8 @@ def test_a_resume_goes_on_counting_the_calls_of_each_captured_function(name):
 
     run = copied(f"0.2/{name}")
     before, after = captures(run), captures(rlpipe.resume(run, steps=cases.MORE_STEPS))
-    assert [name for name, _ in before] == [name for name, _ in after]
+    since_0_2 = ("_one_update", "_run_learn", "_values")  # whole epochs, whole calls of `learn`, and value estimates
+    assert [name for name, _ in before] == [name for name, _ in after if not name.startswith(since_0_2)]
     assert sum(each["calls"] for _, each in after) > sum(each["calls"] for _, each in before)
     assert {each["changes"] for _, each in after} == {0}
 
@@ -284,11 +285,12 @@ def test_leaving_out_a_key_that_is_unset_by_default_turns_it_off():
     assert (run.summary["status"], read_config(run)["env"]["kwargs"]) == ("finished", {})
 
 
-def test_a_users_own_recipe_section_is_kept_under_another_name():
+@pytest.mark.parametrize("key", ["recipe", "baseline"])
+def test_a_users_own_section_whose_name_is_now_ours_is_kept_under_another(key):
     run = copied("0.2/ppo")
-    edit(run, "seed: 0\n", "seed: 0\nrecipe: {flour: 2}\n")
+    edit(run, "seed: 0\n", f"seed: 0\n{key}: {{flour: 2}}\n")
     assert rlpipe.resume(run, steps=160).summary["env_step"] == 160
-    assert (read_config(run)["recipe"], read_config(run)["own_recipe"]) == (None, {"flour": 2})
+    assert (read_config(run)[key], read_config(run)[f"own_{key}"]) == (None, {"flour": 2})
 
 
 def test_a_copy_of_an_older_config_may_be_given_a_recipe():

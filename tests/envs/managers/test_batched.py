@@ -12,11 +12,12 @@ import torch
 import rlpipe
 from rlpipe import RunError
 from rlpipe.cli import main
+from rlpipe.compute import repeats
 from rlpipe.data import ReplayBuffer
 from rlpipe.data.batch import leaves, to_arrays
 from rlpipe.envs import VectorEnvManager
 from rlpipe.framework import middleware as mw
-from rlpipe.policy import PPOPolicy, actor_critic
+from rlpipe.policy import PPOPolicy
 from rlpipe.recipes import pipeline
 from tests.envs.batched import Counters
 from tests.kit import build, run, settings
@@ -199,7 +200,7 @@ def test_envpool_trains_as_one_vector_env(caplog):
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
 def test_no_python_runs_for_each_env(algo, mode, monkeypatch):
-    monkeypatch.setattr(actor_critic, "_CHUNK", 2**20)  # that loop is over blocks of memory
+    monkeypatch.setattr(repeats, "_CHUNK", 2**15)  # that loop is over blocks of memory
 
     def python_calls(count):
         sizes = {
