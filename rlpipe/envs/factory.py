@@ -66,7 +66,7 @@ def make_manager(cfg: Section, count: int | None = None, *, evaluation: bool = F
         raise UsageError(f"count is {count!r}, but it should be a number of envs, of at least 1")
     kind, options = _manager_type(settings, count), options_of(settings)
     if batch_manager := _batch_manager(settings):
-        return batch_manager(lambda: _make_unwrapped(settings).unwrapped, count, options)
+        return batch_manager(lambda: _make_bare(settings), count, options)
     if kind != "vector":
         manager = SubprocessEnvManager if kind == "subprocess" else SerialEnvManager
         return manager([_single_factory(settings)] * count, settings.manager, options=options)
@@ -217,6 +217,17 @@ def _make_unwrapped(settings: EnvSettings) -> Any:
         if limit is not None:
             inner.max_episode_steps = None if limit == -1 else limit
     return env
+
+
+def _make_bare(settings: EnvSettings) -> Any:
+    """Make an env for its own manager, which steps no wrapper."""
+    env = _make_unwrapped(settings)
+    if not _batch_manager(settings):  # `class_of` has now seen what the function makes of these arguments
+        raise UsageError(
+            f"{settings.env_id} made a bare TorchEnv before, and now a wrapped or other env; "
+            "have it always make the same kind, or set env.manager.type to base"
+        )
+    return env.unwrapped
 
 
 def _refuse_simulator(env: Any, settings: EnvSettings) -> None:

@@ -88,6 +88,22 @@ def test_the_operations_of_envs_are_all_compiled_and_equal_torchs():
     assert not tapes.in_torch
 
 
+def test_signs_and_overflows_in_a_fused_loop_are_exactly_torchs():
+    def exact(batch):
+        x, y, whole = batch.x, batch.y, batch.whole
+        results = [
+            *((x * x - y * y).sqrt(), (x**2 - y**2).sign(), 1 / (x * 0).abs()),
+            *(whole * 6364136223846793005 > 0, whole.int() * 1103515245 // 1103515245, whole.int() + 2147483640 > 0),
+            x.double().scatter(2, whole[..., :1] % 4, 0.1),
+        ]
+        return dict(enumerate(results))
+
+    tapes, batch = Taped(compiles=True), inputs(0)
+    batch.y = -batch.x
+    assert_close(tapes.on_tensors(exact, batch), exact(batch), rtol=0, atol=0)
+    assert tapes.compiled and not tapes.in_torch
+
+
 def test_a_whole_number_divided_by_zero_is_an_error_and_no_crash():
     def divide(batch):
         return {"y": 13 % batch.x}

@@ -96,11 +96,41 @@ def test_wrappers_apply_to_single_copies():
 def test_setting_a_tensor_changes_it_in_place_and_for_this_manager_alone():
     envs, others = manager(), manager()
     envs.set_attr("pay", 2)
-    first = envs.get_attr("pay")[0]
+    first, read = envs._env.pay, envs.get_attr("pay")[0]
     envs.set_attr("pay", 3)
-    assert envs.get_attr("pay")[0] is first and (first, others.get_attr("pay")[0]) == (3, 1)
+    assert envs._env.pay is first and (first, read, others.get_attr("pay")[0]) == (3, 2, 1)
     with pytest.raises(UsageError, match="leave indices out"):
         envs.set_attr("pay", 4, indices=0)
+
+
+def test_setting_a_tensor_spares_one_that_is_shared_and_goes_through_a_property():
+    shared = torch.tensor(1.0)
+
+    class Paid(Clock):
+        def __init__(self):
+            self.pay, self.fee = shared, torch.tensor(0.0)
+
+        cents = property(lambda self: self.fee * 100, lambda self, cents: setattr(self, "fee", cents / 100))
+
+    envs = manager(Paid)
+    for value in (200, 300):
+        envs.set_attr("pay", value)
+        envs.set_attr("cents", value)
+    assert (shared, envs.get_attr("pay")[0], envs.get_attr("fee")[0]) == (1, 300, 3)
+
+
+def test_a_wrapper_that_a_function_adds_only_sometimes_is_not_dropped():
+    def make(clips=False):
+        return gymnasium.wrappers.ClipReward(Clock(), max_reward=1) if clips else Clock()
+
+    manager(make).reset([0, 1])
+    with pytest.raises(UsageError, match="now a wrapped or other env"):
+        manager(make, kwargs={"clips": True}).reset([0, 1])
+
+
+def test_a_step_of_its_own_is_refused_since_training_would_skip_it():
+    with pytest.raises(UsageError, match="Shaped defines step, which training never calls"):
+        type("Shaped", (Clock,), {"step": lambda self, action: None})
 
 
 def test_an_info_key_that_it_lacks_is_refused():
@@ -158,6 +188,7 @@ FAULTS = {
     "an observation that is a ndarray": ("observation", lambda self, s: s["time"][:, None].numpy()),
     r"a reward of shape \[11, 1\]": ("reward", lambda self, s, a, n: a),
     "for a state alone than in a batch": ("reward", lambda self, s, a, n: a[:, 0] - a.sum()),
+    "depends on the other states": ("transition", lambda self, s, a, g: {"time": uniform(g, len(a)) + a.norm()}),
     "of torch.float32; make it torch.bool": ("terminal", lambda self, s: s["time"]),
     "raised RuntimeError.*It works on a batch": ("terminal", lambda self, s: bool(s["time"] > 3)),
     "an info.* that is a int": ("transition_info", lambda self, s, a, n: {"cost": 1}),

@@ -49,6 +49,13 @@ template <class T> static inline T floor_divide_(T x, T y) {
     return round_(T((x - rest) / y)) - (rest != 0 && (rest < 0) != (y < 0));
 }
 
+// A product that is rounded by itself. Within a later subtraction it would not be, and x * x - x * x could be below 0.
+template <class T> static inline T mul_(T x, T y) { return x * y; }
+#ifdef __FP_FAST_FMAF
+static inline float mul_(float x, float y) { return __builtin_fmaf(x, y, -0.0f); }
+static inline double mul_(double x, double y) { return __builtin_fma(x, y, -0.0); }
+#endif
+
 // Exact at both ends, so that a weight of 1 copies.
 template <class T> static inline T lerp_(T start, T end, T weight) {
     return weight < T(0.5) ? start + weight * (end - start) : end - (1 - weight) * (end - start);

@@ -37,6 +37,11 @@ class TorchEnv(gymnasium.Env[Any, Any], ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        if own := [name for name in ("reset", "step") if getattr(cls, name) is not getattr(TorchEnv, name)]:
+            raise UsageError(
+                f"{cls.__name__} defines {own[0]}, which training never calls on a TorchEnv; "
+                "move that code to initial, transition or reward, or to a wrapper in env.wrappers"
+            )
         if "render_image" in vars(cls) and "metadata" not in vars(cls):
             cls.metadata = {"render_fps": 30, **cls.metadata, "render_modes": ["rgb_array"]}
 

@@ -18,6 +18,7 @@ from rlpipe.utils.errors import UsageError
 
 _COUNT = 11  # states, which is unlikely to be another of the env's sizes too
 _DRAW = "pass generator=generator and device=generator.device to torch.rand, randn or randint"
+_APART = "keep the first dimension apart, as with x.sum(1) and x.squeeze(1) for x.sum() and x.squeeze()"
 
 
 def check_functions(env: Functions, device: torch.device) -> list[str]:
@@ -38,6 +39,7 @@ def check_functions(env: Functions, device: torch.device) -> list[str]:
     action = _random_actions(env.action_space, obs, device)
     next_state = (call := _Call(env, "transition", device))(state, action, generator)
     call.check_state(next_state, like=state)
+    call.check_draws_apart(state, action, generator)
 
     reward = (call := _Call(env, "reward", device))(state, action, next_state)
     call.check_tensor(reward, "a reward", ())
@@ -125,10 +127,19 @@ class _Call:
             expected = whole[-1:].double()
             tolerance = 1e-4 * float(whole.double().nan_to_num().abs().max())
             if part.shape != expected.shape or ((part.double() - expected).abs() > tolerance).any():
-                self.refuse(
-                    "gives another result for a state alone than in a batch",
-                    "keep the first dimension apart, as with x.sum(1) and x.squeeze(1) for x.sum() and x.squeeze()",
-                )
+                self.refuse("gives another result for a state alone than in a batch", _APART)
+
+    def check_draws_apart(self, state: State, action: Any, generator: torch.Generator) -> None:
+        """The same for `transition`. Its noise depends on the batch's size, so the other rows become the first."""
+        copies = map_nested(lambda each: each[[0] * _COUNT], (state, action))
+        first, second = (torch.Generator(self._device).set_state(generator.get_state()) for _ in range(2))
+        results = self._run(state, action, first), self._run(*copies, second)
+        if not first.get_state().equal(second.get_state()):  # how much it draws depends on the states
+            return
+        for key in state:
+            among_others, among_copies = (each[key][0].double() for each in results)
+            if not torch.allclose(among_others, among_copies, rtol=1e-4, atol=1e-6, equal_nan=True):
+                self.refuse(f"gives a state[{key!r}] that depends on the other states in the batch", _APART)
 
     def _run(self, *arguments: Any) -> Any:
         try:

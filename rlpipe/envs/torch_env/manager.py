@@ -42,6 +42,7 @@ class TorchEnvManager(EnvManager):
         self._env: Any = None
         self._stepper: Stepper | None = None
         self._changes_made = 0
+        self._own_tensors: dict[str, Tensor] = {}  # the env's attributes that `set_attr` made
         self._carried = Batch()  # on a CPU, arrays on the memory of the stepper's `carried`
         self._first_obs: Any = None  # an encoded observation, for its types
 
@@ -155,9 +156,21 @@ class TorchEnvManager(EnvManager):
         self._changes_made = max(self._changes_made, request.number)
         count = len(request.indices or range(self.num_envs))
         if request.kind == "set" and isinstance(getattr(env, request.name, None), Tensor):
-            _set_tensor(env, request.name, *request.args)
+            self._set_tensor(request.name, *request.args)
             return [None] * count
-        return [request.copy().apply(env)] * count
+        result = request.copy().apply(env)
+        return [result.detach().clone() if isinstance(result, Tensor) else result] * count
+
+    def _set_tensor(self, name: str, value: Any) -> None:
+        """Change a tensor in place, so that compiled rollouts go on. The env's first is replaced: it may be shared."""
+        old, new = getattr(self._env, name), torch.as_tensor(value)
+        if new.shape in (old.shape, ()) and torch.can_cast(new.dtype, old.dtype):
+            is_own = old is self._own_tensors.get(name) and old is vars(self._env).get(name)  # unlike a property's
+            new = (old if is_own else old.detach().clone()).copy_(torch.as_tensor(value, dtype=old.dtype).detach())
+        else:
+            new = new.detach().to(old.device, copy=True)
+        self._own_tensors[name] = new
+        setattr(self._env, name, new)
 
     def _make_changes(self) -> None:
         for change in self.changes.since(self._changes_made):
@@ -223,14 +236,3 @@ class TorchEnvManager(EnvManager):
 
 def _cast(values: Array, example: Array) -> Array:
     return values.astype(example.dtype, copy=False)
-
-
-def _set_tensor(env: Any, name: str, value: Any) -> None:
-    """Change a tensor in place, so that compiled rollouts go on. One of the class is shared, and so is copied first."""
-    if name not in vars(env):
-        setattr(env, name, getattr(env, name).clone())
-    old, new = getattr(env, name), torch.as_tensor(value)
-    if new.shape in (old.shape, ()) and torch.can_cast(new.dtype, old.dtype):
-        old.copy_(new)
-    else:
-        setattr(env, name, new.to(old.device, copy=True))

@@ -68,7 +68,7 @@ def _scatter(sign: str, given: Arguments, result: Tensor) -> list[Routine] | Non
     if given.get("reduce") or not index.ndim or not result.ndim or (sign != "=" and result.dtype is torch.bool):
         return None
     if values is None:
-        values = torch.tensor(given["value"]).to(result.dtype).expand_as(index)
+        values = torch.full((), given["value"], dtype=result.dtype).expand_as(index)
     values = values.as_strided(index.shape, values.stride()) if values.ndim else values.expand_as(index)
     return [*copy(result, given["self"]), _along(result, given["dim"], index, values, f"ENTRY {sign} {{0}};")]
 

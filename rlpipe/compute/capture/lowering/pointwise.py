@@ -32,12 +32,12 @@ EXPRESSIONS: dict[str, str] = {
     "copy": "{src}",
     "fill": "{value}",
     "neg": "-{self}",
-    "abs": "{self} < 0 ? -{self} : {self}",
+    "abs": "{self} <= 0 ? 0 - {self} : {self}",
     **dict.fromkeys(["sign", "sgn"], "({self} > 0) - ({self} < 0)"),
     "add": "{self} + {alpha} * {other}",
     "sub": "{self} - {alpha} * {other}",
     "rsub": "{other} - {alpha} * {self}",
-    "mul": "{self} * {other}",
+    "mul": "mul_({self}, {other})",
     "div": "{self} / {other}",
     "reciprocal": "1 / {self}",
     "rsqrt": "1 / sqrt_({self})",
@@ -66,7 +66,7 @@ _ELU_SLOPE = "{self_or_result} > 0 ? T(1) : {alpha} * {input_scale} * exp_({self
 # Those that hold only for one value of an argument.
 _SPECIAL: list[tuple[str, str, Any, str]] = [
     ("pow", "exponent", 1, "{self}"),
-    ("pow", "exponent", 2, "{self} * {self}"),
+    ("pow", "exponent", 2, "mul_({self}, {self})"),
     ("pow", "exponent", 3, "{self} * {self} * {self}"),
     ("div", "rounding_mode", "floor", EXPRESSIONS["floor_divide"]),
     ("gelu", "approximate", "none", f"{{self}} * {_NORMAL_CDF}"),
@@ -77,6 +77,9 @@ _SPECIAL: list[tuple[str, str, Any, str]] = [
 # Arguments whose whole effect shows in the result's shape, type and strides.
 _DESCRIPTIVE = {"self", "size", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _DIVISIONS = ("div", "fmod", "remainder", "floor_divide")
+# Whole numbers wrap around in these, as in a hash. C++ promises that only for unsigned types.
+_WRAPPING = ("add", "sub", "rsub", "mul", "neg", "pow", "addcmul")
+_UNSIGNED = {torch.int64: "unsigned long long", torch.int32: "unsigned"}
 
 
 def pointwise(name: str, given: Arguments, result: Any) -> list[Routine] | None:
@@ -99,7 +102,7 @@ def pointwise(name: str, given: Arguments, result: Any) -> list[Routine] | None:
     used = list(dict.fromkeys(re.findall(r"{(\w+)}", expression)))
     if any(given[each] is not None for each in given.keys() - settled - set(used)):
         return None
-    routines = _assign(expression, {each: given.get(each) for each in used}, result)
+    routines = _assign(expression, {each: given.get(each) for each in used}, result, wraps=name in _WRAPPING)
     if routines and name in _DIVISIONS and not result.is_floating_point() and isinstance(given["other"], Tensor):
         return [in_sequence("if ({0} == 0) return 1;", [given["other"]]), *routines]  # or the process would crash
     return routines
@@ -117,7 +120,7 @@ def literal(number: float) -> str:
     return repr(float(number)) if math.isfinite(number) else f"{'-' * (number < 0)}__builtin_inf()"
 
 
-def _assign(expression: str, operands: Arguments, result: Tensor) -> list[Routine] | None:
+def _assign(expression: str, operands: Arguments, result: Tensor, wraps: bool = False) -> list[Routine] | None:
     if not all(isinstance(each, Tensor | int | float) for each in operands.values()):
         return None
     dtype = result.dtype
@@ -126,7 +129,8 @@ def _assign(expression: str, operands: Arguments, result: Tensor) -> list[Routin
         if len(values) > 2:
             return None
         dtype = torch.result_type(values[0], values[-1])
-    tensors, lines = [result], [f"typedef {C_TYPES[dtype]} T;"]
+    kind = _UNSIGNED[dtype] if wraps and dtype in _UNSIGNED else C_TYPES[dtype]
+    tensors, lines = [result], [f"typedef {kind} T;"]
     for name, operand in operands.items():
         if isinstance(operand, Tensor):
             tensors.append(operand)
