@@ -83,3 +83,18 @@ def test_a_call_whose_result_is_unused_is_left_out_unless_it_has_an_effect():
     [tape] = taped._tapes.values()
     assert [call.name for call in tape._calls] == ["mul", "sum", "add_", "add"] and total == 12
     assert torch.rand(1, generator=generator) == torch.rand(3, generator=torch.Generator().manual_seed(0))[2]
+
+
+def test_a_change_during_a_stop_is_counted_as_one_that_a_guard_finds():
+    numbers, batch = {"scale": 2}, Batch(x=torch.ones(2))
+
+    def scaled(batch):
+        return {"y": batch.x * numbers["scale"]}
+
+    unbroken, resumed = Taped(), Taped()
+    unbroken.on_tensors(scaled, batch)
+    numbers["scale"] = 3
+    resumed.history = copy.copy(unbroken.saved_history())
+    for tapes in (unbroken, resumed):
+        tapes.on_tensors(scaled, batch)
+    assert resumed.history == unbroken.history and resumed.history.changes == 1

@@ -295,7 +295,7 @@ class Captured:
             is_intact = [id(each) for _, each in fields] == [id(each) for _, each in leaves(inputs)]
             if not is_intact or first.writes_to([each for _, each in fields]):
                 raise Untraceable("it changes its batch")
-            self._check(first, inputs)
+            self._check(first, inputs, is_short)
             if not self.history.given_up:
                 self._tapes[key] = self._capture(first, inputs, outputs, acts)
         except Abandoned:
@@ -334,7 +334,7 @@ class Captured:
         else:
             self._fall_back(f"{self._guard.hook} has a hook")
 
-    def _check(self, first: Recording, batch: Batch) -> None:
+    def _check(self, first: Recording, batch: Batch, is_short: bool) -> None:
         assert self._guard is not None
         if first.obstacle:
             raise Untraceable(first.obstacle)
@@ -352,6 +352,7 @@ class Captured:
             before, self.history.digest = self.history.digest, self._guard.digest()
             if before not in (None, self.history.digest):  # while the run was stopped, so no guard has counted it
                 self._count_change("a number that it reads")
+                self.history.streak += not is_short  # this call, as after a change that a guard finds
 
     def _rehearse(self, batch: Batch) -> Recording:
         with on_this_thread_without_gc():  # as the first call was
