@@ -1,3 +1,4 @@
+from . import envs as envs
 from .tools.check import check_env as check_env
 from .tools.collect import collect as collect
 from .tools.diagnose import diagnose as diagnose
