@@ -1,9 +1,14 @@
+import gc
 import os
 from contextlib import ExitStack
 
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and torch's waiting threads spin
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through torch and every collected test
 
 
 @pytest.fixture(autouse=True)

@@ -233,6 +233,7 @@ def the_scripts_own_group_takes_no_cpu_tensor():
     cfg, policy = build("ppo", {"policy.device": "auto" if torch.cuda.device_count() > 1 else "cpu"})
     assert run(*pipeline(cfg, policy), steps=3)[-1].env_step == 48
     assert same_weights(from_rank_zero(policy.weights()), policy.weights())
+    dist.destroy_process_group()  # or gloo's threads may abort the process as it exits
 
 
 def rank_1_hangs_in_the_scripts_own_group():

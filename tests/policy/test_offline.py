@@ -111,7 +111,7 @@ def test_td3bcs_actor_weighs_a_normalised_q_against_the_distance_to_the_recorded
     loss = policy.actor_loss(rows())[0]
     assert loss.item() == pytest.approx(1 - 3)
     assert torch.autograd.grad(loss, policy.model.actor.mean)[0].item() == pytest.approx(-2 - 3 / 6)
-    assert policy.actor_loss(Batch(rows(), q_scale=torch.tensor(0.25)))[0].item() == pytest.approx(1 - 3 / 4)
+    assert policy.actor_loss(Batch(rows(), q_scale=torch.tensor(0.25)))[0].item() == pytest.approx(1 - 3 / 8)
 
 
 @pytest.mark.parametrize("kind", [CQLPolicy, IQLPolicy, TD3BCPolicy])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,7 @@ def is_operator(value: Any) -> bool:
     return any(getattr(each, value.__name__, None) == value for each in spaces)
 
 
+@cache
 def arguments(op: Any) -> list[Argument]:
     schema = op._schema.arguments
     return [Argument(x.name, x.default_value, bool(x.alias_info and x.alias_info.is_write)) for x in schema]

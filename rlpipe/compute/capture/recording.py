@@ -1,6 +1,7 @@
 """Recording which of torch's kernels a function runs, and on which memory."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -265,6 +266,7 @@ def _nests_tensors(arguments: Iterable[Any]) -> bool:
     return bool(list(_tensors([each for each in arguments if not isinstance(each, Tensor)])))
 
 
+@cache
 def _name(op: Any) -> str:
     """Such as `add_`. Another library's operation keeps its namespace, so that it is not taken for torch's."""
     return str(op.overloadpacket).removeprefix("aten.")

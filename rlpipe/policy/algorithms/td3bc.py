@@ -21,7 +21,7 @@ from rlpipe.utils.settings import NonNegative
 
 
 class TD3BCLearnSettings(BehaviorLearnSettings, DelayedLearnSettings):
-    alpha: NonNegative = 50.0
+    alpha: NonNegative = 100.0
     """The weight of Q, divided by its mean magnitude, against the behaviour-cloning loss. See `scale_by_variance`."""
 
 
@@ -67,7 +67,7 @@ class TD3BCPolicy(Policy[TD3BCSettings]):
         action = self.greedy(batch)["action"]
         q = self.model.critic(network_input(batch.obs), action)[0]
         cloning = (action - batch.action).square().mean()
-        alpha = self.settings.learn.alpha * batch.get("q_scale", 1)
+        alpha = self.settings.learn.alpha * batch.get("q_scale", 1) ** 1.5  # or some seeds leave an expert's actions
         loss = cloning - alpha * q.mean() / (q.detach().abs().mean() + 1e-8)
         return loss, {"policy_loss": loss, "bc_loss": cloning}
 
