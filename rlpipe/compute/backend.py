@@ -32,6 +32,7 @@ T = TypeVar("T")
 Function = Callable[[Any, Batch], dict[str, Tensor]]
 
 _SMALL_MODEL = 500_000  # parameters; in a larger model, arithmetic outweighs the Python around it
+_ROLLOUT_PATIENCE = 3  # its kernels are cheaper than most, and its build takes longer
 _BUSY_UPDATE = 2**25  # parameters times rows, from which a second thread of BLAS pays for waking it
 _HEAVY_UPDATE = 2**29  # and from which more threads beat one with compiled code
 
@@ -270,8 +271,10 @@ class Compute:
             call = partial(captured.on_tensors, period=self.period) if captured else step
             steps = [call(parts, batch) for _ in range(count)]
             return {name: torch.stack([each[name] for each in steps]) for name in steps[0]}
-        if captured and self._compiles == "auto" and not explores:  # evaluations are compiled once training is
-            captured.compiles = self.captures.any_compiled
+        if captured and self._compiles == "auto":
+            captured.patience = _ROLLOUT_PATIENCE
+            if not explores:  # its own count would include a stopped run's closing evaluation, and so change a resume
+                captured.compiles = self.captures.is_long_compiled
         series = inputs.map(lambda each: each[None].repeat(count, 0))
         outputs = stacked_outputs(step, captured, parts, series, count, self.period, acts=True)
         if captured:

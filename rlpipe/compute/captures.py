@@ -53,8 +53,9 @@ class Captures:
         return table[key]
 
     @property
-    def any_compiled(self) -> bool:
-        return any(history.was_compiled for history in self._histories.values())
+    def is_long_compiled(self) -> bool:
+        """Whether some function has had as many calls since it was compiled as before."""
+        return any(0 < 2 * history.compiled_at <= history.calls for history in self._histories.values())
 
     def replays(self, *kinds: Kind) -> int:
         return sum(each.replays for kind in kinds for each in self.tables[kind].values())

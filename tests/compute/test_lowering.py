@@ -14,6 +14,7 @@ from rlpipe.compute.capture.lowering.products import Known
 from rlpipe.compute.capture.recording import Recording
 from rlpipe.compute.capture.reuse import temporaries
 from rlpipe.data import Batch
+from rlpipe.data.batch import to_arrays
 from tests.compute.helpers import Taped
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
@@ -102,6 +103,51 @@ def test_signs_and_overflows_in_a_fused_loop_are_exactly_torchs():
     batch.y = -batch.x
     assert_close(tapes.on_tensors(exact, batch), exact(batch), rtol=0, atol=0)
     assert tapes.compiled and not tapes.in_torch
+
+
+def test_uncompiled_acting_gives_the_same_in_numpy():
+    tapes = Taped()
+    for seed in range(2):
+        found = tapes.on_arrays(with_mixed_types, to_arrays(inputs(seed)))
+        expected = {name: each.numpy() for name, each in with_mixed_types(inputs(seed)).items()}
+        assert_close(found, expected, rtol=1e-5, atol=1e-5)
+    assert (tapes.replays, tapes.reports) == (2, [])
+
+
+def with_mixed_types(batch):
+    x, whole, flags = batch.x, batch.whole, batch.flags
+    results = [
+        *(
+            whole * 0.5,
+            whole / 4,
+            whole + flags,
+            flags * x,
+            flags * 3,
+            x.double() - whole,
+            whole.maximum(x),
+            whole.abs(),
+        ),
+        *(
+            whole.sin(),
+            flags.cos(),
+            flags.exp(),
+            whole >= 2.5,
+            x != 0,
+            flags == whole,
+            x.long(),
+            x.bool(),
+            flags.float(),
+        ),
+        *(
+            flags**2,
+            x**2,
+            x.where(flags, whole),
+            whole.where(flags, flags),
+            torch.stack([x, whole], -1),
+            x[0, 0, 0] * whole,
+        ),
+    ]
+    return env_operations(batch) | {f"mixed {number}": each for number, each in enumerate(results)}
 
 
 def test_a_whole_number_divided_by_zero_is_an_error_and_no_crash():

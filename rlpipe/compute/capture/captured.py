@@ -54,6 +54,8 @@ class History:
     streak: int = 0
     """The calls in a row with that `shape` of batch since the last change, short batches aside."""
     was_compiled: bool = False
+    compiled_at: int = 0
+    """The number of its first compiled call."""
 
 
 class Captured:
@@ -79,6 +81,8 @@ class Captured:
         self.slow_because: str | None = None
         """Why the last call that was not replayed ran in plain torch."""
         self.before_recording: Callable[[], None] = lambda: None
+        self.patience = 1.0
+        """A factor on how long `auto` waits before it uses compiled code."""
         self.reports_fallback = True
         """Whether `report` is told why it runs in plain torch. It is not if its parts are captured instead."""
         self._argument: Any = None
@@ -191,7 +195,9 @@ class Captured:
         if self.compiles:
             self._choose_kernels(tape)
         if self.compiles and tape is not self._native_tape:
-            wanted = min(wanted, self._streak_for(_NATIVE_AFTER, tape) - self.history.streak, _UNCOMPILED_AT_ONCE)
+            wanted = min(
+                wanted, self._streak_for(self.patience * _NATIVE_AFTER, tape) - self.history.streak, _UNCOMPILED_AT_ONCE
+            )
         self.replays += wanted
         self.history.calls += wanted - 1
         self.history.streak += wanted - 1
@@ -206,13 +212,14 @@ class Captured:
         history = self.history
         if tape is self._native_tape:  # it stays compiled until a change, or a batch of another shape
             return
-        native = self.compiles is True or history.streak >= self._streak_for(_NATIVE_AFTER, tape)
+        native = self.compiles is True or history.streak >= self._streak_for(self.patience * _NATIVE_AFTER, tape)
         try:
             if not native and history.streak >= self._streak_for(_BUILD_AFTER, tape):
                 _ = tape.build
             tape.use_native(native)
             if native:
                 self.compiled = history.was_compiled = True
+                history.compiled_at = history.compiled_at or history.calls
                 self._native_tape = tape
         except RunError:
             raise

@@ -15,16 +15,25 @@ from rlpipe.compute.capture.recording import Call
 Kernel = Callable[[], object]
 
 _UFUNCS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "div": np.divide,
-    "exp": np.exp,
-    "log": np.log,
-    "lt": np.less,
-    "mul": np.multiply,
-    "neg": np.negative,
+    **{name: getattr(np, name) for name in ("add", "abs", "exp", "log", "tanh", "sin", "cos", "minimum", "maximum")},
+    **{name: getattr(np, name) for name in ("bitwise_and", "bitwise_or", "bitwise_not")},
     "sub": np.subtract,
-    "tanh": np.tanh,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
 }
+_SAME_IN_NUMPY = (
+    torch.float32,
+    torch.float64,
+    torch.int64,
+    torch.bool,
+)  # narrower integers meet large numbers otherwise
 _EXACT = ("add", "div", "mul", "neg", "sub")  # IEEE 754 allows these one result only
 _SMALL = 2**15  # elements; NumPy starts sooner than torch, but has one thread
 
@@ -69,12 +78,28 @@ def _torch_kernels(call: Call) -> list[Kernel]:
 
 def numpy_kernels(call: Call) -> list[Kernel]:
     """Repeat a call in NumPy where possible. On a few rows that is three times as fast; it may round differently."""
-    name, (_, args, _, result) = call.name, call
-    if not _suits_numpy(call):
+    name, (_, args, kwargs, result) = call.name, call
+    if not isinstance(result, Tensor) or not all(each.dtype in _SAME_IN_NUMPY for each in (*call.tensors, result)):
         return _torch_kernels(call)
     arrays, out = [a.numpy() if isinstance(a, Tensor) else a for a in args], result.numpy()
+    if name in ("clone", "_to_copy", "copy_"):
+        return [partial(out.__setitem__, ..., arrays[1] if name == "copy_" else arrays[0])]
+    makes_floats = result.is_floating_point() and not any(each.is_floating_point() for each in call.tensors)
+    if kwargs or makes_floats:  # NumPy would choose another precision
+        return _torch_kernels(call)
     if name in _UFUNCS and len(args) == _UFUNCS[name].nin:
-        return [partial(_UFUNCS[name], *arrays, out)]
+        return [partial(_UFUNCS[name], *arrays, out=out)]
+    if name == "pow" and isinstance(args[1], int) and args[1] == 2:
+        return [partial(np.square, arrays[0], out)]
+    if name == "where":
+        return [partial(out.__setitem__, ..., arrays[2]), partial(np.copyto, out, arrays[1], where=arrays[0])]
+    if name == "stack":
+        places = result.unbind(call.named_arguments["dim"])
+        return [
+            partial(place.numpy().__setitem__, ..., part.numpy()) for place, part in zip(places, args[0], strict=True)
+        ]
+    if not _suits_numpy(call):
+        return _torch_kernels(call)
     if name in ("relu", "relu_"):
         return [partial(np.maximum, *arrays, np.zeros_like(out), out=out)]
     if name == "argmax" and len(args) == 2:
