@@ -42,6 +42,7 @@ nav:
       - From Stable-Baselines3: from-stable-baselines3.md
   - Reference:
       - algorithms.md
+      - memory.md
       - middleware.md
       - envs.md
       - data.md

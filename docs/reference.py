@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import rlpipe.policy
 from rlpipe.config import Config
-from rlpipe.utils.defaults import IfBudget, IfDiscrete, IfVectors, ShareOfBudget, defaults_of
+from rlpipe.utils.defaults import IfBudget, IfDiscrete, IfRecurrent, IfVectors, ShareOfBudget, defaults_of
 from rlpipe.utils.settings import Rule, Settings
 
 PAGE = Path(__file__).with_name("keys.md")
@@ -42,6 +42,7 @@ NAMES = {bool: "bool", int: "integer", float: "number", str: "text", list: "list
 CONDITIONS = {
     IfVectors: "for vectors {}",
     IfDiscrete: "for vectors and discrete actions {}",
+    IfRecurrent: "with `rnn` {}",
     IfBudget: "with a budget {}",
     ShareOfBudget: "with a budget, {} of that",
 }

@@ -26,9 +26,9 @@ from rlpipe.envs import (
 from rlpipe.framework import Task
 from rlpipe.framework import middleware as mw
 from rlpipe.framework.supervisor import ChildType
-from rlpipe.model import C51DQN, IQN, QRDQN, VAC
+from rlpipe.model import C51DQN, DRQN, IQN, QRDQN, VAC
 from rlpipe.model.template.qac import ContinuousQAC
-from rlpipe.policy import C51Policy, DDPGPolicy, IQNPolicy, PPOPolicy, QRDQNPolicy, SACPolicy
+from rlpipe.policy import C51Policy, DDPGPolicy, IQNPolicy, PPOPolicy, QRDQNPolicy, R2D2Policy, SACPolicy
 from tests.kit import build, counters, run
 from tests.toys import Counter
 
@@ -45,13 +45,15 @@ def compiled(kind, **policy):
         ("qrdqn", QRDQN, QRDQNPolicy, {"num_quantiles": 4}),
         ("c51", C51DQN, C51Policy, {"v_min": 0, "v_max": 5, "n_atom": 6}),
         ("iqn", IQN, IQNPolicy, {"num_quantiles": 4}),
+        ("r2d2", DRQN, R2D2Policy, {"encoder_hidden_size_list": [4]}),
         ("sac", ContinuousQAC, SACPolicy, {"twin_critic": True, "action_space": "reparameterization"}),
         ("ddpg", ContinuousQAC, DDPGPolicy, {"twin_critic": False, "action_space": "regression"}),
     ],
 )
 def test_a_script_trains_and_its_run_loads(kind, model, policy, options, caplog):
     env_id, shapes = ("Pendulum-v1", (3, 1)) if model is ContinuousQAC else ("CartPole-v1", (4, 2))
-    cfg = compiled(kind, **QUICK, model={"obs_shape": shapes[0], "action_shape": shapes[1], **options})
+    short = {"burnin_step": 1, "learn_unroll_len": 2} if kind == "r2d2" else {}
+    cfg = compiled(kind, **QUICK, **short, model={"obs_shape": shapes[0], "action_shape": shapes[1], **options})
     policy, buffer = policy(cfg.policy, model=model(**cfg.policy.model)), DequeBuffer(size=99)
 
     def envs():
@@ -60,7 +62,9 @@ def test_a_script_trains_and_its_run_loads(kind, model, policy, options, caplog)
     with Task().start() as task:
         task.use(mw.interaction_evaluator(cfg, policy.eval_mode, envs())).use(mw.eps_greedy_handler(cfg))
         task.use(mw.StepCollector(cfg, policy.collect_mode, envs())).use(mw.nstep_reward_enhancer(cfg))
-        task.use(mw.data_pusher(cfg, buffer)).use(mw.OffPolicyLearner(cfg, policy.learn_mode, buffer))
+        task.use(mw.data_pusher(cfg, buffer, group_by_env=True)).use(
+            mw.OffPolicyLearner(cfg, policy.learn_mode, buffer)
+        )
         task.use(mw.CkptSaver(policy, cfg.exp_name)).use(mw.final_ctx_saver(cfg.exp_name))
         task.use(mw.termination_checker(max_env_step=16)).run()
     result, last = json.loads(Path("mine/result.json").read_text()), rlpipe.run.Run(Path("mine")).metrics

@@ -17,7 +17,7 @@ def fill_defaults(cfg: Config, given: Mapping[str, Any], env: EnvDescription | N
     else:
         is_discrete = env.actions.kind in ("discrete", "multi_discrete")
     has_vectors = model.encoder is None and model.obs_shape is not None and not any(model.image_parts())
-    problem = Problem(has_vectors, is_discrete, budget_of(cfg))
+    problem = Problem(has_vectors, is_discrete, bool(model.rnn), budget_of(cfg))
     for key, default in conditional_defaults(type(cfg.policy)):
         if default.applies(problem) and not has(given, f"policy.{key}"):
             section, _, name = f"policy.{key}".rpartition(".")

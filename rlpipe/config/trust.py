@@ -199,6 +199,7 @@ _CHECKS: dict[str, Callable[[object], bool]] = {
     "env.wrappers": _each(_is_wrapper),
     "policy.type": _is_keyword_or(Policy),
     "policy.model.encoder": _is_keyword_or(torch.nn.Module),
+    "policy.model.rnn": _is_keyword_or(torch.nn.Module),
     "policy.learn.optimizer": _is_keyword_or(torch.optim.Optimizer),
     "recipe": _is_recipe,
     "trackers": _each(_is_tracker),

@@ -57,6 +57,10 @@ class Repeated:
             return self.expanded().reshape(*shape)
         return Repeated(self.values, self.index.reshape(*shape[:leading]))
 
+    def transpose(self, first: int, second: int) -> "Repeated":
+        """Swap two of the leading dimensions of tensors."""
+        return Repeated(self.values, self.index.transpose(first, second))
+
     def index_select(self, dim: int, rows: Any) -> Any:
         return self[rows].expanded() if dim == 0 else self.expanded().index_select(dim, rows)
 

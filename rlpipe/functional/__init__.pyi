@@ -9,6 +9,9 @@ from .losses import expectile_loss as expectile_loss
 from .losses import huber_loss as huber_loss
 from .losses import quantile_huber_loss as quantile_huber_loss
 from .losses import value_loss as value_loss
+from .recurrent import rescale_value as rescale_value
+from .recurrent import sequence_priority as sequence_priority
+from .recurrent import unscale_value as unscale_value
 from .returns import episode_continues as episode_continues
 from .returns import gae as gae
 from .returns import lambda_return as lambda_return

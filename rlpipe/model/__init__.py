@@ -1,7 +1,7 @@
 """The bundled networks, and the parts from which to build your own."""
 
-from rlpipe.model.base import ModelSettings
-from rlpipe.model.ding import QRDQN, ContinuousQAC
+from rlpipe.model.base import CellName, ModelSettings
+from rlpipe.model.ding import DRQN, QRDQN, ContinuousQAC
 from rlpipe.model.distributional import C51DQN, IQN, C51ModelSettings, IQNModelSettings
 from rlpipe.model.distributions import (
     Categorical,
@@ -15,6 +15,7 @@ from rlpipe.model.distributions import (
 )
 from rlpipe.model.dqn import DQN, PQN, DQNModelSettings, PQNModelSettings, QNetwork
 from rlpipe.model.layers import make_encoder
+from rlpipe.model.memory import Memory, PreviousStep
 from rlpipe.model.normalizer import ObservationNormalizer, RunningMoments, standardize
 from rlpipe.model.ppg import PPG, PhasicNetworks
 from rlpipe.model.qac import (
@@ -28,7 +29,7 @@ from rlpipe.model.qac import (
     QVACSettings,
     QVActorCritic,
 )
-from rlpipe.model.recurrent import Recurrent
+from rlpipe.model.recurrent import Recurrent, RecurrentCell
 from rlpipe.model.team import (
     AgentNetwork,
     AgentShare,
@@ -43,6 +44,7 @@ from rlpipe.model.vac import VAC, ActorCritic, ActorCriticSettings, RecurrentAct
 __all__ = [
     "C51DQN",
     "DQN",
+    "DRQN",
     "IQN",
     "PPG",
     "PQN",
@@ -56,6 +58,7 @@ __all__ = [
     "AgentShare",
     "C51ModelSettings",
     "Categorical",
+    "CellName",
     "CentralModelSettings",
     "ContinuousQAC",
     "DQNModelSettings",
@@ -66,10 +69,12 @@ __all__ = [
     "Gaussian",
     "IQNModelSettings",
     "Joint",
+    "Memory",
     "ModelSettings",
     "ObservationNormalizer",
     "PQNModelSettings",
     "PhasicNetworks",
+    "PreviousStep",
     "QACSettings",
     "QActorCritic",
     "QNetwork",
@@ -77,6 +82,7 @@ __all__ = [
     "QVActorCritic",
     "Recurrent",
     "RecurrentActorCritic",
+    "RecurrentCell",
     "RunningMoments",
     "TeamModelSettings",
     "TeamVAC",

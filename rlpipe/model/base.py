@@ -54,12 +54,22 @@ def is_unset(value: Any) -> bool:
     return value is None or value == {}
 
 
+def _cell_name(name: str | None) -> str | None:
+    if name is None or ":" in name:
+        return name
+    if name.strip().lower() not in ("gru", "lstm"):
+        raise ValueError("Input should be gru, lstm, or your own recurrent cell as module:Class")
+    return name.strip().lower()
+
+
 def _activation_name(activation: Any) -> Any:
     name = type(activation).__name__ if isinstance(activation, nn.Module) else activation
     return name.lower() if isinstance(name, str) else name
 
 
 Activation = Annotated[Literal["relu", "tanh", "elu", "gelu", "silu"], BeforeValidator(_activation_name)]
+CellName = Annotated[str | None, BeforeValidator(as_name), AfterValidator(_cell_name)]
+RnnInputs = list[Literal["action", "reward"]] | None
 
 
 class ModelSettings(Settings):
@@ -83,6 +93,12 @@ class ModelSettings(Settings):
     """Your own encoder as `module:Class`, built as `Class(obs_shape, **encoder_kwargs)`. It keeps the bundled heads."""
     encoder_kwargs: dict[str, Any] = Field(default_factory=dict, exclude_if=is_unset)
     """Keyword arguments for `encoder`."""
+    rnn: CellName = Field(default=None, exclude_if=is_unset)
+    """Memory, for partially observable tasks: `gru`, `lstm`, or your own recurrent cell as `module:Class`."""
+    rnn_size: Size | None = Field(default=None, exclude_if=is_unset)
+    """With `rnn`: its width. Left out, 64, or 256 for images; for PPO, IMPALA and BC, the encoder's last width."""
+    rnn_inputs: RnnInputs = Field(default=None, exclude_if=is_unset)
+    """With `rnn`: what it reads of the previous step beside the observation, of `action` and `reward`."""
 
     def __iter__(self) -> Iterator[str]:  # type: ignore[override]
         return iter(self.model_dump())
@@ -166,5 +182,8 @@ class BundledModel(nn.Module, Generic[S]):
                 "The model needs obs_shape and action_shape: set them under policy.model, "
                 "or set env.env_id so that they come from the env"
             )
+        for key in ("rnn_size", "rnn_inputs"):
+            if settings[key] and not settings.rnn:
+                raise UsageError(f"policy.model.{key} is for a recurrent model; set policy.model.rnn, or remove it")
         self.settings = settings
         self.action_sizes: list[int] = _as_list(settings.action_shape)

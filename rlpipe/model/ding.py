@@ -18,3 +18,8 @@ def QRDQN(obs_shape: Any = None, action_shape: Any = None, **options: Any) -> DQ
     """Build a quantile regression DQN (QR-DQN) model: a `DQN` with `num_quantiles`, 32 by default."""
     given = {key: value for key, value in options.items() if value is not None}
     return DQN(obs_shape, action_shape, **{"num_quantiles": 32, "dueling": False, **given})
+
+
+def DRQN(obs_shape: Any = None, action_shape: Any = None, **options: Any) -> DQN:
+    """Build a deep recurrent Q-network (DRQN): a `DQN` with `rnn`, an LSTM by default."""
+    return DQN(obs_shape, action_shape, **{"rnn": "lstm", **options})

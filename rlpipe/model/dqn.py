@@ -5,9 +5,10 @@ from typing import Annotated, Any, Protocol, TypeVar
 from pydantic import Field
 from torch import Tensor, nn
 
-from rlpipe.model.base import Activation, BundledModel, ModelSettings
+from rlpipe.model.base import Activation, BundledModel, ModelSettings, RnnInputs, is_unset
 from rlpipe.model.layers import encoder, head
-from rlpipe.utils.defaults import IfVectors
+from rlpipe.model.memory import split_memory
+from rlpipe.utils.defaults import IfRecurrent, IfVectors
 from rlpipe.utils.settings import Layers, Size
 
 ActionValues = Tensor | list[Tensor]
@@ -18,7 +19,7 @@ class QNetwork(Protocol):
     """The protocol of a Q-network: what `DQNPolicy` needs of an `nn.Module`."""
 
     def __call__(self, obs: Any, /) -> ActionValues:
-        """From float32 observations `[batch, ...]` to action values."""
+        """From float32 observations `[batch, ...]` to action values. With a `Memory`, from its features."""
 
 
 class QHeadSettings(ModelSettings):
@@ -37,6 +38,7 @@ class DQNModelSettings(QHeadSettings):
     activation: Annotated[Activation, IfVectors("tanh")] = "relu"
     head_hidden_size: Annotated[Size | None, IfVectors(16)] = None  # narrow, so that many actions share what they learn
     dueling: bool = True
+    rnn_inputs: Annotated[RnnInputs, IfRecurrent(["action"])] = Field(default=None, exclude_if=is_unset)
     num_quantiles: Size | None = None
     """QR-DQN: learn this many quantiles of each action's return, rather than its mean (Dabney et al., 2018)."""
 
@@ -73,7 +75,8 @@ class DQN(QHeads[DQNModelSettings]):
 
     def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
         super().__init__(obs_shape, action_shape, options)
-        self.encoder, width = encoder(self.settings)
+        self.memory, settings = split_memory(self.settings, self.action_sizes)
+        self.encoder, width = encoder(settings)
         self.add_heads(width, self.settings.num_quantiles)
 
     def forward(self, obs: Any) -> ActionValues:

@@ -2,22 +2,27 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from rlpipe.model.base import BundledModel, ModelSettings
+from rlpipe.model.base import BundledModel, ModelSettings, RnnInputs, is_unset
 from rlpipe.model.distributions import Gaussian
 from rlpipe.model.layers import encoder, flattener, head, hidden_layers
+from rlpipe.model.memory import split_memory
+from rlpipe.utils.defaults import IfRecurrent
 from rlpipe.utils.settings import Copies, Layers, Size
 
 _LOG_STD_RANGE = -20, 2
 
 
 class QActorCritic(Protocol):
-    """What `SACPolicy` and `TD3Policy` need of an `nn.Module`: two submodules that share no parameter."""
+    """What `SACPolicy` and `TD3Policy` need of an `nn.Module`: two submodules that share no parameter.
+
+    Either may have a `Memory`, and then takes its features in place of observations.
+    """
 
     actor: Callable[[Any], Gaussian]
     """From observations to a Gaussian, whose samples tanh then squashes. TD3 uses only its mean."""
@@ -52,6 +57,7 @@ class QACSettings(ModelSettings):
     """The width of the critic heads' hidden layers. Left out, it is the encoder's last width."""
     critic_head_layer_num: Layers = 0
     """Hidden layers in each critic head."""
+    rnn_inputs: Annotated[RnnInputs, IfRecurrent(["action"])] = Field(default=None, exclude_if=is_unset)
 
 
 class QAC(BundledModel[QACSettings]):
@@ -119,14 +125,14 @@ class DiscreteQAC(BundledModel[QACSettings]):
     def __init__(self, obs_shape: Any = None, action_shape: Any = None, **options: Any) -> None:
         super().__init__(obs_shape, action_shape, options)
         s, count = self.settings, sum(self.action_sizes)
-        features, width = encoder(s)
-        self.actor = nn.Sequential(features, head(s, width, s.actor_head_hidden_size, s.actor_head_layer_num, count))
+        self.actor = _DiscreteActor(s, count)
         self.critic = _DiscreteTwins(s, count)
 
 
 class _Actor(nn.Module):
     def __init__(self, s: QACSettings, dimensions: int) -> None:
         super().__init__()
+        self.memory, s = split_memory(s, dimensions=dimensions)
         self.encoder, width = encoder(s)
         self.head = head(s, width, s.actor_head_hidden_size, s.actor_head_layer_num, 2 * dimensions)
         self.shares_std = False
@@ -151,6 +157,7 @@ class _Actor(nn.Module):
 class _Twins(nn.Module):
     def __init__(self, s: QACSettings, dimensions: int) -> None:
         super().__init__()
+        self.memory, s = split_memory(s, dimensions=dimensions, second=True)
         layers, (features, *widths) = flattener(s, second=True)
         self.flattener = nn.Sequential(*layers)
         self.first, self.second = (_q_function(s, features + dimensions, widths or [features], 1) for _ in range(2))
@@ -173,9 +180,21 @@ class _Ensemble(nn.Module):
         return torch.stack([member(both) for member in self.members], 1)
 
 
+class _DiscreteActor(nn.Sequential):
+    def __init__(self, s: QACSettings, actions: int) -> None:
+        memory, s = split_memory(s, [actions])
+        features, width = encoder(s)
+        super().__init__(features, head(s, width, s.actor_head_hidden_size, s.actor_head_layer_num, actions))
+        self.memory = memory
+
+    def forward(self, obs: Any) -> Any:
+        return self[1](self[0](obs))
+
+
 class _DiscreteTwins(nn.Module):
     def __init__(self, s: QACSettings, actions: int) -> None:
         super().__init__()
+        self.memory, s = split_memory(s, [actions], second=True)
         layers, (features, *widths) = flattener(s, second=True)
         self.flattener = nn.Sequential(*layers)
         self.first, self.second = (_q_function(s, features, widths or [features], actions) for _ in range(2))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Annotated, Any, NamedTuple, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 import torch
 from pydantic import Field
@@ -14,9 +14,10 @@ from rlpipe.envs.spaces.actions import ActionKind
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import in_order
 from rlpipe.envs.teams.description import TeamDescription
-from rlpipe.model.base import Activation, BundledModel, ModelSettings, as_sizes
+from rlpipe.model.base import Activation, BundledModel, ModelSettings, as_sizes, is_unset
 from rlpipe.model.distributions import Distribution
 from rlpipe.model.layers import flattener, hidden_layers, init_orthogonal
+from rlpipe.model.memory import Memory, memory_on, previous_step
 from rlpipe.model.normalizer import ObservationNormalizer
 from rlpipe.model.vac import distribution_of
 from rlpipe.utils.errors import UsageError
@@ -27,7 +28,8 @@ class AgentNetwork(Protocol):
     """What `MAPPOPolicy` and `IPPOPolicy` need of each entry of a model's `networks`, an `nn.ModuleList`.
 
     `obs.own` is the agent's observation, and `obs.index` is one-hot among the agents that share the network.
-    MAPPO's critic also gets `obs.state`.
+    MAPPO's critic also gets `obs.state`. With a `Memory` as its `memory`, `actor` gets features in place of `obs`.
+    One as `critic.memory` does the same for the critic.
     """
 
     def actor(self, obs: Batch, /) -> Distribution:
@@ -114,6 +116,7 @@ class TeamModelSettings(ModelSettings):
     """The number of agents in each group, which are those with equal spaces. It comes from the env."""
     encoder_hidden_size_list: list[Size] = Field(default=[128, 128], min_length=1)
     activation: Activation = "tanh"
+    rnn_inputs: list[Literal["action"]] | None = Field(default=None, exclude_if=is_unset)  # type: ignore[assignment]
     share_networks: bool = True
     """Parameter sharing: agents with equal spaces share a network and get a one-hot index. If false, none do."""
     log_std_init: Annotated[Number, Rule.INITIAL_VALUE] = 0.0
@@ -189,32 +192,49 @@ class _ActorCritic(nn.Module):
         self.critic.layers.append(nn.Flatten(0))
         self.log_std = nn.Parameter(torch.full((share.dimensions,), s.log_std_init)) if share.dimensions else None
 
+    @property
+    def memory(self) -> Memory | None:
+        return self.policy.memory
+
     def actor(self, obs: Batch) -> Distribution:
         return distribution_of(self.policy(obs), self._sizes, self.log_std)
 
 
-class _Tower(nn.Module):
-    """The features of some fields of `obs`, joined with the agent's index, and then hidden layers."""
+class _Fields(nn.ModuleDict):
+    """The features of some fields of `obs`, joined with the agent's index."""
 
-    def __init__(self, s: ModelSettings, shapes: dict[str, Any], share: AgentShare, outputs: int, gain: float) -> None:
+    def __init__(self, s: ModelSettings, shapes: dict[str, Any], share: AgentShare) -> None:
         super().__init__()
-        self.features, self._is_shared = nn.ModuleDict(), share.stop - share.start > 1
-        width = share.stop - share.start if self._is_shared else 0
+        self._is_shared = share.stop - share.start > 1
+        self.width = share.stop - share.start if self._is_shared else 0
         for field, shape in shapes.items():
             changes = {"obs_shape": shape} | ({"encoder": None} if field == "state" else {})
             layers, widths = flattener(s.model_copy(update=changes), second=True)
-            self.features[field] = nn.Sequential(*layers)
-            width += widths[0]
-            for layer in self.features[field].modules():
+            self[field] = nn.Sequential(*layers)
+            self.width += widths[0]
+            for layer in self[field].modules():
                 if isinstance(layer, ObservationNormalizer):
                     layer.select = partial(_select_field, field, layer.select)
-        sizes = [width, *s.encoder_hidden_size_list]
+
+    def forward(self, obs: Batch) -> Tensor:
+        parts = [network(obs[field]) for field, network in self.items()]
+        return torch.cat([*parts, obs.index] if self._is_shared else parts, 1)
+
+
+class _Tower(nn.Module):
+    """Hidden layers on some fields of `obs`, or with `rnn` on the features of a memory that reads those."""
+
+    def __init__(self, s: ModelSettings, shapes: dict[str, Any], share: AgentShare, outputs: int, gain: float) -> None:
+        super().__init__()
+        fields, previous = _Fields(s, shapes, share), previous_step(s, share.choices, share.dimensions)
+        self.memory = memory_on(fields, fields.width, s, previous) if s.rnn else None
+        self.features = nn.Identity() if self.memory else fields
+        sizes = [self.memory.output_size if self.memory else fields.width, *s.encoder_hidden_size_list]
         hidden = hidden_layers(sizes, s.activation)
         self.layers = init_orthogonal(nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs)), gain)
 
-    def forward(self, obs: Batch) -> Any:
-        parts = [network(obs[field]) for field, network in self.features.items()]
-        return self.layers(torch.cat([*parts, obs.index] if self._is_shared else parts, 1))
+    def forward(self, obs: Any) -> Any:
+        return self.layers(self.features(obs))
 
 
 def _select_field(field: str, select: Callable[[Any], Tensor] | None, obs: Batch) -> Any:

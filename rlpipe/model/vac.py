@@ -1,16 +1,17 @@
 """The actor-critic network."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Protocol
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from rlpipe.envs.spaces.actions import ActionKind
-from rlpipe.model.base import Activation, BundledModel, ModelSettings, is_unset
+from rlpipe.model.base import Activation, BundledModel, CellName, ModelSettings, is_unset
 from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Joint
 from rlpipe.model.layers import encoder, head, init_orthogonal
+from rlpipe.model.memory import previous_step, with_columns
 from rlpipe.model.recurrent import Recurrent
 from rlpipe.utils.defaults import IfVectors
 from rlpipe.utils.settings import Layers, Number, Positive, Rule, Size
@@ -24,7 +25,7 @@ class ActorCritic(Protocol):
 
 
 class RecurrentActorCritic(Protocol):
-    """A recurrent `nn.Module`, for `PPOPolicy`. It hands `state` and `linked` to a `Recurrent` layer."""
+    """A recurrent `nn.Module`, for PPO, IMPALA and BC. It hands `state` and `linked` to a `Recurrent` layer."""
 
     state_size: int
     """The width of the hidden state."""
@@ -59,8 +60,7 @@ class VACSettings(ActorCriticSettings):
     critic_head_layer_num: Annotated[Layers, IfVectors(0)] = 1
     share_encoder: Annotated[bool, IfVectors(False)] = True
     """One encoder for actor and critic, rather than one each."""
-    rnn: Literal["gru", "lstm"] | None = None
-    """Recurrent policy: add a GRU or LSTM after each encoder, for partially observable tasks."""
+    rnn: CellName = None
     value_scale: Annotated[Positive | None, Rule.INITIAL_VALUE] = Field(default=None, exclude_if=is_unset)
     """The factor from the critic's output to its targets. PPO's `learn.value_norm` adapts it. Left out, 1."""
 
@@ -79,17 +79,22 @@ class VAC(BundledModel[VACSettings]):
         super().__init__(obs_shape, action_shape, options)
         s = self.settings
         s.action_space = s.action_space or ("discrete" if len(self.action_sizes) == 1 else "multi_discrete")
-        self.encoder, width = encoder(s, orthogonal=True)
+        self.encoder, features = encoder(s, orthogonal=True)
         self.critic_encoder = None if s.share_encoder else encoder(s, orthogonal=True, second=True)[0]
+        width = s.rnn_size or features
         # A small gain makes the first policy nearly uniform.
         actor_head = head(s, width, s.actor_head_hidden_size, s.actor_head_layer_num, sum(self.action_sizes))
         self.actor_head = init_orthogonal(actor_head, 0.01)
         self.critic_head = critic_head(s, width)
         continuous = s.action_space in ("continuous", "hybrid")
         self.log_std = nn.Parameter(torch.full((self.action_sizes[-1],), s.log_std_init)) if continuous else None
+        dimensions = self.action_sizes[-1] if continuous else 0
+        self.previous = previous_step(s, self.action_sizes[:-1] if continuous else self.action_sizes, dimensions)
+        self._start, more = (self.previous.columns, self.previous.output_size) if self.previous else (0, 0)
         count = 1 if s.share_encoder else 2
-        memories = [Recurrent(s.rnn, width) for _ in range(count)] if s.rnn else []
-        self.memories, self.state_size = nn.ModuleList(memories), sum(each.state_size for each in memories)
+        memories = [Recurrent(s.rnn, width, features + more) for _ in range(count)] if s.rnn else []
+        self.memories = nn.ModuleList(memories)
+        self.state_size = self._start + sum(each.state_size for each in memories)
         if s.value_scale is not None:
             self.register_buffer("value_scale", torch.tensor(s.value_scale))
         self.register_load_state_dict_pre_hook(_accept_value_scale)  # type: ignore[no-untyped-call, unused-ignore]
@@ -99,9 +104,12 @@ class VAC(BundledModel[VACSettings]):
         features = [self.encoder(obs)] if self.critic_encoder is None else [self.encoder(obs), self.critic_encoder(obs)]
         if state is None:
             return self._heads(features)
-        parts = zip(self.memories, features, state.chunk(len(features), 1), strict=True)
+        if self.previous is not None:
+            previous = self.previous(state)
+            features = [torch.cat([each, previous], 1) for each in features]
+        parts = zip(self.memories, features, state[:, self._start :].chunk(len(features), 1), strict=True)
         outputs, states = zip(*(memory(given, part, linked) for memory, given, part in parts), strict=True)
-        return *self._heads(outputs), torch.cat(states, 1)
+        return *self._heads(outputs), with_columns(state, self._start, torch.cat(states, 1))
 
     def _heads(self, features: Sequence[Tensor]) -> tuple[Distribution, Tensor]:
         output, value = self.actor_head(features[0]), self.critic_head(features[-1]).squeeze(-1)

@@ -21,14 +21,14 @@ from rlpipe.policy.action_values import (
     q_network_problem,
 )
 from rlpipe.policy.actor import Actor
-from rlpipe.policy.actor_critic import HasValues, actor_critic_loss, estimate_advantages
+from rlpipe.policy.actor_critic import HasValues, actor_critic_loss, estimate_advantages, next_inputs
 from rlpipe.policy.algorithms.bc import BCPolicy
 from rlpipe.policy.algorithms.c51 import C51Policy
 from rlpipe.policy.algorithms.cql import CQLPolicy
 from rlpipe.policy.algorithms.ddpg import DDPGPolicy
 from rlpipe.policy.algorithms.discrete_cql import DiscreteCQLPolicy
 from rlpipe.policy.algorithms.discrete_sac import DiscreteSACPolicy
-from rlpipe.policy.algorithms.dqn import DQNPolicy
+from rlpipe.policy.algorithms.dqn import DQNLearnSettings, DQNPolicy, DQNSettings
 from rlpipe.policy.algorithms.impala import IMPALAPolicy
 from rlpipe.policy.algorithms.iql import IQLPolicy
 from rlpipe.policy.algorithms.iqn import IQNPolicy
@@ -36,12 +36,22 @@ from rlpipe.policy.algorithms.mappo import IPPOPolicy, MAPPOPolicy
 from rlpipe.policy.algorithms.ppg import PPGOffPolicy
 from rlpipe.policy.algorithms.ppo import PPOPolicy
 from rlpipe.policy.algorithms.pqn import PQNPolicy
+from rlpipe.policy.algorithms.r2d2 import R2D2Policy
 from rlpipe.policy.algorithms.sac import SACPolicy
 from rlpipe.policy.algorithms.td3 import TD3Policy
 from rlpipe.policy.algorithms.td3bc import TD3BCPolicy
 from rlpipe.policy.algorithms.tqc import TQCPolicy
 from rlpipe.policy.base import Policy, algorithm_name, policy_of
-from rlpipe.policy.batches import agreed, as_sequences, minibatch_updates, minibatches, replay_loss, valid_rows
+from rlpipe.policy.batches import (
+    agreed,
+    as_sequences,
+    minibatch_sequence_length,
+    minibatch_updates,
+    minibatches,
+    replay_loss,
+    rollout_rows,
+    valid_rows,
+)
 from rlpipe.policy.behavior import BehaviorLearnSettings, BehaviorModel
 from rlpipe.policy.checks import check_actions, check_env, check_envs
 from rlpipe.policy.ding import QRDQNPolicy
@@ -54,6 +64,7 @@ from rlpipe.policy.losses import (
     squared_td_loss,
     twin_q_values,
 )
+from rlpipe.policy.memory import advance, recall, recall_next, row_mean
 from rlpipe.policy.protocols import actor_critic_problem, ensemble_problem, twin_critic_problem
 from rlpipe.policy.proximal import (
     ProximalLearnSettings,
@@ -81,11 +92,13 @@ from rlpipe.policy.settings import (
     OnPolicySettings,
     OtherSettings,
     PolicySettings,
+    PriorityReplaySettings,
     QLearnSettings,
     ReplayLearnSettings,
     ReplaySettings,
     RNDSettings,
     RolloutSettings,
+    SequenceSettings,
     TwinCriticLearnSettings,
 )
 from rlpipe.policy.target import TargetNetwork
@@ -103,7 +116,9 @@ __all__ = [
     "ClippedLearnSettings",
     "CollectSettings",
     "DDPGPolicy",
+    "DQNLearnSettings",
     "DQNPolicy",
+    "DQNSettings",
     "DelayedLearnSettings",
     "DeterministicActor",
     "DiscreteCQLPolicy",
@@ -131,15 +146,18 @@ __all__ = [
     "PQNPolicy",
     "Policy",
     "PolicySettings",
+    "PriorityReplaySettings",
     "ProximalLearnSettings",
     "PureEnvs",
     "QLearnSettings",
     "QRDQNPolicy",
+    "R2D2Policy",
     "RNDSettings",
     "ReplayLearnSettings",
     "ReplaySettings",
     "RolloutSettings",
     "SACPolicy",
+    "SequenceSettings",
     "SoftLearnSettings",
     "SquashedGaussian",
     "StochasticActor",
@@ -156,6 +174,7 @@ __all__ = [
     "actor_critic_problem",
     "adapt_value_scale",
     "adopt_value_scale",
+    "advance",
     "agreed",
     "algorithm_name",
     "as_sequences",
@@ -170,9 +189,11 @@ __all__ = [
     "finish_updates",
     "inspect_values",
     "mean_values",
+    "minibatch_sequence_length",
     "minibatch_updates",
     "minibatches",
     "network_input",
+    "next_inputs",
     "next_q_value",
     "normalize_targets",
     "play_episodes",
@@ -181,8 +202,12 @@ __all__ = [
     "ppo_loss",
     "q_learning_losses",
     "q_network_problem",
+    "recall",
+    "recall_next",
     "replay_loss",
     "roll_out",
+    "rollout_rows",
+    "row_mean",
     "smoothed_next_value",
     "soft_actor_loss",
     "squared_td_loss",

@@ -12,6 +12,7 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.distributions import Distribution, Gaussian, normal_like, parameters_of
 from rlpipe.model.dqn import ActionValues
 from rlpipe.policy.action_values import best_action, epsilon_greedy, inspect_values, q_network_problem
+from rlpipe.policy.memory import advance, recall, recurrent_inputs
 from rlpipe.policy.protocols import action_problem, actor_critic_problem, twin_critic_problem
 from rlpipe.utils.errors import UsageError
 
@@ -65,16 +66,22 @@ class EpsilonGreedy(Acting):
         self._q_values = q_values
 
     def explore(self, policy: Holder, inputs: Batch, generator: torch.Generator) -> Outputs:
-        return {"action": epsilon_greedy(self._q_values(policy, inputs.obs), inputs, generator)}
+        q, memory = self._run(policy, inputs)
+        return {"action": epsilon_greedy(q, inputs, generator), **memory}
 
     def greedy(self, policy: Holder, inputs: Batch) -> Outputs:
-        return {"action": best_action(self._q_values(policy, inputs.obs), inputs.get("action_mask"))}
+        q, memory = self._run(policy, inputs)
+        return {"action": best_action(q, inputs.get("action_mask")), **memory}
 
     def inspect(self, policy: Holder, inputs: Batch) -> Outputs:
-        return inspect_values(self._q_values(policy, inputs.obs), inputs)
+        return inspect_values(self._run(policy, inputs)[0], inputs)
 
     def output_problem(self, policy: Holder, inputs: Batch, env: EnvDescription) -> str | None:
-        return q_network_problem(self._q_values(policy, inputs.obs), inputs, env)
+        return q_network_problem(self._run(policy, inputs)[0], inputs, env)
+
+    def _run(self, policy: Holder, inputs: Batch) -> tuple[ActionValues, Outputs]:
+        (features,), memory = advance(inputs, policy.model)
+        return self._q_values(policy, features), memory
 
 
 def actor_critic_outputs(network: Any, inputs: Batch) -> tuple[Distribution, Tensor, Outputs]:
@@ -82,11 +89,12 @@ def actor_critic_outputs(network: Any, inputs: Batch) -> tuple[Distribution, Ten
 
     Returns the distribution, the values, and a dict with a recurrent network's `next_state`.
     """
-    memory = (inputs.state, inputs.get("linked")) if "state" in inputs else ()
-    distribution, value, *state = network(network_input(inputs.obs), *memory)
+    is_recurrent = "state" in inputs or "sequence" in inputs
+    arguments = recurrent_inputs(network, inputs) if is_recurrent else [network_input(inputs.obs)]
+    distribution, value, *state = network(*arguments)
     if "action_mask" in inputs and not isinstance(distribution, Tensor):
         distribution = distribution.masked(inputs.action_mask)
-    return distribution, value, {"next_state": state[0]} if memory else {}
+    return distribution, value, {"next_state": state[0]} if is_recurrent else {}
 
 
 class StochasticActor(Acting):
@@ -129,18 +137,21 @@ class _TanhActor(Acting):
     """Acts with a `QActorCritic`. The greedy action is the tanh of its actor's mean."""
 
     def greedy(self, policy: Holder, inputs: Batch) -> Outputs:
-        return {"action": self._gaussian(policy, inputs).mean.tanh()}
+        gaussian, memory = self._gaussian(policy, inputs)
+        return {"action": gaussian.mean.tanh(), **memory}
 
     def output_problem(self, policy: Holder, inputs: Batch, env: EnvDescription) -> str | None:
         return twin_critic_problem(policy.model, inputs, env)
 
-    def _gaussian(self, policy: Holder, inputs: Batch) -> Gaussian:
-        gaussian: Gaussian = policy.model.actor(network_input(inputs.obs))
-        return gaussian
+    def _gaussian(self, policy: Holder, inputs: Batch) -> tuple[Gaussian, Outputs]:
+        """The critic's memory follows the episode too, so that replay has its state."""
+        model = policy.model
+        (features, _), memory = advance(inputs, model.actor, getattr(model, "critic", None))
+        return model.actor(features), memory
 
     def _value(self, policy: Holder, inputs: Batch, action: Tensor) -> Tensor:
         """The lower of twin critics' values, or the mean of an ensemble's."""
-        q = policy.model.critic(network_input(inputs.obs), action)
+        q = policy.model.critic(recall(policy.model.critic, inputs), action)
         return q.mean((1, 2)) if isinstance(q, Tensor) else torch.minimum(*q)
 
 
@@ -148,10 +159,11 @@ class SquashedGaussian(_TanhActor):
     """Takes the tanh of a sample from a `QActorCritic`'s actor, as SAC does. The greedy action has no noise."""
 
     def explore(self, policy: Holder, inputs: Batch, generator: torch.Generator) -> Outputs:
-        return {"action": self._gaussian(policy, inputs).sample(generator).tanh()}
+        gaussian, memory = self._gaussian(policy, inputs)
+        return {"action": gaussian.sample(generator).tanh(), **memory}
 
     def inspect(self, policy: Holder, inputs: Batch) -> Outputs:
-        gaussian = self._gaussian(policy, inputs)
+        gaussian, _ = self._gaussian(policy, inputs)
         return {**parameters_of(gaussian), "value": self._value(policy, inputs, gaussian.mean.tanh())}
 
 
@@ -159,9 +171,9 @@ class DeterministicActor(_TanhActor):
     """Takes the tanh of a `QActorCritic`'s mean, as TD3 does, and explores with noise of `collect.noise_sigma`."""
 
     def explore(self, policy: Holder, inputs: Batch, generator: torch.Generator) -> Outputs:
-        action = policy.greedy(inputs)["action"]
-        noise = policy.settings.collect.noise_sigma * normal_like(action, generator)
-        return {"action": (action + noise).clamp(-1, 1)}
+        outputs = policy.greedy(inputs)
+        noise = policy.settings.collect.noise_sigma * normal_like(outputs["action"], generator)
+        return outputs | {"action": (outputs["action"] + noise).clamp(-1, 1)}
 
     def inspect(self, policy: Holder, inputs: Batch) -> Outputs:
         action = policy.greedy(inputs)["action"]

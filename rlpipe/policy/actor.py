@@ -10,6 +10,7 @@ import torch
 from rlpipe.compute.backend import Compute, Function
 from rlpipe.data.batch import Batch
 from rlpipe.data.columns import like
+from rlpipe.envs.managers.step import Step
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.side_thread import on_side_thread
@@ -21,6 +22,8 @@ class Owner(Protocol):
     compute_backend: Compute
     state_size: int
     acting_copies: dict[int, Any]
+
+    def state_after(self, next_state: Any, action: Any, reward: Any) -> Any: ...
 
     @property
     def collect_mode(self) -> "Actor": ...
@@ -49,12 +52,13 @@ class Actor:
         size = self.policy.state_size
         return {"state": np.zeros((count, size), np.float32)} if size else {}
 
-    def next_memory(self, outputs: dict[str, Any], terminated: Array, truncated: Array) -> dict[str, Array]:
-        """The recurrent `state` for the step after the one that gave `outputs`. It is reset where an episode ended."""
+    def next_memory(self, outputs: dict[str, Any], step: Step) -> dict[str, Array]:
+        """The recurrent `state` after a `step` that took `outputs`. It is reset where an episode ended."""
         if not self.policy.state_size:
             return {}
-        state = outputs["next_state"]
-        return {"state": state * like(state, ~(terminated | truncated))[:, None]}
+        action = outputs["action"]
+        state = self.policy.state_after(outputs["next_state"], action, like(action, step.reward))
+        return {"state": state * like(state, ~(step.terminated | step.truncated))[:, None]}
 
     def on_this_thread(self) -> "Actor":
         """Itself, or under `async_mode` the actor of the copy that acts in its policy's place."""

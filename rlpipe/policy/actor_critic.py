@@ -67,7 +67,7 @@ def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = Fal
     else:
         value = convert(rollout["value"])
 
-    ahead = Batch({name: rollout[f"next_{name}"] for name in ("obs", "state") if f"next_{name}" in rollout})
+    ahead = next_inputs(policy, rollout)
     if in_numpy:
         ends = np.divmod(np.flatnonzero(~continues), continues.shape[1])  # quicker to index with than the mask
         next_value: Any = np.concatenate([value[1:], value[:1]])
@@ -86,6 +86,15 @@ def estimate_advantages(policy: Policy[Any], rollout: Batch, revalue: bool = Fal
     if has_tensors:
         estimates = {name: to_tensors(each, policy.device) for name, each in estimates.items()}
     return Batch(rollout, **estimates)
+
+
+def next_inputs(policy: Policy[Any], rollout: Batch) -> Batch:
+    """The `obs`, and any recurrent `state`, that follow each step of a `[steps, envs]` rollout."""
+    inputs = Batch(obs=rollout.next_obs)
+    if "next_state" in rollout:
+        rows = rollout.select("next_state", "action", "reward").flatten()
+        inputs.state = policy.state_after(rows.next_state, rows.action, rows.reward).reshape(rollout.next_state.shape)
+    return inputs
 
 
 def state_values(policy: Any, inputs: Batch) -> Tensor:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
+from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -19,15 +19,18 @@ from rlpipe.data.batch import Batch, to_arrays
 from rlpipe.envs.spaces.actions import ActionKind
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.functional.returns import td_target
+from rlpipe.model.memory import Memory, PreviousStep, arrange_state, with_previous_step
 from rlpipe.model.qac import without_unused_value
 from rlpipe.policy.acting import Acting
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.batches import agreed, end_to_end, valid_rows
 from rlpipe.policy.live import LiveSettings
+from rlpipe.policy.memory import transitions, with_states
 from rlpipe.policy.observations import ObservationStatistics
 from rlpipe.policy.rewards import RewardScale
-from rlpipe.policy.settings import PolicySettings
+from rlpipe.policy.settings import PolicySettings, SequenceSettings
 from rlpipe.policy.state import AttributeState
+from rlpipe.utils.distributed import get_world_size, totals
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import import_name
 
@@ -70,6 +73,8 @@ class Policy(ABC, Generic[S]):
     """The names of the buffer views that it learns from, if it takes several."""
     skips_invalid_rows: ClassVar[bool] = False
     """Whether `learn` leaves out a rollout's rows that are not `valid`. If not, it gets the others as `[rows, 1]`."""
+    supports_memory: ClassVar[bool] = False
+    """Whether `learn` handles a recurrent model. From replay it then gets sequences, and calls `recall` on them."""
     static_graph: ClassVar[bool] = False
     """Whether `learn` freezes, hooks and replaces no layer, so that checks can be cheaper. It is not inherited."""
     fixed_settings: tuple[str, ...] = ()
@@ -105,8 +110,13 @@ class Policy(ABC, Generic[S]):
         self.observation_statistics = ObservationStatistics(self.compute_backend)
         self.remaining = 1.0
         """The fraction of the step budget that is left, for schedules."""
-        self.state_size = 0
+        self.state_size = arrange_state(model) if self.supports_memory else 0
         """The size of a recurrent policy's hidden state, or 0."""
+        self.learns_from_sequences = bool(self.state_size) and not self.on_policy
+        """Whether replay is to give it sequences."""
+        self.rnn_inputs = {name for each in self._previous_steps() for name in each.inputs}
+        """What its memory reads of the previous step, of `action` and `reward`."""
+        _check_memory(self)
         self.acting_copies: dict[int, Self] = {}
         """Copies that act in this policy's place on other threads, by thread id, so that it can learn meanwhile."""
         self.snapshot_state = AttributeState(self, not_state={*vars(self), "snapshot_state", "fixed_settings"} - own)
@@ -190,6 +200,10 @@ class Policy(ABC, Generic[S]):
         """The policy itself, under the name that DI-engine's scripts pass to trainers."""
         return self
 
+    def state_after(self, next_state: Any, action: Any, reward: Any) -> Any:
+        """The state for the next observation of an episode, from the `next_state` that acting gave and the step."""
+        return with_previous_step(next_state, action, reward) if self.rnn_inputs else next_state
+
     def learning(self) -> AbstractContextManager[None]:
         """A context for one iteration's calls of `train_on`. With `static_graph`, layers are checked once in it."""
         return self.compute_backend.frozen() if self.static_graph else nullcontext()
@@ -230,6 +244,10 @@ class Policy(ABC, Generic[S]):
     def observe(self, trajectories: Batch) -> None:
         """Update the model's observation normalisers with fresh experience."""
         self.observation_statistics.observe(trajectories)
+        if "reward" in self.rnn_inputs:
+            largest = totals(float(abs(trajectories.reward).max()))[0] / get_world_size()
+            for layer in self._previous_steps():
+                layer.observe_reward(largest)
 
     def observe_training_data(self, data: Batch) -> None:
         """Update the observation normalisers before learning from `data`, if `observe` has not been called yet."""
@@ -261,6 +279,9 @@ class Policy(ABC, Generic[S]):
     def check_savable(self) -> None:
         """Raise now if a snapshot could not save this policy's state."""
         self.snapshot_state.check(self.compute_backend.steps)
+
+    def _previous_steps(self) -> list[PreviousStep]:
+        return [each for each in self.compute_backend.layers if isinstance(each, PreviousStep)]
 
     def _begin_training(self) -> None:
         compute = self.compute_backend
@@ -296,6 +317,10 @@ class Policy(ABC, Generic[S]):
 
 
 def _run_learn(policy: Policy[Any], rng: np.random.Generator, data: Batch) -> list[Metrics]:
+    if policy.learns_from_sequences:
+        if "sequence" not in data:
+            raise UsageError("A recurrent policy learns from sequences; call the buffer's sample_sequences first")
+        data = with_states(transitions(data), policy.state_size, bool(policy.rnn_inputs))
     updates = policy.learn(data, rng)
     if updates is None or isinstance(updates, Mapping):
         raise UsageError(f"{type(policy).__name__}.learn must yield the metrics of each update, not return them")
@@ -316,6 +341,21 @@ def _check_type(policy: Policy[Any], name: str | None) -> None:
         raise UsageError(
             f"The config is for {name}, but this is {type(policy).__name__}; change policy.type or the class"
         )
+
+
+def _check_memory(policy: Policy[Any]) -> None:
+    if not policy.supports_memory and any(isinstance(each, Memory) for each in policy.compute_backend.layers):
+        refuse_memory(type(policy))
+    if policy.learns_from_sequences and not isinstance(policy.settings.learn, SequenceSettings):
+        raise UsageError(f"{type(policy).__name__} samples sequences; derive its learn settings from SequenceSettings")
+
+
+def refuse_memory(kind: type[Policy[Any]]) -> NoReturn:
+    able = sorted({algorithm_name(each) for each in ALGORITHMS.values() if each.supports_memory})
+    raise UsageError(
+        f"{algorithm_name(kind)} has no recurrent form; remove policy.model.rnn and perhaps set env.frame_stack, "
+        f"or use one of {', '.join(able)}"
+    )
 
 
 def _check_acting(policy: Policy[Any]) -> None:

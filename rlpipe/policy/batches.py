@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +13,12 @@ from rlpipe.compute.backend import Compute
 from rlpipe.compute.tensors import CPU
 from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch, is_plain, leaves
+from rlpipe.functional.recurrent import sequence_priority
 from rlpipe.functional.returns import episode_continues
 from rlpipe.model.distributions import device_generator
+from rlpipe.policy.memory import row_mean
 from rlpipe.utils.distributed import largest, on_any_rank
+from rlpipe.utils.errors import UsageError
 
 _BYTES = 2**22
 
@@ -95,6 +99,22 @@ def as_sequences(rollout: Batch, *names: str) -> Batch:
     return Batch(rollout.select(*names), linked=linked).map(lambda field: field.transpose(0, 1)).flatten()
 
 
+def rollout_rows(rollout: Batch, *names: str) -> Batch:
+    """The named fields of a rollout's valid rows, flat. With a recurrent `state` they are `as_sequences`, with that."""
+    if "state" in rollout:
+        return valid_rows(as_sequences(rollout, *names, "state", "valid"))
+    return valid_rows(rollout.select(*names, "valid").flatten())
+
+
+def minibatch_sequence_length(state_size: int, learn: Any) -> int:
+    """The `length` for an on-policy algorithm's minibatches: `learn.sequence_length` if it is recurrent, else 1."""
+    if not state_size:
+        return 1
+    if learn.batch_size % learn.sequence_length:
+        raise UsageError(f"policy.learn.batch_size is {learn.batch_size}; make it a multiple of sequence_length")
+    return int(learn.sequence_length)
+
+
 def valid_rows(rows: Batch) -> Batch:
     """Drop the flat `rows` whose `valid` field is false: steps that only reset an env."""
     if "valid" not in rows:
@@ -112,13 +132,18 @@ def replay_loss(batch: Batch, losses: Tensor, td_error: Tensor) -> tuple[Tensor,
     """Reduce per-sample `losses`, `[batch]`, to their mean, and return it with metrics for the replay buffer.
 
     Under prioritised replay the mean has importance-sampling weights, and the metrics give the buffer each row's new
-    priority: the magnitude of `td_error`, which is `[batch]`, or of its mean if it is `[batch, n]`.
+    priority: the magnitude of `td_error`, which is `[batch]`, or of its mean if it is `[batch, n]`. A sequence gets one
+    priority, and its padding counts for nothing.
     """
     if losses.shape != batch.reward.shape:
         raise ValueError(f"losses should have shape {list(batch.reward.shape)}, but has {list(losses.shape)}")
     if "weight" not in batch:
-        return losses.mean(), {}
-    return (batch.weight * losses).mean(), {"td_error": td_error.detach().reshape(len(losses), -1).mean(1).abs()}
+        return row_mean(batch, losses), {}
+    weight, errors = batch.weight, td_error.detach().reshape(len(losses), -1).mean(1).abs()
+    if "sequence" in batch:
+        mask = batch.sequence.mask
+        weight, errors = weight[:, None].expand(mask.shape).flatten(), sequence_priority(errors.view(mask.shape), mask)
+    return row_mean(batch, weight * losses), {"td_error": errors}
 
 
 def agreed(condition: bool | Tensor) -> bool:

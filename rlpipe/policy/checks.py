@@ -16,7 +16,7 @@ from rlpipe.envs.trial import check_info_keys
 from rlpipe.model.base import BundledModel
 from rlpipe.model.normalizer import ObservationNormalizer, PixelNormalizer
 from rlpipe.policy.acting import DeterministicActor, SquashedGaussian
-from rlpipe.policy.base import ALGORITHMS, Policy, algorithm_name
+from rlpipe.policy.base import ALGORITHMS, Policy, algorithm_name, refuse_memory
 from rlpipe.policy.protocols import action_problem
 from rlpipe.utils.errors import UsageError
 
@@ -43,6 +43,15 @@ def check_actions(policy: Policy[Any], envs: EnvManager, outputs: dict[str, Any]
     tensors = dict(to_tensors(Batch(outputs), CPU).items())
     if problem := action_problem(tensors, envs.num_streams, envs.description):
         raise UsageError(f"{type(policy).__name__}.explore does not suit {envs.description.name}: {problem}")
+
+
+def check_random_actions(policy: Policy[Any], outputs: dict[str, Any]) -> None:
+    """Check that what `explore` records still holds when its action is replaced by a random one."""
+    if "log_prob" in outputs:
+        raise UsageError(
+            f"{type(policy).__name__}.explore records the log_prob of its own action, which is not that of a random "
+            "one; set policy.random_collect_size to 0"
+        )
 
 
 def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
@@ -83,6 +92,8 @@ def check_env(policy: Policy[Any], env: EnvDescription) -> None:
 def check_new_run(policy: Policy[Any], env: EnvDescription) -> None:
     """Refuse to start a run that would train without an error, and then give a wrong policy."""
     name = algorithm_name(type(policy))
+    if isinstance(policy.model, BundledModel) and policy.model.settings.rnn and not policy.state_size:
+        refuse_memory(type(policy))
     if isinstance(policy.acting, SquashedGaussian | DeterministicActor) and not env.actions.bounded:
         raise UsageError(
             f"{name} acts within the bounds of the action space, but {env.name} takes {env.action_space}; "

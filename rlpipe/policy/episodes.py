@@ -107,7 +107,7 @@ def _step(
         return envs.step_raw(actor.actions(envs.description, envs.raw_obs)), memory
     chosen = actor(Batch(envs.description.inputs(obs) | memory))
     step = envs.step(chosen["action"])
-    return step, actor.next_memory(chosen, step.terminated, step.truncated)
+    return step, actor.next_memory(chosen, step)
 
 
 def _lengths_after(lengths: Any, ended: Any) -> Any:

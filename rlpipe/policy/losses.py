@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlpipe.compute.tensors import network_input
 from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch
 from rlpipe.functional.gaussian import squashed_gaussian
@@ -14,6 +13,7 @@ from rlpipe.functional.losses import huber_loss, quantile_huber_loss
 from rlpipe.model.dqn import QNetwork
 from rlpipe.policy.action_values import action_value, best_action
 from rlpipe.policy.batches import replay_loss
+from rlpipe.policy.memory import recall, recall_next, row_mean
 from rlpipe.policy.settings import DelayedLearnSettings
 from rlpipe.policy.target import TargetNetwork
 
@@ -23,10 +23,9 @@ def next_q_value(target_network: QNetwork, batch: Batch, chooser: QNetwork | Non
 
     In double DQN (van Hasselt et al., 2016) the online network is the `chooser` of that action.
     """
-    next_obs = network_input(batch.next_obs)
-    next_q = target_network(next_obs)
-    action = best_action(next_q if chooser is None else chooser(next_obs), batch.get("next_action_mask"))
-    return action_value(next_q, action)
+    next_q = target_network(recall_next(target_network, batch))
+    choices = next_q if chooser is None else chooser(recall_next(chooser, batch))
+    return action_value(next_q, best_action(choices, batch.get("next_action_mask")))
 
 
 def q_learning_losses(q: Tensor, target: Tensor, huber: bool) -> Tensor:
@@ -42,7 +41,7 @@ def q_learning_losses(q: Tensor, target: Tensor, huber: bool) -> Tensor:
 
 def twin_q_values(critic: Callable[[Any, Tensor], tuple[Tensor, Tensor]], batch: Batch) -> Tensor:
     """Both critics' values of the recorded actions, as `[batch, 2]`."""
-    return torch.stack(critic(network_input(batch.obs), batch.action), 1)
+    return torch.stack(critic(recall(critic, batch), batch.action), 1)
 
 
 def squared_td_loss(batch: Batch, q: Tensor, target: Tensor, penalty: Tensor | None = None) -> tuple[Tensor, Metrics]:
@@ -53,7 +52,7 @@ def squared_td_loss(batch: Batch, q: Tensor, target: Tensor, penalty: Tensor | N
     error = target[:, None] - q
     losses = error.square().mean(1)
     loss, priorities = replay_loss(batch, losses if penalty is None else losses + penalty, error.abs())
-    return loss, {"critic_loss": loss, "q_value": q.detach().mean(), **priorities}
+    return loss, {"critic_loss": loss, "q_value": row_mean(batch, q.detach()), **priorities}
 
 
 def soft_actor_loss(model: Any, batch: Batch, alpha: Tensor) -> tuple[Tensor, Metrics]:
@@ -61,11 +60,10 @@ def soft_actor_loss(model: Any, batch: Batch, alpha: Tensor) -> tuple[Tensor, Me
 
     The action is drawn with the standard normal `batch.noise`. The metrics are `policy_loss`, `entropy` and `alpha`.
     """
-    obs = network_input(batch.obs)
-    policy = model.actor(obs)
+    policy = model.actor(recall(model.actor, batch))
     action, log_prob = squashed_gaussian(policy.mean, policy.log_std, batch.noise)
-    loss = (alpha * log_prob - torch.minimum(*model.critic(obs, action))).mean()
-    return loss, {"policy_loss": loss, "entropy": -log_prob.mean(), "alpha": alpha}
+    loss = row_mean(batch, alpha * log_prob - torch.minimum(*model.critic(recall(model.critic, batch), action)))
+    return loss, {"policy_loss": loss, "entropy": -row_mean(batch, log_prob), "alpha": alpha}
 
 
 def smoothed_next_value(
@@ -75,6 +73,5 @@ def smoothed_next_value(
 
     `batch.noise` is standard normal.
     """
-    next_obs = network_input(batch.next_obs)
-    action = learn.smoothed(target_actor(next_obs).mean.tanh(), batch.noise)
-    return torch.minimum(*target_critic(next_obs, action))
+    action = learn.smoothed(target_actor(recall_next(target_actor, batch)).mean.tanh(), batch.noise)
+    return torch.minimum(*target_critic(recall_next(target_critic, batch), action))

@@ -60,7 +60,9 @@ class ObservationStatistics:
         if not self._is_provisional and any(layer.has_statistics() for layer in self._normalizers()):
             return
         self._is_provisional = True
-        if "reward" in data and data.reward.ndim == 2:
+        if "sequence" in data:
+            self._update(data.obs[data.sequence.mask], 1)
+        elif "reward" in data and data.reward.ndim == 2:
             self._update(tree_map(as_rows, data.obs), data.reward.shape[1])
         else:
             self._update(data.obs, 1)

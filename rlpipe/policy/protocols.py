@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rlpipe.compute.tensors import network_input
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.model.distributions import Distribution, Gaussian
+from rlpipe.policy.memory import recall
 
 
 def action_problem(outputs: object, count: int, env: EnvDescription) -> str | None:
@@ -51,11 +51,11 @@ def ensemble_problem(model: Any, inputs: Batch, env: EnvDescription, least_quant
 
 def _actor_problem(model: Any, inputs: Batch, env: EnvDescription, least_quantiles: int | None) -> str | None:
     """Check the actor, and then the critic: an ensemble if `least_quantiles` is given, and otherwise twins."""
-    obs, needed = network_input(inputs.obs), [len(inputs), env.actions.dimensions]
-    policy = model.actor(obs)
+    needed = [len(inputs), env.actions.dimensions]
+    policy = model.actor(recall(model.actor, inputs))
     if not isinstance(policy, Gaussian) or list(policy.mean.shape) != needed:
         return f"its actor should return an rlpipe.model.Gaussian whose mean has shape {needed}"
-    values = model.critic(obs, policy.mean)
+    values = model.critic(recall(model.critic, inputs), policy.mean)
     if least_quantiles:
         fits = isinstance(values, Tensor) and values.ndim == 3 and values.shape[2] >= least_quantiles
         return None if fits else f"its critic should return [batch, critics, at least {least_quantiles} quantiles]"

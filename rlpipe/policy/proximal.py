@@ -16,7 +16,7 @@ from rlpipe.policy.actor_critic import actor_critic_loss
 from rlpipe.policy.batches import agreed, minibatch_updates, valid_rows
 from rlpipe.policy.rewards import RewardScale
 from rlpipe.policy.settings import ClippedLearnSettings
-from rlpipe.utils.settings import Positive, PositiveCount
+from rlpipe.utils.settings import Positive, PositiveCount, Size
 
 _GUARD_WEIGHT = 10.0
 
@@ -36,6 +36,8 @@ class ProximalLearnSettings(ClippedLearnSettings):
     """Early stopping: skip the remaining epochs once an epoch's mean KL divergence exceeds this."""
     kl_guard: Positive | None = 0.1
     """Penalise a minibatch's KL divergence above this threshold, to prevent policy collapse. Null turns it off."""
+    sequence_length: Size = 16
+    """For a recurrent model: the steps of backpropagation through time. It must divide `batch_size`."""
 
 
 def ppo_loss(

@@ -41,8 +41,9 @@ def type_name(policy: Policy[Any]) -> str:
 def locate_code(policy: Policy[Any]) -> dict[str, Any] | None:
     """Where the classes behind this policy came from, for `find_code` in another process or folder."""
     settings, own = policy.settings, name_of(type(policy))
-    encoder = getattr(getattr(policy.model, "settings", settings.model), "encoder", None)
-    folders = folders_of([settings.type, own, settings.learn.optimizer, encoder])
+    model = getattr(policy.model, "settings", settings.model)
+    parts = [getattr(model, name, None) for name in ("encoder", "rnn")]
+    folders = folders_of([settings.type, own, settings.learn.optimizer, *parts])
     return {"class": own, "folders": folders} if folders else None
 
 

@@ -1,6 +1,6 @@
 """Whole rollouts in one call, for envs whose steps are torch functions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -49,20 +49,23 @@ def roll_out(
 ) -> WholeRollout:
     """Act and step `count` times, from `obs` and `memory`. `exploration` has the policy's `explores_with`."""
     stepper, actor = envs.begin_rollout(Batch(memory, obs=obs)), actor.on_this_thread()
-    parts = actor.choose_actions, generator, stepper
+    parts = actor.choose_actions, actor.policy.state_after, generator, stepper
     outputs = actor.policy.compute_backend.roll_out(_step, parts, Batch(exploration), count, actor.explores)
     steps = _nested(outputs)
     carried, episodes = envs.end_rollout(steps)
     return WholeRollout(steps, carried.obs, {name: carried[name] for name in memory}, episodes)
 
 
-def _step(parts: tuple[Function, torch.Generator, Stepper], exploration: Batch) -> dict[Any, Tensor]:
-    choose, generator, stepper = parts
+def _step(
+    parts: tuple[Function, Callable[..., Tensor], torch.Generator, Stepper], exploration: Batch
+) -> dict[Any, Tensor]:
+    choose, state_after, generator, stepper = parts
     inputs = stepper.inputs()
     chosen = choose(generator, Batch(exploration, **inputs))
     outcome = stepper.step(chosen["action"])
     if "state" in inputs:
-        stepper.carried.state.copy_(chosen["next_state"] * ~(outcome["terminated"] | outcome["truncated"])[:, None])
+        state = state_after(chosen["next_state"], chosen["action"], outcome["reward"])
+        stepper.carried.state.copy_(state * ~(outcome["terminated"] | outcome["truncated"])[:, None])
     return dict(_by_path(Batch(inputs | chosen | outcome)))
 
 

@@ -31,6 +31,15 @@ class ReplayLearnSettings(LearnSettings):
     """Gradient updates after each collection."""
 
 
+class SequenceSettings(Settings):
+    """The keys of `policy.learn` with which a recurrent policy samples replay. `batch_size` then counts sequences."""
+
+    sequence_length: Annotated[Size, Rule.AT_START] = 16
+    """For a recurrent model: the steps in a sequence that have a loss, which is as far as gradients reach."""
+    burn_in: Annotated[Count, Rule.AT_START] = 4
+    """For a recurrent model: the steps before those, which only refresh the state that was recorded when acting."""
+
+
 class QLearnSettings(ReplayLearnSettings):
     """`policy.learn` of a Q-learning algorithm with a target network."""
 

@@ -27,6 +27,11 @@ class TargetNetwork:
         """Run the target network's forward pass."""
         return self._network(*inputs)
 
+    @property
+    def memory(self) -> Any:
+        """The copy of the source's `memory`, if it has one."""
+        return getattr(self._network, "memory", None)
+
     def follow(self, period: int = 1, rate: float = 1.0) -> None:
         """Call after each update. Every `period` calls, do a hard update, or a soft (Polyak) one if `rate` < 1."""
         if host := recording_host():

@@ -34,7 +34,7 @@ def collection(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
 def replay_learning(
     cfg: Config, policy: Policy[Any], buffer: ReplayBuffer, reward_model: mw.RewardModel | None = None
 ) -> list[Middleware]:
-    """The learner on views of `buffer`, after any priorities or hindsight."""
+    """The learner on views of `buffer`, after any rules for sequences, priorities or hindsight."""
     settings = replay_settings(policy)
     if policy.views:
         views = {
@@ -42,7 +42,7 @@ def replay_learning(
         }
     else:
         views = {"": _view(buffer, settings.max_use, buffer.size)}
-    rules = [rule for view in views.values() for rule in mw.sampling_rules(cfg, view)]
+    rules = [rule for view in views.values() for rule in mw.sampling_rules(cfg, policy, view)]
     source = views if policy.views else views[""]
     return [*rules, mw.OffPolicyLearner(cfg, policy.learn_mode, source, reward_model=reward_model)]
 

@@ -146,11 +146,14 @@ class _Recorder:
             rows.append(self._as_row(runner.reset(seed), False))
             while not (terminated or truncated):
                 self._stop.abandon_wait()
-                action, memory = self._choose(rows[-1], memory)
+                action, chosen = self._choose(rows[-1], memory)
                 actions.append(action)
                 obs, reward, terminated, truncated, _ = runner.step(actions[-1][0].copy())
                 rows.append(self._as_row(obs, terminated))
                 rewards.append(reward)
+                if memory and self._trained:
+                    step = chosen["next_state"], chosen["action"], np.array([reward])
+                    memory = {"state": self._trained.policy.state_after(*step)}
                 if not (terminated or truncated) and len(rewards) == self._settings.max_evaluator_steps:
                     log.warning("An episode was cut after %d steps, which is env.max_evaluator_steps", len(rewards))
                     truncated = True
@@ -176,7 +179,7 @@ class _Recorder:
         return row
 
     def _choose(self, row: records.Array, memory: dict[str, Any]) -> tuple[records.Array, dict[str, Any]]:
-        """The env's action, and the next recurrent state."""
+        """The env's action, and the policy's outputs with the action that is taken."""
         inputs = Batch(self.env.inputs(self.env.encode(row)) | memory)
         own = self._function.actions(self.env, row) if self._function else None
         chosen = self._trained._choose(inputs, self._sample) if self._trained else {}
@@ -184,4 +187,4 @@ class _Recorder:
             chosen["action"] = self.env.actions.sample(1, self._rng, inputs.get("action_mask"))
         elif own is not None:
             return own, {}
-        return self.env.actions.decode(chosen["action"]), {"state": chosen["next_state"]} if "state" in inputs else {}
+        return self.env.actions.decode(chosen["action"]), chosen

@@ -26,6 +26,7 @@ from rlpipe.tools.evaluate import env_settings
 from rlpipe.tools.sweep.experiment import result_of
 from rlpipe.tools.sweep.plan import check_point, job
 from rlpipe.tools.sweep.pool import Pool
+from rlpipe.utils.defaults import IfRecurrent, conditional_defaults
 from rlpipe.utils.dotted import has, lookup, take
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.global_rng import keeping_global_generators
@@ -80,12 +81,13 @@ def _try(evidence: Evidence, findings: list[Finding], env: Env, trust: bool) -> 
     if len(points) == 1:
         return "There is nothing to try, since no remedy is a setting."
     config, root = _trial_config(evidence, env, trust), evidence.run.path / "remedies"
-    for changes in points.values():
-        check_point(config, changes)
+    bases = {name: _base_for(config, changes) for name, changes in points.items()}
+    for name, changes in points.items():
+        check_point(bases[name], changes)
     folder = root / f"{budget_of(config)}_of_{evidence.count(evidence.clock.counter)}"  # anew after a resume
     first = config.get("seed", 0) + 1
     planned = [
-        job(folder, f"{name}/seed_{seed}", config, {**changes, "seed": seed})
+        job(folder, f"{name}/seed_{seed}", bases[name], {**changes, "seed": seed})
         for seed in range(first, first + _TRIAL_SEEDS)
         for name, changes in points.items()
     ]
@@ -93,6 +95,17 @@ def _try(evidence: Evidence, findings: list[Finding], env: Env, trust: bool) -> 
     with Pool.open(min(usable_cores(), len(planned)), len(planned)) as pool:
         pool.run_all(planned)
     return str(result_of(folder, planned, pool.failures, "eval_return"))
+
+
+def _base_for(config: Any, changes: dict[str, Any]) -> Any:
+    """With a memory, the keys that have other defaults for one take those. The run's would train many times slower."""
+    if "policy.model.rnn" not in changes:
+        return config
+    config = load_config(config)
+    for key, default in conditional_defaults(algorithm(lookup(config, "policy.type")).Settings):
+        if isinstance(default, IfRecurrent):
+            take(config, f"policy.{key}")
+    return config
 
 
 def _trial_config(evidence: Evidence, env: Env, trust: bool) -> Any:

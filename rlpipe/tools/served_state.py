@@ -8,32 +8,45 @@ import numpy as np
 from rlpipe.data.batch import Batch, holds_tensors
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.stacking import FrameStack, joined, map_stacked
+from rlpipe.model.memory import with_reward
+from rlpipe.policy.base import Policy
 
 
 class ServedState:
-    """Lets a policy that was trained with `env.frame_stack` act on single observations, as arrays or tensors.
+    """Lets a policy act on single observations, as arrays or tensors, if it is recurrent or stacks observations.
 
-    A state is a row of float32: the recurrent state; a flag that is 0 at an episode's start; and for each part of the
-    observation its earlier values, oldest first. Without stacking it is only the recurrent state.
+    A state is a row of float32: the recurrent state of each agent; a flag that is 0 at an episode's start; and for each
+    part of the observation its earlier values, oldest first. Without stacking it is only the recurrent states.
     """
 
-    def __init__(self, recurrent_size: int, env: EnvDescription) -> None:
-        self.size = self._recurrent_size = recurrent_size
-        self._stack = env.stack
+    def __init__(self, policy: Policy[Any], env: EnvDescription) -> None:
+        self.size = self._recurrent_size = policy.state_size * env.streams
+        self.needs_reward = "reward" in policy.rnn_inputs
+        self._policy, self._stack = policy, env.stack
         if env.stack:
             self.size += 1 + (env.stack.count - 1) * env.stack.frame_size
 
     def run(self, act: Callable[[Batch], dict[str, Any]], inputs: Batch) -> dict[str, Any]:
-        """Call `act` on stacked observations. `inputs.state`, and `next_state` in the result, are whole states."""
-        if self._stack is None:
+        """Call `act` on what it was trained on. `inputs.state`, and `next_state` in the result, are whole states.
+
+        Any `inputs.reward` is that of the step before.
+        """
+        if not self.size:
             return act(inputs)
-        obs, history = _recall(self._stack, inputs.obs, inputs.state[:, self._recurrent_size :])
-        own = Batch(inputs, obs=obs, state=inputs.state[:, : self._recurrent_size])
-        if not self._recurrent_size:
-            del own["state"]
+        own = Batch({name: value for name, value in inputs.items() if name not in ("state", "reward")})
+        history: list[Any] = []
+        if self._stack:
+            own.obs, history = _recall(self._stack, inputs.obs, inputs.state[:, self._recurrent_size :])
+        if self._recurrent_size:
+            state = inputs.state[:, : self._recurrent_size].reshape(-1, self._policy.state_size)
+            own.state = with_reward(state, inputs.reward) if "reward" in inputs else state
         outputs = act(own)
-        recurrent = [outputs["next_state"]] if "next_state" in outputs else []
-        return {**outputs, "next_state": joined(recurrent + history)}
+        if "action" not in outputs:
+            return outputs
+        if self._recurrent_size:
+            state = self._policy.state_after(outputs["next_state"], outputs["action"], own.state[:, 0] * 0)
+            history.insert(0, state.reshape(-1, self._recurrent_size))
+        return {**outputs, "next_state": joined(history)}
 
 
 def _recall(stack: FrameStack, obs: Any, history: Any) -> tuple[Any, list[Any]]:

@@ -19,6 +19,7 @@ from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
 from rlpipe.envs.stored import description_from_json
+from rlpipe.model.memory import has_previous_step
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import EpsilonSettings
@@ -52,7 +53,7 @@ class TrainedPolicy:
 
     def __init__(self, policy: Policy[Any], env: EnvDescription, seed: int | None = None) -> None:
         self.policy, self.env = policy, env
-        self._served = ServedState(policy.state_size, env)
+        self._served = ServedState(policy, env)
         self._noise = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
         self.reset()
 
@@ -64,14 +65,23 @@ class TrainedPolicy:
         """Return an initial state for one episode. `act` and `act_batch` update it in place."""
         return np.zeros(self._served.size, np.float32)
 
-    def act(self, observation: Any, info: Info = None, *, sample: bool = False, state: Array | None = None) -> Any:
+    def act(
+        self,
+        observation: Any,
+        info: Info = None,
+        *,
+        sample: bool = False,
+        state: Array | None = None,
+        reward: float | None = None,
+    ) -> Any:
         """Return the greedy action for one raw observation, or with `sample` an action sampled as in training.
 
         Pass `info` if it holds the action mask. `state`, from `new_state`, is used in place of the policy's own.
+        `reward` is that of the step before, for a policy whose `rnn_inputs` have it.
         """
         states = [self._state if state is None else state]
         with _acting:
-            chosen = self._choose(self._inputs("act", [observation], [info], states), sample)
+            chosen = self._choose(self._inputs("act", [observation], [info], states, [reward]), sample)
             return self._actions(chosen, states, [observation])[0]
 
     def act_batch(
@@ -81,6 +91,7 @@ class TrainedPolicy:
         *,
         sample: bool = False,
         states: Sequence[Array] | None = None,
+        rewards: Sequence[float | None] | None = None,
     ) -> list[Any]:
         """Return an action for each observation, in one forward pass. A policy with a state needs one for each."""
         if isinstance(observations, Mapping) or not hasattr(observations, "__len__"):
@@ -90,7 +101,8 @@ class TrainedPolicy:
             raise UsageError(f"This policy {reason}; pass states=, with one policy.new_state() for each episode")
         infos = [None] * len(observations) if infos is None else infos
         states = [self._state] * len(observations) if states is None else states
-        for name, given in (("infos", infos), ("states", states)):
+        rewards = [None] * len(observations) if rewards is None else rewards
+        for name, given in (("infos", infos), ("states", states), ("rewards", rewards)):
             if isinstance(given, Mapping) or len(given) != len(observations):
                 raise UsageError(
                     f"act_batch() got {len(observations)} observations, so {name} must be a list as long as that"
@@ -100,18 +112,20 @@ class TrainedPolicy:
         # Not through a tape, which would be recorded anew for each size of batch.
         choose = partial(self.policy.explore, generator=self._noise) if sample else self.policy.greedy
         with _acting:
-            inputs = self._inputs("act_batch", observations, infos, states)
+            inputs = self._inputs("act_batch", observations, infos, states, rewards)
             chosen = self._served.run(partial(self._run, choose), self._with_epsilon(inputs) if sample else inputs)
             return self._actions(chosen, states, observations)
 
-    def inspect(self, observation: Any, info: Info = None, *, state: Array | None = None) -> dict[str, Any]:
+    def inspect(
+        self, observation: Any, info: Info = None, *, state: Array | None = None, reward: float | None = None
+    ) -> dict[str, Any]:
         """Return the network's outputs for one observation, without changing the state.
 
         The keys are those that the algorithm has of `probabilities`, `value`, `q_values`, `mean` and `std`.
         Values are in the env's units of reward.
         """
         with _acting:
-            inputs = self._inputs("inspect", [observation], [info], [self._state if state is None else state])
+            inputs = self._inputs("inspect", [observation], [info], [self._state if state is None else state], [reward])
             outputs = self._served.run(partial(self._run, self.policy.inspect), inputs)
         outputs.pop("next_state", None)
         unit = self.policy.reward_scale.critic_unit or 1
@@ -140,7 +154,12 @@ class TrainedPolicy:
         return {"state": self.new_state()[None]} if self._served.size else {}
 
     def _inputs(
-        self, caller: str, observations: Sequence[Any], infos: Sequence[Info], states: Sequence[Array]
+        self,
+        caller: str,
+        observations: Sequence[Any],
+        infos: Sequence[Info],
+        states: Sequence[Array],
+        rewards: Sequence[float | None],
     ) -> Batch:
         env = self.env
         rows = np.empty(len(observations), env.record_type)
@@ -157,6 +176,11 @@ class TrainedPolicy:
             if not all(isinstance(x, np.ndarray) and x.shape == (size,) and x.dtype.kind == "f" for x in states):
                 raise UsageError(f"A state must be an array of {size} floats, as policy.new_state() returns")
             inputs.state = np.array(states, np.float32)
+        if self._served.needs_reward:
+            given = np.array([np.nan if each is None else each for each in rewards], np.float32)
+            inputs.reward = np.where(has_previous_step(inputs.state), given, np.float32(0))
+            if not np.isfinite(inputs.reward).all():
+                raise UsageError(f"This policy's memory reads rewards; pass {caller}() the last step's, as a number")
         return inputs
 
     def _with_epsilon(self, inputs: Batch) -> Batch:
@@ -173,8 +197,9 @@ class TrainedPolicy:
 
     def _actions(self, chosen: Mapping[str, Any], states: Sequence[Array], observations: Sequence[Any]) -> list[Any]:
         if self._served.size:
-            for state, following in zip(states, chosen["next_state"], strict=True):
-                state[:] = following
+            for state, following, observation in zip(states, chosen["next_state"], observations, strict=True):
+                acting = self.env.acting_streams(observation)  # as in training, an absent agent forgets
+                state[:] = following * acting.repeat(len(state) // len(acting))
         return list(map(self.env.served_action, self.env.actions.decode(chosen["action"]), observations))
 
 

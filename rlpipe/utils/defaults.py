@@ -5,6 +5,7 @@
 Of several that apply, the last holds. A subclass that declares the field again drops them.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from rlpipe.utils.settings import Settings, is_section
 
-__all__ = ["IfBudget", "IfDiscrete", "IfVectors", "ShareOfBudget"]
+__all__ = ["IfBudget", "IfDiscrete", "IfRecurrent", "IfVectors", "ShareOfBudget"]
 
 
 class Problem(NamedTuple):
@@ -23,6 +24,7 @@ class Problem(NamedTuple):
     has_vectors: bool
     """Whether the bundled encoder gets observations that hold no image."""
     is_discrete: bool
+    is_recurrent: bool
     budget: int | None
 
 
@@ -34,7 +36,7 @@ class ConditionalDefault(ABC):
     def applies(self, problem: Problem) -> bool: ...
 
     def value_for(self, problem: Problem) -> Any:
-        return self.value
+        return copy.copy(self.value)
 
 
 class IfVectors(ConditionalDefault):
@@ -51,6 +53,14 @@ class IfDiscrete(ConditionalDefault):
     def applies(self, problem: Problem) -> bool:
         """Whether the observations are vectors and the actions discrete."""
         return problem.has_vectors and problem.is_discrete
+
+
+class IfRecurrent(ConditionalDefault):
+    """The default if `policy.model.rnn` is set."""
+
+    def applies(self, problem: Problem) -> bool:
+        """Whether the model is recurrent."""
+        return problem.is_recurrent
 
 
 class IfBudget(ConditionalDefault):

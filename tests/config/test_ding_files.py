@@ -171,3 +171,10 @@ def test_ddpg_drops_the_settings_of_noise_that_it_lacks_and_refuses_the_noise():
     assert compiled("pendulum", "ddpg", "", "learn=dict(noise=False, noise_sigma=0.1)").policy.model.num_critics == 1
     with pytest.raises(UsageError, match=r"set policy\.type to td3"):
         compiled("pendulum", "ddpg", "", "learn=dict(noise=True)")
+
+
+def test_r2d2_counts_its_collection_in_sequences():
+    keys = "burnin_step=3, learn_unroll_len=7, learn=dict(target_update_theta=0.01), "
+    policy = compiled("cartpole", "r2d2", policy=keys + "collect=dict(n_sample=4, unroll_len=10, env_num=2)").policy
+    assert (policy.learn.burn_in, policy.learn.sequence_length, policy.collect.n_sample) == (3, 7, 40)
+    assert (policy.learn.target_theta, policy.learn.target_update_freq, policy.model.rnn) == (0.01, 1, "lstm")

@@ -107,7 +107,7 @@ def test_a_loaded_policy_sees_the_stacks_that_training_saw(kind, more):
                 chosen = actor(inputs)
                 assert policy.act(obs) == chosen["action"][0]
                 step, obs = envs.step(chosen["action"]), env.step(0)[0]
-                stack, memory = step.obs, actor.next_memory(chosen, step.terminated, step.truncated)
+                stack, memory = step.obs, actor.next_memory(chosen, step)
 
 
 def test_each_episode_that_is_served_has_a_state_of_its_own():

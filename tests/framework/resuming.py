@@ -50,6 +50,8 @@ PPG = {
 }
 CONTINUOUS = {"env.env_id": "Pendulum-v1", "env.kwargs.max_episode_steps": 30}
 RECORDED = {"policy.dataset": "data.npz", "policy.learn.update_per_collect": 16}
+MEMORY = {"policy.model.rnn": "gru", "policy.model.rnn_size": 4, "policy.learn.sequence_length": 2}
+SEQUENCES = {**MEMORY, "policy.learn.burn_in": 2}
 
 ALGORITHMS = {
     "dqn": DQN,
@@ -111,6 +113,25 @@ ALGORITHMS = {
     "tqc": {"policy.type": "tqc", **REPLAY, **CONTINUOUS, "policy.model.num_quantiles": 4},
     "dqn-rnd": {**DQN, "policy.rnd_exploration.weight": 0.5},
     "ppo-rnd-async": {**PPO, "policy.rnd_exploration.weight": 0.5, "async_mode": True},
+    "r2d2": {**DQN, **SEQUENCES, "policy.type": "r2d2", "policy.model.rnn_inputs": ["action", "reward"]},
+    "dqn-own-cell-with-dataset": {
+        **DQN,
+        **SEQUENCES,
+        "policy.model.rnn": "tests.cells:FastWeights",
+        "policy.dataset": "data.npz",
+        "env.frame_stack": 2,
+    },
+    "sac-recurrent": {"policy.type": "sac", **REPLAY, **CONTINUOUS, **SEQUENCES, "policy.rnd_exploration.weight": 0.5},
+    "td3-recurrent": {"policy.type": "td3", **REPLAY, **SEQUENCES, "env.env_id": "rlpipe/Pendulum-v1"},
+    "impala-recurrent": {"policy.type": "impala", **MEMORY, "policy.model.rnn_inputs": ["reward"]},
+    "mappo-recurrent": {
+        **PPO,
+        **MEMORY,
+        "policy.type": "mappo",
+        "env.env_id": "tests.teams:Comings",
+        "policy.learn.batch_size": 32,
+    },
+    "bc-recurrent": {"policy.type": "bc", **RECORDED, **SEQUENCES, "policy.model.rnn_inputs": ["action"]},
     "own": {**DQN, "policy.type": "tests.own:Ensemble", "policy.model.encoder": "tests.own:Features"},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""

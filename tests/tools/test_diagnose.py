@@ -135,7 +135,7 @@ def test_stacking_is_the_remedy_for_hidden_velocities_and_clears_the_finding(fra
     run = trained("tests.tools.test_diagnose:swinging", changes={"env.frame_stack": frames})
     remedies = {finding.code: finding.remedy for finding in rlpipe.diagnose(run).findings}
     assert ("hidden_state" in remedies) == is_hidden
-    assert ("--set env.frame_stack=4" in remedies.get("hidden_state", "")) == is_hidden
+    assert ("--set policy.model.rnn=gru" in remedies.get("hidden_state", "")) == is_hidden
 
 
 def test_stacking_is_not_the_remedy_for_actions_that_take_effect_late():

@@ -56,6 +56,15 @@ CASES = {
     "continuous": ("sac", "Pendulum-v1", {**NORMALISED, "policy.random_collect_size": 0}),
     "image": ("ppo", "Pictures-v0", {"policy.model.encoder_hidden_size_list": [4, 4, 4, 8]}),
     "masked, recurrent": ("ppo", "Taxi-v4", {"policy.model.rnn": "lstm", "policy.learn.sequence_length": 4}),
+    "the previous step": (
+        "sac",
+        "Pendulum-v1",
+        {
+            "policy.model.rnn": "tests.cells:FastWeights",
+            "policy.model.rnn_inputs": ["action", "reward"],
+            "policy.random_collect_size": 0,
+        },
+    ),
     "nested": ("ppo", "Everything-v0", {**NORMALISED, "policy.learn.learning_rate": 1e-4}),
     "observations with an offset": ("ppo", "FarObservations-v0", {**NORMALISED, "policy.learn.learning_rate": 0.2}),
     "actions with an offset": ("ppo", "FarActions-v0", NORMALISED),
@@ -91,21 +100,23 @@ def test_onnxruntime_gives_the_same_actions(algo, env_id, overrides):
     }
     obs, info = env.reset(seed=0)
     env.action_space.seed(0)
-    seen = set()
+    seen, reward = set(), 0.0
     for _ in range(40):
         feed = {name: np.stack([leaf] * 3) for name, leaf in flat(obs, "obs").items()}
         feed |= {"action_mask": np.stack([info["action_mask"] != 0] * 3)} if "action_mask" in info else {}
         feed |= {name: state[:1].repeat(3, 0) for name, state in memory.items()}
+        if "reward" in [each.name for each in session.get_inputs()]:
+            feed["reward"] = np.full(3, reward, np.float32)
         outputs = dict(zip([each.name for each in session.get_outputs()], session.run(None, feed), strict=True))
         memory = {"state": outputs.pop("next_state")} if memory else {}
-        expected = flat(policy.act(obs, info), "action")
+        expected = flat(policy.act(obs, info, reward=reward), "action")
         assert outputs.keys() == expected.keys()
         for name, action in expected.items():
             np.testing.assert_allclose(outputs[name][2], action, atol=1e-5, rtol=0, strict=True)
         if "action" in outputs:
             assert env.action_space.contains(outputs["action"][2])
         seen.add(str(expected))
-        obs, _, terminated, truncated, info = env.step(env.action_space.sample())
+        obs, reward, terminated, truncated, info = env.step(env.action_space.sample())
         if terminated or truncated:
             obs, info = env.reset()
     assert len(seen) > 1

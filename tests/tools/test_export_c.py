@@ -70,12 +70,13 @@ def trained(env, overrides=None, algo="ppo"):
 def play_both(policy, env, compiled, steps=60):
     """Compare along episodes of random play, and return the number of distinct actions."""
     env.action_space.seed(0)
-    seen, (obs, info) = set(), env.reset(seed=0)
+    seen, (obs, info), reward = set(), env.reset(seed=0), 0.0
     for _ in range(steps):
-        action = policy.act(obs, info)
-        compiled.check(flat(obs) + flat(info.get("action_mask", ())), action)
+        action = policy.act(obs, info, reward=reward)
+        rewards = [reward] if "reward" in compiled.arrays else []
+        compiled.check(flat(obs) + flat(info.get("action_mask", ())) + rewards, action)
         seen.add(str(action))
-        obs, _, terminated, truncated, info = env.step(env.action_space.sample())
+        obs, reward, terminated, truncated, info = env.step(env.action_space.sample())
         if terminated or truncated:
             obs, info = env.reset()
             policy.reset()
@@ -83,8 +84,8 @@ def play_both(policy, env, compiled, steps=60):
     return len(seen)
 
 
-SINGLE = "dqn ppo ppg sac td3 impala bc discrete-cql cql iql td3bc c51 iqn pqn discrete-sac ddpg tqc own"
-VARIANTS = "ppo-continuous dqn-priorities-quantiles dqn-masks dqn-stacked ppo-recurrent"
+SINGLE = "dqn ppo ppg sac td3 impala bc discrete-cql cql iql td3bc c51 iqn pqn discrete-sac ddpg tqc r2d2 own"
+VARIANTS = "ppo-continuous dqn-priorities-quantiles dqn-masks dqn-stacked ppo-recurrent sac-recurrent bc-recurrent"
 
 
 def test_every_bundled_algorithm_is_tried():

@@ -7,11 +7,11 @@ of those, and each value that it finds must be of a kind that it understands. An
 
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, KeysView
 from contextvars import ContextVar
 from functools import partial
 from inspect import isroutine
-from operator import attrgetter, call
+from operator import attrgetter, call, methodcaller
 from types import (
     BuiltinMethodType,
     FrameType,
@@ -68,7 +68,7 @@ class Guard:
         self._optional: set[str] = set()
         self._seen: dict[int, object] = {id(each): each for each in exempt}
         self._class_tables: dict[type, object] = {}
-        self._holders: list[tuple[str, object]] = []
+        self._holders: list[tuple[str, object, list[KeysView[str]]]] = []  # each with the names that it may have
         if roots:
             self._watch_hooks("every module", None)
             self._measure("torch's default dtype", call, torch.get_default_dtype)
@@ -136,8 +136,9 @@ class Guard:
         if new := (names - self._names) | (line.optional - self._optional):
             self._names |= new
             self._optional |= line.optional
-            for label, holder in list(self._holders):
-                self._visit_attributes(label, holder, new)
+            for label, holder, tables in list(self._holders):
+                if new & self._optional or not all(map(methodcaller("isdisjoint", new), tables)):
+                    self._visit_attributes(label, holder, new)
 
     def _watch_global(self, path: list[str], frame: FrameType) -> list[str]:
         """Watch a global, through any modules that `path` leads through. Return the attributes that are left."""
@@ -332,19 +333,18 @@ class Guard:
 
     def _hold(self, label: str, holder: object) -> None:
         """Watch the attributes of `holder` that any code names, now or later."""
-        self._holders.append((label, holder))
+        kind = holder if isinstance(holder, type) else type(holder)
+        tables = [*map(vars, kind.__mro__), *([] if kind is holder else _own_tables(holder))]
+        self._holders.append((label, holder, [table.keys() for table in tables]))
         self._visit_attributes(label, holder, set(self._names))
 
     def _visit_attributes(self, label: str, holder: Any, names: set[str]) -> None:
         if isinstance(holder, type):
             self._visit_class_attributes(label, holder, names)
             return
-        tables = [vars(holder)] if type(holder).__dictoffset__ else []
-        if isinstance(holder, BaseModel):
-            tables += [x for x in (holder.__pydantic_extra__, holder.__pydantic_private__) if x is not None]
         is_counted = not isinstance(holder, ModuleType | Tensor) and not allowed.is_torch(type(holder).__module__)
         absent = set() if is_counted else self._optional  # elsewhere, the count of attributes shows a new one
-        for table in tables:
+        for table in _own_tables(holder):
             for name in sorted(names & (table.keys() | absent)):
                 self._watch(f"{label}.{name}", dict.get, table, name, _ABSENT)
         for base in filter(_is_followed, type(holder).__mro__):
@@ -400,6 +400,14 @@ def cell_contents(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:  # the variable has not been assigned
         return _ABSENT
+
+
+def _own_tables(holder: Any) -> list[dict[str, Any]]:
+    """The dicts that hold an instance's attributes."""
+    tables = [vars(holder)] if type(holder).__dictoffset__ else []
+    if isinstance(holder, BaseModel):
+        tables += [x for x in (holder.__pydantic_extra__, holder.__pydantic_private__) if x is not None]
+    return tables
 
 
 def _is_followed(kind: type) -> bool:

@@ -48,6 +48,7 @@ class Tracer:
     def __init__(self, guard: Guard, recording: Recording) -> None:
         self._guard, self._recording = guard, recording
         self._unseen: dict[tuple[int, int], tuple[CodeType, dict[int | None, Line]]] = {}
+        self._recorder: set[int] = set()  # this package's modules, by the `id` of their globals; most calls are theirs
         self._is_paused = self._has_ended = self._is_abandoned = False
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
         self._handlers = [getattr(each, "__code__", None) for each in handlers]
@@ -70,13 +71,16 @@ class Tracer:
             raise Abandoned
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        if self._is_paused or self._has_ended:
+        if self._is_paused or self._has_ended or id(frame.f_globals) in self._recorder:
             return None
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if module.partition(".")[0] in _INTERRUPTIONS or code in self._handlers or code in _HOST_STEPS:
             self._is_paused = True
             return self._until_return
-        if frame.f_globals.get("__package__") == __package__ or code is _EXTRA_KEYS:  # the former is the recorder
+        if frame.f_globals.get("__package__") == __package__:
+            self._recorder.add(id(frame.f_globals))
+            return None
+        if code is _EXTRA_KEYS:
             return None
         caller = frame.f_back
         if allowed.is_library(module) and not (caller and caller.f_trace == self._on_line):

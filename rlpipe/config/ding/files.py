@@ -64,6 +64,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qrdqn": {**_DQN, "model.num_quantiles": 32, "model.dueling": False},
     "c51": _DQN,
     "iqn": {**_DQN, "model.quantile_embedding_size": 128},
+    "r2d2": {
+        **_DQN,
+        "discount_factor": 0.997,
+        "learn.update_per_collect": 1,
+        "learn.learning_rate": 1e-4,
+        "other.eps.end": 0.05,
+    },
     "sac": _SAC,
     "discrete_sac": _SAC,
     "td3": {**_TWIN, "random_collect_size": 25_000},
@@ -107,6 +114,8 @@ def translate_policy(config: dict[str, Any], create_config: Mapping[str, Any]) -
         _translate_td3(config)
     if kind == "ddpg":
         _translate_ddpg(config)
+    if kind == "r2d2":
+        _translate_r2d2(config)
     mark_dialect(config, create_config)
     if not lookup(config, "policy.priority_IS_weight"):
         take(config, "policy.priority_IS_weight")
@@ -132,6 +141,23 @@ def _translate_ddpg(config: dict[str, Any]) -> None:
     for key in ("noise_sigma", "noise_range"):
         take(config, f"policy.learn.{key}")
     fill(config, "policy.model.num_critics", 2 if take(config, "policy.model.twin_critic") else 1)
+
+
+def _translate_r2d2(config: dict[str, Any]) -> None:
+    move(config, "policy.burnin_step", "policy.learn.burn_in")
+    move(config, "policy.learn_unroll_len", "policy.learn.sequence_length")
+    move(config, "policy.learn.target_update_theta", "policy.learn.target_theta")
+    for key, value in {"burn_in": 20, "sequence_length": 80, "target_theta": 0.001, "target_update_freq": 1}.items():
+        fill(config, f"policy.learn.{key}", value)
+    if take(config, "policy.model.lstm_type") == "gru":
+        fill(config, "policy.model.rnn", "gru")
+    if take(config, "policy.learn.value_rescale") is False:
+        raise UsageError("R2D2 always rescales values; without that, it is dqn with policy.model.rnn")
+    fill(config, "policy.priority_IS_weight", True)
+    # DI-engine counts sequences here, and we count steps.
+    steps, sequences = take(config, "policy.collect.unroll_len"), lookup(config, "policy.collect.n_sample")
+    if isinstance(steps, int) and isinstance(sequences, int):
+        assign(config, "policy.collect.n_sample", sequences * steps)
 
 
 def _translate_td3(config: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ IGNORED = frozenset(
     policy.learn.multi_gpu policy.learn.update_per_collect policy.learn.epoch_per_collect
     policy.learn.ppo_param_init policy.learn.resume_training
     policy.collect.collector policy.collect.collector_env_num policy.collect.collector_logit
+    policy.collect.traj_len_inf policy.collect.env_num policy.eval.env_num
     policy.eval.evaluator.cfg_type policy.eval.evaluator.stop_value policy.eval.evaluator.n_episode
     policy.other.commander policy.other.replay_buffer.multi_buffer policy.other.replay_buffer.cfg_type
     policy.other.replay_buffer.type

@@ -28,7 +28,7 @@ _OFFLINE_LEARN: dict[str, dict[str, Any]] = {
 }
 _RND = {"learning_rate": 1e-3, "batch_size": 64, "update_per_collect": 100, "hidden_size_list": [64, 64, 128]}
 _ALWAYS_SCALED_REWARDS = ("impala", "ippo", "mappo")
-_SQUARED_PRIORITIES = ("dqn", "sac", "discrete_sac", "td3", "ddpg")
+_SQUARED_PRIORITIES = ("dqn", "r2d2", "sac", "discrete_sac", "td3", "ddpg")
 
 RND_KEYS = {*_RND, "intrinsic_reward_weight", "intrinsic_reward_type", "obs_shape", "type", "cfg_type"}
 """The keys of DI-engine's `reward_model` that `policy.rnd_exploration` accounts for."""

@@ -47,6 +47,10 @@ class FramePool:
     def next_obs(self, slots: Rows) -> Any:
         return self._read(self._index[1].take(slots, axis=0))
 
+    def either(self, slots: Rows, ahead: Mask) -> Any:
+        """Each slot's `obs`, or its `next_obs` where `ahead` is true."""
+        return self._read(self._index[ahead.astype(np.intp), slots])
+
     def write(self, rows: Rows, slots: slice, previous: Rows, is_held: Mask, obs: Any, next_obs: Any) -> Mask:
         """Store some rows in `slots`, and return where `obs` is the `next_obs` in the slot `previous`.
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpipe.data.batch import Batch, expanded
+from rlpipe.data.buffer.sequences import Sequences
 from rlpipe.data.buffer.storage import Storage
 from rlpipe.data.columns import Rows
 from rlpipe.data.memory import check_replay_fits
@@ -66,6 +67,7 @@ class ReplayBuffer:
         """The capacity, in transitions."""
         self.storage = Storage(self.size)
         self._middleware: list[BufferMiddleware] = []
+        self._sequences: Sequences | None = None
         self._rng = np.random.default_rng(seed)
 
     def __len__(self) -> int:
@@ -96,6 +98,19 @@ class ReplayBuffer:
         self.storage.listeners.append(middleware.pushed)
         if len(self):
             middleware.pushed(np.arange(self.storage.start, self.storage.stop))
+        return self
+
+    def sample_sequences(self, length: int, burn_in: int = 0) -> Self:
+        """Have this view give the sequence around each drawn row, as `[size, length, ...]`, for a recurrent policy.
+
+        From now on no `next_state` is stored, since it is the next row's `state`.
+        """
+        if length + burn_in > self.size:
+            raise UsageError(
+                f"A sequence takes {length + burn_in} steps with its burn-in, but the replay buffer holds {self.size}; "
+                "lower policy.learn.sequence_length and burn_in, or raise replay_buffer_size"
+            )
+        self._sequences, self.storage.left_out = Sequences(length, burn_in), ("next_state",)
         return self
 
     def push(self, batch: Batch) -> None:
@@ -131,7 +146,11 @@ class ReplayBuffer:
 
     def take(self, rows: Rows, *, nstep: int = 1, gamma: float = 1.0) -> Batch:
         """Read `rows` as a batch, and pass it to each middleware's `sampled`."""
-        batch = self.storage.read(rows, nstep, gamma)
+        if self._sequences:
+            batch = self._sequences.read(self.storage, self._sequences.around(self.storage, rows), nstep, gamma)
+            batch.row = rows
+        else:
+            batch = self.storage.read(rows, nstep, gamma)
         for middleware in self._middleware:
             middleware.sampled(batch)
         return batch
@@ -140,7 +159,8 @@ class ReplayBuffer:
         """How many batches of `size` rows to `take` in one call, which is faster. With middleware it is 1."""
         if self._middleware or not len(self):
             return 1
-        return max(1, _BYTES_AT_ONCE // (size * self.storage.row_bytes))
+        limit = _BYTES_AT_ONCE * 8 // sum(self._sequences) if self._sequences else _BYTES_AT_ONCE
+        return max(1, limit // (size * self.storage.row_bytes))
 
     @property
     def middleware(self) -> tuple[BufferMiddleware, ...]:

@@ -51,11 +51,14 @@ class Storage:
         self.row_bytes = 0
         """The size of one sampled transition."""
         self.listeners: list[Callable[[Rows], None]] = []
+        self.left_out: tuple[str, ...] = ()
+        """The fields of a push that are not stored."""
         self._columns = Batch()
         self._pools: Any = None  # a FramePool, or a Batch of them for nested observations
         self._has_stacks = False
         self._layout: dict[str, tuple[int, ...]] = {}
         self._successor = np.zeros(capacity, np.int64)  # 0 for none: row 0 follows no row
+        self._steps_back = np.zeros(capacity, np.int64)  # from a row's number to its predecessor's, or 0
         self._open_episodes: dict[int, int] = {}  # stream -> its newest row
         self._dataset: dict[str, Any] | None = None
 
@@ -68,6 +71,8 @@ class Storage:
         return max(0, self.stop - self.capacity)
 
     def push(self, batch: Batch) -> None:
+        if self.left_out:
+            batch = Batch({name: value for name, value in batch.items() if name not in self.left_out})
         fields, valid = self._checked_rows(batch)
         steps, envs = batch["reward"].shape
         if not steps * envs:
@@ -120,13 +125,30 @@ class Storage:
         batch["row"] = rows
         return batch
 
+    def later(self, rows: Rows) -> Rows:
+        """The next row of each row's episode, or the row itself if there is none."""
+        return np.maximum(self._successor[rows % self.capacity], rows)
+
+    def earlier(self, rows: Rows) -> Rows:
+        """The row before each in its episode, or the row itself if none is held."""
+        before = rows - self._steps_back[rows % self.capacity]
+        return np.where(before >= self.start, before, rows)
+
+    def columns(self, rows: Rows, *names: str) -> Batch:
+        """Those of the named fields that are stored, other than observations."""
+        return self._columns.select(*names).map(partial(take, rows=rows % self.capacity))
+
+    def observations(self, rows: Rows, ahead: Any) -> Any:
+        """Each row's `obs`, or its `next_obs` where `ahead` is true."""
+        return tree_map(lambda pool: pool.either(rows % self.capacity, ahead), self._pools)
+
     def next_obs_part(self, key: str, rows: Rows) -> Any:
         """One array of these rows' Dict `next_obs`."""
         return self._pools[key].next_obs(rows % self.capacity)
 
     def streams_and_ends(self, rows: Rows) -> tuple[Any, Any]:
         """Each row's stream, and whether it was terminated or truncated, on the host."""
-        links = self._columns.select("stream", "terminated", "truncated").map(partial(take, rows=rows % self.capacity))
+        links = self.columns(rows, "stream", "terminated", "truncated")
         return to_arrays(links.stream), to_arrays(links.terminated | links.truncated)
 
     def follows(self, earlier: int, row: int) -> bool:
@@ -174,6 +196,7 @@ class Storage:
             pool.load_state_dict(state["pools"][path])
         self._successor[:held] = state["successor"]
         self._open_episodes = dict(state["open_episodes"])
+        self._link_backwards()
 
     def _state_since_dataset(self, first: int) -> dict[str, Any]:
         slots = np.arange(max(first, self.start), self.stop) % self.capacity
@@ -195,6 +218,13 @@ class Storage:
             pool.load_since(slots, state["pools"][path])
         self._successor[slots] = state["successor"]
         self._open_episodes = dict(state["open_episodes"])
+        self._link_backwards()
+
+    def _link_backwards(self) -> None:
+        rows = np.arange(self.start, self.stop)
+        following = self.later(rows)
+        self._steps_back[:] = 0
+        self._steps_back[following[following > rows] % self.capacity] = (following - rows)[following > rows]
 
     def _checked_rows(self, batch: Batch) -> tuple[dict[str, Any], Any]:
         """Check a push. Return its arrays by dotted path, as `[steps * envs, ...]`, and apart from them any `valid`."""
@@ -213,10 +243,9 @@ class Storage:
             del layout["valid"]
         if self._layout and layout != self._layout:
             changed = sorted({path for path, _ in set(layout.items()) ^ set(self._layout.items())})
+            cause = " A dataset has only the fields that every policy records." if self._dataset else ""
             raise UsageError(
-                f"Every push must have the fields and shapes of the first, but these differ: {changed}. "
-                "Random actions lack the fields that a policy's explore records, so with those, "
-                "set policy.random_collect_size to 0"
+                f"Every push must have the fields and shapes of the first, but these differ: {changed}.{cause}"
             )
         return fields, valid
 
@@ -253,6 +282,7 @@ class Storage:
             follows = matches if follows is is_held else follows & matches
         self._successor[slots] = 0
         self._successor[previous_slots[follows]] = rows[follows]
+        self._steps_back[slots] = (rows - previous) * follows
         for path, column in leaves(self._columns):
             column[slots] = fields[path]
 

@@ -197,6 +197,10 @@ class EnvDescription:
         """The action that a trained policy returns for `observation`, from its decoded row."""
         return self.unpack_action(record)
 
+    def acting_streams(self, observation: Any) -> Array:
+        """Whether each stream is to act on an observation that a loaded policy is given."""
+        return np.ones(1, bool)
+
     def served_outputs(self, outputs: dict[str, Any], observation: Any) -> dict[Any, Any]:
         """What a trained policy's `inspect` returns for `observation`, from the algorithm's outputs."""
         return outputs

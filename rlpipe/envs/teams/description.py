@@ -216,6 +216,9 @@ class TeamDescription(EnvDescription):
         actions = self.unpack_action(record)
         return {agent: actions[agent] for agent in observation}
 
+    def acting_streams(self, observation: Any) -> Array:
+        return np.array([agent in observation for agent in self.agents])
+
     def served_outputs(self, outputs: dict[str, Any], observation: Any) -> dict[Any, Any]:
         """The algorithm names each output `INDEX/name`, with the agent's index."""
         found: dict[Agent, dict[str, Any]] = {agent: {} for agent in self.agents}

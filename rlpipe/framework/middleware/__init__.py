@@ -20,7 +20,7 @@ from rlpipe.framework.middleware.learner import OffPolicyLearner, multistep_trai
 from rlpipe.framework.middleware.logger import online_logger
 from rlpipe.framework.middleware.replay import data_pusher, offpolicy_data_fetcher
 from rlpipe.framework.middleware.rewards import RewardModel, reward_estimator, reward_trainer
-from rlpipe.framework.middleware.sampling import hindsight_relabeler, priority_sampler, sampling_rules
+from rlpipe.framework.middleware.sampling import hindsight_relabeler, priority_sampler, sampling_rules, sequence_sampler
 from rlpipe.framework.middleware.termination import termination_checker
 from rlpipe.framework.overlap import Overlap
 from rlpipe.policy.hindsight import HindsightReplay
@@ -54,6 +54,7 @@ __all__ = [
     "reward_estimator",
     "reward_trainer",
     "sampling_rules",
+    "sequence_sampler",
     "termination_checker",
     "trainer",
 ]

@@ -29,7 +29,7 @@ from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
-from rlpipe.policy.checks import check_actions, check_envs
+from rlpipe.policy.checks import check_actions, check_envs, check_random_actions
 from rlpipe.policy.rollouts import PureEnvs, roll_out
 from rlpipe.utils.distributed import report_progress, totals
 from rlpipe.utils.errors import UsageError
@@ -167,7 +167,7 @@ class _Collector(Seeded, ABC):
                 chosen = dict(with_rows(Batch(chosen), Batch(anew), rows).items())
         if self._on_device:
             step = self._upload(step)
-        self._obs, self._memory = step.obs, self._actor.next_memory(chosen, step.terminated, step.truncated)
+        self._obs, self._memory = step.obs, self._actor.next_memory(chosen, step)
         for name, value in envs.description.inputs(step.next_obs).items():
             chosen["next_" + name] = value
         chosen.update(reward=step.reward, terminated=step.terminated, truncated=step.truncated, stream=self._streams)
@@ -190,13 +190,14 @@ class _Collector(Seeded, ABC):
     def _choose(self, ctx: OnlineRLContext, obs: Any) -> dict[str, Any]:
         env = self.envs.description
         inputs = env.inputs(obs) | self._memory
-        if ctx.env_step < self.uses.random_steps:
-            action = env.actions.sample(self.envs.num_streams, self.rng, to_arrays(inputs.get("action_mask")))
-            return inputs | {"action": self._place(action)}
         outputs = self._actor(Batch(inputs | self._exploration(ctx)), self._noise)
         if not self._has_acted:
             self._has_acted = True
             check_actions(self.policy, self.envs, outputs)
+        if ctx.env_step < self.uses.random_steps:  # the policy has run all the same, for the other fields it records
+            check_random_actions(self.policy, outputs)
+            action = env.actions.sample(self.envs.num_streams, self.rng, to_arrays(inputs.get("action_mask")))
+            outputs = outputs | {"action": self._place(action)}
         return inputs | outputs
 
     def _exploration(self, ctx: OnlineRLContext) -> dict[str, Any]:

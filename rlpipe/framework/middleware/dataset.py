@@ -65,6 +65,8 @@ class dataset_loader(Bundled):
             report_progress()
             if self._info_keys:
                 rows.info = {key: np.zeros(len(rows), np.float32) for key in self._info_keys}
+            if settings.collects:  # whose rows have the fields of those to come
+                rows = Batch(rows, **policy.collect_mode.first_memory(len(rows)))
             steps: Batch = rows[:, None]
             policy.observe(steps)
             policy.reward_scale.observe(steps)

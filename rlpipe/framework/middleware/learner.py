@@ -18,6 +18,7 @@ from rlpipe.framework.runtime import Task, current_task
 from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.actor_critic import HasValues
 from rlpipe.policy.base import Policy, algorithm_name, policy_of
+from rlpipe.policy.memory import transitions
 from rlpipe.policy.settings import LearnSettings
 from rlpipe.policy.updates import finish_updates
 from rlpipe.utils.distributed import sync_state
@@ -185,7 +186,7 @@ class OffPolicyLearner(PolicyTrainer):
         with self.policy.learning():
             for count in self._fetcher.fetch(ctx, self._batch_count(ctx), singly=self._reward_model is not None):
                 if self._reward_model is not None and ctx.train_data is not None:
-                    add_bonus(self._reward_model, ctx.train_data, ctx.train_data)
+                    add_bonus(self._reward_model, ctx.train_data, transitions(ctx.train_data))
                 updates += self._learn(ctx, count)
         if not updates and self._clock.counter == "train_iter":  # so the clock would stand still for ever
             raise RunError(f"The run cannot continue after update {ctx.train_iter}: {self._why_idle(ctx)}")

@@ -30,11 +30,14 @@ def as_buffer(buffer: object) -> ReplayBuffer:
 
 
 class data_pusher(Bundled):
-    """Pushes `ctx.trajectories` to a replay buffer."""
+    """Pushes `ctx.trajectories` to a replay buffer.
+
+    `group_by_env` is DI-engine's argument. It has no effect, since each row is always linked to its env's next.
+    """
 
     reads = ("trajectories",)
 
-    def __init__(self, cfg: Config, buffer_: ReplayBuffer) -> None:
+    def __init__(self, cfg: Config, buffer_: ReplayBuffer, group_by_env: bool | None = None) -> None:
         self.uses, self._buffer = Uses(cfg=cfg), as_buffer(buffer_)
         self.shared, self.writes = {"buffers": [buffer_]}, (buffer_.storage,)
 
@@ -46,7 +49,7 @@ class offpolicy_data_fetcher(Seeded):
     """Samples `policy.learn.batch_size` transitions from replay into `ctx.train_data`, or None if there are too few.
 
     Given a dict of buffers, it samples each, and `ctx.train_data` has a field of each name.
-    It follows `policy.priority` and `policy.her`, even in a script whose list lacks their middleware.
+    It follows `policy.priority`, `policy.her` and `policy.model.rnn`, even in a script that lacks their middleware.
     """
 
     writes = ("train_data",)
@@ -78,8 +81,10 @@ class offpolicy_data_fetcher(Seeded):
     def on_start(self, task: Task) -> None:
         self._first_step = task.setup.random_steps
         needs_host = self._cfg.policy.storage != "device" or self._cfg.snapshot.enabled  # a resume reads it there
+        policies = task.setup.policies
+        policy = next((each for each in policies if each.settings is self._cfg.policy), next(iter(policies), None))
         for buffer in self.buffers:
-            for rule in sampling_rules(self._cfg, buffer):
+            for rule in sampling_rules(self._cfg, policy, buffer):
                 rule.on_start(task)
             if task.setup.description and needs_host:
                 buffer.check_memory(task.setup.description.observations.zeros(1)[0])

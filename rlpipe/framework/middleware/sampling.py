@@ -1,4 +1,6 @@
-"""Middleware that change how a replay buffer is sampled. Each adds buffer middleware when the run starts."""
+"""Middleware that change how a replay buffer is sampled. Each sets the buffer up when the run starts."""
+
+from typing import Any
 
 from rlpipe.config.schema import Config
 from rlpipe.data.buffer.priority import PriorityReplay
@@ -7,7 +9,9 @@ from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled
 from rlpipe.framework.runtime import Task
 from rlpipe.framework.session.setup import Uses
+from rlpipe.policy.base import Policy
 from rlpipe.policy.hindsight import HindsightReplay
+from rlpipe.utils.errors import UsageError
 
 
 class _SamplingRule(Bundled):
@@ -37,7 +41,18 @@ class hindsight_relabeler(_SamplingRule):
             self._buffer.use(HindsightReplay.for_env(self._buffer, self._cfg.env, **settings))
 
 
-def sampling_rules(cfg: Config, buffer_: ReplayBuffer) -> list[_SamplingRule]:
-    """The middleware that `policy.priority` and `policy.her` ask for."""
+class sequence_sampler(_SamplingRule):
+    """Has the buffer give sequences of `policy.learn.sequence_length` steps, for a recurrent policy."""
+
+    def on_start(self, task: Task) -> None:
+        if self._cfg.policy.get("her"):
+            raise UsageError("policy.her relabels single steps, so it does not work with policy.model.rnn; remove one")
+        learn = self._cfg.policy.learn
+        self._buffer.sample_sequences(learn["sequence_length"], learn["burn_in"])
+
+
+def sampling_rules(cfg: Config, policy: Policy[Any] | None, buffer_: ReplayBuffer) -> list[_SamplingRule]:
+    """The middleware that a recurrent policy, `policy.priority` and `policy.her` ask for."""
+    rules: list[_SamplingRule] = [sequence_sampler(cfg, buffer_)] if policy and policy.learns_from_sequences else []
     kinds = {"priority": priority_sampler, "her": hindsight_relabeler}
-    return [kind(cfg, buffer_) for key, kind in kinds.items() if cfg.policy.get(key)]
+    return rules + [kind(cfg, buffer_) for key, kind in kinds.items() if cfg.policy.get(key)]

@@ -1,7 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), double (van Hasselt et al., 2016) and with quantiles (Dabney et al., 2018)."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -9,7 +9,6 @@ from pydantic import Field
 from torch import Tensor
 
 from rlpipe.compute.settings import LrSchedule
-from rlpipe.compute.tensors import network_input
 from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.model import DQN, DQNModelSettings
@@ -18,17 +17,24 @@ from rlpipe.policy.action_values import action_value
 from rlpipe.policy.base import Policy
 from rlpipe.policy.batches import replay_loss
 from rlpipe.policy.losses import next_q_value, q_learning_losses
-from rlpipe.policy.settings import CollectSettings, EpsilonGreedySettings, OffPolicySettings, QLearnSettings
+from rlpipe.policy.memory import recall, row_mean
+from rlpipe.policy.settings import (
+    CollectSettings,
+    EpsilonGreedySettings,
+    OffPolicySettings,
+    QLearnSettings,
+    SequenceSettings,
+)
 from rlpipe.policy.target import TargetNetwork
-from rlpipe.utils.defaults import IfBudget, IfVectors
+from rlpipe.utils.defaults import IfBudget, IfRecurrent, IfVectors
 from rlpipe.utils.settings import Positive, PositiveCount
 
 
-class DQNLearnSettings(QLearnSettings):
-    batch_size: Annotated[PositiveCount, IfVectors(128)] = 64
+class DQNLearnSettings(QLearnSettings, SequenceSettings):
+    batch_size: Annotated[PositiveCount, IfVectors(128), IfRecurrent(16)] = 64
     learning_rate: Annotated[Positive, IfVectors(2e-3)] = 1e-3
     lr_schedule: Annotated[LrSchedule, IfBudget("linear")] = "constant"
-    update_per_collect: Annotated[PositiveCount, IfVectors(6)] = 4
+    update_per_collect: Annotated[PositiveCount, IfVectors(6), IfRecurrent(2)] = 4
     loss: Literal["mse", "huber"] = "mse"
     """The loss on the TD error. With `model.num_quantiles` it is always the quantile Huber loss."""
 
@@ -48,11 +54,12 @@ class DQNPolicy(Policy[DQNSettings]):
     """Deep Q-network (DQN; Mnih et al., 2015), with double, dueling and quantile (QR-DQN) options."""
 
     names = ("dqn",)
-    Settings = DQNSettings
+    Settings: ClassVar[type[DQNSettings]] = DQNSettings
     Model = DQN
     acting = EpsilonGreedy()
     action_kinds = ("discrete", "multi_discrete")
     explores_with = ("eps",)
+    supports_memory = True
     static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
@@ -65,10 +72,10 @@ class DQNPolicy(Policy[DQNSettings]):
         return self.bootstrap(batch, next_q_value(self.target_network, batch, chooser))
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        q, target = action_value(self.model(network_input(batch.obs)), batch.action), self.target(batch)
+        q, target = action_value(self.model(recall(self.model, batch)), batch.action), self.target(batch)
         losses = q_learning_losses(q, target, huber=self.settings.learn.loss == "huber")
         loss, priorities = replay_loss(batch, losses, target - q)
-        return loss, {"loss": loss, "q_value": q.detach().mean(), **priorities}
+        return loss, {"loss": loss, "q_value": row_mean(batch, q.detach()), **priorities}
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         metrics = self.update(self.loss, data)

@@ -13,12 +13,12 @@ from rlpipe.data import Batch
 from rlpipe.functional import episode_continues, vtrace
 from rlpipe.model import VAC, VACSettings
 from rlpipe.policy.acting import StochasticActor, actor_critic_outputs
-from rlpipe.policy.actor_critic import actor_critic_loss
+from rlpipe.policy.actor_critic import actor_critic_loss, next_inputs
 from rlpipe.policy.base import Policy
-from rlpipe.policy.batches import minibatch_updates
+from rlpipe.policy.batches import minibatch_sequence_length, minibatch_updates, rollout_rows
 from rlpipe.policy.settings import LearnSettings, OnPolicySettings, RolloutSettings
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.settings import Fraction, NonNegative, Positive, PositiveCount
+from rlpipe.utils.settings import Fraction, NonNegative, Positive, PositiveCount, Size
 
 
 class IMPALALearnSettings(LearnSettings):
@@ -32,6 +32,8 @@ class IMPALALearnSettings(LearnSettings):
     """V-trace's limit on the importance ratio of a step's TD error (rho bar)."""
     c_clip_ratio: Positive = 1.0
     """V-trace's limit on the trace coefficients (c bar), the importance ratios that propagate later TD errors."""
+    sequence_length: Size = 32
+    """For a recurrent model: the steps of backpropagation through time. It must divide `batch_size`."""
 
 
 class IMPALACollectSettings(RolloutSettings):
@@ -55,11 +57,14 @@ class IMPALAPolicy(Policy[IMPALASettings]):
     Model = VAC
     acting = StochasticActor("log_prob")
     on_policy = True
+    supports_memory = True
     static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
-        if getattr(self.model, "state_size", 0) or self.settings.model.value_scale:
-            raise UsageError("IMPALA has no recurrent form and no value scale; remove policy.model.rnn and value_scale")
+        if self.settings.model.value_scale:
+            raise UsageError("IMPALA has no value scale; remove policy.model.value_scale")
+        self.state_size = getattr(self.model, "state_size", 0)
+        minibatch_sequence_length(self.state_size, self.settings.learn)
         self.update = UpdateStep(self.model, self.settings.learn)
 
     @torch.no_grad()
@@ -68,7 +73,7 @@ class IMPALAPolicy(Policy[IMPALASettings]):
         settings, shape, rows = self.settings, rollout.reward.shape, rollout.flatten()
         self.model.eval()  # as when acting, or dropout alone would change the importance ratios
         distribution, value, _ = actor_critic_outputs(self.model, rows)
-        next_value = actor_critic_outputs(self.model, Batch(obs=rows.next_obs))[1]
+        next_value = actor_critic_outputs(self.model, next_inputs(self, rollout).flatten())[1]
         self.model.train()
         value_target, advantage = vtrace(
             self.reward_scale(rollout.reward),
@@ -82,8 +87,8 @@ class IMPALAPolicy(Policy[IMPALASettings]):
             settings.learn.rho_clip_ratio,
             settings.learn.c_clip_ratio,
         )
-        needed = rows.select("obs", "action_mask", "action")
-        return Batch(needed, value_target=value_target.flatten(), advantage=advantage.flatten())
+        rollout = Batch(rollout, value_target=value_target, advantage=advantage)
+        return rollout_rows(rollout, "obs", "action_mask", "action", "value_target", "advantage")
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         distribution, value, _ = actor_critic_outputs(self.model, batch)
@@ -92,5 +97,6 @@ class IMPALAPolicy(Policy[IMPALASettings]):
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         """Train for one epoch over the rollout."""
-        update = partial(self.update, self.loss)
-        yield from minibatch_updates(update, self.targets(data), self.settings.learn.batch_size, rng)
+        learn, update = self.settings.learn, partial(self.update, self.loss)
+        length = minibatch_sequence_length(self.state_size, learn)
+        yield from minibatch_updates(update, self.targets(data), learn.batch_size, rng, length)

@@ -25,7 +25,8 @@ from rlpipe.model import (
     parameters_of,
 )
 from rlpipe.policy.base import Policy
-from rlpipe.policy.batches import agreed, valid_rows
+from rlpipe.policy.batches import agreed, minibatch_sequence_length, rollout_rows
+from rlpipe.policy.memory import advance, recall
 from rlpipe.policy.proximal import (
     ProximalLearnSettings,
     adapt_value_scale,
@@ -74,6 +75,7 @@ class MAPPOPolicy(Policy[IPPOSettings]):
     action_kinds = ("team",)
     sees_state = True
     skips_invalid_rows = True
+    supports_memory = True
     static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
@@ -85,6 +87,7 @@ class MAPPOPolicy(Policy[IPPOSettings]):
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad and parameter not in held:
                 raise UsageError(f"The model's {name} would not be trained; move it into one of its networks")
+        minibatch_sequence_length(self.state_size, learn)
         self.shares = self.settings.model.shares
         self.updates = [UpdateStep(network, learn) for network in networks]
         # The critics share one value scale. It is part of the weights only if it can differ from 1.
@@ -102,37 +105,43 @@ class MAPPOPolicy(Policy[IPPOSettings]):
         return zip(self.shares, self.model.get_submodule("networks").children(), strict=True)
 
     def distribution(self, network: AgentNetwork, rows: Batch) -> Distribution:
-        distribution = network.actor(network_input(rows.obs.select("own", "index")))
-        return distribution.masked(rows.action_mask) if "action_mask" in rows else distribution
+        return _masked(network.actor(recall(network, _for_actor(rows))), rows)
 
-    def value(self, network: AgentNetwork, obs: Batch) -> Tensor:
-        values = network.critic(network_input(obs))
+    def value(self, network: AgentNetwork, rows: Batch) -> Tensor:
+        values = network.critic(recall(network.critic, rows))
         if values.ndim != 1:
             raise UsageError(f"The critic gave values of shape {list(values.shape)}; squeeze them to [batch]")
         return values
 
+    def act(self, network: AgentNetwork, rows: Batch) -> tuple[Distribution, dict[str, Tensor]]:
+        """The actor's distribution, and any `next_state`. A critic's memory follows too, where it has its inputs."""
+        (features,), memory = advance(_for_actor(rows), network)
+        if self.state_size and ("state" in rows.obs or not self.sees_state):
+            memory |= advance(Batch(obs=rows.obs, state=memory.get("next_state", rows.state)), network.critic)[1]
+        return _masked(network.actor(features), rows), memory
+
     def greedy(self, inputs: Batch) -> dict[str, Tensor]:
-        modes = [self.distribution(network, share.of_teams(inputs)).mode() for share, network in self.networks]
-        return join_agents(self.shares, [{"action": mode} for mode in modes])
+        acted = [self.act(network, share.of_teams(inputs)) for share, network in self.networks]
+        return join_agents(self.shares, [{"action": distribution.mode(), **memory} for distribution, memory in acted])
 
     def explore(self, inputs: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        """Sample actions and their log-probabilities. Collectors run only the actors, not the critics."""
+        """Sample actions and their log-probabilities. Values are left to the learner."""
         outputs = []
         for share, network in self.networks:
-            distribution = self.distribution(network, share.of_teams(inputs))
+            distribution, memory = self.act(network, share.of_teams(inputs))
             action = distribution.sample(generator)
-            outputs.append({"action": action, "log_prob": distribution.log_prob(action)})
+            outputs.append({"action": action, "log_prob": distribution.log_prob(action), **memory})
         return join_agents(self.shares, outputs)
 
     def state_value(self, inputs: Batch) -> Tensor:
         values = torch.zeros_like(inputs.obs.agent[:, 0], dtype=torch.float32)
         for share, network in self.networks:
             own = share.among(inputs)
-            values[own] = self.value(network, share.view(inputs).obs[own])
+            values[own] = self.value(network, share.view(inputs).select("obs", "state")[own])
         return values * self.value_scale
 
     def loss(self, network: AgentNetwork, batch: Batch) -> tuple[Tensor, Metrics]:
-        return ppo_loss(self.distribution(network, batch), self.value(network, batch.obs), batch, self.settings.learn)
+        return ppo_loss(self.distribution(network, batch), self.value(network, batch), batch, self.settings.learn)
 
     def guarded_loss(self, network: AgentNetwork, batch: Batch) -> tuple[Tensor, Metrics]:
         return with_kl_guard(*self.loss(network, batch), self.settings.learn.kl_guard)
@@ -141,8 +150,8 @@ class MAPPOPolicy(Policy[IPPOSettings]):
         learn = self.settings.learn
         if learn.value_norm:
             adapt_value_scale(self, data)
-        names = "obs", "action_mask", "action", "log_prob", "advantage", "value_target", "valid"
-        rows = valid_rows(data.select(*names).flatten())
+        rows = rollout_rows(data, "obs", "action_mask", "action", "log_prob", "advantage", "value_target")
+        epochs = partial(ppo_epochs, sequence_length=minibatch_sequence_length(self.state_size, learn))
         for (share, network), update in zip(self.networks, self.updates, strict=True):
             own = share.view(rows)[share.among(rows)]
             if agreed(not len(own)):
@@ -151,7 +160,7 @@ class MAPPOPolicy(Policy[IPPOSettings]):
             if is_first:  # or it would learn from zeros
                 observe_agents(network, network_input(own.obs))
             own = normalize_targets(own, self.value_scale, learn)
-            updates = ppo_epochs(partial(update, partial(self.guarded_loss, network)), own, learn, self.remaining, rng)
+            updates = epochs(partial(update, partial(self.guarded_loss, network)), own, learn, self.remaining, rng)
             yield from with_metrics(updates, explained_variance=explained_variance(data))
             if not is_first:
                 observe_agents(network, network_input(own.obs))
@@ -178,6 +187,14 @@ class MAPPOPolicy(Policy[IPPOSettings]):
             for agent in range(share.start, share.stop)
             for name, rows in outputs.items()
         }
+
+
+def _for_actor(rows: Batch) -> Batch:
+    return Batch(rows, obs=rows.obs.select("own", "index"))
+
+
+def _masked(distribution: Distribution, rows: Batch) -> Distribution:
+    return distribution.masked(rows.action_mask) if "action_mask" in rows else distribution
 
 
 class IPPOPolicy(MAPPOPolicy):

@@ -16,7 +16,7 @@ from rlpipe.model import VAC, RunningMoments, VACSettings
 from rlpipe.policy.acting import StochasticActor, actor_critic_outputs
 from rlpipe.policy.actor_critic import estimate_advantages
 from rlpipe.policy.base import Policy
-from rlpipe.policy.batches import as_sequences, valid_rows
+from rlpipe.policy.batches import minibatch_sequence_length, rollout_rows
 from rlpipe.policy.proximal import (
     ProximalLearnSettings,
     adapt_value_scale,
@@ -30,8 +30,7 @@ from rlpipe.policy.proximal import (
 )
 from rlpipe.policy.settings import OnPolicySettings
 from rlpipe.utils.defaults import IfBudget, IfDiscrete, IfVectors
-from rlpipe.utils.errors import UsageError
-from rlpipe.utils.settings import NonNegative, Positive, PositiveCount, Size
+from rlpipe.utils.settings import NonNegative, Positive, PositiveCount
 
 
 class PPOLearnSettings(ProximalLearnSettings):
@@ -39,8 +38,6 @@ class PPOLearnSettings(ProximalLearnSettings):
     learning_rate: Annotated[Positive, IfVectors(1e-3), IfDiscrete(2e-3)] = 3e-4
     lr_schedule: Annotated[LrSchedule, IfBudget("linear")] = "constant"
     entropy_weight: Annotated[NonNegative, IfDiscrete(0.01)] = 0.0
-    sequence_length: Size = 16
-    """For a recurrent model: the steps of backpropagation through time. It must divide `batch_size`."""
 
 
 class PPOSettings(OnPolicySettings):
@@ -59,11 +56,12 @@ class PPOPolicy(Policy[PPOSettings]):
     acting = StochasticActor("log_prob", "value")
     on_policy = True
     skips_invalid_rows = True
+    supports_memory = True
     static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     def build(self) -> None:
         self.state_size = getattr(self.model, "state_size", 0)
-        self._sequence_length()
+        minibatch_sequence_length(self.state_size, self.settings.learn)
         # The value scale is a buffer of the model, so that it is saved and sent with the weights.
         if not hasattr(self.model, "value_scale"):
             self.model.register_buffer("value_scale", torch.ones(()))
@@ -103,7 +101,7 @@ class PPOPolicy(Policy[PPOSettings]):
             self.remaining,
             rng,
             recompute=recompute if self.settings.recompute_adv else None,
-            sequence_length=self._sequence_length(),
+            sequence_length=minibatch_sequence_length(self.state_size, learn),
         )
         yield from with_metrics(updates, explained_variance=explained_variance(data))
 
@@ -112,12 +110,5 @@ class PPOPolicy(Policy[PPOSettings]):
 
     def _rows(self, rollout: Batch) -> Batch:
         """Flatten a rollout to the fields that the loss needs, with value targets and advantages normalised."""
-        names = "obs", "action_mask", "state", "action", "log_prob", "advantage", "value_target", "valid"
-        rows = valid_rows(as_sequences(rollout, *names) if self.state_size else rollout.select(*names).flatten())
+        rows = rollout_rows(rollout, "obs", "action_mask", "action", "log_prob", "advantage", "value_target")
         return normalize_targets(rows, self.value_scale, self.settings.learn)
-
-    def _sequence_length(self) -> int:
-        learn = self.settings.learn
-        if self.state_size and learn.batch_size % learn.sequence_length:
-            raise UsageError(f"policy.learn.batch_size is {learn.batch_size}; make it a multiple of sequence_length")
-        return learn.sequence_length if self.state_size else 1

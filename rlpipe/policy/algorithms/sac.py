@@ -9,7 +9,6 @@ from pydantic import Field
 from torch import Tensor
 
 from rlpipe.compute.settings import LrSchedule
-from rlpipe.compute.tensors import network_input
 from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.functional import squashed_gaussian
@@ -17,10 +16,11 @@ from rlpipe.model import QAC, QACSettings, normal_like
 from rlpipe.policy.acting import SquashedGaussian
 from rlpipe.policy.base import Policy
 from rlpipe.policy.losses import soft_actor_loss, squared_td_loss, twin_q_values
-from rlpipe.policy.settings import OffPolicySettings
+from rlpipe.policy.memory import recall_next
+from rlpipe.policy.settings import OffPolicySettings, SequenceSettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.temperature import SoftLearnSettings, Temperature
-from rlpipe.utils.defaults import IfBudget, IfVectors
+from rlpipe.utils.defaults import IfBudget, IfRecurrent, IfVectors
 from rlpipe.utils.settings import Count, Fraction, Positive, PositiveCount, Size
 
 
@@ -28,11 +28,11 @@ class SACModelSettings(QACSettings):
     encoder_hidden_size_list: Annotated[list[Size], IfVectors([128, 128])] = Field(default=[256, 256], min_length=1)
 
 
-class SACLearnSettings(SoftLearnSettings):
-    batch_size: Annotated[PositiveCount, IfVectors(128)] = 256
+class SACLearnSettings(SoftLearnSettings, SequenceSettings):
+    batch_size: Annotated[PositiveCount, IfVectors(128), IfRecurrent(16)] = 256
     learning_rate: Annotated[Positive, IfVectors(3e-3)] = 3e-4
     lr_schedule: Annotated[LrSchedule, IfBudget("linear")] = "constant"
-    update_per_collect: Annotated[PositiveCount, IfVectors(16)] = 8
+    update_per_collect: Annotated[PositiveCount, IfVectors(16), IfRecurrent(4)] = 8
     target_theta: Annotated[Fraction, IfVectors(0.03)] = 0.005
 
 
@@ -51,6 +51,7 @@ class SACPolicy(Policy[SACSettings]):
     acting = SquashedGaussian()
     action_kinds = ("continuous",)
     discrete_form = "discrete_sac"
+    supports_memory = True
     static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     model: QAC
@@ -71,10 +72,10 @@ class SACPolicy(Policy[SACSettings]):
 
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
-        next_obs = network_input(batch.next_obs)
-        policy = self.model.actor(next_obs)
+        policy = self.model.actor(recall_next(self.model.actor, batch))
         action, log_prob = squashed_gaussian(policy.mean, policy.log_std, batch.noise)
-        return self.bootstrap(batch, torch.minimum(*self.target_critic(next_obs, action)) - self.alpha * log_prob)
+        next_q = torch.minimum(*self.target_critic(recall_next(self.target_critic, batch), action))
+        return self.bootstrap(batch, next_q - self.alpha * log_prob)
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         return squared_td_loss(batch, twin_q_values(self.model.critic, batch), self.target(batch))
@@ -86,7 +87,8 @@ class SACPolicy(Policy[SACSettings]):
         learn = self.settings.learn
         self.temperature.follow_setting(learn)
         metrics = self.critic_update(self.critic_loss, Batch(data, noise=normal_like(data.action, rng)))
-        metrics = self.actor_update(self.actor_loss, Batch(obs=data.obs, noise=normal_like(data.action, rng))) | metrics
+        states = Batch(data.select("obs", "sequence"), noise=normal_like(data.action, rng))
+        metrics = self.actor_update(self.actor_loss, states) | metrics
         self.temperature.adapt(self.alpha_update, learn, metrics["entropy"], -data.action.shape[1])
         self.target_critic.follow(rate=learn.target_theta)
         yield metrics

@@ -1,28 +1,34 @@
 """Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from rlpipe.compute.tensors import network_input
 from rlpipe.compute.update import Metrics, UpdateStep
 from rlpipe.data import Batch
 from rlpipe.model import QAC, QACSettings, normal_like
 from rlpipe.policy.acting import DeterministicActor
 from rlpipe.policy.base import Policy
 from rlpipe.policy.losses import smoothed_next_value, squared_td_loss, twin_q_values
-from rlpipe.policy.settings import DelayedLearnSettings, NoisyCollectSettings, OffPolicySettings
+from rlpipe.policy.memory import recall, row_mean
+from rlpipe.policy.settings import DelayedLearnSettings, NoisyCollectSettings, OffPolicySettings, SequenceSettings
 from rlpipe.policy.target import TargetNetwork
-from rlpipe.utils.settings import Count
+from rlpipe.utils.defaults import IfRecurrent
+from rlpipe.utils.settings import Count, PositiveCount
+
+
+class TD3LearnSettings(DelayedLearnSettings, SequenceSettings):
+    batch_size: Annotated[PositiveCount, IfRecurrent(16)] = 256
 
 
 class TD3Settings(OffPolicySettings):
     random_collect_size: Count = 1000
     model: QACSettings = Field(default_factory=QACSettings)
-    learn: DelayedLearnSettings = Field(default_factory=DelayedLearnSettings)
+    learn: TD3LearnSettings = Field(default_factory=TD3LearnSettings)
     collect: NoisyCollectSettings = Field(default_factory=NoisyCollectSettings)
 
 
@@ -34,6 +40,7 @@ class TD3Policy(Policy[TD3Settings]):
     Model = QAC
     acting = DeterministicActor()
     action_kinds = ("continuous",)
+    supports_memory = True
     static_graph = True  # `learn` freezes, hooks and replaces no layer
 
     model: QAC
@@ -53,14 +60,16 @@ class TD3Policy(Policy[TD3Settings]):
         return squared_td_loss(batch, twin_q_values(self.model.critic, batch), self.target(batch))
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        loss = -self.model.critic(network_input(batch.obs), self.greedy(batch)["action"])[0].mean()
+        actor, critic = self.model.actor, self.model.critic
+        action = actor(recall(actor, batch)).mean.tanh()
+        loss = -row_mean(batch, critic(recall(critic, batch), action)[0])
         return loss, {"policy_loss": loss}
 
     def learn(self, data: Batch, rng: np.random.Generator) -> Iterator[Metrics]:
         learn = self.settings.learn
         metrics = self.critic_update(self.critic_loss, Batch(data, noise=normal_like(data.action, rng)))
         if self.critic_update.steps % learn.actor_update_freq == 0:
-            metrics = self.actor_update(self.actor_loss, data.select("obs")) | metrics
+            metrics = self.actor_update(self.actor_loss, data.select("obs", "sequence")) | metrics
             self.target_actor.follow(rate=learn.target_theta)
             self.target_critic.follow(rate=learn.target_theta)
         yield metrics

@@ -136,16 +136,27 @@ def hidden_state(evidence: Evidence) -> Finding | None:
         return None
     worst = int(np.where(suspects, alone - with_history, 0).argmax())
     target = "the reward" if worst == len(alone) - 1 else f"the next change in entry {worst} of the observation"
-    stack = {"env.frame_stack": 4 * (evidence.config.get("env.frame_stack") or 1)}
-    remedy = f"Add what is missing, such as a velocity, to the observation, or stack observations: {as_flags(stack)}"
-    if is_late[worst]:
-        remedy = "Actions take effect late, so add the last few actions to the observation. Stacking would not help."
+    remedy = _hidden_state_remedy(evidence, bool(is_late[worst]))
     return Finding(
         "hidden_state",
         f"One observation and the action explain {max(0, 1 - alone[worst]):.0%} of the variance of {target}, but the "
         f"last {prediction.LAGS + 1} explain {1 - with_history[worst]:.0%}, over {len(data.targets):,} random steps.",
         remedy,
     )
+
+
+def _hidden_state_remedy(evidence: Evidence, is_late: bool) -> str:
+    supports_memory = evidence.policy().policy.supports_memory
+    if is_late:
+        advice = "Actions take effect late, so add the last few actions to the observation"
+        memory = as_flags({"policy.model.rnn": "gru", "policy.model.rnn_inputs": "[action]"})
+        return f"{advice}, or have the policy remember them: {memory}" if supports_memory else f"{advice}."
+    advice = "Add what is missing, such as a velocity, to the observation"
+    frames = 4 * (evidence.config.get("env.frame_stack") or 1)
+    if not supports_memory:
+        return f"{advice}, or stack observations: {as_flags({'env.frame_stack': frames})}"
+    memory = as_flags({"policy.model.rnn": "gru"})
+    return f"{advice}, or an env.frame_stack of {frames}. For a longer past, give the policy a memory: {memory}"
 
 
 def short_horizon(evidence: Evidence) -> Finding | None:

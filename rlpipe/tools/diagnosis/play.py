@@ -90,7 +90,7 @@ def greedy(actor: Actor) -> Player:
             chosen = actor(Batch(envs.description.inputs(obs) | memory))
             step = envs.step(chosen["action"])
             yield chosen["action"], step
-            obs, memory = step.obs, actor.next_memory(chosen, step.terminated, step.truncated)
+            obs, memory = step.obs, actor.next_memory(chosen, step)
 
     return play
 

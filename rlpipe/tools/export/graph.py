@@ -16,7 +16,7 @@ from rlpipe.tools.served_state import ServedState
 
 
 class Port(NamedTuple):
-    """An input or an output: one array of an observation or an action, an action mask, or the state."""
+    """An input or an output: one array of an observation or an action, an action mask, a reward or the state."""
 
     path: tuple[str, ...]
     """Its role, then any agent, then any keys of a Dict or Tuple."""
@@ -52,13 +52,15 @@ class Graph(nn.Module):
     def __init__(self, policy: Policy[Any], env: EnvDescription) -> None:
         super().__init__()
         self.model, self.policy, self.env = policy.model, policy, env
-        self._served = ServedState(policy.state_size, env)
+        self._served = ServedState(policy, env)
         self.inputs: list[Port] = []
         self.actions: list[Port] = []
         for suffix, member in env.members.items():
             agent = (suffix.removeprefix("."),) if suffix else ()
             self.inputs += _inputs(member, agent)
             self.actions += _leaves(member.action_space, ("action", *agent))
+        if self._served.needs_reward:
+            self.inputs.append(Port(("reward",), spaces.Box(-np.inf, np.inf, ())))
         size = self._served.size
         self.state = Port(("state",), spaces.Box(-np.inf, np.inf, (size,))) if size else None
         self.eval()
@@ -72,6 +74,8 @@ class Graph(nn.Module):
         given, members = iter(tensors), self.env.members.values()
         own = [x.inputs(x.encode(x.served_tensors(_nested(x.raw_space, given)), _constant)) for x in members]
         inputs = self.env.join_members(own, torch).map(lambda x: x.float() if x.dtype == torch.float64 else x)
+        if self._served.needs_reward:
+            inputs.reward = next(given)
         if self.state:
             inputs.state = next(given)
         outputs = self._served.run(self.policy.greedy, inputs)

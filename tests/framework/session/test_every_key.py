@@ -12,7 +12,7 @@ from rlpipe.config.schema import schema_for
 from rlpipe.framework.session.trackers import Tracker
 from rlpipe.policy.registry import algorithm
 from rlpipe.utils.settings import declared_keys
-from tests.framework.resuming import ALGORITHMS, config, outcome
+from tests.framework.resuming import ALGORITHMS, SEQUENCES, config, outcome
 from tests.recorded import random_play
 
 BASES = {
@@ -63,6 +63,8 @@ REFUSED = {
     "policy.rnd_exploration.hidden_size_list": ([4], RND),
     "policy.model.share_encoder": True,
     "policy.model.rnn": ("gru", {"policy.learn.sequence_length": 2}),
+    "policy.model.rnn_size": (3, SEQUENCES),
+    "policy.model.rnn_inputs": (["reward"], SEQUENCES),
     "policy.model.encoder": "tests.own:Features",
     "policy.model.encoder_kwargs": {"width": 3},
     "policy.model.encoder_hidden_size_list": [4],
@@ -150,6 +152,7 @@ EFFECTIVE = {
             "lr_target_kl": (1e3, {"policy.learn.lr_schedule": "kl", "policy.learn.lr_target_kl": 1e-9}),
             "optimizer_kwargs": {"betas": [0.5, 0.5]},
             "param_groups": [{"params": "encoder", "learning_rate": 0.1}],
+            "burn_in": (0, SEQUENCES),
             "sequence_length": (4, {"policy.model.rnn": "gru", "policy.learn.sequence_length": 2}),
         }.items()
     },
