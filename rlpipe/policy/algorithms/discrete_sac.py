@@ -25,6 +25,7 @@ from rlpipe.utils.settings import Count, PositiveCount
 
 class DiscreteSACLearnSettings(SoftLearnSettings, SequenceSettings):
     batch_size: Annotated[PositiveCount, IfRecurrent(16)] = 256
+    update_per_collect: Annotated[PositiveCount, IfRecurrent(4)] = 8
 
 
 class DiscreteSACSettings(OffPolicySettings):

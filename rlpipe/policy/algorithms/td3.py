@@ -23,6 +23,7 @@ from rlpipe.utils.settings import Count, PositiveCount
 
 class TD3LearnSettings(DelayedLearnSettings, SequenceSettings):
     batch_size: Annotated[PositiveCount, IfRecurrent(16)] = 256
+    update_per_collect: Annotated[PositiveCount, IfRecurrent(4)] = 8
 
 
 class TD3Settings(OffPolicySettings):
