@@ -28,7 +28,7 @@ from rlpipe.policy.algorithms.cql import CQLPolicy
 from rlpipe.policy.algorithms.ddpg import DDPGPolicy
 from rlpipe.policy.algorithms.discrete_cql import DiscreteCQLPolicy
 from rlpipe.policy.algorithms.discrete_sac import DiscreteSACPolicy
-from rlpipe.policy.algorithms.dqn import DQNLearnSettings, DQNPolicy, DQNSettings
+from rlpipe.policy.algorithms.dqn import DQNPolicy
 from rlpipe.policy.algorithms.impala import IMPALAPolicy
 from rlpipe.policy.algorithms.iql import IQLPolicy
 from rlpipe.policy.algorithms.iqn import IQNPolicy
@@ -53,7 +53,7 @@ from rlpipe.policy.batches import (
     valid_rows,
 )
 from rlpipe.policy.behavior import BehaviorLearnSettings, BehaviorModel
-from rlpipe.policy.checks import check_actions, check_env, check_envs
+from rlpipe.policy.checks import check_actions, check_env, check_envs, check_random_actions
 from rlpipe.policy.ding import QRDQNPolicy
 from rlpipe.policy.episodes import play_episodes
 from rlpipe.policy.losses import (
@@ -64,7 +64,7 @@ from rlpipe.policy.losses import (
     squared_td_loss,
     twin_q_values,
 )
-from rlpipe.policy.memory import advance, recall, recall_next, row_mean
+from rlpipe.policy.memory import advance, recall, recall_next, row_mean, transitions
 from rlpipe.policy.protocols import actor_critic_problem, ensemble_problem, twin_critic_problem
 from rlpipe.policy.proximal import (
     ProximalLearnSettings,
@@ -116,9 +116,7 @@ __all__ = [
     "ClippedLearnSettings",
     "CollectSettings",
     "DDPGPolicy",
-    "DQNLearnSettings",
     "DQNPolicy",
-    "DQNSettings",
     "DelayedLearnSettings",
     "DeterministicActor",
     "DiscreteCQLPolicy",
@@ -182,6 +180,7 @@ __all__ = [
     "check_actions",
     "check_env",
     "check_envs",
+    "check_random_actions",
     "ensemble_problem",
     "epsilon_greedy",
     "estimate_advantages",
@@ -213,6 +212,7 @@ __all__ = [
     "squared_td_loss",
     "to_tensors",
     "torch_threads",
+    "transitions",
     "twin_critic_problem",
     "twin_q_values",
     "valid_rows",

@@ -102,6 +102,14 @@ _CQL_IN_0_2: Tree = {
     "policy.learn.bounded_penalty": False,
     "policy.learn.bc_weight": 0.0,
 }
+_SEQUENCE_KEYS: dict[str, Tree] = {
+    **{name: {"policy.learn.sequence_length": 16} for name in ("impala", "ippo", "mappo")},
+    **{
+        name: {"policy.learn.sequence_length": 16, "policy.learn.burn_in": 4}
+        for name in ("dqn", "sac", "discrete_sac", "td3", "bc")
+    },
+}
+"""By algorithm. They have no effect, since none of these runs is recurrent."""
 
 
 def _is_converted(config: Tree) -> bool:
@@ -120,6 +128,7 @@ def _config_from_format_1(config: Tree) -> None:
     _add(config, {"nodes_may_differ": []})
     if lookup(config, "env.frame_stack") and not _names_atari(config):  # it was ignored with a script's envs or no env
         assign(config, "env.frame_stack", None)
+    _add(config, _SEQUENCE_KEYS.get(str(lookup(config, "policy.type")), {}))
     _policy_from_format_1(config)
 
 

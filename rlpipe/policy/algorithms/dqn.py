@@ -1,7 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), double (van Hasselt et al., 2016) and with quantiles (Dabney et al., 2018)."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -54,7 +54,7 @@ class DQNPolicy(Policy[DQNSettings]):
     """Deep Q-network (DQN; Mnih et al., 2015), with double, dueling and quantile (QR-DQN) options."""
 
     names = ("dqn",)
-    Settings: ClassVar[type[DQNSettings]] = DQNSettings
+    Settings = DQNSettings
     Model = DQN
     acting = EpsilonGreedy()
     action_kinds = ("discrete", "multi_discrete")
