@@ -43,6 +43,7 @@ nav:
   - Reference:
       - algorithms.md
       - memory.md
+      - experts.md
       - middleware.md
       - envs.md
       - data.md

@@ -86,6 +86,7 @@ def scenarios():
         ranks_that_were_seeded_apart_learn_the_same_weights("ppo", recurrent, "recurrent")
         overlapped = {"env.env_id": "CartPole-v1", "async_mode": True}
         ranks_that_were_seeded_apart_learn_the_same_weights("dqn", overlapped, "overlapped")
+        multipliers_and_a_users_reward_model_are_the_same_on_all_ranks()
         an_update_from_replay_takes_one_collective()
         each_env_of_each_rank_starts_elsewhere_and_a_seed_repeats_that()
         pong_gives_different_frames_and_identical_weights()
@@ -118,6 +119,17 @@ def normalisers_hold_the_statistics_of_all_ranks():
     policy.observe(Batch(obs=np.full((4, 2, 1), 10.0 * get_rank())))
     normalizers = [each for each in policy.model.modules() if isinstance(each, ObservationNormalizer)]
     assert [(each.mean.item(), each.var.item(), each.count.item()) for each in normalizers] == [(5, 25, 16)] * 2
+
+
+def multipliers_and_a_users_reward_model_are_the_same_on_all_ranks():
+    limited = {"env.env_id": "tests.experts:Throttle", "policy.constraints": {"fuel": 1}}
+    cfg, policy = build("ppo", {**limited, "policy.reward_model": "tests.experts:Offset", "exp_name": "limited"})
+    steps = pipeline(cfg, policy)
+    (penalty,) = (each for each in steps if isinstance(each, mw.lagrange_penalty))
+    model = next(each.shared["reward_model"] for each in steps if isinstance(each, mw.reward_trainer))
+    run(lambda ctx: setattr(model, "seen", model.seen + get_rank()), *steps, steps=3)
+    ours, theirs = on_each_rank((penalty.multipliers["fuel"], model.seen))
+    assert ours == theirs and min(ours) > 0
 
 
 def one_rank_ends_the_run_for_both():

@@ -1,3 +1,4 @@
+import ast
 import runpy
 from pathlib import Path
 
@@ -13,7 +14,7 @@ SLOW = {*TRAIN_TO_A_SCORE, "bit_flipping"}
 
 def single_process_examples():
     for path in sorted(EXAMPLES.glob("*.py")):
-        if not path.stem.endswith(("_distributed", "_ddp", "a2c")):
+        if not path.stem.endswith(("_distributed", "_ddp", "a2c", "within_a_limit")):
             yield pytest.param(path, id=path.stem, marks=pytest.mark.slow if path.stem in SLOW else ())
 
 
@@ -39,3 +40,10 @@ def test_an_example_trains_one_run_to_its_end(path, monkeypatch):
     if path.stem == "custom_middleware":
         assert "drift" in run.metrics[0]
         assert run.summary["env_step"] < 100_000
+
+
+@pytest.mark.slow
+def test_a_heuristic_becomes_an_exported_policy_that_keeps_a_limit(capsys):
+    runpy.run_path(str(EXAMPLES / "within_a_limit.py"), run_name="__main__")
+    info, _, exported = capsys.readouterr().out.strip().rpartition(" ")
+    assert 100 < ast.literal_eval(info)["kwh"] < 126 and "heater_act" in Path(exported).read_text()

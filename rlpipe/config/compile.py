@@ -108,6 +108,7 @@ def _resolve(config: dict[str, Any], trust: bool) -> tuple[Config, EnvDescriptio
     cfg.check_new_keys_with(partial(check_assignment, ran_with))
     _replace_retired_env(cfg)
 
+    _record_costs(cfg)
     model = cfg.policy.model
     if "action_space" in type(model).model_fields and model["action_space"] is None:
         model["action_space"] = cfg.policy.get("action_space")  # DI-engine's configs set it there
@@ -119,6 +120,13 @@ def _resolve(config: dict[str, Any], trust: bool) -> tuple[Config, EnvDescriptio
         _fit_to_env(cfg, kind, env)
     _follow_simulator(cfg)
     return cfg, env
+
+
+def _record_costs(cfg: Config) -> None:
+    for key in cfg.policy.get("constraints") or ():
+        if (how := cfg.env.info_keys.get(key, "sum")) != "sum":
+            raise UsageError(f"policy.constraints limits the sum of {key}, but env.info_keys has its {how}; use sum")
+        cfg.env.info_keys = {**cfg.env.info_keys, key: "sum"}
 
 
 def _follow_simulator(cfg: Config) -> None:

@@ -19,7 +19,7 @@ from rlpipe.envs.settings import EnvSettings
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.policy.base import Policy
 from rlpipe.policy.registry import algorithm
-from rlpipe.policy.settings import OffPolicySettings
+from rlpipe.policy.settings import DatasetSettings
 from rlpipe.utils.dotted import assign, has, lookup
 from rlpipe.utils.errors import RunError, UsageError
 from rlpipe.utils.seal import is_sealed
@@ -34,10 +34,11 @@ Wrappers = list[dict[str, Any]]
 def follow_dataset(config: dict[str, Any], kind: type[Policy[Any]], trust: bool) -> EnvDescription | None:
     """Fill in the env that `policy.dataset` was recorded in. If there is no env, return the dataset's own spaces."""
     name = lookup(config, "policy.dataset")
-    if name is None or not issubclass(kind.Settings, OffPolicySettings):
+    if name is None or not issubclass(kind.Settings, DatasetSettings):
         return None
     config["policy"]["dataset"] = dataset_name(name)
-    config["policy"].setdefault("random_collect_size", 0)
+    if "random_collect_size" in kind.Settings.model_fields:
+        config["policy"].setdefault("random_collect_size", 0)
     settings = EnvSettings.parse(config.get("env"), "env")
     if settings.env_id is None and settings.eval_env_id is not None and not kind.Settings.collects:
         config["env"]["env_id"] = settings.env_id = settings.eval_env_id  # it is the only env that the run makes
@@ -79,7 +80,7 @@ def _action_kinds(config: Mapping[str, Any], kind: type[Policy[Any]]) -> list[st
 
 def _open(config: Mapping[str, Any]) -> Dataset:
     keys = "dataset", "dataset_columns", "dataset_layout"
-    policy = OffPolicySettings.parse({key: config["policy"][key] for key in keys if key in config["policy"]}, "policy")
+    policy = DatasetSettings.parse({key: config["policy"][key] for key in keys if key in config["policy"]}, "policy")
     return open_dataset(config["policy"]["dataset"], policy.dataset_columns, policy.dataset_layout)
 
 

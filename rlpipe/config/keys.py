@@ -100,7 +100,7 @@ def _unknown_key_error(
     if path == "policy.dataset":
         return (
             f"{path} is set, but this algorithm learns only from its own actions; "
-            "train bc on the dataset, and start from that run with --init-from"
+            "use gail, or train bc on the dataset and start from that run with --init-from"
         )
     prefix, _, key = path.rpartition(".")
     is_own_section = not prefix and isinstance(value, dict)

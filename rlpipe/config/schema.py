@@ -1,6 +1,5 @@
 """The top level of a config. The `env` and `policy` sections have their schemas beside their code."""
 
-import inspect
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any
@@ -11,7 +10,7 @@ from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import PolicySettings
 from rlpipe.utils.dotted import lookup
-from rlpipe.utils.imports import as_name
+from rlpipe.utils.imports import as_function_name, as_name
 from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount, Rule, Settings, declared_keys
 
 
@@ -20,6 +19,8 @@ class CheckpointSettings(Settings):
     """Gradient updates between periodic checkpoints. 0 saves only `best` and `last`."""
     keep: PositiveCount = 3
     """Number of periodic checkpoints to keep; older ones are deleted."""
+    best_by: str = "eval_return"
+    """The evaluation metric whose highest value chooses `best`, such as `eval_info/is_success`. `-NAME` is lowest."""
 
 
 class MetricsSettings(Settings):
@@ -32,13 +33,6 @@ class SnapshotSettings(Settings):
     """Save snapshots of the full training state, including the replay buffer, so that the run can resume."""
     every_seconds: NonNegative | None = None
     """Seconds between snapshots. By default 60, or more if snapshots would take over 2% of the run's time."""
-
-
-def _as_function_name(value: Any) -> Any:
-    """Name any callable. One such as a partial or a bound method gets a name that only this process can resolve."""
-    if not callable(value) or inspect.isfunction(value) or isinstance(getattr(value, "__self__", None), type):
-        return as_name(value)
-    return as_name(lambda observation: value(observation))
 
 
 ExperimentName = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
@@ -59,7 +53,7 @@ class Config(Settings):
     """Total env steps to train for."""
     recipe: Annotated[str | None, BeforeValidator(as_name), Rule.FIXED] = None
     """The training loop: `on_policy`, `off_policy`, `offline` or `module:function`. Left out, the algorithm's own."""
-    baseline: Annotated[str | None, BeforeValidator(_as_function_name), Rule.AT_START, Rule.PER_RUN] = None
+    baseline: Annotated[str | None, BeforeValidator(as_function_name), Rule.AT_START, Rule.PER_RUN] = None
     """A function from an observation to an action, as `module:function`, to score beside the run when it ends."""
     async_mode: Annotated[bool, Rule.AT_START] = False
     """Collect the next rollout on a second thread while the learner trains, with weights that are one iteration old."""

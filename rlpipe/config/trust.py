@@ -201,6 +201,8 @@ _CHECKS: dict[str, Callable[[object], bool]] = {
     "policy.model.encoder": _is_keyword_or(torch.nn.Module),
     "policy.model.rnn": _is_keyword_or(torch.nn.Module),
     "policy.learn.optimizer": _is_keyword_or(torch.optim.Optimizer),
+    "policy.reward_model": lambda name: ":" not in str(name) or hasattr(_find(name), "bonus"),
+    "policy.expert": lambda name: False,
     "recipe": _is_recipe,
     "trackers": _each(_is_tracker),
 }

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from rlpipe.data.batch import Batch
-from rlpipe.envs.episode import Episode, mean_info
+from rlpipe.envs.episode import Episode, mean_info, metric_name
 from rlpipe.utils.arrays import register
 
 __all__ = ["Context", "OnlineRLContext"]  # DI-engine's scripts import them from here
@@ -79,6 +81,16 @@ class Evaluation:
     def mean_return(self) -> float:
         """The mean of `returns`."""
         return sum(self.returns) / len(self.returns)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Its row of metrics, such as `eval_return` and `eval_info/cost`."""
+        row = {
+            "eval_return": self.mean_return,
+            "eval_return_std": float(np.std(self.returns)),
+            "eval_length": float(np.mean(self.lengths)),
+        }
+        return row | {metric_name("eval", key): value for key, value in self.info.items()}
 
 
 register(Evaluation, "Evaluation", vars, lambda values: Evaluation(**values))

@@ -1,6 +1,7 @@
 """The bundled networks, and the parts from which to build your own."""
 
 from rlpipe.model.base import CellName, ModelSettings
+from rlpipe.model.clones import CLONE_TEMPERATURE
 from rlpipe.model.ding import DRQN, QRDQN, ContinuousQAC
 from rlpipe.model.distributional import C51DQN, IQN, C51ModelSettings, IQNModelSettings
 from rlpipe.model.distributions import (
@@ -43,6 +44,7 @@ from rlpipe.model.vac import VAC, ActorCritic, ActorCriticSettings, RecurrentAct
 
 __all__ = [
     "C51DQN",
+    "CLONE_TEMPERATURE",
     "DQN",
     "DRQN",
     "IQN",

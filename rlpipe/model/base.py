@@ -14,6 +14,11 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_name
 from rlpipe.utils.settings import PositiveCount, Rule, Settings, Size
 
+WITHOUT_MEMORY = (
+    "remove policy.model.rnn and perhaps set env.frame_stack, or use bc, dagger, dqn, gail, impala, ippo, mappo, ppo, "
+    "r2d2, sac or td3"
+)
+
 
 def _as_list(shape: Any) -> Any:
     return [shape] if isinstance(shape, int | str | np.integer) else shape
@@ -93,12 +98,6 @@ class ModelSettings(Settings):
     """Your own encoder as `module:Class`, built as `Class(obs_shape, **encoder_kwargs)`. It keeps the bundled heads."""
     encoder_kwargs: dict[str, Any] = Field(default_factory=dict, exclude_if=is_unset)
     """Keyword arguments for `encoder`."""
-    rnn: CellName = Field(default=None, exclude_if=is_unset)
-    """Memory, for partially observable tasks: `gru`, `lstm`, or your own recurrent cell as `module:Class`."""
-    rnn_size: Size | None = Field(default=None, exclude_if=is_unset)
-    """With `rnn`: its width. Left out, 64, or 256 for images; for PPO, IMPALA and BC, the encoder's last width."""
-    rnn_inputs: RnnInputs = Field(default=None, exclude_if=is_unset)
-    """With `rnn`: what it reads of the previous step beside the observation, of `action` and `reward`."""
 
     def __iter__(self) -> Iterator[str]:  # type: ignore[override]
         return iter(self.model_dump())
@@ -157,11 +156,24 @@ class ModelSettings(Settings):
 
     def refuse_unknown_keys(self) -> None:
         """Raise `UsageError` if `policy.model` has a key that the bundled model does not take."""
+        if "rnn" in (self.model_extra or ()):
+            raise UsageError(f"This algorithm's model has no recurrent form; {WITHOUT_MEMORY}")
         if self.model_extra:
             raise UsageError(
                 f"The bundled model has no setting {', '.join(f'policy.model.{key}' for key in self.model_extra)}; "
                 f"its settings are {', '.join(type(self).model_fields)}"
             )
+
+
+class MemorySettings(ModelSettings):
+    """`policy.model` of a network that can have a memory."""
+
+    rnn: CellName = Field(default=None, exclude_if=is_unset)
+    """Memory, for partially observable tasks: `gru`, `lstm`, or your own recurrent cell as `module:Class`."""
+    rnn_size: Size | None = Field(default=None, exclude_if=is_unset)
+    """With `rnn`: its width. Left out, 64, or 256 for images; for PPO, IMPALA and BC, the encoder's last width."""
+    rnn_inputs: RnnInputs = Field(default=None, exclude_if=is_unset)
+    """With `rnn`: what it reads of the previous step beside the observation, of `action` and `reward`."""
 
 
 S = TypeVar("S", bound=ModelSettings)
@@ -183,7 +195,7 @@ class BundledModel(nn.Module, Generic[S]):
                 "or set env.env_id so that they come from the env"
             )
         for key in ("rnn_size", "rnn_inputs"):
-            if settings[key] and not settings.rnn:
+            if settings.get(key) and not settings.rnn:
                 raise UsageError(f"policy.model.{key} is for a recurrent model; set policy.model.rnn, or remove it")
         self.settings = settings
         self.action_sizes: list[int] = _as_list(settings.action_shape)

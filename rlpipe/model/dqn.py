@@ -5,7 +5,7 @@ from typing import Annotated, Any, Protocol, TypeVar
 from pydantic import Field
 from torch import Tensor, nn
 
-from rlpipe.model.base import Activation, BundledModel, ModelSettings, RnnInputs, is_unset
+from rlpipe.model.base import Activation, BundledModel, MemorySettings, ModelSettings, RnnInputs, is_unset
 from rlpipe.model.layers import encoder, head
 from rlpipe.model.memory import split_memory
 from rlpipe.utils.defaults import IfRecurrent, IfVectors
@@ -31,7 +31,7 @@ class QHeadSettings(ModelSettings):
     """Hidden layers in each head."""
 
 
-class DQNModelSettings(QHeadSettings):
+class DQNModelSettings(QHeadSettings, MemorySettings):
     """`policy.model` of DQN and discrete CQL."""
 
     encoder_hidden_size_list: Annotated[list[Size], IfVectors([64, 64])] = Field(default=[128, 128, 64], min_length=1)

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.envs.spaces.stacking import joined
-from rlpipe.model.base import ModelSettings
+from rlpipe.model.base import MemorySettings
 from rlpipe.model.layers import flattener, hidden_layers
 from rlpipe.model.recurrent import Recurrent
+from rlpipe.utils.errors import UsageError
 
-S = TypeVar("S", bound=ModelSettings)
+S = TypeVar("S", bound=MemorySettings)
 
 _FLAG, _REWARD, _ACTION = 0, 1, 2  # columns of the state
 _SIZE, _SIZE_FOR_IMAGES = 64, 256
@@ -24,16 +25,20 @@ _SIZE, _SIZE_FOR_IMAGES = 64, 256
 class PreviousStep(nn.Module):
     """Reads the `inputs` of a memory, `action` and `reward`, from the hidden state.
 
-    `choices` and `dimensions` describe an action. Each choice becomes one-hot, and the reward is divided by the largest
-    so far, so that its units do not matter.
+    `choices` and `dimensions` are those of `env.actions`. Each choice becomes one-hot, and the reward is divided by the
+    largest so far, so that its units do not matter.
     """
 
     options: Tensor
     largest_reward: Tensor
 
-    def __init__(self, inputs: Sequence[str], choices: Sequence[int] = (), dimensions: int = 0) -> None:
+    def __init__(self, inputs: Sequence[str], choices: Sequence[int], dimensions: int) -> None:
         super().__init__()
-        self.inputs, self._choices, self._dimensions = tuple(inputs), tuple(choices), dimensions
+        if not (inputs and set(inputs) <= {"action", "reward"} and isinstance(choices, Sequence)):
+            raise UsageError(
+                'PreviousStep takes a list of "action" and "reward", a list of choices, and the dimensions'
+            )
+        self.inputs, self.choices, self.dimensions = tuple(inputs), tuple(choices), dimensions
         self.columns = _ACTION + len(choices) + dimensions
         """The columns that it takes of the state."""
         self.output_size = (sum(choices) + dimensions if "action" in inputs else 0) + int("reward" in inputs)
@@ -50,9 +55,9 @@ class PreviousStep(nn.Module):
         """The features `[batch, output_size]`, which are 0 in an episode's first step."""
         parts, action = [], state[:, _ACTION : self.columns]
         if "action" in self.inputs:
-            parts += [(action[:, i : i + 1] == self.options[:n]).float() for i, n in enumerate(self._choices)]
-            if self._dimensions:
-                parts.append(action[:, len(self._choices) :].clamp(-1, 1))
+            parts += [(action[:, i : i + 1] == self.options[:n]).float() for i, n in enumerate(self.choices)]
+            if self.dimensions:
+                parts.append(action[:, len(self.choices) :].clamp(-1, 1))
         if "reward" in self.inputs:
             scale = torch.where(self.largest_reward > 0, 1 / self.largest_reward, 0)
             parts.append((state[:, _REWARD : _REWARD + 1] * scale).clamp(-1, 1))
@@ -95,11 +100,11 @@ class Memory(nn.Module):
         return torch.cat([features, output], 1), with_columns(state, self.start, own)
 
 
-def previous_step(settings: ModelSettings, choices: Sequence[int], dimensions: int) -> PreviousStep | None:
+def previous_step(settings: MemorySettings, choices: Sequence[int], dimensions: int) -> PreviousStep | None:
     return PreviousStep(settings.rnn_inputs, choices, dimensions) if settings.rnn and settings.rnn_inputs else None
 
 
-def memory_on(encoder: nn.Module, features: int, settings: ModelSettings, previous: PreviousStep | None) -> Memory:
+def memory_on(encoder: nn.Module, features: int, settings: MemorySettings, previous: PreviousStep | None) -> Memory:
     assert settings.rnn
     size = settings.rnn_size or (_SIZE_FOR_IMAGES if any(settings.image_parts()) else _SIZE)
     return Memory(encoder, features, settings.rnn, size, previous)
@@ -130,6 +135,8 @@ def arrange_state(model: nn.Module) -> int:
 
 def with_columns(state: Tensor, start: int, values: Tensor) -> Tensor:
     """`state` with `values` from the column `start` on."""
+    if values.shape[1] == state.shape[1]:
+        return values
     parts = state[:, :start], values, state[:, start + values.shape[1] :]
     return torch.cat([part for part in parts if part.shape[1]], 1)
 

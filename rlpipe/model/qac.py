@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from rlpipe.model.base import BundledModel, ModelSettings, RnnInputs, is_unset
+from rlpipe.model.base import BundledModel, MemorySettings, RnnInputs, is_unset
 from rlpipe.model.distributions import Gaussian
 from rlpipe.model.layers import encoder, flattener, head, hidden_layers
 from rlpipe.model.memory import split_memory
@@ -16,6 +16,7 @@ from rlpipe.utils.defaults import IfRecurrent
 from rlpipe.utils.settings import Copies, Layers, Size
 
 _LOG_STD_RANGE = -20, 2
+_NEARLY_ONE = 0.999
 
 
 class QActorCritic(Protocol):
@@ -44,7 +45,7 @@ def without_unused_value(weights: Mapping[str, Tensor], model: nn.Module) -> Map
     return weights
 
 
-class QACSettings(ModelSettings):
+class QACSettings(MemorySettings):
     """`policy.model` of an actor with Q-function critics, as in SAC and TD3."""
 
     encoder_hidden_size_list: list[Size] = Field(default=[256, 256], min_length=1)
@@ -57,6 +58,8 @@ class QACSettings(ModelSettings):
     """The width of the critic heads' hidden layers. Left out, it is the encoder's last width."""
     critic_head_layer_num: Layers = 0
     """Hidden layers in each critic head."""
+    mean_is_action: bool = Field(default=False, exclude_if=operator.not_)
+    """The actor outputs its greedy action, as a clone does, rather than the value whose tanh that is."""
     rnn_inputs: Annotated[RnnInputs, IfRecurrent(["action"])] = Field(default=None, exclude_if=is_unset)
 
 
@@ -135,7 +138,7 @@ class _Actor(nn.Module):
         self.memory, s = split_memory(s, dimensions=dimensions)
         self.encoder, width = encoder(s)
         self.head = head(s, width, s.actor_head_hidden_size, s.actor_head_layer_num, 2 * dimensions)
-        self.shares_std = False
+        self.shares_std, self._mean_is_action = False, s.mean_is_action
 
     def share_std(self) -> None:
         """Use the output layer's bias alone as the log standard deviation.
@@ -151,6 +154,9 @@ class _Actor(nn.Module):
         if self.shares_std:
             output: Any = self.head[-1]
             log_std = output.bias.chunk(2)[1]
+        if self._mean_is_action:  # the clamp passes gradients, or an action at a bound could never leave it
+            inside = mean + (mean.clamp(-_NEARLY_ONE, _NEARLY_ONE) - mean).detach()
+            mean = ((1 + inside) / (1 - inside)).log() / 2
         return Gaussian(mean, log_std.clamp(*_LOG_STD_RANGE))
 
 

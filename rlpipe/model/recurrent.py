@@ -11,7 +11,7 @@ from torch.nn import functional
 from rlpipe.data.batch import Batch
 from rlpipe.model.layers import fill_orthogonal
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.imports import import_name
+from rlpipe.utils.imports import as_name, import_name
 
 _LONGEST_TIME_SCALE = 32  # steps for which a new layer's slowest unit keeps its value
 
@@ -29,14 +29,14 @@ class RecurrentCell(Protocol):
 class Recurrent(nn.Module):
     """A recurrent layer with `size` outputs, and as many inputs unless `inputs` is given.
 
-    `kind` is `gru`, `lstm`, or a `RecurrentCell` as `module:Class`. The hidden state is `[batch, state_size]`, and is
+    `kind` is `gru`, `lstm`, or a `RecurrentCell`'s class. The hidden state is `[batch, state_size]`, and is
     zero at an episode's start.
     """
 
-    def __init__(self, kind: str, size: int, inputs: int | None = None) -> None:
+    def __init__(self, kind: str | type[nn.Module], size: int, inputs: int | None = None) -> None:
         super().__init__()
-        inputs = inputs or size
-        self.cell = _CELLS[kind](inputs, size) if kind in _CELLS else _Packed(kind, inputs, size)
+        name, inputs = as_name(kind), inputs or size
+        self.cell = _CELLS[name](inputs, size) if name in _CELLS else _Packed(name, inputs, size)
         self.state_size: int = self.cell.state_size
 
     def forward(self, features: Tensor, state: Tensor, linked: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -45,9 +45,10 @@ class Recurrent(nn.Module):
         Given `linked`, which is `[sequences, length]`, the rows are those sequences end to end. A linked row then
         takes the state that the row before it has just produced, and so passes gradients back to it.
         """
-        inputs = self.cell.project(features)
         if linked is None:
-            return self.cell.step(inputs, state)
+            output, next_state = self.cell(features, state)
+            return output, next_state
+        inputs = self.cell.project(features)
         steps = (each.unflatten(0, linked.shape).unbind(1) for each in (inputs, state, linked.reshape(-1, 1)))
         outputs: list[Tensor] = []
         states: list[Tensor] = []
@@ -61,7 +62,7 @@ class Recurrent(nn.Module):
 
 
 class _Gated(nn.Module):
-    """The parameters of torch's cells, with the product of the inputs taken for all steps at once.
+    """Torch's cells. For a sequence, `project` takes the inputs' product for all steps at once, and `step` the rest.
 
     The gate that keeps a unit's value starts with a range of time scales (Tallec and Ollivier, 2018). With a bias of 0,
     every unit would forget half of what it holds in each step.
@@ -87,6 +88,10 @@ class _GRU(_Gated):
         super().__init__(3, inputs, size)
         self.state_size = size
 
+    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = torch.gru_cell(features, state, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+        return hidden, hidden
+
     def step(self, projected: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         given, recalled = projected.chunk(3, 1), functional.linear(state, self.weight_hh, self.bias_hh).chunk(3, 1)
         reset, keep = (given[0] + recalled[0]).sigmoid(), (given[1] + recalled[1]).sigmoid()
@@ -101,6 +106,10 @@ class _LSTM(_Gated):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__(4, inputs, size)
         self.state_size = 2 * size
+
+    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        parts = torch.lstm_cell(features, state.chunk(2, 1), self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+        return parts[0], torch.cat(parts, 1)
 
     def step(self, projected: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         hidden, cell = state.chunk(2, 1)
@@ -128,6 +137,9 @@ class _Packed(nn.Module):
         self._sizes = [1, *(math.prod(shape) for shape in self._shapes.values())]
         self.state_size = sum(self._sizes)
         self._check_step(name, inputs, size)
+
+    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        return self.step(features, state)
 
     def project(self, features: Tensor) -> Tensor:
         return features

@@ -14,7 +14,7 @@ from rlpipe.envs.spaces.actions import ActionKind
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import in_order
 from rlpipe.envs.teams.description import TeamDescription
-from rlpipe.model.base import Activation, BundledModel, ModelSettings, as_sizes, is_unset
+from rlpipe.model.base import Activation, BundledModel, MemorySettings, ModelSettings, as_sizes, is_unset
 from rlpipe.model.distributions import Distribution
 from rlpipe.model.layers import flattener, hidden_layers, init_orthogonal
 from rlpipe.model.memory import Memory, memory_on, previous_step
@@ -106,7 +106,7 @@ def observe_agents(network: nn.Module, obs: Batch) -> None:
             layer.observe(obs if layer.select else obs.own)
 
 
-class TeamModelSettings(ModelSettings):
+class TeamModelSettings(MemorySettings):
     """`policy.model` of IPPO and MAPPO. Each shape is a list, with an entry per group of agents with equal spaces."""
 
     action_shape: list[Any] | None = None
@@ -224,7 +224,7 @@ class _Fields(nn.ModuleDict):
 class _Tower(nn.Module):
     """Hidden layers on some fields of `obs`, or with `rnn` on the features of a memory that reads those."""
 
-    def __init__(self, s: ModelSettings, shapes: dict[str, Any], share: AgentShare, outputs: int, gain: float) -> None:
+    def __init__(self, s: MemorySettings, shapes: dict[str, Any], share: AgentShare, outputs: int, gain: float) -> None:
         super().__init__()
         fields, previous = _Fields(s, shapes, share), previous_step(s, share.choices, share.dimensions)
         self.memory = memory_on(fields, fields.width, s, previous) if s.rnn else None

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from rlpipe.envs.spaces.actions import ActionKind
-from rlpipe.model.base import Activation, BundledModel, CellName, ModelSettings, is_unset
+from rlpipe.model.base import Activation, BundledModel, CellName, MemorySettings, ModelSettings, is_unset
 from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Joint
 from rlpipe.model.layers import encoder, head, init_orthogonal
 from rlpipe.model.memory import previous_step, with_columns
@@ -51,7 +51,7 @@ class ActorCriticSettings(ModelSettings):
     """The initial log standard deviation of continuous actions, which range from -1 to 1."""
 
 
-class VACSettings(ActorCriticSettings):
+class VACSettings(ActorCriticSettings, MemorySettings):
     """`policy.model` of `VAC`, the network of PPO, IMPALA and behaviour cloning."""
 
     encoder_hidden_size_list: Annotated[list[Size], IfVectors([64, 64])] = Field(default=[128, 128, 64], min_length=1)

@@ -25,16 +25,18 @@ from rlpipe.policy.actor_critic import HasValues, actor_critic_loss, estimate_ad
 from rlpipe.policy.algorithms.bc import BCPolicy
 from rlpipe.policy.algorithms.c51 import C51Policy
 from rlpipe.policy.algorithms.cql import CQLPolicy
+from rlpipe.policy.algorithms.dagger import DAggerPolicy
 from rlpipe.policy.algorithms.ddpg import DDPGPolicy
 from rlpipe.policy.algorithms.discrete_cql import DiscreteCQLPolicy
 from rlpipe.policy.algorithms.discrete_sac import DiscreteSACPolicy
 from rlpipe.policy.algorithms.dqn import DQNPolicy
+from rlpipe.policy.algorithms.gail import GAILPolicy
 from rlpipe.policy.algorithms.impala import IMPALAPolicy
 from rlpipe.policy.algorithms.iql import IQLPolicy
 from rlpipe.policy.algorithms.iqn import IQNPolicy
 from rlpipe.policy.algorithms.mappo import IPPOPolicy, MAPPOPolicy
 from rlpipe.policy.algorithms.ppg import PPGOffPolicy
-from rlpipe.policy.algorithms.ppo import PPOPolicy
+from rlpipe.policy.algorithms.ppo import PPOPolicy, PPOSettings
 from rlpipe.policy.algorithms.pqn import PQNPolicy
 from rlpipe.policy.algorithms.r2d2 import R2D2Policy
 from rlpipe.policy.algorithms.sac import SACPolicy
@@ -54,9 +56,12 @@ from rlpipe.policy.batches import (
 )
 from rlpipe.policy.behavior import BehaviorLearnSettings, BehaviorModel
 from rlpipe.policy.checks import check_actions, check_env, check_envs, check_random_actions
+from rlpipe.policy.constraints import ConstrainedSettings, LagrangeSettings, excess_over
 from rlpipe.policy.ding import QRDQNPolicy
 from rlpipe.policy.episodes import play_episodes
+from rlpipe.policy.experts import FunctionExpert, PolicyExpert
 from rlpipe.policy.losses import (
+    clone_kl,
     next_q_value,
     q_learning_losses,
     smoothed_next_value,
@@ -81,9 +86,11 @@ from rlpipe.policy.rollouts import PureEnvs, roll_out
 from rlpipe.policy.settings import (
     ClippedLearnSettings,
     CollectSettings,
+    DatasetSettings,
     DelayedLearnSettings,
     EpsilonGreedySettings,
     EpsilonSettings,
+    ExpertName,
     LearnSettings,
     NoisyCollectSettings,
     OfflineLearnSettings,
@@ -100,6 +107,7 @@ from rlpipe.policy.settings import (
     RolloutSettings,
     SequenceSettings,
     TwinCriticLearnSettings,
+    WarmUpSettings,
 )
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.temperature import SoftLearnSettings, Temperature
@@ -115,8 +123,11 @@ __all__ = [
     "CQLPolicy",
     "ClippedLearnSettings",
     "CollectSettings",
+    "ConstrainedSettings",
+    "DAggerPolicy",
     "DDPGPolicy",
     "DQNPolicy",
+    "DatasetSettings",
     "DelayedLearnSettings",
     "DeterministicActor",
     "DiscreteCQLPolicy",
@@ -124,11 +135,15 @@ __all__ = [
     "EpsilonGreedy",
     "EpsilonGreedySettings",
     "EpsilonSettings",
+    "ExpertName",
+    "FunctionExpert",
+    "GAILPolicy",
     "HasValues",
     "IMPALAPolicy",
     "IPPOPolicy",
     "IQLPolicy",
     "IQNPolicy",
+    "LagrangeSettings",
     "LearnSettings",
     "LrSchedule",
     "MAPPOPolicy",
@@ -141,8 +156,10 @@ __all__ = [
     "OtherSettings",
     "PPGOffPolicy",
     "PPOPolicy",
+    "PPOSettings",
     "PQNPolicy",
     "Policy",
+    "PolicyExpert",
     "PolicySettings",
     "PriorityReplaySettings",
     "ProximalLearnSettings",
@@ -166,6 +183,7 @@ __all__ = [
     "Temperature",
     "TwinCriticLearnSettings",
     "UpdateStep",
+    "WarmUpSettings",
     "action_value",
     "actor_critic_loss",
     "actor_critic_outputs",
@@ -181,9 +199,11 @@ __all__ = [
     "check_env",
     "check_envs",
     "check_random_actions",
+    "clone_kl",
     "ensemble_problem",
     "epsilon_greedy",
     "estimate_advantages",
+    "excess_over",
     "explained_variance",
     "finish_updates",
     "inspect_values",

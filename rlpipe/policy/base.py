@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar, get_args
+from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from rlpipe.data.batch import Batch, to_arrays
 from rlpipe.envs.spaces.actions import ActionKind
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.functional.returns import td_target
+from rlpipe.model.base import WITHOUT_MEMORY
 from rlpipe.model.memory import Memory, PreviousStep, arrange_state, with_previous_step
 from rlpipe.model.qac import without_unused_value
 from rlpipe.policy.acting import Acting
@@ -345,17 +346,9 @@ def _check_type(policy: Policy[Any], name: str | None) -> None:
 
 def _check_memory(policy: Policy[Any]) -> None:
     if not policy.supports_memory and any(isinstance(each, Memory) for each in policy.compute_backend.layers):
-        refuse_memory(type(policy))
+        raise UsageError(f"{algorithm_name(type(policy))} has no recurrent form; {WITHOUT_MEMORY}")
     if policy.learns_from_sequences and not isinstance(policy.settings.learn, SequenceSettings):
         raise UsageError(f"{type(policy).__name__} samples sequences; derive its learn settings from SequenceSettings")
-
-
-def refuse_memory(kind: type[Policy[Any]]) -> NoReturn:
-    able = sorted({algorithm_name(each) for each in ALGORITHMS.values() if each.supports_memory})
-    raise UsageError(
-        f"{algorithm_name(kind)} has no recurrent form; remove policy.model.rnn and perhaps set env.frame_stack, "
-        f"or use one of {', '.join(able)}"
-    )
 
 
 def _check_acting(policy: Policy[Any]) -> None:

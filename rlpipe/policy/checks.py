@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from rlpipe.compute.tensors import CPU, to_tensors
@@ -14,9 +15,10 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import refuse_running_statistics, warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.model.base import BundledModel
+from rlpipe.model.memory import PreviousStep
 from rlpipe.model.normalizer import ObservationNormalizer, PixelNormalizer
 from rlpipe.policy.acting import DeterministicActor, SquashedGaussian
-from rlpipe.policy.base import ALGORITHMS, Policy, algorithm_name, refuse_memory
+from rlpipe.policy.base import ALGORITHMS, Policy, algorithm_name
 from rlpipe.policy.protocols import action_problem
 from rlpipe.utils.errors import UsageError
 
@@ -41,7 +43,7 @@ def check_envs(cfg: EnvSettings, policy: Policy[Any], envs: EnvManager, *, train
 def check_actions(policy: Policy[Any], envs: EnvManager, outputs: dict[str, Any]) -> None:
     """Check that what the policy's `collect_mode` returned holds an action of the right form for each stream."""
     tensors = dict(to_tensors(Batch(outputs), CPU).items())
-    if problem := action_problem(tensors, envs.num_streams, envs.description):
+    if problem := action_problem(tensors, envs.num_streams, envs.description) or _state_problem(policy, tensors):
         raise UsageError(f"{type(policy).__name__}.explore does not suit {envs.description.name}: {problem}")
 
 
@@ -78,7 +80,9 @@ def check_env(policy: Policy[Any], env: EnvDescription) -> None:
     inputs, cause = _example_inputs(policy, env), None
     try:
         with torch.no_grad():
-            problem = policy.output_problem(inputs, env)
+            problem = policy.output_problem(inputs, env) or _previous_step_problem(policy, env)
+            if policy.state_size and not problem:
+                problem = _state_problem(policy, policy.greedy(inputs))
     except Exception as error:
         problem, cause = f"it raised {error!r}", error
     if problem:
@@ -92,8 +96,13 @@ def check_env(policy: Policy[Any], env: EnvDescription) -> None:
 def check_new_run(policy: Policy[Any], env: EnvDescription) -> None:
     """Refuse to start a run that would train without an error, and then give a wrong policy."""
     name = algorithm_name(type(policy))
-    if isinstance(policy.model, BundledModel) and policy.model.settings.rnn and not policy.state_size:
-        refuse_memory(type(policy))
+    rnn = str(policy.settings.model.get("rnn"))
+    has_own_rnn = any(isinstance(layer, nn.RNNBase | nn.RNNCellBase) for layer in policy.compute_backend.layers)
+    if (rnn in ("gru", "lstm") or ":" in rnn) and not (policy.state_size or has_own_rnn):
+        raise UsageError(
+            f"policy.model.rnn is {rnn}, but {name} keeps no state with the model {type(policy.model).__name__}; set "
+            "it to null, or give the model a Memory and the algorithm supports_memory"
+        )
     if isinstance(policy.acting, SquashedGaussian | DeterministicActor) and not env.actions.bounded:
         raise UsageError(
             f"{name} acts within the bounds of the action space, but {env.name} takes {env.action_space}; "
@@ -109,6 +118,22 @@ def check_new_run(policy: Policy[Any], env: EnvDescription) -> None:
                 f"{name} acts with trained parameters that are not part of its model, so saved weights, exports and "
                 "collectors would lack what they learn; make them a submodule or a parameter of the model"
             )
+
+
+def _state_problem(policy: Policy[Any], outputs: dict[str, Any]) -> str | None:
+    needed = len(outputs["action"]), policy.state_size
+    if not policy.state_size or getattr(outputs.get("next_state"), "shape", None) == needed:
+        return None
+    return f"explore and greedy should return a next_state of shape {list(needed)} too, such as advance gives"
+
+
+def _previous_step_problem(policy: Policy[Any], env: EnvDescription) -> str | None:
+    layers = [each for each in policy.compute_backend.layers if isinstance(each, PreviousStep)]
+    if env.multi_agent or all(
+        (list(x.choices), x.dimensions) == (env.actions.choices, env.actions.dimensions) for x in layers
+    ):
+        return None
+    return f"its PreviousStep should have the choices {env.actions.choices} and {env.actions.dimensions} dimensions"
 
 
 class _TensorUse(TorchFunctionMode):

@@ -20,8 +20,12 @@ PolicyFunction = Callable[[Any], Any]
 class FunctionPolicy:
     """Calls a function for each env. With several agents it takes and returns dicts by agent."""
 
-    def __init__(self, function: PolicyFunction | str, key: str = "The policy") -> None:
-        """`function` may be `module:function`. `key` says in errors where it came from."""
+    def __init__(self, function: PolicyFunction | str, key: str = "The policy", clips: bool = True) -> None:
+        """`function` may be `module:function`. `key` says in errors where it came from.
+
+        Unless it `clips`, an action outside a Box is an error.
+        """
+        self._clips = clips
         self._function = import_name(function, key) if isinstance(function, str) else function
         self.name = function if isinstance(function, str) else getattr(function, "__name__", type(function).__name__)
         if not callable(self._function):
@@ -58,7 +62,7 @@ class FunctionPolicy:
 
     def _packed(self, space: Space, action: Any) -> Any:
         try:
-            return _legal(space, action)
+            return _legal(space, action, self._clips)
         except (LookupError, TypeError, ValueError):
             raise UsageError(f"{self.name} returned {action!r:.80}; have it return an action in {space}") from None
 
@@ -67,15 +71,18 @@ def _observation(env: EnvDescription, row: Any) -> Any:
     return records.unpack(env.observation_space, row["0"] if env.mask_in_info else row)
 
 
-def _legal(space: Space, action: Any) -> Any:
-    """Return an action as a record, clipped to a Box. Raise `ValueError` if it is not in any other space."""
+def _legal(space: Space, action: Any, clips: bool) -> Any:
+    """Return an action as a record, or raise `ValueError` if it is not in the space, even after any clipping."""
     if records.is_composite(space):
-        return tuple(_legal(part, action[key]) for _, key, part in records.parts(space))
+        return tuple(_legal(part, action[key], clips) for _, key, part in records.parts(space))
     values = np.asarray(action, np.float64).reshape(space.shape or ())
     if not np.isfinite(values).all():
         raise ValueError
     if isinstance(space, spaces.Box):
-        return values.clip(space.low, space.high)
+        clipped = values.clip(space.low, space.high)
+        if not (clips or np.allclose(values, clipped, rtol=1e-5, atol=0)):
+            raise ValueError
+        return clipped
     if (values % 1).any() or not space.contains(values.astype(space.dtype)):
         raise ValueError
     return values

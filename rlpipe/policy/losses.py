@@ -10,8 +10,9 @@ from rlpipe.compute.update import Metrics
 from rlpipe.data.batch import Batch
 from rlpipe.functional.gaussian import squashed_gaussian
 from rlpipe.functional.losses import huber_loss, quantile_huber_loss
-from rlpipe.model.dqn import QNetwork
-from rlpipe.policy.action_values import action_value, best_action
+from rlpipe.model.distributions import Categorical
+from rlpipe.model.dqn import ActionValues, QNetwork
+from rlpipe.policy.action_values import action_value, best_action, mean_values
 from rlpipe.policy.batches import replay_loss
 from rlpipe.policy.memory import recall, recall_next, row_mean
 from rlpipe.policy.settings import DelayedLearnSettings
@@ -37,6 +38,14 @@ def q_learning_losses(q: Tensor, target: Tensor, huber: bool) -> Tensor:
         return quantile_huber_loss(q, target)
     error = target - q
     return (huber_loss(error) if huber else error * error).squeeze(1)
+
+
+def clone_kl(cloned: ActionValues, scores: ActionValues, batch: Batch, temperature: float = 1.0) -> Tensor:
+    """Each row's KL divergence from a clone's softmax to that of `scores`, which are logits or Q-values."""
+    mask = batch.get("action_mask")
+    pairs = zip(mean_values(cloned, mask), mean_values(scores, mask), strict=True)
+    kl = [Categorical(ours / temperature).kl_from(Categorical(theirs / temperature).params) for theirs, ours in pairs]
+    return torch.stack(kl).sum(0)
 
 
 def twin_q_values(critic: Callable[[Any, Tensor], tuple[Tensor, Tensor]], batch: Batch) -> Tensor:

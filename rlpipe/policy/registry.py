@@ -43,7 +43,9 @@ def locate_code(policy: Policy[Any]) -> dict[str, Any] | None:
     settings, own = policy.settings, name_of(type(policy))
     model = getattr(policy.model, "settings", settings.model)
     parts = [getattr(model, name, None) for name in ("encoder", "rnn")]
-    folders = folders_of([settings.type, own, settings.learn.optimizer, *parts])
+    folders = folders_of(
+        [settings.type, own, settings.learn.optimizer, *parts, settings.reward_model, settings.get("expert")]
+    )
     return {"class": own, "folders": folders} if folders else None
 
 

@@ -14,6 +14,7 @@ from rlpipe.data.datasets.naming import dataset_name
 from rlpipe.model.base import ModelSettings
 from rlpipe.utils.clock import ENV_STEPS, UPDATES, Clock
 from rlpipe.utils.defaults import ShareOfBudget
+from rlpipe.utils.imports import as_function_name, as_name
 from rlpipe.utils.settings import Copies, Count, Fraction, NonNegative, Positive, PositiveCount, Rule, Settings, Size
 
 
@@ -38,6 +39,13 @@ class SequenceSettings(Settings):
     """For a recurrent model: the steps in a sequence that have a loss, which is as far as gradients reach."""
     burn_in: Annotated[Count, Rule.AT_START] = 4
     """For a recurrent model: the steps before those, which only refresh the state that was recorded when acting."""
+
+
+class WarmUpSettings(Settings):
+    """The key of `policy.learn` with which the bundled recipes train a clone's critic first."""
+
+    critic_warmup: Annotated[Count, Rule.AT_START] = 0
+    """Env steps at the start in which only the critic learns, and the actor stays as it is."""
 
 
 class QLearnSettings(ReplayLearnSettings):
@@ -231,6 +239,13 @@ def _as_path(source: Any) -> Any:
     return source or None
 
 
+def _as_expert(expert: Any) -> Any:
+    """A function becomes its `module:name`, and a run its absolute path."""
+    name = as_function_name(expert)
+    return name if isinstance(name, str) and ":" in name and not Path(name).exists() else _as_path(name)
+
+
+ExpertName = Annotated[str | None, BeforeValidator(_as_expert)]
 DatasetName = Annotated[
     str | None, WrapValidator(lambda source, _: dataset_name(source)), PlainSerializer(lambda name: name)
 ]
@@ -266,6 +281,10 @@ class PolicySettings(Settings):
     reward_norm: bool = True
     """Learn from rewards divided by the running standard deviation of the discounted return, so units do not matter."""
     rnd_exploration: Annotated[RNDSettings, Rule.AT_START] = Field(default_factory=RNDSettings)
+    reward_model: Annotated[str | None, BeforeValidator(as_name), Rule.FIXED, Rule.TRAINING_ONLY] = None
+    """A learned or shaped reward: `gail`, or `module:Class`, built as `Class(cfg, policy, **reward_model_kwargs)`."""
+    reward_model_kwargs: Annotated[dict[str, Any], Rule.AT_START, Rule.TRAINING_ONLY] = Field(default_factory=dict)
+    """Keyword arguments for `reward_model`."""
     model: Annotated[ModelSettings, Rule.ARCHITECTURE] = Field(default_factory=ModelSettings)
     learn: LearnSettings = Field(default_factory=LearnSettings)
     collect: CollectSettings = Field(default_factory=CollectSettings)
@@ -285,7 +304,18 @@ class OnPolicySettings(PolicySettings):
     collect: RolloutSettings = Field(default_factory=RolloutSettings)
 
 
-class OffPolicySettings(PolicySettings):
+class DatasetSettings(PolicySettings):
+    """The `policy` section of an algorithm that can read a dataset."""
+
+    dataset: Annotated[DatasetName, Rule.AT_START] = None
+    """Recorded experience: a Minari id, or a CSV, Parquet, .npz or HDF5 file."""
+    dataset_columns: Annotated[ColumnNames, Rule.AT_START] = Field(default_factory=dict)
+    """The dataset's own names for its columns, such as `{observations: [temp, flow], actions: valve}`."""
+    dataset_layout: Annotated[Layout, Rule.AT_START] = "auto"
+    """`auto` reads the usual column names and drops axes of length 1. `d4rl` reads only D4RL's, and keeps the axes."""
+
+
+class OffPolicySettings(DatasetSettings):
     """The `policy` section of an off-policy algorithm, which learns from a replay buffer."""
 
     discount_factor: Fraction = 0.99
@@ -298,12 +328,6 @@ class OffPolicySettings(PolicySettings):
     """Prioritised experience replay: sample transitions with a large TD error more often (Schaul et al., 2016)."""
     her: Annotated[bool, Rule.AT_START] = False
     """Hindsight experience replay (HER), for a goal-conditioned env: relabel transitions with achieved goals."""
-    dataset: Annotated[DatasetName, Rule.AT_START] = None
-    """Recorded experience for the replay buffer: a Minari id, or a CSV, Parquet, .npz or HDF5 file."""
-    dataset_columns: Annotated[ColumnNames, Rule.AT_START] = Field(default_factory=dict)
-    """The dataset's own names for its columns, such as `{observations: [temp, flow], actions: valve}`."""
-    dataset_layout: Annotated[Layout, Rule.AT_START] = "auto"
-    """`auto` reads the usual column names and drops axes of length 1. `d4rl` reads only D4RL's, and keeps the axes."""
     learn: ReplayLearnSettings = Field(default_factory=ReplayLearnSettings)
     other: Annotated[OtherSettings, Rule.AT_START] = Field(default_factory=OtherSettings)
 

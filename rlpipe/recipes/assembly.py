@@ -12,6 +12,7 @@ from rlpipe.framework.runtime import current_task
 from rlpipe.framework.stage import Stage
 from rlpipe.policy.base import Policy, algorithm_name
 from rlpipe.policy.registry import algorithm
+from rlpipe.recipes.dagger import dagger
 from rlpipe.recipes.off_policy import off_policy
 from rlpipe.recipes.offline import offline
 from rlpipe.recipes.on_policy import on_policy
@@ -20,7 +21,7 @@ from rlpipe.utils.imports import as_name, import_name
 
 Recipe = Callable[[Config, Policy[Any]], list[Middleware]]
 
-_BUNDLED: dict[str, Recipe] = {"on_policy": on_policy, "off_policy": off_policy, "offline": offline}
+_BUNDLED: dict[str, Recipe] = {"on_policy": on_policy, "off_policy": off_policy, "offline": offline, "dagger": dagger}
 
 
 def find_recipe(cfg: Config, kind: type[Policy[Any]]) -> Recipe:

@@ -8,7 +8,7 @@ from rlpipe.framework import middleware as mw
 from rlpipe.framework.hooks import Middleware
 from rlpipe.policy.actor_critic import HasValues
 from rlpipe.policy.base import Policy
-from rlpipe.recipes.parts import collection, evaluation, exploration_bonus, replay_learning, replay_settings
+from rlpipe.recipes.parts import collection, evaluation, find_reward_model, replay_learning, replay_settings
 
 
 def off_policy(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
@@ -24,7 +24,7 @@ def off_policy(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
         buffer = ReplayBuffer(max(section.replay_buffer_size for section in sections))
     steps += [*evaluation(cfg, policy), *collection(cfg, policy), mw.health_checker(cfg, policy)]
 
-    if bonus := exploration_bonus(cfg, policy):
+    if bonus := find_reward_model(cfg, policy):
         steps.append(mw.reward_trainer(cfg, bonus))
     if isinstance(policy, HasValues):  # advantages are stored with the rows, so the bonus must come before them
         if bonus:

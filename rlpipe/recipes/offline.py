@@ -6,7 +6,7 @@ from rlpipe.config.schema import Config
 from rlpipe.framework import middleware as mw
 from rlpipe.framework.hooks import Middleware
 from rlpipe.policy.base import Policy
-from rlpipe.recipes.parts import evaluation, exploration_bonus, replay_learning
+from rlpipe.recipes.parts import evaluation, find_reward_model, replay_learning
 
 
 def offline(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
@@ -16,4 +16,4 @@ def offline(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
     if cfg.env.eval_env_id or cfg.env.env_id:
         steps += evaluation(cfg, policy)
     steps.append(mw.health_checker(cfg, policy))
-    return [*steps, *replay_learning(cfg, policy, loader.buffer, exploration_bonus(cfg, policy)), mw.CkptSaver(policy)]
+    return [*steps, *replay_learning(cfg, policy, loader.buffer, find_reward_model(cfg, policy)), mw.CkptSaver(policy)]

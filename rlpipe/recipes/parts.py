@@ -1,5 +1,6 @@
 """The parts from which the bundled recipes are put together. Each is a list of middleware, which may be empty."""
 
+import inspect
 from typing import Any
 
 from rlpipe.config.schema import Config
@@ -10,9 +11,10 @@ from rlpipe.framework import middleware as mw
 from rlpipe.framework.hooks import Middleware
 from rlpipe.policy.base import Policy, algorithm_name
 from rlpipe.policy.settings import RNDSettings
-from rlpipe.reward_model import RndRewardModel
+from rlpipe.reward_model import GailRewardModel, RndRewardModel
 from rlpipe.utils.distributed import get_rank
 from rlpipe.utils.errors import UsageError
+from rlpipe.utils.imports import import_name
 
 
 def evaluation(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
@@ -34,7 +36,7 @@ def collection(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
 def replay_learning(
     cfg: Config, policy: Policy[Any], buffer: ReplayBuffer, reward_model: mw.RewardModel | None = None
 ) -> list[Middleware]:
-    """The learner on views of `buffer`, after any rules for sequences, priorities or hindsight."""
+    """The learner on views of `buffer`, after any rules for sequences, priorities, hindsight or constraints."""
     settings = replay_settings(policy)
     if policy.views:
         views = {
@@ -42,9 +44,11 @@ def replay_learning(
         }
     else:
         views = {"": _view(buffer, settings.max_use, buffer.size)}
-    rules = [rule for view in views.values() for rule in mw.sampling_rules(cfg, policy, view)]
+    rules: list[Middleware] = [rule for view in views.values() for rule in mw.sampling_rules(cfg, policy, view)]
+    if policy.settings.get("constraints"):
+        rules.append(mw.lagrange_penalty(cfg, views[""]))
     source = views if policy.views else views[""]
-    return [*rules, mw.OffPolicyLearner(cfg, policy.learn_mode, source, reward_model=reward_model)]
+    return [*rules, *warm_up(policy), mw.OffPolicyLearner(cfg, policy.learn_mode, source, reward_model=reward_model)]
 
 
 def replay_settings(policy: Policy[Any]) -> Any:
@@ -57,15 +61,40 @@ def replay_settings(policy: Policy[Any]) -> Any:
     return settings
 
 
-def exploration_bonus(cfg: Config, policy: Policy[Any]) -> RndRewardModel | None:
-    """The reward model that `policy.rnd_exploration` asks for, if any."""
-    if not policy.settings.rnd_exploration.weight:
+def find_reward_model(cfg: Config, policy: Policy[Any]) -> mw.RewardModel | None:
+    """The reward model that `policy.reward_model` or `policy.rnd_exploration` asks for, if any."""
+    settings = policy.settings
+    if not (settings.reward_model or settings.rnd_exploration.weight):
         return None
-    if not policy.settings.collects or "team" in policy.action_kinds:
-        name = algorithm_name(type(policy))
-        raise UsageError(f"policy.rnd_exploration is for one agent that explores; remove it for {name}")
+    if not settings.collects or "team" in policy.action_kinds:
+        key, name = "reward_model" if settings.reward_model else "rnd_exploration", algorithm_name(type(policy))
+        raise UsageError(f"policy.{key} is for one agent that explores; remove it for {name}")
+    if settings.reward_model and settings.rnd_exploration.weight:
+        raise UsageError("A run has one reward model; remove policy.reward_model or policy.rnd_exploration.weight")
+    if settings.reward_model:
+        return _named_reward_model(cfg, policy)
     declared = {key: cfg.policy.rnd_exploration[key] for key in RNDSettings.model_fields}  # an old run may have more
     return RndRewardModel({**declared, "obs_shape": cfg.policy.model.obs_shape}, policy.device)
+
+
+def warm_up(policy: Policy[Any]) -> list[Middleware]:
+    """The middleware that holds the actor still, if `policy.learn.critic_warmup` asks for it."""
+    return [mw.critic_warmup(policy)] if policy.settings.learn.get("critic_warmup") else []
+
+
+def _named_reward_model(cfg: Config, policy: Policy[Any]) -> mw.RewardModel:
+    name, options = policy.settings.reward_model, policy.settings.reward_model_kwargs
+    if name != "gail" and ":" not in name:
+        raise UsageError(f"policy.reward_model is {name!r}; choose gail, or name your own as module:Class")
+    kind = GailRewardModel if name == "gail" else import_name(name, "policy.reward_model")
+    try:
+        inspect.signature(kind).bind(cfg, policy, **options)
+    except TypeError as error:
+        raise UsageError(
+            f"policy.reward_model is built as {name}(cfg, policy, **reward_model_kwargs), but: {error}"
+        ) from None
+    model: mw.RewardModel = kind(cfg, policy, **options)
+    return model
 
 
 def _view(buffer: ReplayBuffer, max_use: int | None, newest: int) -> ReplayBuffer:

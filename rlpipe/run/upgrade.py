@@ -102,14 +102,18 @@ _CQL_IN_0_2: Tree = {
     "policy.learn.bounded_penalty": False,
     "policy.learn.bc_weight": 0.0,
 }
-_SEQUENCE_KEYS: dict[str, Tree] = {
+_SEQUENCES: Tree = {"policy.learn.sequence_length": 16, "policy.learn.burn_in": 4}
+_NO_WARM_UP: Tree = {"policy.learn.critic_warmup": 0}
+_NO_CLONE: Tree = _NO_WARM_UP | {"policy.learn.clone_weight": 0.0}
+_NO_LIMITS: Tree = {"policy.constraints": {}, "policy.lagrange": {"kp": 0.5, "ki": 1.0, "kd": 0.5}}
+_NEW_POLICY_KEYS: dict[str, Tree] = {
+    "ppo": _NO_WARM_UP | _NO_LIMITS,
+    "dqn": _SEQUENCES | _NO_CLONE,
+    **dict.fromkeys(["sac", "discrete_sac"], _SEQUENCES | _NO_CLONE | _NO_LIMITS),
+    **dict.fromkeys(["td3", "bc"], _SEQUENCES),
     **{name: {"policy.learn.sequence_length": 16} for name in ("impala", "ippo", "mappo")},
-    **{
-        name: {"policy.learn.sequence_length": 16, "policy.learn.burn_in": 4}
-        for name in ("dqn", "sac", "discrete_sac", "td3", "bc")
-    },
 }
-"""By algorithm. They have no effect, since none of these runs is recurrent."""
+"""By algorithm. With these values they have no effect."""
 
 
 def _is_converted(config: Tree) -> bool:
@@ -128,7 +132,8 @@ def _config_from_format_1(config: Tree) -> None:
     _add(config, {"nodes_may_differ": []})
     if lookup(config, "env.frame_stack") and not _names_atari(config):  # it was ignored with a script's envs or no env
         assign(config, "env.frame_stack", None)
-    _add(config, _SEQUENCE_KEYS.get(str(lookup(config, "policy.type")), {}))
+    _add(config, {"checkpoint.best_by": "eval_return", "policy.reward_model": None, "policy.reward_model_kwargs": {}})
+    _add(config, copy.deepcopy(_NEW_POLICY_KEYS.get(str(lookup(config, "policy.type")), {})))
     _policy_from_format_1(config)
 
 

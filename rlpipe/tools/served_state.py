@@ -46,7 +46,7 @@ class ServedState:
         if self._recurrent_size:
             state = self._policy.state_after(outputs["next_state"], outputs["action"], own.state[:, 0] * 0)
             history.insert(0, state.reshape(-1, self._recurrent_size))
-        return {**outputs, "next_state": joined(history)}
+        return {**outputs, "next_state": joined(history) if self._stack else history[0]}
 
 
 def _recall(stack: FrameStack, obs: Any, history: Any) -> tuple[Any, list[Any]]:

@@ -15,6 +15,7 @@ from rlpipe.config.compile import compile_config
 from rlpipe.config.loading import ConfigSource, load_config
 from rlpipe.config.schema import Config
 from rlpipe.config.stored import keep_stored_settings, read_config
+from rlpipe.config.stored_policy import restore_settings
 from rlpipe.config.trust import Untrusted, is_own, refuse_code, refuse_code_of_policy
 from rlpipe.data.datasets.naming import ARRAYS, dataset_name
 from rlpipe.envs.callables import is_importable, with_factory
@@ -26,7 +27,7 @@ from rlpipe.framework.job import launch
 from rlpipe.framework.router.plan import LaunchOptions
 from rlpipe.framework.runtime import idle_task
 from rlpipe.framework.session.display import log_to_stderr
-from rlpipe.framework.session.fine_tuning import architecture, weights_file
+from rlpipe.framework.session.fine_tuning import architecture
 from rlpipe.policy.base import Policy
 from rlpipe.policy.functions import FunctionPolicy, PolicyFunction
 from rlpipe.policy.registry import algorithm, find_code
@@ -35,9 +36,8 @@ from rlpipe.recipes.assembly import find_recipe, pipeline
 from rlpipe.run.folder import Run, is_vacant
 from rlpipe.run.origin import Origin, TrainCall
 from rlpipe.run.resuming import Resumption, claim_resumption, note_run, without_variable
-from rlpipe.run.weights import load_weights
+from rlpipe.run.weights import load_weights, weights_file
 from rlpipe.tools.diagnosis.verdict import add_verdict, is_evaluated
-from rlpipe.tools.stored_policy import restore_settings
 from rlpipe.utils import imports
 from rlpipe.utils.command import launched_rank
 from rlpipe.utils.distributed import get_rank

@@ -14,31 +14,24 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.compute.tensors import to_tensors
+from rlpipe.config.stored_policy import read_policy
 from rlpipe.data.batch import Batch
 from rlpipe.envs.spaces.checks import Misfit
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
-from rlpipe.envs.stored import description_from_json
 from rlpipe.model.memory import has_previous_step
 from rlpipe.policy.base import Policy
-from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import EpsilonSettings
 from rlpipe.run.folder import Run
-from rlpipe.run.weights import load_weights
 from rlpipe.tools.export.c.file import c_file
 from rlpipe.tools.export.graph import Graph
 from rlpipe.tools.export.to_onnx import onnx_file
 from rlpipe.tools.served_state import ServedState
-from rlpipe.tools.stored_policy import prepare_policy
 from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
-from rlpipe.utils.settings import Rule
 
 log = logging.getLogger(__name__)
-
-_ON_ANY_MACHINE = {"cuda": False, "device": "cpu", "precision": "fp32", "storage": "host", "compile": False}
-
 
 Info = Mapping[str, Any] | None
 
@@ -216,30 +209,7 @@ def load_policy(
     A run that trained your own `nn.Module` needs a new instance of it as `model`.
     `seed` makes sampled actions reproducible. With `trust`, weights that are not your own may name any code.
     """
-    path = run.path if isinstance(run, Run) else Path(run)
-    if not path.is_file():
-        path = Run.open(path).weights_path(checkpoint)
-    elif checkpoint not in (None, path.stem):
-        raise UsageError(f"{path} is a weights file, so it has no checkpoint {checkpoint!r}; pass its run folder")
-    weights, header = load_weights(path)
-    if header["custom_model"] and model is None:
-        name = header["custom_model"]
-        raise UsageError(f"{path} holds your own model; load it in Python with load_policy(run, model={name}(...))")
-    if header["env"] is None:
-        raise UsageError(f"{path} does not describe an env, because its pipeline had no collector or evaluator")
-    prepare_policy(path, header, trust)
-    unneeded = algorithm(header["algorithm"]).Settings.keys_with(Rule.TRAINING_ONLY)
-    learn = {key: value for key, value in header["policy"]["learn"].items() if f"learn.{key}" not in unneeded}
-    settings = {**header["policy"], **_ON_ANY_MACHINE, "type": None, "learn": learn}
-    with torch.random.fork_rng(devices=[]):  # building a model must not move the caller's generator
-        policy = algorithm(header["algorithm"])(settings, model)
-    try:
-        policy.model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise UsageError(f"The model is not built like the one in {path}: {error}") from None
-    if header["reward_unit"]:
-        policy.reward_scale.fix(header["reward_unit"])
-    return TrainedPolicy(policy, description_from_json(header["env"]), seed)
+    return TrainedPolicy(*read_policy(run, checkpoint, model, trust), seed)
 
 
 def export(

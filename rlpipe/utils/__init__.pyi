@@ -7,6 +7,7 @@ from .distributed import sync_state as sync_state
 from .distributed import totals as totals
 from .files import write_atomically as write_atomically
 from .global_rng import set_pkg_seed as set_pkg_seed
+from .imports import import_name as import_name
 from .numbers import readable as readable
 from .pacing import Every as Every
 from .pacing import Reminder as Reminder

@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from rlpipe.utils.settings import Settings, is_section
 
-__all__ = ["IfBudget", "IfDiscrete", "IfRecurrent", "IfVectors", "ShareOfBudget"]
+__all__ = ["IfBudget", "IfCloned", "IfDiscrete", "IfRecurrent", "IfVectors", "ShareOfBudget"]
 
 
 class Problem(NamedTuple):
@@ -25,6 +25,8 @@ class Problem(NamedTuple):
     """Whether the bundled encoder gets observations that hold no image."""
     is_discrete: bool
     is_recurrent: bool
+    is_cloned: bool
+    """Whether `init_from` has weights that behaviour cloning trained."""
     budget: int | None
 
 
@@ -61,6 +63,14 @@ class IfRecurrent(ConditionalDefault):
     def applies(self, problem: Problem) -> bool:
         """Whether the model is recurrent."""
         return problem.is_recurrent
+
+
+class IfCloned(ConditionalDefault):
+    """The default if the run starts from the weights of BC or DAgger."""
+
+    def applies(self, problem: Problem) -> bool:
+        """Whether the run fine-tunes a clone."""
+        return problem.is_cloned
 
 
 class IfBudget(ConditionalDefault):

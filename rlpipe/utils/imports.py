@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import logging
 import re
 import sys
@@ -31,6 +32,13 @@ def name_of(definition: Any) -> str:
 def as_name(value: Any) -> Any:
     """Convert a class or a function to its `module:Name`, and return any other value unchanged."""
     return name_of(value) if callable(value) and hasattr(value, "__qualname__") else value
+
+
+def as_function_name(value: Any) -> Any:
+    """Name any callable. One such as a partial or a bound method gets a name that only this process can resolve."""
+    if not callable(value) or inspect.isfunction(value) or isinstance(getattr(value, "__self__", None), type):
+        return as_name(value)
+    return as_name(lambda observation: value(observation))
 
 
 def import_name(name: str, key: str) -> Any:

@@ -21,7 +21,7 @@ ALLOWED = {
         "flattened",
     },
     # This finds a recipe and completes its list. It is no recipe itself, and users call it as `recipes.pipeline`.
-    "rlpipe.recipes.assembly": {"Pipeline", "Stage", "overlapped", "algorithm", "as_name", "import_name"},
+    "rlpipe.recipes.assembly": {"Pipeline", "Stage", "overlapped", "algorithm", "as_name"},
 }
 
 

@@ -32,12 +32,12 @@ def test_the_bundled_algorithms_are_direct_subclasses_that_leave_devices_and_ran
 
 def test_the_manual_the_examples_and_the_algorithms_import_only_public_names():
     paths = [*ROOT.glob("examples/*.py"), *ROOT.glob("rlpipe/policy/algorithms/[!_]*.py"), ROOT / "tests" / "own.py"]
-    paths.append(ROOT / "rlpipe" / "reward_model.py")
+    paths += ROOT.glob("rlpipe/reward_model/[!_]*.py")
     programs = {path: path.read_text(encoding="utf-8") for path in paths}
     programs |= {page: python_of(page) for page in PAGES}
     # An algorithm is part of rlpipe.policy, and so imports that package's names from the modules that define them.
     for path in ROOT.glob("rlpipe/policy/algorithms/[!_]*.py"):
-        programs[path] = re.sub(r"from rlpipe\.(policy|compute)\.\w+ ", "from rlpipe.policy ", programs[path])
+        programs[path] = re.sub(r"from rlpipe\.(policy|compute)\.[\w.]+ ", "from rlpipe.policy ", programs[path])
     for path in paths:
         if path.is_relative_to(ROOT / "rlpipe"):  # where nothing may import the root package
             programs[path] = programs[path].replace("from rlpipe.utils.errors ", "from rlpipe ")

@@ -52,6 +52,7 @@ CONTINUOUS = {"env.env_id": "Pendulum-v1", "env.kwargs.max_episode_steps": 30}
 RECORDED = {"policy.dataset": "data.npz", "policy.learn.update_per_collect": 16}
 MEMORY = {"policy.model.rnn": "gru", "policy.model.rnn_size": 4, "policy.learn.sequence_length": 2}
 SEQUENCES = {**MEMORY, "policy.learn.burn_in": 2}
+LIMITED = {"env.env_id": "tests.experts:Throttle", "policy.constraints": {"fuel": 2}}
 
 ALGORITHMS = {
     "dqn": DQN,
@@ -132,6 +133,21 @@ ALGORITHMS = {
         "policy.learn.batch_size": 32,
     },
     "bc-recurrent": {"policy.type": "bc", **RECORDED, **SEQUENCES, "policy.model.rnn_inputs": ["action"]},
+    "dagger": {"policy.type": "dagger", **REPLAY, "policy.expert": "tests.experts:balance"},
+    "gail": {
+        **PPO,
+        "policy.type": "gail",
+        "policy.dataset": "data.npz",
+        "policy.reward_model_kwargs": {"update_per_collect": 1},
+    },
+    "ppo-limited": {**PPO, **LIMITED, "policy.learn.critic_warmup": 100},
+    "sac-limited": {
+        "policy.type": "sac",
+        **REPLAY,
+        **LIMITED,
+        "policy.learn.critic_warmup": 100,
+        "policy.learn.clone_weight": 1,
+    },
     "own": {**DQN, "policy.type": "tests.own:Ensemble", "policy.model.encoder": "tests.own:Features"},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""

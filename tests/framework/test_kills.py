@@ -52,7 +52,19 @@ KILLED = {
     "ppo-sticky-pong-workers": ([PPO, PONG, WORKERS, {"env.env_id": "ALE/Pong-v5"}], 1),
     **{
         f"{name}-2-ranks": ([ALGORITHMS[name]], 2)
-        for name in ("dqn", "ppo", "ppg", "ppo-async", "td3bc", "ippo-particles", "dqn-rnd", "r2d2")
+        for name in (
+            "dqn",
+            "ppo",
+            "ppg",
+            "ppo-async",
+            "td3bc",
+            "ippo-particles",
+            "dqn-rnd",
+            "r2d2",
+            "dagger",
+            "gail",
+            "ppo-limited",
+        )
     },
     "dqn-hindsight-async-2-ranks": ([ALGORITHMS["dqn-hindsight"], {"async_mode": True}], 2),
 }

@@ -13,12 +13,13 @@ import rlpipe
 from rlpipe import UsageError
 from rlpipe.data import Batch, ReplayBuffer
 from rlpipe.framework.middleware import data_pusher
-from rlpipe.model import VAC, Memory, Recurrent
+from rlpipe.model import VAC, Memory, PreviousStep, Recurrent
 from rlpipe.policy import (
     DDPGPolicy,
     DQNPolicy,
     R2D2Policy,
     TargetNetwork,
+    TD3Policy,
     recall,
     recall_next,
     replay_loss,
@@ -26,6 +27,7 @@ from rlpipe.policy import (
 )
 from rlpipe.policy.memory import transitions, with_states
 from rlpipe.policy.registry import algorithm
+from tests.cells import Sum
 from tests.framework.router.helpers import LOOPBACK
 from tests.kit import same_weights, settings
 from tests.policy.helpers import config, rng, run
@@ -225,6 +227,23 @@ def test_what_a_users_explore_records_is_there_during_the_random_warm_up():
     assert abs(seen[0].action).max() > 0.5 and result.summary["train_iter"] == 2
 
 
+class Forgetful(DQNPolicy):
+    def greedy(self, inputs):
+        return {"action": super().greedy(inputs)["action"]}
+
+
+class WithoutMemory(DQNPolicy):
+    def Model(self, **options):
+        return nn.Linear(1, 2)
+
+
+class MistakenActions(DQNPolicy):
+    def Model(self, **options):
+        model = Summing()
+        model.memory = Memory(nn.Identity(), 1, Sum, 1, PreviousStep(["reward"], [], 0))
+        return model
+
+
 class RecordsLogProb(DQNPolicy):
     def explore(self, inputs, generator):
         return super().explore(inputs, generator) | {"log_prob": inputs.obs[:, 0]}
@@ -233,7 +252,7 @@ class RecordsLogProb(DQNPolicy):
 @pytest.mark.parametrize(
     ("algo", "overrides", "message"),
     [
-        ("c51", {"policy.model.rnn": "gru"}, "c51 has no recurrent form.* dqn, .*r2d2"),
+        ("c51", {"policy.model.rnn": "gru"}, "has no recurrent form.* dqn, .*r2d2"),
         ("ddpg", {"policy.model.rnn": "gru", "env.env_id": "Pendulum-v1"}, "ddpg has no recurrent form"),
         (
             "dqn",
@@ -250,12 +269,30 @@ class RecordsLogProb(DQNPolicy):
         ("dqn", {"policy.model.rnn": "tests.cells:Stateless"}, "with a method initial_state"),
         ("dqn", {"policy.model.rnn": "tests.cells:Counting"}, "should be a Batch of float32 tensors"),
         ("dqn", {"policy.model.rnn": "tests.cells:Renaming"}, "should have the shapes .*total.* not .*other"),
+        ("dqn", {**SHORT, "policy.type": Forgetful}, r"should return a next_state of shape \[2, 67\]"),
+        ("dqn", {**SHORT, "policy.type": WithoutMemory}, "keeps no state with the model Linear"),
+        ("dqn", {"policy.type": MistakenActions}, r"PreviousStep should have the choices \[2\]"),
         ("dqn", {"policy.type": RecordsLogProb, "policy.random_collect_size": 8}, "log_prob of its own action"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(algo, overrides, message):
     with pytest.raises(UsageError, match=message):
         rlpipe.train(settings(algo, overrides), steps=16)
+
+
+def test_r2d2_without_a_memory_loads_as_it_was_trained():
+    result = rlpipe.train(settings("r2d2"), overrides={"policy.model.rnn": None}, steps=8)
+    assert rlpipe.load_policy(result).policy.state_size == 0
+
+
+def test_td3_trains_the_actor_through_a_subclasss_own_greedy():
+    class Still(TD3Policy):
+        def greedy(self, inputs):
+            return {"action": 0 * super().greedy(inputs)["action"]}
+
+    policy = Still({"model": {"obs_shape": 1, "action_shape": 1}})
+    loss = policy.actor_loss(Batch(obs=torch.ones(2, 1)))[0]
+    assert not any(each.any() for each in torch.autograd.grad(loss, list(policy.model.actor.parameters())))
 
 
 def test_a_models_own_state_size_attribute_does_not_make_it_recurrent():

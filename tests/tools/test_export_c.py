@@ -17,7 +17,7 @@ from rlpipe.policy.base import ALGORITHMS
 from tests.framework import resuming
 from tests.kit import settings
 from tests.spaces import Generated
-from tests.teams import Motley
+from tests.teams import Comings, Motley
 from tests.tools.compiled import Compiled, cc, flat, needs_cc
 
 pytestmark = needs_cc
@@ -84,7 +84,9 @@ def play_both(policy, env, compiled, steps=60):
     return len(seen)
 
 
-SINGLE = "dqn ppo ppg sac td3 impala bc discrete-cql cql iql td3bc c51 iqn pqn discrete-sac ddpg tqc r2d2 own"
+SINGLE = (
+    "dqn ppo ppg sac td3 impala bc discrete-cql cql iql td3bc c51 iqn pqn discrete-sac ddpg tqc r2d2 dagger gail own"
+)
 VARIANTS = "ppo-continuous dqn-priorities-quantiles dqn-masks dqn-stacked ppo-recurrent sac-recurrent bc-recurrent"
 
 
@@ -235,3 +237,20 @@ def test_an_image_is_refused_by_name():
     with pytest.raises(UsageError, match=r"obs\.camera is an image of shape \(6, 6, 3\)\. Export it to ONNX"):
         rlpipe.export(run, "new/policy.c")
     assert not Path("new").exists()
+
+
+def test_an_agent_with_a_memory_that_joins_late_acts_the_same_in_c():
+    sizes = {
+        "policy.model": {"encoder_hidden_size_list": [8], "rnn": "gru", "rnn_size": 4},
+        "policy.collect.n_sample": 16,
+    }
+    policy = stirred(rlpipe.train({"policy": {"type": "mappo"}}, env=Comings, steps=16, overrides=sizes))
+    compiled, env, state = Compiled(policy), Comings(), policy.new_state()
+    obs = env.reset(seed=0)[0]
+    while env.agents:
+        actions = policy.act({agent: obs[agent] for agent in env.agents}, state=state)
+        present = [agent in env.agents for agent in env.possible_agents]
+        assert compiled(*(obs[x] if x in env.agents else [0] for x in env.possible_agents), present) == 0
+        np.testing.assert_allclose(compiled.arrays["state"], state, atol=1e-5)
+        obs = env.step(actions)[0]
+    assert state.any()

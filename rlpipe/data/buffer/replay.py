@@ -108,7 +108,7 @@ class ReplayBuffer:
         if length + burn_in > self.size:
             raise UsageError(
                 f"A sequence takes {length + burn_in} steps with its burn-in, but the replay buffer holds {self.size}; "
-                "lower policy.learn.sequence_length and burn_in, or raise replay_buffer_size"
+                "lower policy.learn.sequence_length and burn_in, or give it more room or data"
             )
         self._sequences, self.storage.left_out = Sequences(length, burn_in), ("next_state",)
         return self

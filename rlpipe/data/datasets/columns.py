@@ -81,7 +81,7 @@ def find_columns(stored: Collection[str], given: Names, layout: Layout, dataset:
                 found |= matches
                 break
     present = {ours for ours in _SPELLINGS if any(_is_part(path, ours) for path in found)}
-    _require(present, stored, dataset)
+    _require(present | ({"rewards"} & given.keys()), stored, dataset)  # imitation needs no rewards
     unused = list(dict.fromkeys(name.partition("/")[0] for name in _unused(stored, found)))
     if layout == "auto":
         _refuse_resemblances(present | set(given), unused, dataset)
@@ -165,7 +165,10 @@ def _require(present: set[str], stored: Collection[str], dataset: str) -> None:
         missing.append("terminals")
     if missing:
         example = "[NAME, NAME]" if missing[0] == "observations" else "NAME"
-        others = ", or mark the ends with a column done or episode" if missing[0] == "terminals" else ""
+        others = {
+            "terminals": ", or mark the ends with a column done or episode",
+            "rewards": ", or for imitation set that to null",
+        }.get(missing[0], "")
         raise UsageError(
             f"The dataset {dataset} lacks the column {missing[0]}; it has {listed(stored)}. Give it a row for each "
             f"step, and name the column with --set 'policy.dataset_columns.{missing[0]}={example}'{others}"

@@ -3,13 +3,14 @@
 import logging
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 
 import numpy as np
 
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.data.buffer.replay import ReplayBuffer
+from rlpipe.data.buffer.storage import DatasetChanged
 from rlpipe.data.datasets.base import listed
 from rlpipe.data.datasets.columns import Layout, Names
 from rlpipe.data.datasets.naming import open_dataset
@@ -68,6 +69,19 @@ class RecordedExperience:
             yield rows
         if self._dataset.unused:
             log.info("The dataset's columns %s are not used", listed(self._dataset.unused))
+
+    @property
+    def checksums(self) -> dict[str, int]:
+        """A checksum of each field of the transitions that were last read."""
+        return dict(self._checksums)
+
+    def check_unchanged(self, checksums: Mapping[str, int]) -> None:
+        """Refuse to resume if the transitions have changed since a snapshot saved their `checksums`."""
+        if checksums != self.checksums:
+            raise DatasetChanged(
+                f"The dataset {self.name} has changed since the run began. "
+                "Restore it, or start a new run from this one's weights with --init-from"
+            )
 
     def leave_out_of_snapshots(self, buffer: ReplayBuffer) -> None:
         """Declare that the buffer's rows so far are these transitions. Snapshots then keep only their checksums."""

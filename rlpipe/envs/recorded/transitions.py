@@ -67,7 +67,8 @@ def _encoded(dataset: Dataset, env: EnvDescription) -> Iterator[Batch]:
         if any(name.startswith("next_observations") for name in columns):
             for name, value in chunk.inputs("next_observations", NEXT_MASKS, env, terminated).items():
                 rows[f"next_{name}"] = value
-        rows.reward, rows.terminated, rows.truncated = chunk.read("rewards", _REWARDS), terminated, truncated
+        rows.reward = chunk.read("rewards", _REWARDS) if "rewards" in columns else np.zeros(len(ended), np.float32)
+        rows.terminated, rows.truncated = terminated, truncated
         rows.stream = episodes + np.cumsum(ended) - ended
         episodes += int(np.count_nonzero(ended))
         if start == dataset.rows and (unread := [x for x in columns if x.startswith("obs") and x not in chunk.paths]):

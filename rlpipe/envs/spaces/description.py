@@ -253,6 +253,15 @@ class EnvDescription:
         """The fields that a policy acts on, from what `encode` or a manager returned."""
         return dict(encoded.items()) if self.masked else {"obs": encoded}
 
+    def decode(self, inputs: Any) -> Array:
+        """Rows of `record_type` from arrays of `obs` and any `action_mask`. Of a stack, they have the newest frame."""
+        obs: Array = self.observations.decode(inputs.obs)
+        if not self.mask_in_info:
+            return obs
+        rows = np.zeros(len(obs), self.record_type)
+        rows["0"], rows["1"] = obs, inputs.action_mask
+        return rows
+
     def stuck(self, encoded: Any) -> Array:
         """The indices of the rows whose mask allows nothing."""
         if not self.masked:

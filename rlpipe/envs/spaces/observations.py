@@ -32,7 +32,7 @@ class ObservationCodec(ABC):
         """An array, or a `Batch` for a Dict or Tuple. `like` turns a constant into the type of `rows`."""
 
     def decode(self, encoded: Any) -> Any:
-        """The inverse of `encode`, for a space that is not a Dict or Tuple."""
+        """The inverse of `encode`."""
         return encoded.reshape(-1, *self._space.shape or ()).astype(self._space.dtype, copy=False)
 
     def zeros(self, count: int) -> Any:
@@ -178,6 +178,12 @@ class _Composite(ObservationCodec):
 
     def encode(self, rows: Any, like: Callable[[Any], Any] = np.asarray) -> Any:
         return Batch({name: codec.encode(_dense(rows[field]), like) for field, name, codec in self._parts})
+
+    def decode(self, encoded: Any) -> Any:
+        rows = np.zeros(len(encoded), record_type(self._space))
+        for field, name, codec in self._parts:
+            rows[field] = codec.decode(encoded[name])
+        return rows
 
 
 def _dense(rows: Any) -> Any:

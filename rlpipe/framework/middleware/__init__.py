@@ -16,6 +16,8 @@ from rlpipe.framework.middleware.evaluator import interaction_evaluator
 from rlpipe.framework.middleware.exchange import ContextExchanger, ModelExchanger
 from rlpipe.framework.middleware.exploration import eps_greedy_handler
 from rlpipe.framework.middleware.health import health_checker
+from rlpipe.framework.middleware.imitation import critic_warmup, expert_labeler
+from rlpipe.framework.middleware.lagrange import lagrange_penalty
 from rlpipe.framework.middleware.learner import OffPolicyLearner, multistep_trainer
 from rlpipe.framework.middleware.logger import online_logger
 from rlpipe.framework.middleware.replay import data_pusher, offpolicy_data_fetcher
@@ -35,15 +37,18 @@ __all__ = [
     "Overlap",
     "RewardModel",
     "StepCollector",
+    "critic_warmup",
     "data_pusher",
     "dataset_loader",
     "ddp_termination_checker",
     "eps_greedy_handler",
+    "expert_labeler",
     "final_ctx_saver",
     "gae_estimator",
     "health_checker",
     "hindsight_relabeler",
     "interaction_evaluator",
+    "lagrange_penalty",
     "middleware",
     "model_exchanger",
     "multistep_trainer",

@@ -14,19 +14,23 @@ from rlpipe.framework.runtime import Task, current_task
 from rlpipe.framework.session.checkpoints import Checkpoint, Checkpoints
 from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.base import Policy, policy_of
+from rlpipe.policy.constraints import excess_over
+from rlpipe.utils.errors import UsageError
 from rlpipe.utils.pacing import Every
 
 _PERIODIC = re.compile("iteration_([0-9]+)")
-_NOTHING = False, -math.inf
+_NOTHING = False, -math.inf, -math.inf
 
+Rank = tuple[bool, float, float]
 SaveDir = str | os.PathLike[str] | None
 
 
 class CkptSaver(Bundled):
     """Saves checkpoints of the policy's weights in `save_dir/ckpt`.
 
-    It writes `best` after an evaluation that equals or beats all earlier ones; trained weights always beat untrained
-    ones. It writes `iteration_N` every `train_freq` updates, and `last` with those, with snapshots and at the end.
+    It writes `best` after an evaluation that equals or beats all earlier ones. Trained weights come first, then those
+    that least exceed any `policy.constraints`, and then `checkpoint.best_by` decides.
+    It writes `iteration_N` every `train_freq` updates, and `last` with those, with snapshots and at the end.
     A `save_dir` that is left out, or equals the config's `exp_name`, means the run folder.
     """
 
@@ -43,13 +47,17 @@ class CkptSaver(Bundled):
         self._save_dir: SaveDir = save_dir
         self._train_freq = train_freq
         self._due = Every(train_freq)
-        self._keep = 1
+        self._keep, self._best_by = 1, "eval_return"
+        self._limits: Mapping[str, float] = self.policy.settings.get("constraints") or {}
         self._best = _NOTHING
 
     def on_start(self, task: Task) -> None:
         settings = task.setup.cfg.checkpoint
         self._due.period = settings.train_freq if self._train_freq is None else self._train_freq
-        self._keep = settings.keep
+        self._keep, self._best_by = settings.keep, settings.best_by
+        env = task.setup.description
+        info = dict.fromkeys([*task.setup.cfg.env.info_keys, "is_success", *(env.episode_keys if env else ())], 0.0)
+        self._score(Evaluation([0], [0], 0, 0, {}, info).metrics)  # to refuse a wrong name now
 
     def on_open(self, ctx: OnlineRLContext, resumed: bool) -> None:
         """Back up the checkpoints that this run would overwrite. On resume, keep `best` if it is still valid."""
@@ -79,12 +87,13 @@ class CkptSaver(Bundled):
             files.remove(earlier[: -self._keep])
 
     def on_evaluation(self, result: Evaluation) -> None:
-        if self._rank(result.train_iter, result.mean_return) >= self._best:
+        rank = self._rank(result.train_iter, result.metrics, result.info)
+        if rank >= self._best:
             is_own_model = type(self.policy.model) is not getattr(type(self.policy), "Model", None)
-            if is_own_model and result.mean_return < self._best[1]:  # it may have been pretrained
+            if is_own_model and rank[1:] < self._best[1:]:  # it may have been pretrained
                 self._files().back_up(["best"], "Trained weights replace starting weights that scored more")
             self._files().save("best", result)
-            self._note_best(result.train_iter, result.mean_return)
+            self._note_best(rank, result.mean_return, result.info)
 
     def on_snapshot(self, ctx: OnlineRLContext) -> None:
         with suppress(OSError):  # a full disk fails the snapshot too, which is logged and lets the run go on
@@ -98,7 +107,9 @@ class CkptSaver(Bundled):
         assert best.eval_return is not None
         result = current_task().score_weights(best)
         if best.same_task and (result is None or math.isclose(result.mean_return, best.eval_return, rel_tol=1e-3)):
-            self._note_best(best.train_iter, best.eval_return)
+            metrics = (result.metrics if result else {}) | {"eval_return": best.eval_return}
+            metrics |= {f"eval_info/{key}": value for key, value in best.eval_info.items()}
+            self._note_best(self._rank(best.train_iter, metrics, best.eval_info), best.eval_return, best.eval_info)
             return
         self._files().back_up(["best"], "The env or its evaluation has changed")
         self._files().remove(["best"])
@@ -106,13 +117,22 @@ class CkptSaver(Bundled):
         if result:
             self.on_evaluation(result)
 
-    def _rank(self, train_iter: int, mean_return: float) -> tuple[bool, float]:
+    def _rank(self, train_iter: int, metrics: Mapping[str, float], costs: Mapping[str, float]) -> Rank:
         is_trained = train_iter > 0 or self.policy.settings.init_from is not None
-        return is_trained, mean_return
+        return is_trained, -excess_over(self._limits, costs), self._score(metrics)
 
-    def _note_best(self, train_iter: int, mean_return: float) -> None:
-        self._best = self._rank(train_iter, mean_return)
-        self.summary_fields = {"best_eval_return": mean_return}
+    def _score(self, metrics: Mapping[str, float]) -> float:
+        name = self._best_by.removeprefix("-")
+        if name not in metrics:
+            raise UsageError(
+                f"checkpoint.best_by is {self._best_by}, but an evaluation has {', '.join(metrics)}; "
+                "choose one of those, or list the key in env.info_keys"
+            )
+        return metrics[name] if name == self._best_by else -metrics[name]
+
+    def _note_best(self, rank: Rank, mean_return: float, info: Mapping[str, float]) -> None:
+        self._best = rank
+        self.summary_fields = {"best_eval_return": mean_return} | ({"best_eval_info": dict(info)} if info else {})
 
     def _files(self) -> Checkpoints:
         return current_task().checkpoints(self.policy, self._save_dir)

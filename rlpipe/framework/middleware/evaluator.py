@@ -19,6 +19,7 @@ from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.actor import Actor
 from rlpipe.policy.base import policy_of
 from rlpipe.policy.checks import check_envs
+from rlpipe.policy.constraints import excess_over
 from rlpipe.policy.episodes import play_episodes
 from rlpipe.utils.numbers import readable
 from rlpipe.utils.pacing import Every
@@ -26,7 +27,7 @@ from rlpipe.utils.seeding import seed_sequence
 
 log = logging.getLogger(__name__)
 
-_STANDARD_ERRORS = 3  # by which a mean must miss the stop value, for confirmation to end early
+_STANDARD_ERRORS = 3  # by which a mean must miss the stop value or a limit, for confirmation to end early
 _LEAST_TO_JUDGE = 10  # episodes
 
 
@@ -34,7 +35,8 @@ class interaction_evaluator(Bundled):
     """Evaluates the greedy policy at the start, periodically and at the end of a run.
 
     It sets `ctx.eval_value` and `ctx.eval_output`, and ends the run once the mean return reaches `env.stop_value`.
-    A result that reaches it may be luck, so it is replaced by that of fresh episodes.
+    A result that reaches it may be luck, so it is replaced by that of fresh episodes. So is one whose cost is near
+    a limit of `policy.constraints`, and a run is solved only within those limits.
     In a simulator that also collects, an evaluation waits until every env has finished a training episode.
     """
 
@@ -47,6 +49,7 @@ class interaction_evaluator(Bundled):
         pace = cfg.policy.eval.evaluator
         self._counter = self.policy.settings.clock.counter if pace.eval_every_steps else "train_iter"
         self._due = Every(pace.eval_every_steps or pace.eval_freq, last=-1)
+        self._limits: dict[str, float] = self.policy.settings.get("constraints") or {}
         self._scored_at = -1
         self._closed_at: int | None = None
 
@@ -105,21 +108,31 @@ class interaction_evaluator(Bundled):
         episodes = self._episodes(
             self.cfg.env.n_evaluator_episode, seed_sequence(self.cfg.seed, "evaluate", train_iter)
         )
-        goal = self.cfg.env.stop_value
-        if goal is not None and np.mean([each.score for each in episodes]) >= goal:
-            episodes = self._confirm(goal, train_iter) or episodes
+        if self._reaches_goal(episodes) or self._is_near_a_limit(episodes):
+            episodes = self._confirm(train_iter) or episodes
         return Evaluation.of(episodes, self.policy.weights(), env_step, train_iter)
 
-    def _confirm(self, goal: float, train_iter: int) -> list[Episode]:
-        """Play `confirm_episodes` fresh episodes, or fewer once their mean is plainly below `goal`."""
+    def _confirm(self, train_iter: int) -> list[Episode]:
+        """Play `confirm_episodes` fresh episodes, or fewer once they plainly miss the goal and no limit is near."""
         episodes: list[Episode] = []
         while (left := self.cfg.policy.eval.evaluator.confirm_episodes - len(episodes)) > 0:
             seeds = seed_sequence(self.cfg.seed, "confirm", train_iter, len(episodes))
             episodes += self._episodes(min(left, max(_LEAST_TO_JUDGE, self.envs.num_envs)), seeds)
-            returns = np.array([each.score for each in episodes])
-            if returns.mean() + _STANDARD_ERRORS * returns.std() / math.sqrt(len(returns)) < goal:
+            if not (self._reaches_goal(episodes, _STANDARD_ERRORS) or self._is_near_a_limit(episodes)):
                 break
         return episodes
+
+    def _reaches_goal(self, episodes: list[Episode], standard_errors: float = 0) -> bool:
+        mean, error = _mean_and_error([each.score for each in episodes])
+        return self.cfg.env.stop_value is not None and mean + standard_errors * error >= self.cfg.env.stop_value
+
+    def _is_near_a_limit(self, episodes: list[Episode]) -> bool:
+        """Whether these episodes cannot tell on which side of its limit a cost is."""
+        for key, limit in self._limits.items():
+            mean, error = _mean_and_error([each.info[key] for each in episodes])
+            if abs(mean - limit) < _STANDARD_ERRORS * error:
+                return True
+        return False
 
     def _episodes(self, count: int, seeds: np.random.SeedSequence) -> list[Episode]:
         actor = self.policy.eval_mode
@@ -127,9 +140,14 @@ class interaction_evaluator(Bundled):
             return play_episodes(actor, self.envs, count, seeds, self.cfg.env.max_evaluator_steps)
 
     def _stop_if_solved(self, result: Evaluation) -> None:
-        if self.cfg.env.stop_value is not None and result.mean_return >= self.cfg.env.stop_value:
+        goal = self.cfg.env.stop_value
+        if goal is not None and result.mean_return >= goal and not excess_over(self._limits, result.info):
             task = current_task()
             when = f"{task.setup.clock.unit} {task.setup.clock.now(result):,}"
             score = f"{readable(result.mean_return)} over {len(result.returns)} episodes"
             log.info("The weights of %s reach the stop value, with %s", when, score)
             task.finish = task.solved = True
+
+
+def _mean_and_error(values: list[float]) -> tuple[float, float]:
+    return float(np.mean(values)), float(np.std(values)) / math.sqrt(len(values))

@@ -44,7 +44,9 @@ class health_checker(Bundled):
         self.uses = Uses(cfg=cfg, policy=self.policy)
         self._due = Every(_PERIOD)
         self._has_dataset = bool(self.policy.settings.get("dataset"))
-        self._open_questions = ["bounds", "frozen", "time limit", "reward"]
+        self._open_questions = ["bounds", "frozen", "time limit"]
+        if not self.policy.settings.get("expert"):
+            self._open_questions.append("reward")
         self._still_steps = self._still_rows = self._episodes_alike = self._common_length = 0
         self._unread: list[Any] = []  # rewards, which are cheaper to read many at a time
         self._least_reward, self._most_reward = math.inf, -math.inf

@@ -11,6 +11,8 @@ from rlpipe.config.schema import Config
 from rlpipe.data.batch import Batch, leaves
 from rlpipe.framework.context import OnlineRLContext
 from rlpipe.framework.middleware.base import Seeded
+from rlpipe.framework.middleware.imitation import critic_warmup
+from rlpipe.framework.middleware.lagrange import lagrange_penalty
 from rlpipe.framework.middleware.logger import format_metrics
 from rlpipe.framework.middleware.replay import Buffers, offpolicy_data_fetcher
 from rlpipe.framework.middleware.rewards import RewardModel, add_bonus, as_reward_model
@@ -19,7 +21,7 @@ from rlpipe.framework.session.setup import Uses
 from rlpipe.policy.actor_critic import HasValues
 from rlpipe.policy.base import Policy, algorithm_name, policy_of
 from rlpipe.policy.memory import transitions
-from rlpipe.policy.settings import LearnSettings
+from rlpipe.policy.settings import LearnSettings, PolicySettings
 from rlpipe.policy.updates import finish_updates
 from rlpipe.utils.distributed import sync_state
 from rlpipe.utils.errors import RunError, UsageError
@@ -48,11 +50,7 @@ class PolicyTrainer(Seeded):
         settings, clock = self.policy.settings, task.setup.clock
         if (keys := _schedules(settings.learn)) and clock.budget is None:
             raise UsageError(f"policy.learn.{keys[0]} needs a step budget; set {clock.key}, or remove that schedule")
-        if settings.rnd_exploration.weight and not any("reward_model" in stage.shared for stage in task.stages):
-            raise UsageError(
-                "policy.rnd_exploration.weight is set, but this pipeline has no reward model; "
-                "add an RndRewardModel, or set the weight to 0"
-            )
+        _check_pipeline(settings, task)
         self.policy.hide_observations()
         sync_state(self.policy)  # ranks that start alike and average their gradients stay alike
 
@@ -160,6 +158,13 @@ class OffPolicyLearner(PolicyTrainer):
         if reward_model is not None and self._needs_advantages:
             raise UsageError("Advantages are estimated before replay; add reward_estimator before gae_estimator")
         self._reward_model = None if reward_model is None else as_reward_model(reward_model)
+        if getattr(reward_model, "replaces_reward", False) and (
+            cfg.policy.get("nstep", 1) > 1 or cfg.policy.get("dataset")
+        ):
+            raise UsageError(
+                f"{type(reward_model).__name__} replaces the reward of one step, and the scale of rewards follows it; "
+                "set policy.nstep to 1, and remove policy.dataset"
+            )
         name, views = algorithm_name(type(self.policy)), self.policy.views
         if self.policy.on_policy:
             raise UsageError(f"{name} does not learn from replay; use gae_estimator and multistep_trainer")
@@ -218,6 +223,22 @@ class OffPolicyLearner(PolicyTrainer):
             self.policy.reward_scale.observe(steps)
         else:
             super()._observe_rewards(ctx)
+
+
+def _check_pipeline(settings: PolicySettings, task: Task) -> None:
+    """A recipe adds the middleware that these keys need. A script may have left them out."""
+    if not any("reward_model" in stage.shared for stage in task.stages):
+        if settings.rnd_exploration.weight:
+            raise UsageError(
+                "policy.rnd_exploration.weight is set, but this pipeline has no reward model; "
+                "add an RndRewardModel, or set the weight to 0"
+            )
+        if settings.reward_model:
+            raise UsageError("policy.reward_model is set, but this pipeline has none; add a reward_trainer for it")
+    if settings.get("constraints") and not task.find(lagrange_penalty):
+        raise UsageError("policy.constraints is set, but nothing in this pipeline keeps them; add lagrange_penalty")
+    if settings.learn.get("critic_warmup") and not task.find(critic_warmup):
+        log.warning("policy.learn.critic_warmup has no effect in this pipeline; add the middleware critic_warmup")
 
 
 def _schedules(learn: LearnSettings) -> list[str]:

@@ -1,4 +1,4 @@
-"""Intrinsic rewards: training a reward model, and adding its bonus."""
+"""Training a reward model, and applying its rewards."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
@@ -22,7 +22,11 @@ from rlpipe.utils.errors import UsageError
 
 @runtime_checkable
 class RewardModel(Protocol):
-    """The interface of an intrinsic reward model, such as RND."""
+    """The interface of a reward model, such as RND or GAIL.
+
+    It may also have `start(env)`, which gets the `EnvDescription` before anything else is called; `replaces_reward`, if
+    its bonus is the whole reward; and `averages_gradients`, if it stays the same on all DDP ranks by itself.
+    """
 
     device: torch.device
     """The device to which batches are moved for `learn` and `bonus`."""
@@ -42,14 +46,22 @@ class RewardModel(Protocol):
 
 def as_reward_model(model: object) -> RewardModel:
     if not isinstance(model, RewardModel):
-        raise UsageError(f"Expected a reward model, such as rlpipe.reward_model.RndRewardModel, but got {model!r:.80}")
+        needed = "device", "learn", "bonus", "state_dict", "load_state_dict"
+        raise UsageError(
+            f"Expected a reward model, such as rlpipe.reward_model.RndRewardModel, but got {model!r:.80}, which lacks "
+            + ", ".join(name for name in needed if not hasattr(model, name))
+        )
     return model
 
 
 def add_bonus(model: RewardModel, batch: Batch, rows: Batch) -> None:
-    """Add the intrinsic reward to `batch.reward`. `rows` is the same batch, flattened."""
+    """Add the model's reward to `batch.reward`, or replace that. `rows` is the same batch, flattened."""
     bonus = model.bonus(to_tensors(rows, model.device))
-    batch.reward = batch.reward + like(batch.reward, bonus).reshape(batch.reward.shape)
+    if getattr(bonus, "shape", None) != rows.reward.shape:
+        found = list(bonus.shape) if hasattr(bonus, "shape") else f"a {type(bonus).__name__}"
+        raise UsageError(f"{type(model).__name__}.bonus should return a tensor of shape {[len(rows)]}, not {found}")
+    bonus = like(batch.reward, bonus).reshape(batch.reward.shape)
+    batch.reward = bonus if getattr(model, "replaces_reward", False) else batch.reward + bonus
 
 
 class reward_trainer(Seeded):
@@ -63,6 +75,8 @@ class reward_trainer(Seeded):
         self.uses, self.shared = Uses(cfg=cfg), {"reward_model": reward_model}
 
     def on_start(self, task: Task) -> None:
+        if start := getattr(self._model, "start", None):
+            start(task.setup.description)
         sync_state(self._model)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
@@ -72,10 +86,12 @@ class reward_trainer(Seeded):
         for metrics in self._model.learn(rows, self.rng):
             for name, value in metrics.items():
                 current_task().log(name, float(value))
+        if not getattr(self._model, "averages_gradients", False):
+            sync_state(self._model)
 
 
 class reward_estimator(Bundled):
-    """Adds intrinsic rewards to `ctx.trajectories`, for on-policy algorithms. Logged returns exclude them."""
+    """Applies a reward model to `ctx.trajectories`, for on-policy algorithms. Logged returns exclude them."""
 
     reads = ("trajectories",)
 

@@ -28,6 +28,8 @@ class Checkpoint(NamedTuple):
     env_step: int
     train_iter: int
     eval_return: float | None
+    eval_info: dict[str, float]
+    """The mean of each of `env.info_keys` in that evaluation."""
     same_task: bool
     """Whether the settings that decide what an evaluation measures are still the same."""
 
@@ -53,6 +55,7 @@ class Checkpoints:
         header |= {"env_step": source.env_step, "train_iter": source.train_iter}
         if isinstance(source, Evaluation):
             header |= {"eval_return": source.mean_return, "task": self._archive and self._archive.task}
+            header["eval_info"] = source.info
             save_weights(self._path(name), source.weights, header)
         else:
             save_weights(self._path(name), self._policy.weights(), header)
@@ -77,6 +80,7 @@ class Checkpoints:
             header["env_step"],
             header["train_iter"],
             header.get("eval_return"),
+            header.get("eval_info", {}),
             same_task=redacted(header.get("task") or before) == redacted(now),
         )
 

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_PER_LINE = 5.0
 _SECONDS_PER_FRAME = 0.2
-_MOST_OWN_METRICS = 4
+_MOST_OWN_METRICS = 6
 
 
 @contextmanager

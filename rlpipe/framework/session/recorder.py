@@ -6,9 +6,6 @@ from contextlib import closing, contextmanager
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
-from rlpipe.envs.episode import metric_name
 from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.session.trackers import Trackers
 from rlpipe.run.folder import Run
@@ -88,13 +85,7 @@ class Recorder:
             self._write(ctx, means, seconds)
 
     def record_evaluation(self, result: Evaluation, seconds: float) -> None:
-        row = {
-            "eval_return": result.mean_return,
-            "eval_return_std": float(np.std(result.returns)),
-            "eval_length": float(np.mean(result.lengths)),
-        }
-        row |= {metric_name("eval", key): value for key, value in result.info.items()}
-        self._write_evaluation(result, row, seconds)
+        self._write_evaluation(result, result.metrics, seconds)
 
     def _write_evaluation(self, counters: Evaluation | OnlineRLContext, row: dict[str, float], seconds: float) -> None:
         self._write(counters, row, seconds)

@@ -1,7 +1,7 @@
 """Behaviour cloning (Pomerleau, 1989): maximise the likelihood of the recorded actions."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -14,7 +14,7 @@ from rlpipe.policy.acting import StochasticActor, actor_critic_outputs
 from rlpipe.policy.base import Policy
 from rlpipe.policy.batches import replay_loss
 from rlpipe.policy.memory import row_mean
-from rlpipe.policy.settings import OfflineLearnSettings, OfflineSettings, SequenceSettings
+from rlpipe.policy.settings import OfflineLearnSettings, OfflineSettings, OffPolicySettings, SequenceSettings
 from rlpipe.utils.defaults import IfRecurrent
 from rlpipe.utils.settings import Count, PositiveCount, Size
 
@@ -34,7 +34,7 @@ class BCPolicy(Policy[BCSettings]):
     """Behaviour cloning (BC). It uses PPO's model, so PPO can fine-tune its weights. The value head stays untrained."""
 
     names = ("bc",)
-    Settings = BCSettings
+    Settings: ClassVar[type[OffPolicySettings]] = BCSettings
     Model = VAC
     acting = StochasticActor()
     supports_memory = True

@@ -14,22 +14,28 @@ from rlpipe.envs import EnvDescription
 from rlpipe.model import Categorical, DiscreteQAC, QACSettings, parameters_of
 from rlpipe.policy.action_values import action_value, inspect_values
 from rlpipe.policy.base import Policy
-from rlpipe.policy.losses import squared_td_loss
+from rlpipe.policy.constraints import ConstrainedSettings
+from rlpipe.policy.losses import clone_kl, squared_td_loss
 from rlpipe.policy.memory import advance, recall, recall_next, row_mean
-from rlpipe.policy.settings import OffPolicySettings, SequenceSettings
+from rlpipe.policy.settings import OffPolicySettings, SequenceSettings, WarmUpSettings
 from rlpipe.policy.target import TargetNetwork
 from rlpipe.policy.temperature import SoftLearnSettings, Temperature
-from rlpipe.utils.defaults import IfRecurrent
-from rlpipe.utils.settings import Count, PositiveCount
+from rlpipe.utils.defaults import IfCloned, IfRecurrent
+from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount, Rule
 
 
-class DiscreteSACLearnSettings(SoftLearnSettings, SequenceSettings):
+class DiscreteSACLearnSettings(SoftLearnSettings, SequenceSettings, WarmUpSettings):
     batch_size: Annotated[PositiveCount, IfRecurrent(16)] = 256
     update_per_collect: Annotated[PositiveCount, IfRecurrent(4)] = 8
+    alpha: Annotated[Positive, IfCloned(1e-4)] = 0.01
+    auto_alpha: Annotated[bool, IfCloned(False)] = True
+    critic_warmup: Annotated[Count, IfCloned(2000)] = 0
+    clone_weight: Annotated[NonNegative, IfCloned(0.03), Rule.FIXED] = 0.0
+    """The weight of a penalty for acting otherwise than the weights that the run started with."""
 
 
-class DiscreteSACSettings(OffPolicySettings):
-    random_collect_size: Count = 1000
+class DiscreteSACSettings(OffPolicySettings, ConstrainedSettings):
+    random_collect_size: Annotated[Count, IfCloned(0)] = 1000
     model: QACSettings = Field(default_factory=QACSettings)
     learn: DiscreteSACLearnSettings = Field(default_factory=DiscreteSACLearnSettings)
 
@@ -50,6 +56,7 @@ class DiscreteSACPolicy(Policy[DiscreteSACSettings]):
         learn = self.settings.learn
         actor, critic = self.separate_networks("actor", "critic", protocol="DiscreteQAC")
         self.target_critic, self.temperature = TargetNetwork(critic), Temperature(learn.alpha)
+        self.clone = TargetNetwork(actor) if learn.clone_weight else None  # which never follows
         self.actor_update = UpdateStep(actor, learn, "learning_rate_policy")
         self.critic_update = UpdateStep(critic, learn, "learning_rate_q")
         self.alpha_update = UpdateStep(self.temperature, learn, "learning_rate_alpha", decay=False)
@@ -92,6 +99,9 @@ class DiscreteSACPolicy(Policy[DiscreteSACSettings]):
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         policy = self.distribution(recall(self.model.actor, batch), batch.get("action_mask"))
         loss = -row_mean(batch, self.soft_value(policy, self.q_values(batch)))
+        if self.clone is not None:
+            cloned = self.clone(recall(self.clone, batch))
+            loss = loss + self.settings.learn.clone_weight * row_mean(batch, clone_kl(cloned, policy.params, batch))
         legal = batch.action_mask.float() if "action_mask" in batch else torch.ones_like(policy.params)
         entropy, uniform = row_mean(batch, policy.entropy()), row_mean(batch, legal.sum(1).log())
         return loss, {

@@ -40,7 +40,7 @@ from rlpipe.policy.proximal import (
 )
 from rlpipe.policy.settings import OnPolicySettings, RolloutSettings
 from rlpipe.utils.errors import UsageError
-from rlpipe.utils.settings import NonNegative, Positive, PositiveCount
+from rlpipe.utils.settings import NonNegative, Positive, PositiveCount, Size
 
 
 class TeamLearnSettings(ProximalLearnSettings):
@@ -48,6 +48,7 @@ class TeamLearnSettings(ProximalLearnSettings):
     learning_rate: Positive = 7e-4
     entropy_weight: NonNegative = 0.01
     epoch_per_collect: PositiveCount = 5
+    sequence_length: Size = 32
     value_norm: bool = False  # `reward_norm` already brings returns near 1
 
 

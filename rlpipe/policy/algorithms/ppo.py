@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from rlpipe.policy.acting import StochasticActor, actor_critic_outputs
 from rlpipe.policy.actor_critic import estimate_advantages
 from rlpipe.policy.base import Policy
 from rlpipe.policy.batches import minibatch_sequence_length, rollout_rows
+from rlpipe.policy.constraints import ConstrainedSettings
 from rlpipe.policy.proximal import (
     ProximalLearnSettings,
     adapt_value_scale,
@@ -28,19 +29,20 @@ from rlpipe.policy.proximal import (
     with_kl_guard,
     with_metrics,
 )
-from rlpipe.policy.settings import OnPolicySettings
-from rlpipe.utils.defaults import IfBudget, IfDiscrete, IfVectors
-from rlpipe.utils.settings import NonNegative, Positive, PositiveCount
+from rlpipe.policy.settings import OnPolicySettings, WarmUpSettings
+from rlpipe.utils.defaults import IfBudget, IfCloned, IfDiscrete, IfVectors
+from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount
 
 
-class PPOLearnSettings(ProximalLearnSettings):
+class PPOLearnSettings(ProximalLearnSettings, WarmUpSettings):
     batch_size: Annotated[PositiveCount, IfVectors(128)] = 64
-    learning_rate: Annotated[Positive, IfVectors(1e-3), IfDiscrete(2e-3)] = 3e-4
+    learning_rate: Annotated[Positive, IfVectors(1e-3), IfDiscrete(2e-3), IfCloned(3e-4)] = 3e-4
     lr_schedule: Annotated[LrSchedule, IfBudget("linear")] = "constant"
     entropy_weight: Annotated[NonNegative, IfDiscrete(0.01)] = 0.0
+    critic_warmup: Annotated[Count, IfCloned(10_000)] = 0
 
 
-class PPOSettings(OnPolicySettings):
+class PPOSettings(OnPolicySettings, ConstrainedSettings):
     recompute_adv: bool = True
     """Recompute values and advantages before each epoch (Andrychowicz et al., 2021)."""
     model: VACSettings = Field(default_factory=VACSettings)
@@ -51,7 +53,7 @@ class PPOPolicy(Policy[PPOSettings]):
     """Proximal policy optimisation (PPO; Schulman et al., 2017), with the clipped surrogate loss and GAE."""
 
     names = ("ppo",)
-    Settings = PPOSettings
+    Settings: ClassVar[type[PPOSettings]] = PPOSettings
     Model = VAC
     acting = StochasticActor("log_prob", "value")
     on_policy = True

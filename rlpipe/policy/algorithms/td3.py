@@ -62,7 +62,7 @@ class TD3Policy(Policy[TD3Settings]):
 
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         actor, critic = self.model.actor, self.model.critic
-        action = actor(recall(actor, batch)).mean.tanh()
+        action = actor(recall(actor, batch)).mean.tanh() if "sequence" in batch else self.greedy(batch)["action"]
         loss = -row_mean(batch, critic(recall(critic, batch), action)[0])
         return loss, {"policy_loss": loss}
 

@@ -19,6 +19,7 @@ def failed(evidence: Evidence) -> Finding | None:
 
 CHECKS: list[Callable[[Evidence], Finding | None]] = [
     failed,
+    symptoms.limit_not_met,
     environment.endless_episodes,
     environment.actions_do_nothing,
     environment.uninformative_observations,

@@ -83,6 +83,8 @@ def uninformative_observations(evidence: Evidence) -> Finding | None:
 
 def no_reward(evidence: Evidence) -> Finding | None:
     """Every reward was the same, and so was every return. A constant reward teaches only if episodes vary in length."""
+    if evidence.config.get("policy.expert"):
+        return None
     returns, health = evidence.metric("episode_return"), evidence.summary.get("health", {})
     if evidence.is_offline:
         if "least_reward" not in health:

@@ -19,9 +19,25 @@ _CLEAR_TREND = 3.0  # standard errors
 _CHANGES = 30  # episodes with one other action, of which none may beat a constant action for it to count as best
 
 
+def limit_not_met(evidence: Evidence) -> Finding | None:
+    """No evaluation of trained weights kept all of `policy.constraints`."""
+    prefix = "policy.constraints."
+    limits = {key.removeprefix(prefix): limit for key, limit in evidence.config.items() if key.startswith(prefix)}
+    costs = evidence.summary.get("best_eval_info", {})
+    missed = [key for key, limit in limits.items() if costs.get(key, -math.inf) > limit]
+    if not missed:
+        return None
+    found = " and ".join(f"{key} {readable(costs[key])}, over its limit of {readable(limits[key])}" for key in missed)
+    return Finding(
+        "limit_not_met",
+        f"No evaluation was within the limits. The checkpoint best is the one that came nearest, with {found}.",
+        "Train for longer, or check that any policy can keep the limit.",
+    )
+
+
 def collapsed(evidence: Evidence) -> Finding | None:
     """The final weights have lost most of what the best ones had gained over random play."""
-    _skip_rivals(evidence)
+    _require_scores(evidence)
     if evidence.summary.get("status") == "solved":  # it stopped at its best, and only ended that iteration
         return None
     gain, loss = Lead.of(evidence.best, evidence.random), Lead.of(evidence.best, evidence.final)
@@ -39,7 +55,7 @@ def collapsed(evidence: Evidence) -> Finding | None:
 
 def worse_than_random(evidence: Evidence) -> Finding | None:
     """The final weights are clearly below random play, and are not improving."""
-    _skip_rivals(evidence)
+    _require_scores(evidence)
     if not Lead.of(evidence.random, evidence.final).is_clear or is_improving(evidence):
         return None
     return Finding("worse_than_random", scores_text(evidence), _general_remedy(evidence))
@@ -59,7 +75,7 @@ def beats_simple_policies(evidence: Evidence) -> bool:
     """
     if evidence.summary.get("status") == "solved":
         return True
-    _skip_rivals(evidence)
+    _require_scores(evidence)
     has_risen = trend(learning_curve(evidence)) > _CLEAR_TREND
     over_random = Lead.of(evidence.final, evidence.random)
     if not (over_random.is_clear or (has_risen and over_random.mean > 0)):
@@ -127,9 +143,12 @@ def _has_learned_the_best_constant(evidence: Evidence) -> bool:
     return True
 
 
-def _skip_rivals(evidence: Evidence) -> None:
+def _require_scores(evidence: Evidence) -> None:
     if any(trace.has_rivals for trace in evidence.random + evidence.final):
         raise Skip("the agents compete, so their total return does not measure skill")
+    imitates = evidence.config.get("policy.expert") or evidence.config.get("policy.reward_model")
+    if imitates and not np.ptp(scores_of(evidence.random + evidence.final)):
+        raise Skip("the env's rewards do not measure skill, and the run did not need them")
 
 
 def _mean(evidence: Evidence, traces: list[Trace]) -> str:

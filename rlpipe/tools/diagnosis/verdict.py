@@ -48,7 +48,7 @@ def is_evaluated(cfg: Config) -> bool:
 def _reach_verdict(run: Run, cfg: Config, model: nn.Module | None, baseline: FunctionPolicy | None) -> Verdict | None:
     summary = run.summary
     work = summary["env_step"] + _STEPS_PER_UPDATE * summary["train_iter"]
-    if work < _LEAST_WORK and not baseline:
+    if work < _LEAST_WORK and not (baseline or cfg.policy.get("constraints")):
         return None
     evaluations = [row["eval_length"] for row in run.metrics if row.get("eval_length")]
     # The share of steps limits the cost in a slow env, where updates take less time than `work` assumes.

@@ -16,7 +16,7 @@ from rlpipe.tools.served_state import ServedState
 
 
 class Port(NamedTuple):
-    """An input or an output: one array of an observation or an action, an action mask, a reward or the state."""
+    """An input or an output: one array of an observation or an action, an action mask, or what a memory takes."""
 
     path: tuple[str, ...]
     """Its role, then any agent, then any keys of a Dict or Tuple."""
@@ -62,6 +62,9 @@ class Graph(nn.Module):
         if self._served.needs_reward:
             self.inputs.append(Port(("reward",), spaces.Box(-np.inf, np.inf, ())))
         size = self._served.size
+        self._forgets_absent = bool(size) and env.multi_agent
+        if self._forgets_absent:
+            self.inputs.append(Port(("present",), spaces.Box(0, 1, (env.streams,), np.bool_)))
         self.state = Port(("state",), spaces.Box(-np.inf, np.inf, (size,))) if size else None
         self.eval()
 
@@ -76,6 +79,7 @@ class Graph(nn.Module):
         inputs = self.env.join_members(own, torch).map(lambda x: x.float() if x.dtype == torch.float64 else x)
         if self._served.needs_reward:
             inputs.reward = next(given)
+        present = next(given) if self._forgets_absent else None
         if self.state:
             inputs.state = next(given)
         outputs = self._served.run(self.policy.greedy, inputs)
@@ -85,7 +89,10 @@ class Graph(nn.Module):
         results = []
         for member, action in zip(members, self.env.split_members(chosen), strict=True):
             results += _flat(member.action_space, member.actions.values(action, _constant))
-        if self.state:
+        if present is not None:
+            by_agent = outputs["next_state"].unflatten(1, (self.env.streams, -1))
+            results.append((by_agent * present[:, :, None].float()).flatten(1))
+        elif self.state:
             results.append(outputs["next_state"])
         return results
 

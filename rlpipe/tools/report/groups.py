@@ -205,7 +205,7 @@ def _is_implied(key: str, run: Record, others: Sequence[Record]) -> bool:
     if key in MODEL_SHAPES or key == "policy.model.normalize_obs":
         causes = ["policy.type", "env.env_id", "env.frame_stack"]
     elif run.settings[key] in _conditional_values(kind.Settings, key, run):
-        causes = ["policy.type", "env.env_id", "policy.model.rnn", kind.Settings.clock.key]
+        causes = ["policy.type", "env.env_id", "policy.model.rnn", "policy.init_from", kind.Settings.clock.key]
     elif _defaults(kind.Settings).get(key, UNSET) == run.settings[key]:
         causes = ["policy.type"]
     else:
@@ -216,7 +216,9 @@ def _is_implied(key: str, run: Record, others: Sequence[Record]) -> bool:
 
 def _conditional_values(schema: type[PolicySettings], key: str, run: Record) -> list[Any]:
     """The defaults that `key` has for some problems, at the run's budget."""
-    problem = Problem(has_vectors=True, is_discrete=True, is_recurrent=True, budget=run.settings.get(schema.clock.key))
+    problem = Problem(
+        has_vectors=True, is_discrete=True, is_recurrent=True, is_cloned=True, budget=run.settings.get(schema.clock.key)
+    )
     return [each.value_for(problem) for name, each in conditional_defaults(schema) if f"policy.{name}" == key]
 
 

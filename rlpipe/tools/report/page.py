@@ -65,6 +65,7 @@ def as_html(comparison: Comparison) -> str:
     body = [
         _tag("h1", title),
         _section("Verdict", _verdicts(groups)),
+        _section("Constraints", _constraints(runs)),
         *(_section(each.title, _table(each.heads, each.rows)) for each in tables_of(comparison) if len(runs) > 1),
         _section("Runs" if len(runs) > 1 else "Run", _outcomes(groups)),
         _tag("div", *curves),
@@ -110,6 +111,15 @@ def _verdicts(groups: Groups) -> Html:
         remedy = [_tag("code", piece) if piece.startswith("--set") else piece for piece in pieces]
         parts.append(_tag("p", title, each.evidence, Html("<br>"), *remedy, class_="finding"))
     return _tag("div", *parts)
+
+
+def _constraints(runs: Sequence[Record]) -> Html:
+    rows = []
+    for run in runs:
+        for key, cost in run.summary.get("best_eval_info", {}).items():
+            if (limit := run.settings.get(f"policy.constraints.{key}")) is not None:
+                rows.append([run.name, key, readable(limit), readable(cost), "no" if cost > limit else "yes"])
+    return _table(["Run", "Cost", "Limit", "With the best weights", "Within the limit"], rows)
 
 
 def _outcomes(groups: Groups) -> Html:

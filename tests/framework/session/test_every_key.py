@@ -12,7 +12,7 @@ from rlpipe.config.schema import schema_for
 from rlpipe.framework.session.trackers import Tracker
 from rlpipe.policy.registry import algorithm
 from rlpipe.utils.settings import declared_keys
-from tests.framework.resuming import ALGORITHMS, SEQUENCES, config, outcome
+from tests.framework.resuming import ALGORITHMS, LIMITED, SEQUENCES, config, outcome
 from tests.recorded import random_play
 
 BASES = {
@@ -21,7 +21,7 @@ BASES = {
     "ppg": {**ALGORITHMS["ppg"]},
     "sac": {**ALGORITHMS["sac"]},
     "td3": {**ALGORITHMS["td3"]},
-    **{name: ALGORITHMS[name] for name in ("impala", "bc", "cql", "iql", "c51", "iqn", "tqc", "mappo")},
+    **{name: ALGORITHMS[name] for name in ("impala", "bc", "cql", "iql", "c51", "iqn", "tqc", "mappo", "dagger")},
 }
 PRIORITY, FIXED_ALPHA = {"policy.priority": True}, {"policy.learn.auto_alpha": False}
 RND = {"policy.rnd_exploration.weight": 0.5}
@@ -42,6 +42,8 @@ REFUSED = {
     "policy.dataset": ("other.npz", {"policy.dataset": "data.npz"}),
     "policy.dataset_columns": ({"next_observations": "observations"}, {"policy.dataset": "data.npz"}),
     "policy.learn.optimizer": "sgd",
+    "policy.learn.clone_weight": 1,
+    "policy.reward_model": "tests.experts:Offset",
     "policy.learn.alpha": 0.05,
     "policy.other.replay_buffer.replay_buffer_size": 99,
     "policy.other.replay_buffer.value.replay_buffer_size": 99,
@@ -100,6 +102,11 @@ EFFECTIVE = {
     "policy.collect.n_episode": (1, {"policy.collect.whole_episodes": True, "policy.collect.n_episode": 2, **SHORT}),
     "policy.rnd_exploration.weight": 0.5,
     **{f"policy.rnd_exploration.{key}": (2, RND) for key in ("learning_rate", "batch_size", "update_per_collect")},
+    "policy.reward_model_kwargs": ({"offset": 5}, {"policy.reward_model": "tests.experts:Offset"}),
+    "policy.expert": "tests.experts:topple",
+    "policy.constraints": ({"fuel": 100}, LIMITED),
+    **{f"policy.lagrange.{gain}": (100, {**LIMITED, "policy.constraints": {"fuel": 5}}) for gain in ("kp", "ki", "kd")},
+    "checkpoint.best_by": ("-eval_return", {"policy.eval.evaluator.eval_freq": 1, "policy.learn.learning_rate": 0.1}),
     "policy.priority": True,
     "policy.her": (True, GOALS),
     "policy.other.hindsight.strategy": ("final", {**GOALS, "policy.her": True}),
@@ -152,6 +159,7 @@ EFFECTIVE = {
             "lr_target_kl": (1e3, {"policy.learn.lr_schedule": "kl", "policy.learn.lr_target_kl": 1e-9}),
             "optimizer_kwargs": {"betas": [0.5, 0.5]},
             "param_groups": [{"params": "encoder", "learning_rate": 0.1}],
+            "critic_warmup": 1000,
             "burn_in": (0, SEQUENCES),
             "sequence_length": (4, {"policy.model.rnn": "gru", "policy.learn.sequence_length": 2}),
         }.items()

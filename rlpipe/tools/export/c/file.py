@@ -176,6 +176,8 @@ def _explanations(graph: Graph, names: list[str]) -> Iterator[str]:
             text = "in and out: an array for each episode that you run. Fill it with zeros at the episode's start"
         elif port.path == ("reward",):
             text = "in: the reward of the step before, or 0 at the episode's start"
+        elif port.path == ("present",):
+            text = "in: for each agent, 1 if it is there and 0 if not. An absent agent forgets"
         elif port.mask_spans:
             counts = " + ".join(str(stop - start) for start, stop in port.mask_spans)
             text = f"in: an entry for each of the action's {counts} options, which is 1 if allowed and 0 if not"

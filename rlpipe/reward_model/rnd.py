@@ -15,8 +15,6 @@ from rlpipe.model import ModelSettings, ObservationNormalizer, make_encoder
 from rlpipe.policy import LearnSettings, Metrics, RNDSettings, UpdateStep, minibatches, network_input
 from rlpipe.utils.errors import UsageError
 
-__all__ = ["RndRewardModel"]
-
 log = logging.getLogger(__name__)
 
 _NOT_HONOURED = "obs_norm", "extrinsic_reward_norm"  # DI-engine's keys that start so give a warning
@@ -31,6 +29,8 @@ class RndRewardModel:
     `config` has the keys of `policy.rnd_exploration`, and `obs_shape`. DI-engine's `reward_model` section works too.
     `reward_trainer` trains it, and `reward_estimator` or `OffPolicyLearner` adds its bonus to the rewards.
     """
+
+    averages_gradients = True
 
     def __init__(self, config: Mapping[str, Any], device: str | torch.device = "cpu") -> None:
         given = dict(config)

@@ -1,0 +1,144 @@
+"""Keeping costs within limits, by Lagrange multipliers under PID control (Stooke et al., 2020)."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlpipe.config.schema import Config
+from rlpipe.data.batch import Batch, to_arrays
+from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
+from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.middleware.base import Bundled
+from rlpipe.framework.runtime import Task, current_task
+from rlpipe.framework.session.setup import Uses
+from rlpipe.policy.constraints import LagrangeSettings
+from rlpipe.utils.distributed import totals
+from rlpipe.utils.errors import UsageError
+
+_SMALL, _LARGEST = 0.05, 50.0  # weights of a cost, when costs and rewards each have a standard deviation of 1
+_EPISODES = 4  # that count as much as the mean cost so far
+_UPDATES = 1000  # the integral's unit of time
+_LONGEST = 0.5  # the most time that one episode's error is integrated over
+
+
+@dataclass
+class _Controller:
+    """A PID controller of `log(1 + weight / _SMALL)`. On that scale, one set of gains suits weights of any size."""
+
+    cost: float | None = None
+    integral: float = 0.0
+    weight: float = 0.0
+
+    def follow(self, cost: float, episodes: float, limit: float, time: float, gains: LagrangeSettings) -> None:
+        """Take the mean `cost` of some new episodes."""
+        before = cost if self.cost is None else self.cost
+        self.cost = before + (cost - before) * episodes / (episodes + _EPISODES)
+        error, rise = _error(self.cost, limit), max(0.0, _error(self.cost, limit) - _error(before, limit))
+        top = math.log1p(_LARGEST / _SMALL)
+        self.integral = min(max(self.integral + gains.ki * error * min(time, _LONGEST), 0.0), top)
+        self.weight = _SMALL * math.expm1(min(max(self.integral + gains.kp * error + gains.kd * rise, 0.0), top))
+
+
+@dataclass
+class _Spread:
+    """The count, the sum and the sum of squares of all ranks' values so far."""
+
+    powers: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
+
+    def add(self, values: Any) -> None:
+        values = values.astype(np.float64)
+        new = totals(len(values), float(values.sum()), float(values @ values))
+        self.powers = [old + more for old, more in zip(self.powers, new, strict=True)]
+
+    @property
+    def size(self) -> float:
+        """The standard deviation, or the size of a constant, or 1 for zeros."""
+        count, total, squares = self.powers
+        mean_square = squares / max(count, 1)
+        variance = mean_square - (total / max(count, 1)) ** 2
+        return math.sqrt(variance if variance > 1e-9 * mean_square else mean_square) or 1.0
+
+
+class lagrange_penalty(Bundled):
+    """Subtracts each cost in `policy.constraints`, times its multiplier, from the rewards that are learned from.
+
+    Those are the rewards of `ctx.trajectories`, or, given a buffer, of each batch that is sampled from it.
+    It logs `KEY_limit` and `KEY_multiplier`, which is in units of reward for each unit of cost.
+    """
+
+    reads = ("trajectories",)
+
+    def __init__(self, cfg: Config, buffer_: ReplayBuffer | None = None) -> None:
+        self.uses, self._cfg, self._buffer = Uses(cfg=cfg), cfg, buffer_
+        self._limits: dict[str, float] = cfg.policy["constraints"]
+        self._controllers = {key: _Controller() for key in self._limits}
+        self._costs, self._rewards = {key: _Spread() for key in self._limits}, _Spread()
+        self._last_update = 0
+        if buffer_ is not None and (cfg.policy.get("nstep", 1) > 1 or cfg.policy.get("dataset")):
+            raise UsageError(
+                "policy.constraints needs each step's own cost, so it works with neither nstep above 1 nor a dataset "
+                "in replay; set nstep to 1, and learn from a dataset with bc and --init-from"
+            )
+
+    @property
+    def multipliers(self) -> dict[str, float]:
+        """The reward that each unit of a cost takes away."""
+        return {
+            key: each.weight * self._rewards.size / self._costs[key].size for key, each in self._controllers.items()
+        }
+
+    def on_start(self, task: Task) -> None:
+        if self._buffer is not None:
+            self._buffer.use(_Penalized(self))
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        rollout = self.trajectories(ctx)
+        steps = to_arrays(rollout.select("reward", "info", "valid").flatten())
+        steps = steps[steps.valid] if "valid" in steps else steps
+        self._rewards.add(steps.reward)
+        for key, spread in self._costs.items():
+            spread.add(steps.info[key])
+        self._control(ctx)
+        for key, multiplier in self.multipliers.items():
+            current_task().log(f"{key}_limit", self._limits[key])
+            current_task().log(f"{key}_multiplier", multiplier)
+        if self._buffer is None:
+            self.penalize(rollout)
+
+    def penalize(self, batch: Batch) -> None:
+        """Subtract the penalties from `batch.reward`."""
+        for key, multiplier in self.multipliers.items():
+            batch.reward = batch.reward - multiplier * batch.info[key]
+
+    def state_dict(self) -> dict[str, Any]:
+        by_key = {key: (asdict(self._controllers[key]), self._costs[key].powers) for key in self._limits}
+        return {"costs": by_key, "rewards": self._rewards.powers, "last_update": self._last_update}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rewards.powers, self._last_update = state["rewards"], state["last_update"]
+        for key in state["costs"].keys() & self._limits.keys():
+            controller, self._costs[key].powers = state["costs"][key]
+            self._controllers[key] = _Controller(**controller)
+
+    def _control(self, ctx: OnlineRLContext) -> None:
+        episodes = ctx.finished_episodes
+        count, *sums = totals(len(episodes), *(sum(each.info[key] for each in episodes) for key in self._limits))
+        if count:
+            time, self._last_update = (ctx.train_iter - self._last_update) / _UPDATES, ctx.train_iter
+            for (key, limit), total in zip(self._limits.items(), sums, strict=True):
+                self._controllers[key].follow(total / count, count, limit, time, self._cfg.policy["lagrange"])
+
+
+class _Penalized(BufferMiddleware):
+    def __init__(self, penalty: lagrange_penalty) -> None:
+        self._penalty = penalty
+
+    def sampled(self, batch: Batch) -> None:
+        self._penalty.penalize(batch)
+
+
+def _error(cost: float, limit: float) -> float:
+    """The excess as a share of the limit, from -1 to 1. Against a limit of 0, only its sign is known."""
+    return min(max((cost - limit) / abs(limit), -1.0), 1.0) if limit else float(np.sign(cost))
