@@ -10,7 +10,7 @@ from rlpipe import UsageError
 from rlpipe.framework import current_task
 from rlpipe.framework import middleware as mw
 from rlpipe.framework.context import Evaluation
-from rlpipe.recipes import pipeline
+from rlpipe.recipes import collection, pipeline
 from rlpipe.run import Run
 from tests.experts import Throttle
 from tests.kit import build, run, same_weights, settings
@@ -39,6 +39,19 @@ def test_what_is_learned_from_is_the_reward_less_the_present_multiplier_times_th
 
 def test_a_multiplier_stays_zero_while_costs_are_under_the_limit():
     assert penalties("ppo", 21)[0].multipliers == {"fuel": 0}
+
+
+@pytest.mark.parametrize(("greedy_cost", "is_penalized"), [(0, False), (100, True)])
+def test_the_multiplier_follows_what_the_greedy_policy_costs(greedy_cost, is_penalized):
+    """Training episodes cost about 10."""
+
+    def evaluate(ctx):
+        ctx.eval_output = Evaluation([0], [4], ctx.env_step, ctx.train_iter, {}, {"fuel": greedy_cost})
+
+    cfg, policy = build("ppo", limited(30 if is_penalized else 5))
+    penalty = mw.lagrange_penalty(cfg)
+    run(*collection(cfg, policy), penalty, evaluate, steps=6)
+    assert (penalty.multipliers["fuel"] > 0) == is_penalized
 
 
 def test_the_unit_of_a_cost_does_not_matter():

@@ -3,11 +3,15 @@
 Nothing is set but the budget. A score of 0 is random or idle play, and 1 is the task's heuristic, which is the expert.
 """
 
+import argparse
+import logging
+import tempfile
 from functools import partial
 from pathlib import Path
 
 import gymnasium
 import numpy as np
+import offline
 import scoring
 import tasks
 from gymnasium import spaces
@@ -44,6 +48,17 @@ class Docking(gymnasium.Env):
         return np.clip(-100 * obs[:2] - 500 * obs[2:], -cls.THRUST, cls.THRUST)
 
 
+class WornBattery(tasks.Battery):
+    """Each kWh that goes in or out wears the battery."""
+
+    LIMIT = 15_000
+
+    def step(self, action):
+        before = self.charge
+        *outcome, _ = super().step(action)
+        return *outcome, {"cost": abs(self.charge - before)}
+
+
 def demonstrations(task, episodes, seed):
     env, rows = task(), []
     for number in range(episodes):
@@ -67,8 +82,8 @@ def final_score(task, run):
     return scoring.score(task, rlpipe.load_policy(run, checkpoint="last").act)
 
 
-def clone(task, seed, folder, episodes=10):
-    return train("bc", task, seed, folder, UNEVALUATED, dataset=demonstrations(task, episodes, seed), updates=4000)
+def clone(task, seed, folder):
+    return train("bc", task, seed, folder, UNEVALUATED, dataset=demonstrations(task, 10, seed), updates=4000)
 
 
 def dagger(task, seed, folder, overrides):
@@ -100,17 +115,34 @@ def limited(algo, steps, task, seed, folder, overrides):
     """The return and the cost of the default weights, on fresh episodes."""
     run = train(algo, task, seed, folder, {"policy.constraints": {"cost": task.LIMIT}} | overrides, steps=steps)
     result = rlpipe.evaluate(run, episodes=200, seed=1000)
-    return f"{result.mean_return:,.6g} at a cost of {result.info['cost']:,.4g}"
+    return f"{result.mean_return:,.6g} at a cost of {result.info['cost']:,.0f}"
 
 
 MEASURES = {
     "dagger": dagger,
     "gail": gail,
     **{f"{algo}-from-bc": partial(fine_tune, algo) for algo in FINE_TUNING},
-    "ppo-limited": partial(limited, "ppo", 200_000),
+    "ppo-limited": partial(limited, "ppo", 300_000),
     "sac-limited": partial(limited, "sac", 20_000),
 }
 CASES = {
-    "dagger": [tasks.Crane, tasks.Heating, tasks.Maintenance],
+    "dagger": [offline.Pendulum, tasks.Crane, tasks.Maintenance],
     "gail": [tasks.Heating, tasks.Maintenance, Docking],
+    "ppo-from-bc": [tasks.Battery],
+    "sac-from-bc": [tasks.Battery],
+    "dqn-from-bc": [tasks.BatterySwitch],
+    "ppo-limited": [WornBattery],
+    "sac-limited": [WornBattery],
 }
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--measures", nargs="+", default=list(CASES), choices=CASES)
+    parser.add_argument("--seeds", nargs="+", default=[0, 1, 2], type=int)
+    args = parser.parse_args()
+    logging.basicConfig(level=logging.ERROR)
+    for name in args.measures:
+        for task in CASES[name]:
+            for seed in args.seeds:
+                with tempfile.TemporaryDirectory() as scratch:
+                    print(f"{name} {task.__name__} {seed}: {MEASURES[name](task, seed, scratch, {})}", flush=True)

@@ -9,7 +9,7 @@ import numpy as np
 from rlpipe.config.schema import Config
 from rlpipe.data.batch import Batch, to_arrays
 from rlpipe.data.buffer.replay import BufferMiddleware, ReplayBuffer
-from rlpipe.framework.context import OnlineRLContext
+from rlpipe.framework.context import Evaluation, OnlineRLContext
 from rlpipe.framework.middleware.base import Bundled
 from rlpipe.framework.runtime import Task, current_task
 from rlpipe.framework.session.setup import Uses
@@ -19,6 +19,8 @@ from rlpipe.utils.errors import UsageError
 
 _SMALL, _LARGEST = 0.05, 50.0  # weights of a cost, when costs and rewards each have a standard deviation of 1
 _EPISODES = 4  # that count as much as the mean cost so far
+_FURTHEST = 10.0  # the factor by which greedy costs are taken to differ from those of training, at most
+_MARGIN = 0.03  # of the limit; aiming at the limit itself would leave half of all evaluations over it
 _UPDATES = 1000  # the integral's unit of time
 _LONGEST = 0.5  # the most time that one episode's error is integrated over
 
@@ -30,12 +32,20 @@ class _Controller:
     cost: float | None = None
     integral: float = 0.0
     weight: float = 0.0
+    greedy_share: float = 1.0
+    """The cost in evaluations over that in training, whose episodes explore."""
+
+    def calibrate(self, greedy_cost: float) -> None:
+        if self.cost and self.cost > 0 and greedy_cost >= 0:
+            share = min(max(greedy_cost / self.cost, 1 / _FURTHEST), _FURTHEST)
+            self.greedy_share = math.sqrt(self.greedy_share * share)
 
     def follow(self, cost: float, episodes: float, limit: float, time: float, gains: LagrangeSettings) -> None:
         """Take the mean `cost` of some new episodes."""
         before = cost if self.cost is None else self.cost
         self.cost = before + (cost - before) * episodes / (episodes + _EPISODES)
-        error, rise = _error(self.cost, limit), max(0.0, _error(self.cost, limit) - _error(before, limit))
+        earlier, error = (_error(self.greedy_share * each, limit) for each in (before, self.cost))
+        rise = max(0.0, error - earlier)
         top = math.log1p(_LARGEST / _SMALL)
         self.integral = min(max(self.integral + gains.ki * error * min(time, _LONGEST), 0.0), top)
         self.weight = _SMALL * math.expm1(min(max(self.integral + gains.kp * error + gains.kd * rise, 0.0), top))
@@ -107,6 +117,11 @@ class lagrange_penalty(Bundled):
         if self._buffer is None:
             self.penalize(rollout)
 
+    def on_evaluation(self, result: Evaluation) -> None:
+        """The limit is for the greedy policy, since that is what is shipped."""
+        for key, controller in self._controllers.items():
+            controller.calibrate(result.info[key])
+
     def penalize(self, batch: Batch) -> None:
         """Subtract the penalties from `batch.reward`."""
         for key, multiplier in self.multipliers.items():
@@ -141,4 +156,4 @@ class _Penalized(BufferMiddleware):
 
 def _error(cost: float, limit: float) -> float:
     """The excess as a share of the limit, from -1 to 1. Against a limit of 0, only its sign is known."""
-    return min(max((cost - limit) / abs(limit), -1.0), 1.0) if limit else float(np.sign(cost))
+    return min(max((cost - limit) / abs(limit) + _MARGIN, -1.0), 1.0) if limit else float(np.sign(cost))
