@@ -108,7 +108,6 @@ CASES = {  # the algorithm, the env and the budget
     "bc-cue": ("bc", Cue, 2000),
     "r2d2-cartpole": ("r2d2", cartpole, 60_000),
     "sac-pendulum": ("sac", pendulum, 20_000),
-    "td3-pendulum": ("td3", pendulum, 20_000),
     "dqn-repeat_previous": ("dqn", repeat_previous, 60_000),
 }
 

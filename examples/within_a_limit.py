@@ -18,17 +18,17 @@ class Heater(gymnasium.Env):
 
     def step(self, action):
         self.time += 1
-        self.inside += (action[0] - 150 * (self.inside - self.outside)) / 2000
+        self.inside += (action[0] - 150 * (self.inside - self.outside)) / 600
         obs, discomfort = np.float32([self.inside, self.outside]), (self.inside - 294) ** 2
         return obs, -discomfort, False, self.time == 50, {"kwh": action[0] / 1000}
 
 
 def thermostat(obs):
-    return [6000 if obs[0] < 294 else 0]
+    return np.clip(500 * (300 - obs[:1]), 0, 6000)
 
 
 if __name__ == "__main__":
     clone = rlpipe.train({"policy": {"type": "dagger", "expert": thermostat}}, env=Heater, steps=2000)
     frugal = {"policy": {"type": "ppo", "constraints": {"kwh": 120}}}  # the thermostat takes about 147
-    run = rlpipe.train(frugal, env=Heater, init_from=clone, steps=80_000, baseline=thermostat)
+    run = rlpipe.train(frugal, env=Heater, init_from=clone, steps=200_000, baseline=thermostat)
     print(rlpipe.evaluate(run, episodes=100).info, rlpipe.export(run, "heater.c"))

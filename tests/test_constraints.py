@@ -10,6 +10,8 @@ from rlpipe import UsageError
 from rlpipe.framework import current_task
 from rlpipe.framework import middleware as mw
 from rlpipe.framework.context import Evaluation
+from rlpipe.framework.middleware.lagrange import _Controller
+from rlpipe.policy.constraints import LagrangeSettings
 from rlpipe.recipes import collection, pipeline
 from rlpipe.run import Run
 from tests.experts import Throttle
@@ -52,6 +54,17 @@ def test_the_multiplier_follows_what_the_greedy_policy_costs(greedy_cost, is_pen
     penalty = mw.lagrange_penalty(cfg)
     run(*collection(cfg, policy), penalty, evaluate, steps=6)
     assert (penalty.multipliers["fuel"] > 0) == is_penalized
+
+
+def test_a_small_excess_that_lasts_ends_up_moving_the_multiplier_as_fast_as_a_large_one():
+    def last_rise(cost):
+        controller = _Controller()
+        for _ in range(20):
+            before = controller.integral
+            controller.follow(cost, 1, 100, 0.5, LagrangeSettings(ki=0.1))
+        return controller.integral - before
+
+    assert last_rise(105) == pytest.approx(last_rise(500)) == pytest.approx(0.05)
 
 
 def test_the_unit_of_a_cost_does_not_matter():

@@ -22,6 +22,7 @@ _EPISODES = 4  # that count as much as the mean cost so far
 _FURTHEST = 10.0  # the factor by which greedy costs are taken to differ from those of training, at most
 _MARGIN = 0.03  # of the limit; aiming at the limit itself would leave half of all evaluations over it
 _UPDATES = 1000  # the integral's unit of time
+_IMPATIENCE = 3.0  # how much an error's weight grows in each unit of time that it lasts
 _LONGEST = 0.5  # the most time that one episode's error is integrated over
 
 
@@ -32,6 +33,8 @@ class _Controller:
     cost: float | None = None
     integral: float = 0.0
     weight: float = 0.0
+    waited: float = 0.0
+    """The time for which the error has kept its sign. A small error that lasts is integrated as a large one."""
     greedy_share: float = 1.0
     """The cost in evaluations over that in training, whose episodes explore."""
 
@@ -47,7 +50,10 @@ class _Controller:
         earlier, error = (_error(self.greedy_share * each, limit) for each in (before, self.cost))
         rise = max(0.0, error - earlier)
         top = math.log1p(_LARGEST / _SMALL)
-        self.integral = min(max(self.integral + gains.ki * error * min(time, _LONGEST), 0.0), top)
+        time = min(time, _LONGEST)
+        self.waited = self.waited + time if error * earlier > 0 else 0.0
+        urgent = min(max(error * (1 + _IMPATIENCE * self.waited), -1.0), 1.0)
+        self.integral = min(max(self.integral + gains.ki * urgent * time, 0.0), top)
         self.weight = _SMALL * math.expm1(min(max(self.integral + gains.kp * error + gains.kd * rise, 0.0), top))
 
 
