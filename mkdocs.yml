@@ -34,6 +34,7 @@ nav:
       - Sweep, tune and compare: experiments.md
       - Learn from a dataset: offline.md
       - Train several agents: multi-agent.md
+      - Train by self-play: games.md
       - Collect in many processes: distributed.md
       - Use DDP, Slurm or Kubernetes: ddp.md
       - Use a GPU: gpu.md

@@ -14,7 +14,7 @@ SLOW = {*TRAIN_TO_A_SCORE, "bit_flipping"}
 
 def single_process_examples():
     for path in sorted(EXAMPLES.glob("*.py")):
-        if not path.stem.endswith(("_distributed", "_ddp", "a2c", "within_a_limit")):
+        if not path.stem.endswith(("_distributed", "_ddp", "a2c", "within_a_limit", "connect_four")):
             yield pytest.param(path, id=path.stem, marks=pytest.mark.slow if path.stem in SLOW else ())
 
 
@@ -35,8 +35,7 @@ def test_an_example_trains_one_run_to_its_end(path, monkeypatch):
     if path.stem == "own_env":
         assert [row for row in run.metrics if "eval_return" in row][-1]["eval_info/is_success"] == 1
     if path.stem == "self_play":
-        assert run.summary["train_iter"] == 5 * run.summary["env_step"] // 256, "only the player learns"
-        assert sum(row["episode_return/player"] for row in run.metrics) > 0
+        assert "rating" in run.summary["best_eval_info"] and run.summary["best_eval_return"] > 0
     if path.stem == "custom_middleware":
         assert "drift" in run.metrics[0]
         assert run.summary["env_step"] < 100_000

@@ -409,7 +409,7 @@ class Forgetful(HalfMasked):
 @pytest.mark.parametrize(
     ("algo", "env", "overrides", "message"),
     [
-        ("mappo", simple_spread_v4.env, {}, "turn-based .* parallel_env"),
+        ("mappo", simple_spread_v4.env, {}, "agents that act at once, but .* is turn-based"),
         ("mappo", "pettingzoo:mpe2.simple_spred_v4", {}, "Cannot import the env's module mpe2.simple_spred_v4"),
         ("mappo", "pettingzoo:json", {}, "has no parallel_env"),
         ("mappo", "pettingzoo:sisl/multiwalker-v2", {}, "Available version: v10"),

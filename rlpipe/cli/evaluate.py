@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--env", metavar="ID", help="a Gymnasium id or module:Class with the run's spaces (default: the run's env)")
     add("--seed", type=whole_number(0), default=0, metavar="N", help="random seed of the episodes (default: 0)")
     add("--video", metavar="FILE", help="record the first episode to an .mp4 or .gif file")
+    add("--against", metavar="WHOM", help="a game's opponent: random (default), self, a run folder or module:function")
+    add("--sample", action="store_true", help="in a game, have both runs sample their moves")
     add("--json", action="store_true", help="print the result as one JSON object")
     add_set_argument(parser)
     add_trust_argument(parser)
@@ -33,9 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from rlpipe.tools.evaluate import evaluate
 
-    options = {name: getattr(args, name) for name in ("env", "episodes", "checkpoint", "seed", "video", "trust")}
+    flags = "env", "episodes", "checkpoint", "seed", "video", "against", "sample", "trust"
+    options = {name: getattr(args, name) for name in flags}
     result = evaluate(args.run, overrides=assignments_from(args), **options)
     names = ["mean_return", "std_return", "returns", "lengths"]
     if result.info:
         names.append("info")
-    print(json.dumps({name: getattr(result, name) for name in names}) if args.json else printable(str(result)))
+    fields = {name: getattr(result, name) for name in names}
+    fields |= {name: result.info[name] for name in ("wins", "draws", "losses") if name in result.info}
+    print(json.dumps(fields) if args.json else printable(str(result)))

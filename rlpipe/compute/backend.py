@@ -195,6 +195,10 @@ class Compute:
             self._acting_stream = stream_for("acting", self.device)
             self._acting_stream.wait_stream(torch.cuda.current_stream(self.device))
 
+    def never_compile(self) -> None:
+        """Keep to tapes for all that is captured from now on."""
+        self._compiles = False
+
     def is_finite(self) -> bool:
         return all(step.is_finite() for step in self.steps)
 

@@ -13,6 +13,7 @@ from rlpipe.config.defaults import fill_defaults
 from rlpipe.config.ding.files import translate_load_path, translate_policy
 from rlpipe.config.ding.keys import RND_NOT_HONOURED
 from rlpipe.config.ding.meanings import RND_KEYS, follow_meanings
+from rlpipe.config.games import fit_to_game
 from rlpipe.config.keys import RAN_WITH, Findings, check_assignment, review_keys
 from rlpipe.config.loading import name_the_file, plain_copy
 from rlpipe.config.retired import successor
@@ -117,6 +118,7 @@ def _resolve(config: dict[str, Any], trust: bool) -> tuple[Config, EnvDescriptio
     if recorded or cfg.env.env_id is None:
         return cfg, recorded
     with trial_env(cfg.env) as env:
+        fit_to_game(cfg, config, env)
         _fit_to_env(cfg, kind, env)
     _follow_simulator(cfg)
     return cfg, env

@@ -65,7 +65,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         config = _read_upgraded(path)
         file = None if source in presets() else path
     for key, value in (overrides or {}).items():
-        assign(config, key, value)
+        assign(config, key, _with_own_sections(value))
     loaded: EasyDict = _Section(plain_copy(config))
     if file is not None:
         vars(loaded)["_origin"] = file, (*overridden, *(overrides or ()))  # an attribute that is not also a key
@@ -104,6 +104,11 @@ def plain_copy(config: Any) -> dict[str, Any]:
     copy: dict[str, Any] = {}
     _copy_into(copy, config, "")
     return copy
+
+
+def _with_own_sections(value: Any) -> Any:
+    """Copy nested dicts, so that a later override does not write into the caller's."""
+    return {key: _with_own_sections(each) for key, each in value.items()} if isinstance(value, dict) else value
 
 
 def _origin(config: object) -> tuple[Path | None, tuple[str, ...]]:

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, create_model, field_validator
 
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.registry import algorithm
-from rlpipe.policy.settings import PolicySettings
+from rlpipe.policy.settings import PolicySettings, as_function_or_run
 from rlpipe.utils.dotted import lookup
 from rlpipe.utils.imports import as_function_name, as_name
-from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount, Rule, Settings, declared_keys
+from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Rule, Settings, declared_keys
 
 
 class CheckpointSettings(Settings):
@@ -19,8 +19,8 @@ class CheckpointSettings(Settings):
     """Gradient updates between periodic checkpoints. 0 saves only `best` and `last`."""
     keep: PositiveCount = 3
     """Number of periodic checkpoints to keep; older ones are deleted."""
-    best_by: str = "eval_return"
-    """The evaluation metric whose highest value chooses `best`, such as `eval_info/is_success`. `-NAME` is lowest."""
+    best_by: str | None = None
+    """The metric whose highest value chooses `best`; `-NAME` is lowest. Left out, the return, or a game's rating."""
 
 
 class MetricsSettings(Settings):
@@ -33,6 +33,34 @@ class SnapshotSettings(Settings):
     """Save snapshots of the full training state, including the replay buffer, so that the run can resume."""
     every_seconds: NonNegative | None = None
     """Seconds between snapshots. By default 60, or more if snapshots would take over 2% of the run's time."""
+
+
+def as_opponent(value: Any) -> Any:
+    return value if value in ("self", "random") else as_function_or_run(value)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Opponents = Annotated[
+    list[Annotated[str, BeforeValidator(as_opponent)]], BeforeValidator(_as_list), Field(min_length=1)
+]
+
+
+class GameSettings(Settings):
+    competitive: Annotated[bool | Literal["auto"], Rule.TASK] = "auto"
+    """Whether the sides of a multi-agent env play against each other. `auto` judges by the rewards of random play."""
+    opponents: Opponents | None = None
+    """Whom to train against, in equal shares: `self`, `random`, a run or `module:function`. Left out, `self`."""
+    evaluate_against: Annotated[Opponents | None, Rule.TASK] = None
+    """Whom evaluations play, named likewise. Left out, `random` if the players compete, and otherwise `self`."""
+    pool_share: Fraction = 0.2
+    """The share of competitive games against `self` in which the opponent has earlier weights, from the pool."""
+    pool_size: PositiveCount = 10
+    """The most earlier weights that the pool holds. The oldest leave first."""
+    pool_every: PositiveCount = 10_000
+    """Env steps between additions to the pool."""
 
 
 ExperimentName = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
@@ -66,6 +94,7 @@ class Config(Settings):
     checkpoint: Annotated[CheckpointSettings, Rule.AT_START] = Field(default_factory=CheckpointSettings)
     metrics: Annotated[MetricsSettings, Rule.AT_START] = Field(default_factory=MetricsSettings)
     snapshot: Annotated[SnapshotSettings, Rule.AT_START] = Field(default_factory=SnapshotSettings)
+    games: Annotated[GameSettings, Rule.AT_START] = Field(default_factory=GameSettings)
     env: EnvSettings = Field(default_factory=EnvSettings)
     policy: SerializeAsAny[PolicySettings] = Field(default_factory=PolicySettings)
 

@@ -6,6 +6,7 @@ from rlpipe.data.columns import Rollout, count_transitions, like, with_rows
 from rlpipe.data.ding import DequeBuffer
 from rlpipe.data.memory import check_rollout_fits
 from rlpipe.data.teams import LateRewards, TeamRollout
+from rlpipe.data.turns import Turns
 
 __all__ = [
     "Batch",
@@ -15,6 +16,7 @@ __all__ = [
     "ReplayBuffer",
     "Rollout",
     "TeamRollout",
+    "Turns",
     "check_rollout_fits",
     "count_transitions",
     "holds_tensors",

@@ -5,18 +5,18 @@ from typing import Any, cast
 
 import gymnasium
 
+from rlpipe.envs.games.aec import GameEnv, is_turn_based
 from rlpipe.envs.guards import no_exit
 from rlpipe.envs.images import space_before_scaling
 from rlpipe.envs.legacy import LegacyEnv, is_legacy
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
-from rlpipe.envs.teams.description import TeamDescription
 from rlpipe.envs.teams.parallel import TeamEnv, is_multi_agent
 from rlpipe.utils.errors import UsageError
 
 
 class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Wraps a Gymnasium, legacy `gym` or PettingZoo parallel env, and checks that rlpipe supports its spaces.
+    """Wraps a Gymnasium, legacy `gym` or PettingZoo env, and checks that rlpipe supports its spaces.
 
     Env managers add this wrapper to any env that lacks it. `obs_keys` are the parts of a Dict that the policy sees.
     `cfg` is DI-engine's argument, whose `env_wrapper` may list functions that wrap the env first.
@@ -38,14 +38,14 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
         if is_legacy(env):
             env = LegacyEnv(env)
         elif not isinstance(env, gymnasium.Env) and is_multi_agent(env):
-            env = TeamEnv(env, obs_keys)
+            env = (GameEnv if is_turn_based(env) else TeamEnv)(env, obs_keys)
         if not isinstance(env, gymnasium.Env):
             raise UsageError(f"Expected a gymnasium.Env, such as gymnasium.make('CartPole-v1') returns, not {env!r}")
         super().__init__(env)
         spec = env.unwrapped.spec
         if missing := [name for name in ("observation_space", "action_space") if not hasattr(env, name)]:
             raise UsageError(f"{env} has no {missing[0]}; set it in the env's __init__")
-        self._team = env.unwrapped if isinstance(env.unwrapped, TeamEnv) else None
+        self._team = env.unwrapped if isinstance(env.unwrapped, TeamEnv | GameEnv) else None
         if self._team:
             self.description: EnvDescription = self._team.team
         else:
@@ -62,7 +62,7 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
     def adopt(self, description: EnvDescription) -> None:
         """Give observations as a manager's variant of `description` has them."""
         if self._team:
-            self._team.team = cast(TeamDescription, description)
+            self._team.team = cast(Any, description)
 
     def episode_info(self) -> dict[str, float]:
         """The episode's values so far for `description.episode_keys`."""

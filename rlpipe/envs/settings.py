@@ -67,7 +67,7 @@ class EnvSettings(Settings):
     wrappers: Annotated[list[str | dict[str, Any]], Rule.TASK, Rule.RECORDED] = Field(default_factory=list)
     """Env wrappers, in order: `Name` in `gymnasium.wrappers` or `module:Name`, alone or mapped to keyword arguments."""
     channel_axis: Annotated[ChannelAxis, Rule.FIXED, Rule.RECORDED] = "auto"
-    """An image's channel axis. `shorter` picks the shorter end; `auto` first looks for equal height and width."""
+    """An image's channel axis. `shorter` is the shorter end, `auto` first looks for a square, and `none` flattens."""
     frame_stack: Annotated[Copies | None, Rule.FIXED, Rule.TASK, Rule.RECORDED] = None
     """How many of an episode's latest observations the policy sees at once. Left out, 1, or 4 for Atari."""
     is_train: Annotated[bool, Rule.TRAINING_ONLY] = False

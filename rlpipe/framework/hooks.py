@@ -57,7 +57,7 @@ class Hooks(Generic[TaskT]):
         """Called once, when the run folder is ready and before the first iteration."""
 
     def on_evaluation(self, result: Evaluation) -> None:
-        """Called on the learner with each evaluation, wherever it was made."""
+        """Called on the learner with each evaluation, wherever it was made. It may add metrics to its `info`."""
 
     def on_snapshot(self, ctx: OnlineRLContext) -> None:
         """Called before each periodic snapshot."""

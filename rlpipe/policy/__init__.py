@@ -69,7 +69,9 @@ from rlpipe.policy.losses import (
     squared_td_loss,
     twin_q_values,
 )
+from rlpipe.policy.matches import play_matches, try_out
 from rlpipe.policy.memory import advance, recall, recall_next, row_mean, transitions
+from rlpipe.policy.players import Player, PolicyPlayer, take_turns
 from rlpipe.policy.protocols import actor_critic_problem, ensemble_problem, twin_critic_problem
 from rlpipe.policy.proximal import (
     ProximalLearnSettings,
@@ -158,8 +160,10 @@ __all__ = [
     "PPOPolicy",
     "PPOSettings",
     "PQNPolicy",
+    "Player",
     "Policy",
     "PolicyExpert",
+    "PolicyPlayer",
     "PolicySettings",
     "PriorityReplaySettings",
     "ProximalLearnSettings",
@@ -216,6 +220,7 @@ __all__ = [
     "next_q_value",
     "normalize_targets",
     "play_episodes",
+    "play_matches",
     "policy_of",
     "ppo_epochs",
     "ppo_loss",
@@ -230,9 +235,11 @@ __all__ = [
     "smoothed_next_value",
     "soft_actor_loss",
     "squared_td_loss",
+    "take_turns",
     "to_tensors",
     "torch_threads",
     "transitions",
+    "try_out",
     "twin_critic_problem",
     "twin_q_values",
     "valid_rows",

@@ -63,7 +63,9 @@ def check_action_space(kind: type[Policy[Any]], env: EnvDescription) -> None:
         problem = f"needs {' or '.join(kind.action_kinds)} actions, but {env.name} takes {env.action_space}"
         if kind.action_kinds == ("discrete",) and env.actions.choices:
             problem = f"needs a single discrete choice, but {env.name} takes {env.action_space}"
-        if env.multi_agent:
+        if env.turn_based and kind.action_kinds == ("team",):
+            problem = f"is for agents that act at once, but {env.name} is turn-based"
+        elif env.multi_agent and not env.turn_based:
             problem = f"is for a single agent, but {env.name} is a multi-agent env"
             able = able or ["ippo", "mappo"]
         elif kind.action_kinds == ("team",):
@@ -150,7 +152,8 @@ class _TensorUse(TorchFunctionMode):
 
 
 def _example_inputs(policy: Policy[Any], env: EnvDescription) -> Batch:
-    inputs = Batch(obs=env.observations.zeros(2), **policy.eval_mode.first_memory(2 * env.streams))
+    obs = env.observations.zeros(2)
+    inputs = Batch(obs=obs, **policy.eval_mode.first_memory(len(obs)))
     if env.masked:
         inputs.action_mask = torch.ones(len(inputs), sum(env.actions.choices), dtype=torch.bool)
     tensors: Batch = to_tensors(inputs, policy.device)

@@ -10,7 +10,7 @@ from rlpipe.envs.episode import Episode
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.managers.step import EnvsRestarted, Step
 from rlpipe.policy.actor import Actor
-from rlpipe.policy.functions import FunctionPolicy
+from rlpipe.policy.functions import RawPolicy
 from rlpipe.policy.rollouts import PureEnvs, roll_out
 from rlpipe.utils.distributed import report_progress
 from rlpipe.utils.errors import UsageError
@@ -23,7 +23,7 @@ _STEPS_AT_ONCE = 32  # in envs that offer whole rollouts
 
 
 def play_episodes(
-    actor: Actor | FunctionPolicy,
+    actor: Actor | RawPolicy,
     envs: EnvManager,
     count: int,
     seed: int | np.random.SeedSequence = 0,
@@ -34,7 +34,7 @@ def play_episodes(
     Each env plays a fixed share, since taking the first to finish would favour short ones. An episode that reaches
     `max_steps` is cut there, with a warning.
     """
-    if not isinstance(actor, Actor | FunctionPolicy) or not isinstance(envs, EnvManager):
+    if not isinstance(actor, Actor | RawPolicy) or not isinstance(envs, EnvManager):
         raise UsageError(f"play_episodes takes policy.eval_mode and an env manager, not {actor!r:.60} and {envs!r:.60}")
     seeds = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
     owed = np.bincount(np.arange(count) % envs.num_envs, minlength=envs.num_envs)
@@ -100,10 +100,8 @@ def play_episodes(
     return episodes
 
 
-def _step(
-    actor: Actor | FunctionPolicy, envs: EnvManager, obs: Any, memory: dict[str, Any]
-) -> tuple[Step, dict[str, Any]]:
-    if isinstance(actor, FunctionPolicy):
+def _step(actor: Actor | RawPolicy, envs: EnvManager, obs: Any, memory: dict[str, Any]) -> tuple[Step, dict[str, Any]]:
+    if isinstance(actor, RawPolicy):
         return envs.step_raw(actor.actions(envs.description, envs.raw_obs)), memory
     chosen = actor(Batch(envs.description.inputs(obs) | memory))
     step = envs.step(chosen["action"])

@@ -9,7 +9,6 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
 from rlpipe.policy.base import Policy
 from rlpipe.policy.functions import FunctionPolicy
-from rlpipe.utils.errors import UsageError
 
 
 class FunctionExpert:
@@ -23,12 +22,7 @@ class FunctionExpert:
         env = self._env
         actions = env.actions.encode(self._function.actions(env, env.decode(inputs)))
         if "action_mask" in inputs:
-            options = actions.reshape(len(actions), -1)[:, : len(env.actions.choices)].astype(np.int64)
-            starts = np.array([start for start, _ in env.actions.spans], np.int64)
-            allowed = np.take_along_axis(inputs.action_mask, options + starts, 1)
-            if not allowed.all():
-                found = env.actions.decode(actions[~allowed.all(1)])[0]
-                raise UsageError(f"The expert {self._function.name} returned {found}, which the action mask forbids")
+            self._function.refuse_forbidden(env, actions, inputs.action_mask)
         return actions
 
     def label(self, rollout: Batch) -> Array:

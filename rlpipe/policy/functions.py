@@ -1,5 +1,6 @@
 """A plain function from an env's observation to its action, as a policy."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.envs.blame import raised_at
-from rlpipe.envs.spaces import records
+from rlpipe.envs.callables import takes
+from rlpipe.envs.spaces import masks, records
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array, Space
 from rlpipe.envs.teams.description import TeamDescription
@@ -17,8 +19,19 @@ from rlpipe.utils.imports import import_name
 PolicyFunction = Callable[[Any], Any]
 
 
-class FunctionPolicy:
-    """Calls a function for each env. With several agents it takes and returns dicts by agent."""
+class RawPolicy(ABC):
+    """Acts on observations as the envs give them."""
+
+    @abstractmethod
+    def actions(self, env: EnvDescription, observations: Array) -> Array:
+        """Return a row of `env.action_type` for each row of `env.record_type`."""
+
+
+class FunctionPolicy(RawPolicy):
+    """Calls a function for each env. With several agents it takes and returns dicts by agent.
+
+    If one agent's action mask is in its info, a function with a parameter `info` gets it there.
+    """
 
     def __init__(self, function: PolicyFunction | str, key: str = "The policy", clips: bool = True) -> None:
         """`function` may be `module:function`. `key` says in errors where it came from.
@@ -30,6 +43,7 @@ class FunctionPolicy:
         self.name = function if isinstance(function, str) else getattr(function, "__name__", type(function).__name__)
         if not callable(self._function):
             raise UsageError(f"{key} is {function!r:.80}, which is not a function from an observation to an action")
+        self._takes_info = takes(self._function, "info")
 
     def actions(self, env: EnvDescription, observations: Array) -> Array:
         """Return a row of `env.action_type` for each row of `env.record_type`."""
@@ -38,8 +52,21 @@ class FunctionPolicy:
             if isinstance(env, TeamDescription):
                 self._act_for_team(env, row, actions[index])
             else:
-                actions[index] = self._packed(env.action_space, self._call(_observation(env, row)))
+                more = {"info": {masks.KEY: row["1"]}} if env.mask_in_info and self._takes_info else {}
+                actions[index] = self._packed(env.action_space, self._call(_observation(env, row), **more))
         return actions
+
+    def refuse_forbidden(self, env: EnvDescription, actions: Array, mask: Array) -> None:
+        """Raise if the action mask forbids any of the function's `actions`, which are in a network's form."""
+        options = actions.reshape(len(actions), -1)[:, : len(env.actions.choices)].astype(np.int64)
+        starts = np.array([start for start, _ in env.actions.spans], np.int64)
+        if not (is_legal := np.take_along_axis(mask, options + starts, 1).all(1)).all():
+            row = int(np.argmin(is_legal))
+            found, allowed = env.actions.decode(actions)[row], mask[row].astype(int).tolist()
+            raise UsageError(
+                f"{self.name} returned {found}, which the action mask forbids; choose among those that are 1 in "
+                f"{allowed!r:.200}"
+            )
 
     def _act_for_team(self, env: TeamDescription, row: Any, actions: Any) -> None:
         acting = [
@@ -54,9 +81,9 @@ class FunctionPolicy:
                 raise UsageError(f"{self.name} returned {chosen!r:.80}; return a dict with an action for {agent} too")
             actions[field][place] = self._packed(own.action_space, chosen[agent])
 
-    def _call(self, observation: Any) -> Any:
+    def _call(self, observation: Any, **more: Any) -> Any:
         try:
-            return self._function(observation)
+            return self._function(observation, **more)
         except Exception as error:
             raise RunError(f"{self.name} raised {error!r}{raised_at(error)}, given {observation!r:.200}") from error
 

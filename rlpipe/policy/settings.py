@@ -239,13 +239,13 @@ def _as_path(source: Any) -> Any:
     return source or None
 
 
-def _as_expert(expert: Any) -> Any:
+def as_function_or_run(source: Any) -> Any:
     """A function becomes its `module:name`, and a run its absolute path."""
-    name = as_function_name(expert)
+    name = as_function_name(source)
     return name if isinstance(name, str) and ":" in name and not Path(name).exists() else _as_path(name)
 
 
-ExpertName = Annotated[str | None, BeforeValidator(_as_expert)]
+ExpertName = Annotated[str | None, BeforeValidator(as_function_or_run)]
 DatasetName = Annotated[
     str | None, WrapValidator(lambda source, _: dataset_name(source)), PlainSerializer(lambda name: name)
 ]

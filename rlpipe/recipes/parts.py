@@ -18,10 +18,12 @@ from rlpipe.utils.imports import import_name
 
 
 def evaluation(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
-    """The evaluator, with its envs. Under DDP only rank 0 has one."""
+    """The evaluator with its envs, and for a competitive game the rater. Under DDP only rank 0 has one."""
     if get_rank() != 0:
         return []
-    return [mw.interaction_evaluator(cfg, policy.eval_mode, make_manager(cfg.env, evaluation=True))]
+    envs = make_manager(cfg.env, evaluation=True)
+    evaluator = mw.interaction_evaluator(cfg, policy.eval_mode, envs)
+    return [evaluator, mw.elo_rater(cfg, policy, envs)] if cfg.games.competitive is True else [evaluator]
 
 
 def collection(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
@@ -29,7 +31,8 @@ def collection(cfg: Config, policy: Policy[Any]) -> list[Middleware]:
     steps: list[Middleware] = []
     if "eps" in policy.explores_with:
         steps.append(mw.eps_greedy_handler(cfg))
-    collector = mw.EpisodeCollector if cfg.policy.collect.whole_episodes else mw.StepCollector
+    by_steps = mw.SelfPlayCollector if cfg.games.opponents else mw.StepCollector
+    collector = mw.EpisodeCollector if cfg.policy.collect.whole_episodes else by_steps
     return [*steps, collector(cfg, policy.collect_mode, make_manager(cfg.env))]
 
 

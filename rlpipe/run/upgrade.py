@@ -46,7 +46,7 @@ def upgrade_copied_config(config: Tree) -> None:
     if has(config, "env.compat_0_1"):
         added = {key: take(config, key) for key in _NEW_TOP_LEVEL_KEYS}  # which the user may have added since
         _config_from_format_1(config)
-        config.update(added)
+        config.update(added, games=added["games"] or config["games"])
 
 
 def upgrade_origin(origin: Tree, run: Run) -> None:
@@ -84,7 +84,15 @@ def upgrade_snapshot(state: Tree, version: int, run: Run) -> None:
 # From format 1, as 0.2 wrote it, to format 2.
 
 
-_NEW_TOP_LEVEL_KEYS = ("recipe", "baseline")
+_NEW_TOP_LEVEL_KEYS = ("recipe", "baseline", "games")
+_NO_GAME: Tree = {
+    "competitive": False,
+    "opponents": None,
+    "evaluate_against": None,
+    "pool_share": 0.2,
+    "pool_size": 10,
+    "pool_every": 10_000,
+}
 _RENAMED_IN_CAPTURES = {
     "Policy.__explore": "Policy._explore_no_grad",
     "Policy.__greedy": "Policy._greedy_no_grad",
@@ -125,6 +133,7 @@ def _config_from_format_1(config: Tree) -> None:
         if config.get(key) is not None:  # a section of the user's own, under a name that is now ours
             config[f"own_{key}"] = config[key]
         config[key] = None
+    config["games"] = dict(_NO_GAME)
     if take(config, "env.compat_0_1"):
         _keep_envs_of_0_1(config)
         take(config, "policy.load_path")  # which was ignored, and now means `init_from`
@@ -132,7 +141,7 @@ def _config_from_format_1(config: Tree) -> None:
     _add(config, {"nodes_may_differ": []})
     if lookup(config, "env.frame_stack") and not _names_atari(config):  # it was ignored with a script's envs or no env
         assign(config, "env.frame_stack", None)
-    _add(config, {"checkpoint.best_by": "eval_return", "policy.reward_model": None, "policy.reward_model_kwargs": {}})
+    _add(config, {"checkpoint.best_by": None, "policy.reward_model": None, "policy.reward_model_kwargs": {}})
     _add(config, copy.deepcopy(_NEW_POLICY_KEYS.get(str(lookup(config, "policy.type")), {})))
     _policy_from_format_1(config)
 

@@ -43,6 +43,8 @@ class Score:
     """Whether these are the weights that `evaluate`, `load_policy` and `export` take by default."""
     cut: int = 0
     """The episodes that were cut because they did not end."""
+    against: str = ""
+    """In a game, the opponents."""
 
     @property
     def label(self) -> str:
@@ -80,7 +82,8 @@ def _score_table(scores: Sequence[Score]) -> list[str]:
         return []
     rows = [(each.label, readable(each.mean_return), each.error_text) for each in scores]
     left, right = (max(len(row[column]) for row in rows) for column in (0, 1))
-    title = f"Mean return on {scores[0].episodes:,} fresh episodes, with its standard error:"
+    played = f"games against {scores[0].against}" if scores[0].against else "episodes"
+    title = f"Mean return on {scores[0].episodes:,} fresh {played}, with its standard error:"
     return [title, *(f"  {label:<{left}}  {mean:>{right}} +/- {error}" for label, mean, error in rows)]
 
 

@@ -6,23 +6,30 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from rlpipe.config.opponents import read_opponents
+from rlpipe.config.schema import as_opponent
 from rlpipe.config.stored import read_config
 from rlpipe.config.trust import is_own, refuse_code
 from rlpipe.envs.episode import Episode, info_values
 from rlpipe.envs.factory import open_manager
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.settings import EnvSettings
+from rlpipe.envs.sides import Sides
+from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
 from rlpipe.framework.session.display import log_to_stderr
 from rlpipe.policy.episodes import play_episodes
 from rlpipe.policy.functions import FunctionPolicy, PolicyFunction
+from rlpipe.policy.matches import play_matches
+from rlpipe.policy.players import FunctionPlayer, PolicyPlayer
 from rlpipe.run.folder import Run
 from rlpipe.run.origin import Origin
 from rlpipe.tools.overrides import with_env_overrides
@@ -49,7 +56,7 @@ class EvaluationResult:
     lengths: list[int]
     """The length of each episode, in env steps."""
     infos: dict[str, list[float]]
-    """For each of `env.info_keys`, and for `is_success`, its value in every episode that had it."""
+    """For each of `env.info_keys`, `is_success` and a game's `wins`, `draws` and `losses`, its value by episode."""
 
     @property
     def mean_return(self) -> float:
@@ -84,6 +91,8 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
     model: nn.Module | None = None,
     video: str | os.PathLike[str] | None = None,
+    against: str | os.PathLike[str] | Run | PolicyFunction | None = None,
+    sample: bool = False,
     trust: bool = False,
 ) -> EvaluationResult:
     """Evaluate a run's greedy policy, from `checkpoint` or by default from `best`, else `last`.
@@ -93,16 +102,20 @@ def evaluate(
     `env` is an id, or a callable that makes an env; left out, it is the one on which the run was evaluated.
     `overrides` maps dotted keys under `env` to values. `video` is an .mp4 or .gif file for the first episode.
     With `trust`, a run that is not your own may name any code.
+
+    A game is played `against` an opponent, with the sides taken in turn: `random`, which is the default, another run,
+    a function, or `self` for the policy in every seat. With `sample`, both runs sample their moves.
     """
     check_counts(episodes, seed)
     film = None if video is None else Video(video)
     with log_to_stderr():
         trained, settings = open_policy(run, env, overrides or {}, trust, checkpoint=checkpoint, model=model)
         with closing(open_manager(settings, min(episodes, settings.evaluator_env_num))) as envs:
-            played = _play(trained, envs, settings, episodes, seed)
+            play = _way_to_play(trained, envs.description, against or _usual_opponent(run), sample, trust)
+            played = _play(trained, play, envs, settings, episodes, seed)
         if film:
             with filmed_env(settings, film) as envs:
-                (episode,) = _play(trained, envs, settings, 1, seed)
+                (episode,) = _play(trained, play, envs, settings, 1, seed)
             log.info(
                 "%s shows an episode of %d steps with return %s", film.path, episode.length, readable(episode.score)
             )
@@ -113,8 +126,7 @@ def open_policy(
     source: Any, env: object, overrides: Mapping[str, Any], trust: bool, seed: int | None = None, **of_run: Any
 ) -> tuple[TrainedPolicy | FunctionPolicy, EnvSettings]:
     """Load a run or a function, and find the env to play it in. `of_run` has options that only a run takes."""
-    is_name = isinstance(source, str) and re.fullmatch(r"[\w.]+:[\w.]+", source) and not Path(source).exists()
-    if not (is_name or callable(source)):
+    if not _is_function(source):
         run = Run.open(source.path if isinstance(source, Run) else source)
         trained = load_policy(run, seed=seed, trust=trust, **of_run)
         return trained, env_settings(run, trained, env, overrides, trust)
@@ -127,14 +139,47 @@ def open_policy(
     return function, EnvSettings.parse(with_env_overrides(section, overrides), "env")
 
 
+def _is_function(source: Any) -> bool:
+    is_name = isinstance(source, str) and re.fullmatch(r"[\w.]+:[\w.]+", source) and not Path(source).exists()
+    return bool(is_name) or callable(source)
+
+
 def check_counts(episodes: int, seed: int) -> None:
     for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or value < least:
             raise UsageError(f"{name} is {value!r}, but it should be a whole number of at least {least}")
 
 
+def _usual_opponent(source: Any) -> str | None:
+    if _is_function(source):
+        return None
+    competitive = lookup(read_config(Run.open(source.path if isinstance(source, Run) else source)), "games.competitive")
+    return {True: "random", False: "self"}.get(competitive)
+
+
+def _way_to_play(
+    trained: TrainedPolicy | FunctionPolicy, env: EnvDescription, against: Any, sample: bool, trust: bool
+) -> Callable[..., list[Episode]]:
+    """`play_episodes` or `play_matches`, with its players."""
+    if isinstance(trained, TrainedPolicy):
+        trained.env.adapt(env, "The policy")
+    if not (env.turn_based or against not in (None, "self") or (sample and env.multi_agent)):
+        if sample:
+            raise UsageError(f"sample is for games, but {env.name} has one agent; leave it out")
+        return partial(play_episodes, trained.policy.eval_mode if isinstance(trained, TrainedPolicy) else trained)
+    opponents = read_opponents([as_opponent(against or "random")], Sides(env).env, sample, trust)
+    if isinstance(trained, TrainedPolicy):
+        return partial(play_matches, PolicyPlayer(trained.policy, "policy", sample), opponents)
+    return partial(play_matches, FunctionPlayer(trained), opponents)
+
+
 def _play(
-    trained: TrainedPolicy | FunctionPolicy, envs: EnvManager, settings: EnvSettings, episodes: int, seed: int
+    trained: TrainedPolicy | FunctionPolicy,
+    play: Callable[..., list[Episode]],
+    envs: EnvManager,
+    settings: EnvSettings,
+    episodes: int,
+    seed: int,
 ) -> list[Episode]:
     """Play greedy episodes, with the envs seeded and their images read as in the policy's run."""
     if isinstance(trained, TrainedPolicy):
@@ -143,8 +188,7 @@ def _play(
     check_info_keys(envs)
     seed_global_generators(seed)
     seeds = seed_sequence(seed, "final evaluation")
-    actor = trained.policy.eval_mode if isinstance(trained, TrainedPolicy) else trained
-    return play_episodes(actor, envs, episodes, seeds, settings.max_evaluator_steps)
+    return play(envs, episodes, seeds, settings.max_evaluator_steps)
 
 
 def env_settings(

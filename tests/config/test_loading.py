@@ -317,3 +317,9 @@ def test_a_bad_value_names_its_file_unless_it_was_overridden(capsys):
 def test_a_missing_algorithm_is_traced_to_its_slip(given, message):
     with pytest.raises(UsageError, match=message):
         compile_config(given)
+
+
+def test_an_override_does_not_change_the_section_that_an_earlier_one_gave():
+    section = {"learn": {"batch_size": 8}}
+    assert load_config({}, {"policy": section, "policy.learn.batch_size": 4}).policy.learn.batch_size == 4
+    assert section == {"learn": {"batch_size": 8}}

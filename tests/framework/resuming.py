@@ -22,6 +22,7 @@ from rlpipe.recipes import pipeline
 from rlpipe.run import Run
 from rlpipe.run.snapshot import slots
 from tests.framework.router.helpers import LOOPBACK
+from tests.games import TICTACTOE
 from tests.recorded import random_play
 
 STEPS = 640
@@ -53,6 +54,7 @@ RECORDED = {"policy.dataset": "data.npz", "policy.learn.update_per_collect": 16}
 MEMORY = {"policy.model.rnn": "gru", "policy.model.rnn_size": 4, "policy.learn.sequence_length": 2}
 SEQUENCES = {**MEMORY, "policy.learn.burn_in": 2}
 LIMITED = {"env.env_id": "tests.experts:Throttle", "policy.constraints": {"fuel": 2}}
+GAME = {"env.env_id": TICTACTOE, "games": {"pool_every": 40, "pool_size": 3, "pool_share": 0.5}}
 
 ALGORITHMS = {
     "dqn": DQN,
@@ -148,6 +150,9 @@ ALGORITHMS = {
         "policy.learn.critic_warmup": 100,
         "policy.learn.clone_weight": 1,
     },
+    "ppo-game": {**PPO, **GAME, **MEMORY, "games.opponents": ["self", "self", "random"]},
+    "dqn-game-async": {**DQN, **GAME, "async_mode": True},
+    "ippo-game": {**PPO, **GAME, "policy.type": "ippo", "env.env_id": "tests.games:Pennies"},
     "own": {**DQN, "policy.type": "tests.own:Ensemble", "policy.model.encoder": "tests.own:Features"},
 }
 """Each of these is broken off by an exception, and by SIGKILL. A new algorithm needs only a row here."""

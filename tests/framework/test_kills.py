@@ -44,6 +44,7 @@ KILLED = {
     **{name: ([changes], 1) for name, changes in ALGORITHMS.items()},
     "dqn-workers": ([DQN, WORKERS], 1),
     "mappo-mixed-workers": ([ALGORITHMS["mappo"], WORKERS, {"env.env_id": "pettingzoo:tests.teams"}], 1),
+    "ppo-game-workers": ([ALGORITHMS["ppo-game"], WORKERS], 1),
     "dqn-lander": ([DQN, LANDER], 1),
     "ppo-lander-workers": ([PPO, LANDER, WORKERS], 1),
     "ppo-hopper": ([PPO, HOPPER], 1),
@@ -64,6 +65,7 @@ KILLED = {
             "dagger",
             "gail",
             "ppo-limited",
+            "ppo-game",
         )
     },
     "dqn-hindsight-async-2-ranks": ([ALGORITHMS["dqn-hindsight"], {"async_mode": True}], 2),

@@ -243,10 +243,14 @@ class EnvManager(EnvAccess):
             return f"an episode had gone on for more than {MAX_HISTORY:,} steps, or its worker had just been restarted"
         self.reset(range(self.num_envs))
         reached = self.ask_runners("replay", [(history, index, changes) for index, history in enumerate(histories)])
-        stack = self.description.stack
-        newest = stack.newest(obs) if stack else obs
-        if reached is None or any(raw is None for raw in reached) or not self._are_same(reached, newest):
-            return f"{self.description.name} does not repeat itself given its np_random and the same actions"
+        stack, problem = self.description.stack, "does not repeat itself given its np_random and the same actions"
+        if reached is None or any(raw is None for raw in reached):
+            return f"{self.description.name} {problem}"
+        self.raw_obs = np.zeros(self.num_envs, self.description.record_type)
+        for index, observation in enumerate(reached):
+            self.raw_obs[index] = observation
+        if not self._are_same(self.raw_obs, stack.newest(obs) if stack else obs):
+            return f"{self.description.name} {problem}"
         self._stacks = obs if stack else None
         return None
 
@@ -264,11 +268,8 @@ class EnvManager(EnvAccess):
             self._stacks = step.obs
         return step
 
-    def _are_same(self, raw: list[Any], encoded: Any) -> bool:
+    def _are_same(self, rows: Array, encoded: Any) -> bool:
         """Whether each env's own observation encodes to its row of `encoded`, which a device has kept as float32."""
-        rows = np.zeros(self.num_envs, self.description.record_type)
-        for index, observation in enumerate(raw):
-            rows[index] = observation
         pairs = zip(leaves(self.description.encode(rows)), leaves(encoded), strict=False)
         return all(np.array_equal(a.astype(b.dtype), b) for (_, a), (_, b) in pairs)
 

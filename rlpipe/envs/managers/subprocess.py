@@ -108,7 +108,8 @@ class SubprocessEnvManager(EnvManager):
             self._stepped.update(steps)
             self._restart(failures)
         if self._restarted:
-            obs = self._encode(np.concatenate([self._obs[share] for share in self._shares]))
+            self.raw_obs = np.concatenate([self._obs[share] for share in self._shares])
+            obs = self._encode(self.raw_obs)
             restarted = sorted(index for share in self._restarted for index in share)
             self._restarted.clear()
             self._tally.clear(restarted)

@@ -46,6 +46,8 @@ class EnvDescription:
     """The rows that a policy acts on for each env: one for each agent."""
     multi_agent = False
     """Whether the env takes and gives values by agent."""
+    turn_based = False
+    """Whether its agents move one at a time."""
     _has_served_unscaled = False
 
     def __reduce__(self) -> tuple[Any, ...]:

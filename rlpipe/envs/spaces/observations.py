@@ -17,7 +17,7 @@ from rlpipe.envs.spaces.records import Space, is_composite, parts, record_type
 from rlpipe.utils.errors import UsageError
 
 Shape = tuple[int, ...]
-ChannelAxis = Literal["auto", "first", "last", "shorter"]
+ChannelAxis = Literal["auto", "first", "last", "shorter", "none"]
 
 
 class ObservationCodec(ABC):
@@ -76,7 +76,7 @@ def observation_codec(space: Space, channel_axis: ChannelAxis = "auto") -> Obser
         return _Composite(space, channel_axis)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _OneHot(space)
-    if isinstance(space, spaces.Box) and _is_image(space):
+    if isinstance(space, spaces.Box) and _is_image(space) and channel_axis != "none":
         return _Image(space, channel_axis)
     if isinstance(space, spaces.Box | spaces.MultiBinary) and 0 not in space.shape:
         return _Values(space)

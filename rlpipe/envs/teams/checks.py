@@ -8,17 +8,15 @@ import numpy as np
 from rlpipe.envs.teams.description import Agent, ByAgent, TeamDescription
 from rlpipe.utils.errors import UsageError
 
-TURN_BASED = (
-    "is turn-based (AEC), and rlpipe needs agents that act at once. Use its parallel_env() if it has one, or convert "
-    "it with pettingzoo.utils.conversions.aec_to_parallel if all agents act in every round"
-)
 _STEP = "observations", "rewards", "terminations", "truncations", "infos"
 _FIVE_DICTS = (dict,) * len(_STEP)
 
 
+def title_of(env: Any) -> str:
+    return str(getattr(env, "metadata", {}).get("name") or type(getattr(env, "unwrapped", env)).__name__)
+
+
 def possible_agents(env: Any, title: str) -> list[Agent]:
-    if hasattr(type(env), "agent_iter"):
-        raise UsageError(f"The env {title} {TURN_BASED}")
     agents = list(getattr(env, "possible_agents", ()))
     if not agents or not all(isinstance(x, str | int | np.integer) for x in agents) or len(set(agents)) < len(agents):
         raise UsageError(f"{title} needs possible_agents, a list with each agent's name or number once")
@@ -28,13 +26,17 @@ def possible_agents(env: Any, title: str) -> list[Agent]:
     return [x if isinstance(x, str) else int(x) for x in agents]
 
 
-def checked_reset(env: Any, title: str, seed: int) -> tuple[ByAgent, ByAgent]:
+def reset_with_seed(env: Any, title: str, seed: int) -> Any:
     try:
-        result = env.reset(seed=seed)
+        return env.reset(seed=seed)
     except TypeError as error:
         if "keyword argument" not in str(error):
             raise
         raise UsageError(f"{title} needs a method reset(self, seed=None, options=None): {error}") from error
+
+
+def checked_reset(env: Any, title: str, seed: int) -> tuple[ByAgent, ByAgent]:
+    result = reset_with_seed(env, title, seed)
     if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(each, Mapping) for each in result)):
         raise UsageError(f"The reset of {title} must return observations and infos, by agent, not {result!r:.80}")
     if not hasattr(env, "agents"):

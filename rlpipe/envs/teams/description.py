@@ -256,7 +256,7 @@ class TeamDescription(EnvDescription):
             raise UsageError(f"The action mask of {agent} allows nothing; leave out agents that have ended")
 
     def check_values(self, rows: Array, terminal: Array | None = None) -> None:
-        unread = ~rows["goes_on"] & (rows["terminated"] | ~rows["acted"])
+        unread = self._unread(rows)
         for number, (agents, env) in enumerate(self.groups):
             try:
                 env.check_values(_merged(rows[str(number)]), unread[:, self._slices[number]].ravel())
@@ -325,6 +325,11 @@ class TeamDescription(EnvDescription):
             )
         for (agents, env), group in zip(self.groups, other.groups, strict=True):
             env.check_same_spaces(group.env, f"{ours}, as {agents[0]},", theirs)
+
+    def _unread(self, rows: Array) -> Array:
+        """The agents whose observation nothing acts on or bootstraps from."""
+        unread: Array = ~rows["goes_on"] & (rows["terminated"] | ~rows["acted"])
+        return unread
 
     @cached_property
     def _one_hot(self) -> Array:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rlpipe.envs.teams.checks import TURN_BASED
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import search_current_folder
 from rlpipe.utils.lazy import require
@@ -28,12 +27,12 @@ def module_of(env_id: str) -> str:
 
 
 def is_registered(name: str) -> bool:
-    """Whether PettingZoo, if it has been imported, has a parallel env of that id."""
-    return name in getattr(sys.modules.get("pettingzoo"), "parallel_registry", ())
+    """Whether PettingZoo, if it has been imported, has an env of that id."""
+    return any(name in getattr(sys.modules.get("pettingzoo"), f"{kind}_registry", ()) for kind in ("parallel", "aec"))
 
 
 def factory_of(env_id: str) -> Callable[..., Any]:
-    """Return a function that makes the parallel env. It can be sent to a worker."""
+    """Return a function that makes the parallel env, or else the turn-based one. It can be sent to a worker."""
     require("pettingzoo", "pettingzoo")
     search_current_folder()
     module, name = module_of(env_id), env_id.rpartition(":")[2]
@@ -45,10 +44,10 @@ def factory_of(env_id: str) -> Callable[..., Any]:
         raise UsageError(f"Cannot import the env's module {module}: {error}. Check its name, or install it") from None
     if env_id != PREFIX + module:
         return partial(_make, _registered(name))
-    if not hasattr(found, "parallel_env"):
-        problem = f"has only env(), so it {TURN_BASED}" if hasattr(found, "env") else "has no parallel_env; add one"
-        raise UsageError(f"The module {module} {problem}")
-    return partial(_make, partial(_from_module, module))
+    for function in ("parallel_env", "env"):
+        if hasattr(found, function):
+            return partial(_make, partial(_from_module, module, function))
+    raise UsageError(f"The module {module} has no parallel_env, nor env for a turn-based game; add one")
 
 
 def _registered(name: str) -> Callable[..., Any]:
@@ -56,22 +55,19 @@ def _registered(name: str) -> Callable[..., Any]:
     if not hasattr(pettingzoo, "parallel_registry"):
         raise UsageError(f"PettingZoo {pettingzoo.__version__} has no registry; upgrade it, or name the env's module")
     unknown = importlib.import_module("pettingzoo.env_registry.exceptions").PettingZooRegistryError
-    try:
-        return partial(pettingzoo.make, "parallel", pettingzoo.spec("parallel", name))
-    except unknown as error:
-        cause = str(error).partition(" Available environments")[0]
-    try:
-        pettingzoo.spec("aec", name)
-    except unknown:
-        raise UsageError(
-            f"Cannot make the env {name!r}: {cause}\npettingzoo.pprint_registry() lists the ids. "
-            f"For one that your module registers, write {PREFIX}module:{name}"
-        ) from None
-    raise UsageError(f"The env {name} {TURN_BASED}")
+    for kind in ("parallel", "aec"):
+        try:
+            return partial(pettingzoo.make, kind, pettingzoo.spec(kind, name))
+        except unknown as error:
+            cause = str(error).partition(" Available environments")[0]
+    raise UsageError(
+        f"Cannot make the env {name!r}: {cause}\npettingzoo.pprint_registry() lists the ids. "
+        f"For one that your module registers, write {PREFIX}module:{name}"
+    )
 
 
-def _from_module(module: str, /, **kwargs: Any) -> Any:
-    return importlib.import_module(module).parallel_env(**kwargs)
+def _from_module(module: str, function: str, /, **kwargs: Any) -> Any:
+    return getattr(importlib.import_module(module), function)(**kwargs)
 
 
 def _make(make: Callable[..., Any], /, render_mode: str | None = None, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from rlpipe.envs.spaces import masks
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.observations import with_keys
 from rlpipe.envs.spaces.records import Array, Space
-from rlpipe.envs.teams.checks import checked_reset, checked_step, possible_agents, stranger_error
+from rlpipe.envs.teams.checks import checked_reset, checked_step, possible_agents, stranger_error, title_of
 from rlpipe.envs.teams.description import Agent, AgentGroup, ByAgent, Endings, TeamDescription
 from rlpipe.utils.errors import UsageError
 
@@ -34,7 +34,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, env: Any, obs_keys: Sequence[str] | None) -> None:
         self.env, self.metadata = env, getattr(env, "metadata", {})
-        title = str(self.metadata.get("name") or type(getattr(env, "unwrapped", env)).__name__)
+        title = title_of(env)
         agents = possible_agents(env, title)
         infos = checked_reset(env, title, 0)[1]
         groups = _groups(env, agents, infos, obs_keys)
@@ -61,7 +61,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         self._list_agents()
         if not self._alive:
             raise UsageError(f"{self.team.name} has no agents after reset(); list those that start in its agents")
-        return self._observe(observations, infos, [], {}), _MeanInfo(infos)
+        return self._observe(observations, infos, [], {}), MeanInfo(infos)
 
     def step(self, actions: ByAgent) -> tuple[Any, float, bool, bool, Any]:
         acted = self._alive
@@ -83,7 +83,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
                 returns[agent] += reward
         before = self._score
         self._score = sum(returns.values()) / len(returns)
-        return record, self._score - before, False, not self._alive, _MeanInfo(infos)
+        return record, self._score - before, False, not self._alive, MeanInfo(infos)
 
     def render(self) -> Any:
         return self.env.render()
@@ -163,7 +163,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         return self._record
 
 
-class _MeanInfo(Mapping[str, Any]):
+class MeanInfo(Mapping[str, Any]):
     """Each key of the agents' infos, as the mean over those that have it."""
 
     def __init__(self, infos: ByAgent) -> None:

@@ -20,9 +20,11 @@ from rlpipe.framework.middleware.imitation import critic_warmup, expert_labeler
 from rlpipe.framework.middleware.lagrange import lagrange_penalty
 from rlpipe.framework.middleware.learner import OffPolicyLearner, multistep_trainer
 from rlpipe.framework.middleware.logger import online_logger
+from rlpipe.framework.middleware.rating import elo_rater
 from rlpipe.framework.middleware.replay import data_pusher, offpolicy_data_fetcher
 from rlpipe.framework.middleware.rewards import RewardModel, reward_estimator, reward_trainer
 from rlpipe.framework.middleware.sampling import hindsight_relabeler, priority_sampler, sampling_rules, sequence_sampler
+from rlpipe.framework.middleware.self_play import SelfPlayCollector
 from rlpipe.framework.middleware.termination import termination_checker
 from rlpipe.framework.overlap import Overlap
 from rlpipe.policy.hindsight import HindsightReplay
@@ -36,11 +38,13 @@ __all__ = [
     "OffPolicyLearner",
     "Overlap",
     "RewardModel",
+    "SelfPlayCollector",
     "StepCollector",
     "critic_warmup",
     "data_pusher",
     "dataset_loader",
     "ddp_termination_checker",
+    "elo_rater",
     "eps_greedy_handler",
     "expert_labeler",
     "final_ctx_saver",

@@ -47,7 +47,8 @@ class CkptSaver(Bundled):
         self._save_dir: SaveDir = save_dir
         self._train_freq = train_freq
         self._due = Every(train_freq)
-        self._keep, self._best_by = 1, "eval_return"
+        self._keep = 1
+        self._best_by: str | None = None
         self._limits: Mapping[str, float] = self.policy.settings.get("constraints") or {}
         self._best = _NOTHING
 
@@ -56,7 +57,10 @@ class CkptSaver(Bundled):
         self._due.period = settings.train_freq if self._train_freq is None else self._train_freq
         self._keep, self._best_by = settings.keep, settings.best_by
         env = task.setup.description
-        info = dict.fromkeys([*task.setup.cfg.env.info_keys, "is_success", *(env.episode_keys if env else ())], 0.0)
+        of_games = ["wins", "draws", "losses", "lead", "rating"] if task.setup.cfg.games.competitive is True else []
+        info = dict.fromkeys(
+            [*task.setup.cfg.env.info_keys, "is_success", *of_games, *(env.episode_keys if env else ())], 0.0
+        )
         self._score(Evaluation([0], [0], 0, 0, {}, info).metrics)  # to refuse a wrong name now
 
     def on_open(self, ctx: OnlineRLContext, resumed: bool) -> None:
@@ -122,6 +126,8 @@ class CkptSaver(Bundled):
         return is_trained, -excess_over(self._limits, costs), self._score(metrics)
 
     def _score(self, metrics: Mapping[str, float]) -> float:
+        if self._best_by is None:
+            return metrics.get("eval_info/rating", metrics["eval_return"])
         name = self._best_by.removeprefix("-")
         if name not in metrics:
             raise UsageError(

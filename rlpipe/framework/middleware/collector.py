@@ -88,8 +88,7 @@ class _Collector(Seeded, ABC):
         with threads, self._actor.frozen():
             ctx.trajectories, ctx.finished_episodes = self._collect(ctx)
         self._note_endless_episodes(bool(ctx.finished_episodes))
-        collected = count_transitions(ctx.trajectories, self.envs.description.streams)
-        steps, episodes = totals(collected, len(ctx.finished_episodes))
+        steps, episodes = totals(self._steps_taken(ctx.trajectories), len(ctx.finished_episodes))
         ctx.env_step += int(steps)
         ctx.env_episode += int(episodes)
 
@@ -121,6 +120,9 @@ class _Collector(Seeded, ABC):
     @abstractmethod
     def _progress(self) -> str:
         """What a long collection is waiting for."""
+
+    def _steps_taken(self, rollout: Batch) -> int:
+        return count_transitions(rollout, self.envs.description.streams)
 
     def _start_episodes(self, ctx: OnlineRLContext) -> None:
         purpose = f"collect from {ctx.env_step}" if ctx.env_step else "collect"
@@ -219,6 +221,8 @@ class StepCollector(_Collector):
     Actions are random until the run has taken `random_collect_size` env steps.
     """
 
+    _plays_games = False
+
     def __init__(self, cfg: Config, policy: Actor, env: EnvManager, random_collect_size: int | None = None) -> None:
         super().__init__(cfg, policy, env, random_collect_size)
         self._late_rewards = LateRewards()
@@ -240,7 +244,10 @@ class StepCollector(_Collector):
         self._keeps_tensors = storage != "host"
         super().on_start(task)
         obs = self.envs.description.observations.zeros(1)[0]
-        if self.envs.description.multi_agent and "state" in obs:
+        is_game = self.envs.description.turn_based or self.cfg.games.opponents not in (None, ["self"])
+        if is_game and not self._plays_games:
+            raise UsageError(f"{self.envs.description.name} has turns or opponents; collect with SelfPlayCollector")
+        if self.policy.sees_state and "state" in obs:
             del obs["state"]  # which is not stored for each agent
         check_rollout_fits(self._steps, self.envs.num_streams, obs)
 

@@ -2,11 +2,14 @@
 
 import logging
 import math
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from rlpipe.config.opponents import read_opponents
 from rlpipe.config.schema import Config
 from rlpipe.envs.episode import Episode
 from rlpipe.envs.factory import configure_manager
@@ -21,6 +24,8 @@ from rlpipe.policy.base import policy_of
 from rlpipe.policy.checks import check_envs
 from rlpipe.policy.constraints import excess_over
 from rlpipe.policy.episodes import play_episodes
+from rlpipe.policy.matches import play_matches, try_out
+from rlpipe.policy.players import PolicyPlayer
 from rlpipe.utils.numbers import readable
 from rlpipe.utils.pacing import Every
 from rlpipe.utils.seeding import seed_sequence
@@ -38,6 +43,7 @@ class interaction_evaluator(Bundled):
     A result that reaches it may be luck, so it is replaced by that of fresh episodes. So is one whose cost is near
     a limit of `policy.constraints`, and a run is solved only within those limits.
     In a simulator that also collects, an evaluation waits until every env has finished a training episode.
+    A game is evaluated by matches against `games.evaluate_against`.
     """
 
     role = Role.EVALUATOR
@@ -55,6 +61,7 @@ class interaction_evaluator(Bundled):
 
     def on_start(self, task: Task) -> None:
         check_envs(self.cfg.env, self.policy, self.envs)
+        _ = self._matches
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         # If evaluations always cut the first episodes short, training would never see their later states.
@@ -136,8 +143,18 @@ class interaction_evaluator(Bundled):
 
     def _episodes(self, count: int, seeds: np.random.SeedSequence) -> list[Episode]:
         actor = self.policy.eval_mode
+        play = self._matches or partial(play_episodes, actor)
         with actor.frozen():
-            return play_episodes(actor, self.envs, count, seeds, self.cfg.env.max_evaluator_steps)
+            return play(self.envs, count, seeds, self.cfg.env.max_evaluator_steps)
+
+    @cached_property
+    def _matches(self) -> Callable[..., list[Episode]] | None:
+        env = self.envs.description
+        if not (against := self.cfg.games.evaluate_against or (["random"] if env.turn_based else [])):
+            return None
+        opponents = read_opponents(against, env, samples=False)
+        try_out(opponents, self.envs)
+        return partial(play_matches, PolicyPlayer(self.policy, "policy", samples=False), opponents)
 
     def _stop_if_solved(self, result: Evaluation) -> None:
         goal = self.cfg.env.stop_value

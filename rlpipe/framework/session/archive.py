@@ -213,7 +213,8 @@ def _locate_code(setup: Setup) -> dict[str, Any] | None:
     code = next(map(locate_code, setup.policies), None) or {"class": None, "folders": {}}
     trackers = [next(iter(entry), "") if isinstance(entry, dict) else entry for entry in cfg.trackers]
     recipes = [cfg.recipe, *(type(policy).recipe for policy in setup.policies)]
-    folders = code["folders"] | folders_of([*cfg.env.named_code, *trackers, *recipes, cfg.baseline])
+    opponents = [*(cfg.games.opponents or ()), *(cfg.games.evaluate_against or ())]
+    folders = code["folders"] | folders_of([*cfg.env.named_code, *trackers, *recipes, cfg.baseline, *opponents])
     return {**code, "folders": folders} if folders else None
 
 

@@ -82,9 +82,9 @@ class Session:
         task.finish, task.solved, self.stopping, any_due, evaluated = map(bool, sums[: len(flags)])
         episodes = sums[len(flags) :]
         if evaluated:  # every rank hears of it, or a hook that changes a setting would part them
-            result = from_rank_zero(result)
-            assert result is not None
-            task.call_hook(Hooks.on_evaluation, result)
+            shared = from_rank_zero(result)
+            assert shared is not None
+            task.call_hook(Hooks.on_evaluation, result or shared)  # what a hook adds to its `info` is recorded
             task.finish, task.solved = map(bool, totals(bool(task.finish), bool(task.solved)))
         logged, task.logged = task.logged, []
         if isinstance(ctx, OnlineRLContext) and archive and self._progress:
@@ -98,9 +98,9 @@ class Session:
             self.store.take_snapshot(self.setup)
 
     def report_evaluation(self, result: Evaluation) -> None:
+        self._task.call_hook(Hooks.on_evaluation, result)
         if archive := self.store.archive:
             archive.recorder.record_evaluation(result, self.store.wall_seconds)
-        self._task.call_hook(Hooks.on_evaluation, result)
 
     def _prepare_process(self, stack: ExitStack) -> None:
         setup = self.setup

@@ -139,6 +139,13 @@ class Evidence:
     @property
     def envs(self) -> EnvManager:
         """The envs in which the run was evaluated."""
+        if self.config.get("games.evaluate_against"):
+            raise Skip("the env is a game, in which a score depends on the opponent")
+        return self.game_envs
+
+    @property
+    def game_envs(self) -> EnvManager:
+        """Like `envs`, also for a game."""
         if not self._is_replayable:
             raise Skip("the env has replayable = False, so nothing is played in it")
         return self._envs

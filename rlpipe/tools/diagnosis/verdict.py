@@ -7,16 +7,20 @@ from dataclasses import asdict
 import numpy as np
 from torch import nn
 
+from rlpipe.config.opponents import read_opponents
 from rlpipe.config.schema import Config
 from rlpipe.envs.atari import is_atari
 from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.functions import FunctionPolicy
+from rlpipe.policy.matches import play_matches
+from rlpipe.policy.players import FunctionPlayer, Player, PolicyPlayer, RandomPlayer
 from rlpipe.run.folder import Run
 from rlpipe.run.verdict import BASELINE, BEST, FINAL, RANDOM, Score, Verdict
 from rlpipe.tools.diagnosis import play
 from rlpipe.tools.diagnosis.checks import run_checks
 from rlpipe.tools.diagnosis.evidence import Allowance, Evidence, Skip, scores_of
 from rlpipe.utils.errors import RunError, UsageError
+from rlpipe.utils.seeding import seed_sequence
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +67,9 @@ def _reach_verdict(run: Run, cfg: Config, model: nn.Module | None, baseline: Fun
     allowance = Allowance(int(steps), int(max(steps, min(_RANDOM_STEPS, steps_taken / _PLAYS))))
     with closing(Evidence(run, find_env, allowance, model, trust=True)) as evidence:
         try:
-            scores = _scores(evidence, baseline)
+            scores = (
+                _match_scores(evidence, cfg, baseline) if cfg.games.evaluate_against else _scores(evidence, baseline)
+            )
         except Skip as reason:
             scores = []
             if baseline:
@@ -89,6 +95,30 @@ def _scores(evidence: Evidence, baseline: FunctionPolicy | None) -> list[Score]:
         standard_error = returns.std(ddof=1) / np.sqrt(len(returns))
         cut = sum(not trace.has_ended for trace in traces)
         scores.append(Score(name, float(returns.mean()), float(standard_error), len(returns), name == default, cut))
+    return scores
+
+
+def _match_scores(evidence: Evidence, cfg: Config, baseline: FunctionPolicy | None) -> list[Score]:
+    """The scores in a game, against the opponents of its evaluations."""
+    envs = evidence.game_envs
+    opponents = read_opponents(cfg.games.evaluate_against or [], envs.description, samples=False)
+    players: dict[str, Player] = {FINAL: PolicyPlayer(evidence.policy("last").policy, FINAL, samples=False)}
+    if evidence.run.weights_path().stem == "best":
+        best = evidence.policy("best").policy
+        final = evidence.policy("last").policy.weights()
+        if not all(tensor.equal(final[name]) for name, tensor in best.weights().items()):
+            players[BEST] = PolicyPlayer(best, BEST, samples=False)
+    default = BEST if BEST in players else FINAL
+    if baseline:
+        players[BASELINE] = FunctionPlayer(baseline)
+    scores, count = [], max(cfg.env.n_evaluator_episode, 2)
+    for name, player in {**players, RANDOM: RandomPlayer()}.items():
+        seeds = seed_sequence(cfg.seed, "diagnose")
+        games = play_matches(player, opponents, envs, count, seeds, cfg.env.max_evaluator_steps)
+        returns = np.array([game.score for game in games])
+        standard_error = float(returns.std(ddof=1) / np.sqrt(count))
+        against = " and ".join(each.name for each in opponents)
+        scores.append(Score(name, float(returns.mean()), standard_error, count, name == default, against=against))
     return scores
 
 

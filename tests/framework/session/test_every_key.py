@@ -12,7 +12,7 @@ from rlpipe.config.schema import schema_for
 from rlpipe.framework.session.trackers import Tracker
 from rlpipe.policy.registry import algorithm
 from rlpipe.utils.settings import declared_keys
-from tests.framework.resuming import ALGORITHMS, LIMITED, SEQUENCES, config, outcome
+from tests.framework.resuming import ALGORITHMS, GAME, LIMITED, SEQUENCES, config, outcome
 from tests.recorded import random_play
 
 BASES = {
@@ -53,6 +53,7 @@ REFUSED = {
     "policy.model.activation": "elu",
     "policy.model.normalize_obs": False,
     "policy.model.dueling": False,
+    "policy.model.mean_is_action": True,
     "policy.learn.scale_by_variance": False,
     "policy.model.state_dependent_std": True,
     "policy.model.share_networks": False,
@@ -107,6 +108,12 @@ EFFECTIVE = {
     "policy.constraints": ({"fuel": 100}, LIMITED),
     **{f"policy.lagrange.{gain}": (100, {**LIMITED, "policy.constraints": {"fuel": 5}}) for gain in ("kp", "ki", "kd")},
     "checkpoint.best_by": ("-eval_return", {"policy.eval.evaluator.eval_freq": 1, "policy.learn.learning_rate": 0.1}),
+    "games.competitive": (False, GAME),
+    "games.opponents": ("random", GAME),
+    "games.evaluate_against": ("self", GAME),
+    "games.pool_share": (0, GAME),
+    "games.pool_size": (1, GAME),
+    "games.pool_every": (1000, GAME),
     "policy.priority": True,
     "policy.her": (True, GOALS),
     "policy.other.hindsight.strategy": ("final", {**GOALS, "policy.her": True}),

@@ -1,0 +1,1 @@
+"""Turn-based games. Each player is a stream, and a step is one player's move."""
