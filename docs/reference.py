@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import rlpipe.policy
 from rlpipe.config import Config
-from rlpipe.utils.defaults import IfBudget, IfCloned, IfDiscrete, IfRecurrent, IfVectors, ShareOfBudget, defaults_of
+from rlpipe.utils.defaults import IfBudget, IfCloned, IfDiscrete, IfGame, IfRecurrent, IfVectors, ShareOfBudget, defaults_of
 from rlpipe.utils.settings import Rule, Settings
 
 PAGE = Path(__file__).with_name("keys.md")
@@ -43,6 +43,7 @@ CONDITIONS = {
     IfVectors: "for vectors {}",
     IfDiscrete: "for vectors and discrete actions {}",
     IfRecurrent: "with `rnn` {}",
+    IfGame: "in a game {}",
     IfCloned: "from a clone {}",
     IfBudget: "with a budget {}",
     ShareOfBudget: "with a budget, {} of that",

@@ -20,7 +20,8 @@ def fill_defaults(cfg: Config, given: Mapping[str, Any], env: EnvDescription | N
     else:
         is_discrete = env.actions.kind in ("discrete", "multi_discrete")
     has_vectors = model.encoder is None and model.obs_shape is not None and not any(model.image_parts())
-    problem = Problem(has_vectors, is_discrete, bool(model.get("rnn")), _starts_from_a_clone(cfg), budget_of(cfg))
+    is_recurrent, is_game = bool(model.get("rnn")), cfg.games.competitive is True
+    problem = Problem(has_vectors, is_discrete, is_recurrent, _starts_from_a_clone(cfg), is_game, budget_of(cfg))
     for key, default in conditional_defaults(type(cfg.policy)):
         if default.applies(problem) and not has(given, f"policy.{key}"):
             section, _, name = f"policy.{key}".rpartition(".")

@@ -15,7 +15,7 @@ class LagrangeSettings(Settings):
     kp: NonNegative = 0.5
     """With `constraints`: the proportional gain, on the logarithm of the multiplier."""
     ki: NonNegative = 1.0
-    """With `constraints`: the integral gain, for each 1,000 updates."""
+    """With `constraints`: the integral gain, for each 1,000 updates, or each 5% of the budget if that is shorter."""
     kd: NonNegative = 0.5
     """With `constraints`: the derivative gain, which acts only while the cost rises."""
 

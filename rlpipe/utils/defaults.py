@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from rlpipe.utils.settings import Settings, is_section
 
-__all__ = ["IfBudget", "IfCloned", "IfDiscrete", "IfRecurrent", "IfVectors", "ShareOfBudget"]
+__all__ = ["IfBudget", "IfCloned", "IfDiscrete", "IfGame", "IfRecurrent", "IfVectors", "ShareOfBudget"]
 
 
 class Problem(NamedTuple):
@@ -27,6 +27,8 @@ class Problem(NamedTuple):
     is_recurrent: bool
     is_cloned: bool
     """Whether `init_from` has weights that behaviour cloning trained."""
+    is_game: bool
+    """Whether players compete."""
     budget: int | None
 
 
@@ -71,6 +73,14 @@ class IfCloned(ConditionalDefault):
     def applies(self, problem: Problem) -> bool:
         """Whether the run fine-tunes a clone."""
         return problem.is_cloned
+
+
+class IfGame(ConditionalDefault):
+    """The default if `games.competitive` is true."""
+
+    def applies(self, problem: Problem) -> bool:
+        """Whether players compete."""
+        return problem.is_game
 
 
 class IfBudget(ConditionalDefault):

@@ -21,7 +21,7 @@ _SMALL, _LARGEST = 0.05, 50.0  # weights of a cost, when costs and rewards each 
 _EPISODES = 4  # that count as much as the mean cost so far
 _FURTHEST = 10.0  # the factor by which greedy costs are taken to differ from those of training, at most
 _MARGIN = 0.03  # of the limit; aiming at the limit itself would leave half of all evaluations over it
-_UPDATES = 1000  # the integral's unit of time
+_UPDATES, _SHARE_OF_BUDGET = 1000, 0.05  # the integral's unit of time is the shorter of these
 _IMPATIENCE = 3.0  # how much an error's weight grows in each unit of time that it lasts
 _LONGEST = 0.5  # the most time that one episode's error is integrated over
 
@@ -37,11 +37,14 @@ class _Controller:
     """The time for which the error has kept its sign. A small error that lasts is integrated as a large one."""
     greedy_share: float = 1.0
     """The cost in evaluations over that in training, whose episodes explore."""
+    share_age: float = 0.0
+    """The time since that was measured. The older it is, the less it counts beside a new measurement."""
 
     def calibrate(self, greedy_cost: float) -> None:
         if self.cost and self.cost > 0 and greedy_cost >= 0:
             share = min(max(greedy_cost / self.cost, 1 / _FURTHEST), _FURTHEST)
-            self.greedy_share = math.sqrt(self.greedy_share * share)
+            kept, self.share_age = 0.5 ** max(self.share_age, 1), 0.0
+            self.greedy_share = self.greedy_share**kept * share ** (1 - kept)
 
     def follow(self, cost: float, episodes: float, limit: float, time: float, gains: LagrangeSettings) -> None:
         """Take the mean `cost` of some new episodes."""
@@ -50,6 +53,7 @@ class _Controller:
         earlier, error = (_error(self.greedy_share * each, limit) for each in (before, self.cost))
         rise = max(0.0, error - earlier)
         top = math.log1p(_LARGEST / _SMALL)
+        self.share_age += time
         time = min(time, _LONGEST)
         self.waited = self.waited + time if error * earlier > 0 else 0.0
         urgent = min(max(error * (1 + _IMPATIENCE * self.waited), -1.0), 1.0)
@@ -91,7 +95,7 @@ class lagrange_penalty(Bundled):
         self._limits: dict[str, float] = cfg.policy["constraints"]
         self._controllers = {key: _Controller() for key in self._limits}
         self._costs, self._rewards = {key: _Spread() for key in self._limits}, _Spread()
-        self._last_update = 0
+        self._last = [0, 0]  # the updates and the env steps when the controllers last followed
         if buffer_ is not None and (cfg.policy.get("nstep", 1) > 1 or cfg.policy.get("dataset")):
             raise UsageError(
                 "policy.constraints needs each step's own cost, so it works with neither nstep above 1 nor a dataset "
@@ -135,10 +139,10 @@ class lagrange_penalty(Bundled):
 
     def state_dict(self) -> dict[str, Any]:
         by_key = {key: (asdict(self._controllers[key]), self._costs[key].powers) for key in self._limits}
-        return {"costs": by_key, "rewards": self._rewards.powers, "last_update": self._last_update}
+        return {"costs": by_key, "rewards": self._rewards.powers, "last": self._last}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rewards.powers, self._last_update = state["rewards"], state["last_update"]
+        self._rewards.powers, self._last = state["rewards"], state["last"]
         for key in state["costs"].keys() & self._limits.keys():
             controller, self._costs[key].powers = state["costs"][key]
             self._controllers[key] = _Controller(**controller)
@@ -147,7 +151,10 @@ class lagrange_penalty(Bundled):
         episodes = ctx.finished_episodes
         count, *sums = totals(len(episodes), *(sum(each.info[key] for each in episodes) for key in self._limits))
         if count:
-            time, self._last_update = (ctx.train_iter - self._last_update) / _UPDATES, ctx.train_iter
+            budget = current_task().setup.clock.budget or math.inf
+            updates, steps = ctx.train_iter - self._last[0], ctx.env_step - self._last[1]
+            time = max(updates / _UPDATES, steps / budget / _SHARE_OF_BUDGET if updates else 0)
+            self._last = [ctx.train_iter, ctx.env_step]
             for (key, limit), total in zip(self._limits.items(), sums, strict=True):
                 self._controllers[key].follow(total / count, count, limit, time, self._cfg.policy["lagrange"])
 
