@@ -76,11 +76,11 @@ class IfCloned(ConditionalDefault):
 
 
 class IfGame(ConditionalDefault):
-    """The default if `games.competitive` is true."""
+    """The default if `games.competitive` is true, and actions have no continuous part."""
 
     def applies(self, problem: Problem) -> bool:
-        """Whether players compete."""
-        return problem.is_game
+        """Whether players compete with discrete moves."""
+        return problem.is_game and problem.is_discrete
 
 
 class IfBudget(ConditionalDefault):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -30,15 +30,17 @@ from rlpipe.policy.proximal import (
     with_metrics,
 )
 from rlpipe.policy.settings import OnPolicySettings, WarmUpSettings
-from rlpipe.utils.defaults import IfBudget, IfCloned, IfDiscrete, IfVectors
+from rlpipe.utils.defaults import IfBudget, IfCloned, IfDiscrete, IfGame, IfVectors
 from rlpipe.utils.settings import Count, NonNegative, Positive, PositiveCount
 
 
 class PPOLearnSettings(ProximalLearnSettings, WarmUpSettings):
-    batch_size: Annotated[PositiveCount, IfVectors(128)] = 64
+    batch_size: Annotated[PositiveCount, IfVectors(128), IfGame(256)] = 64
     learning_rate: Annotated[Positive, IfVectors(1e-3), IfDiscrete(2e-3), IfCloned(3e-4)] = 3e-4
     lr_schedule: Annotated[LrSchedule, IfBudget("linear")] = "constant"
-    entropy_weight: Annotated[NonNegative, IfDiscrete(0.01)] = 0.0
+    entropy_weight: Annotated[NonNegative, IfDiscrete(0.01), IfGame(0.15)] = 0.0
+    epoch_per_collect: Annotated[PositiveCount, IfGame(4)] = 10
+    clip_schedule: Annotated[Literal["constant", "linear"], IfGame("linear")] = "constant"
     critic_warmup: Annotated[Count, IfCloned(10_000)] = 0
 
 
