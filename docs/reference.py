@@ -12,7 +12,16 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import rlpipe.policy
 from rlpipe.config import Config
-from rlpipe.utils.defaults import IfBudget, IfCloned, IfDiscrete, IfGame, IfRecurrent, IfVectors, ShareOfBudget, defaults_of
+from rlpipe.utils.defaults import (
+    IfBudget,
+    IfCloned,
+    IfDiscrete,
+    IfGame,
+    IfRecurrent,
+    IfVectors,
+    ShareOfBudget,
+    defaults_of,
+)
 from rlpipe.utils.settings import Rule, Settings
 
 PAGE = Path(__file__).with_name("keys.md")

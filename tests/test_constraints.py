@@ -135,6 +135,7 @@ def test_a_cost_near_its_limit_is_measured_on_more_episodes(limit, episodes):
         ("ppo", {"env.info_keys": {"fuel": "max"}}, "limits the sum of fuel"),
         ("sac", {"policy.nstep": 2}, "set nstep to 1"),
         ("td3", {}, r"policy\.constraints is not a setting"),
+        ("ppo", {"env.kwargs.unit": float("nan")}, "The cost info..fuel.. is nan"),
         ("ppo", {"checkpoint.best_by": "eval_info/speed"}, "best_by is eval_info/speed, but an evaluation has .*fuel"),
     ],
 )

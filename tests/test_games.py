@@ -1,8 +1,10 @@
 """Turn-based games, self-play, and evaluation by matches."""
 
 import json
+import pickle
 import runpy
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from pettingzoo.classic import tictactoe_v3
 import rlpipe
 from rlpipe import UsageError
 from rlpipe.cli import main
-from rlpipe.config import compile_config
+from rlpipe.config import compile_config, read_policy
 from rlpipe.data import Batch
 from rlpipe.data.turns import Turns
 from rlpipe.envs import make_manager
@@ -149,6 +151,7 @@ def test_agents_that_act_at_once_learn_only_from_their_own_side():
         ("ppo", NIM, True, ["self"], ["random"]),
         ("ppo", {**NIM, "env.kwargs.loser_gets": 0}, True, ["self"], ["random"]),
         ("ppo", {**NIM, "env.kwargs.loser_gets": 1}, False, ["self"], ["self"]),
+        ("ppo", {**NIM, "env.kwargs.loser_gets": 1, "games.evaluate_against": "random"}, False, ["self"], ["random"]),
         ("ippo", {"env.env_id": Pennies}, True, ["self"], ["random"]),
         ("ippo", {"env.env_id": Pennies, "games.competitive": False}, False, None, None),
         ("ippo", {"env.env_id": "pettingzoo:mpe2.simple_spread_v4"}, False, None, None),
@@ -205,6 +208,8 @@ def test_default_settings_learn_a_game_and_the_policy_plays_either_seat(algo, ca
         ("ppo", {"games.opponents": "tests.games:nobody"}, "nobody"),
         ("ppo", {"games.opponents": "random", "env.env_id": "CartPole-v1"}, "has one agent, and so no opponents"),
         ("ppo", {"policy.constraints": {"cost": 1}}, "policy.constraints is for a single agent, but nim is a turn"),
+        ("ppo", {"games.evaluate_against": ["random", "self"]}, "list it alone"),
+        ("ppo", {"games.opponents": 3}, "An opponent is self, random, a run or a function"),
         ("ppo", {"env.frame_stack": 2}, "env.frame_stack is for a single agent"),
         ("ippo", {}, "ippo is for agents that act at once, but nim is turn-based; use one of .*ppo"),
     ],
@@ -276,3 +281,52 @@ def test_a_person_plays_connect_four_against_a_run(monkeypatch, capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / "connect_four.py"), run_name="__main__")
     shown = capsys.readouterr().out
     assert "Choose one of 1, 2" in shown and ("You win." in shown) + ("You lose." in shown) + ("A draw." in shown) == 1
+
+
+def test_a_resume_keeps_the_best_rating_though_its_evaluation_has_changed():
+    before = rlpipe.train(settings("ppo", NIM), steps=16)
+    rating = before.summary["best_eval_info"]["rating"]
+    after = rlpipe.resume(before, overrides={"games.evaluate_against": timid})
+    assert after.summary["best_eval_info"]["rating"] == rating
+
+
+def test_weights_that_reach_the_stop_value_are_best_whatever_their_rating():
+    cfg, policy = build("ppo", {**NIM, "env.stop_value": 0.5})
+    results = iter([(0, 300), (0.5, 100)])
+
+    def evaluate(ctx):
+        mean, rating = next(results)
+        ctx.eval_output = Evaluation([mean], [1], 0, 1 + ctx.total_step, policy.weights(), {"rating": rating})
+
+    run(evaluate, saver := mw.CkptSaver(cfg, policy), steps=2)
+    assert saver.summary_fields["best_eval_return"] == 0.5
+
+
+def test_a_game_that_is_decided_after_many_small_costs_is_competitive():
+    class Duel(Pennies):
+        def step(self, actions):
+            self.round += 1
+            lead = actions["blue_0"] - 1 if self.round == 60 else 0
+            self.agents = self.agents if self.round < 60 else []
+            rewards = {agent: (lead if agent == "blue_0" else -lead) - 0.001 for agent in actions}
+            return dict.fromkeys(actions, 0), rewards, dict.fromkeys(actions, not self.agents), {}, {}
+
+    assert compile_config(settings("ippo", {"env.env_id": Duel})).games.competitive is True
+
+
+def test_a_flattened_board_is_exported_to_c_and_another_layout_is_named():
+    flat = rlpipe.train(settings("ppo", {"env.env_id": TICTACTOE}), steps=16)
+    assert "policy_act" in rlpipe.export(flat, "policy.c").read_text()
+    with pytest.raises(UsageError, match=r"has env\.channel_axis none, but tictactoe_v3 has last"):
+        rlpipe.evaluate(zero, env=TICTACTOE, against=flat, overrides={"env.channel_axis": "last"})
+
+
+def test_trust_reaches_a_run_that_is_named_as_an_opponent_in_every_process():
+    assert pickle.loads(pickle.dumps(compile_config(settings(), trust=True))).is_trusted
+    assert not compile_config(settings()).is_trusted
+    with patch("rlpipe.config.opponents.read_policy", wraps=read_policy) as reader:
+        nim = rlpipe.train(settings("ppo", NIM), steps=8)
+        rlpipe.train(
+            settings("ppo", {**NIM, "games.opponents": nim, "games.evaluate_against": nim}), steps=8, trust=True
+        )
+    assert [call.kwargs["trust"] for call in reader.call_args_list] == [True, True]

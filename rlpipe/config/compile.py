@@ -49,7 +49,7 @@ def compile_config(
 
     Given `env.env_id`, the model's shapes come from that env or are checked against it.
     `create_cfg` is DI-engine's second dictionary, which names the algorithm; `auto` and `save_cfg` are its
-    arguments too, and have no effect. With `trust`, the config's dataset, or a run that it resumes, may name any code.
+    arguments too, and have no effect. With `trust`, any dataset or run that the config names may name any code.
     """
     config = plain_copy(cfg)
     if create_cfg:
@@ -69,6 +69,8 @@ def compile_config(
             fill_defaults(compiled, config, env)
         if (model := compiled.policy.model).normalize_obs == "auto":
             model.normalize_obs = model.parts_with_units(env)
+        if trust:
+            compiled.mark_as_trusted()
         return compiled
     except UsageError as error:
         raise UsageError(name_the_file(cfg, str(error))) from error.__cause__
@@ -126,9 +128,9 @@ def _resolve(config: dict[str, Any], trust: bool) -> tuple[Config, EnvDescriptio
 
 def _record_costs(cfg: Config) -> None:
     for key in cfg.policy.get("constraints") or ():
-        if (how := cfg.env.info_keys.get(key, "sum")) != "sum":
+        if (how := cfg.env.info_keys.get(key, "sum")) not in ("sum", "cost"):
             raise UsageError(f"policy.constraints limits the sum of {key}, but env.info_keys has its {how}; use sum")
-        cfg.env.info_keys = {**cfg.env.info_keys, key: "sum"}
+        cfg.env.info_keys = {**cfg.env.info_keys, key: "cost"}
 
 
 def _follow_simulator(cfg: Config) -> None:

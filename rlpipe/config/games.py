@@ -47,13 +47,18 @@ def fit_to_game(cfg: Config, given: Mapping[str, Any], env: EnvDescription) -> N
 
 
 def _has_rivals(cfg: Config, env: EnvDescription) -> bool:
-    if {*(cfg.games.opponents or ()), *(cfg.games.evaluate_against or ())} - {"self"}:
-        return True
+    names_opponents = bool({*(cfg.games.opponents or ()), *(cfg.games.evaluate_against or ())} - {"self"})
+    is_likely = env.turn_based or names_opponents
     with closing(make_manager(cfg.env, 1)) as envs:
-        found = is_competitive(envs)
-    if found or env.turn_based:
-        how = "compete" if found else "cooperate"
-        log.info("By their rewards, the players of %s %s; games.competitive overrides this", env.name, how)
+        found = is_competitive(envs, is_likely)
+    if found is None:
+        how = "compete" if is_likely else "cooperate"
+        log.warning(
+            "Random play in %s had no reward, so its players are taken to %s; set games.competitive", env.name, how
+        )
+        return is_likely
+    how = "compete" if found else "cooperate"
+    log.info("By their returns, the players of %s %s; games.competitive overrides this", env.name, how)
     return found
 
 

@@ -15,7 +15,12 @@ def read_opponents(names: Sequence[str], env: EnvDescription, samples: bool, tru
 
     With `samples`, a run's policy samples its moves.
     """
-    return [_read(name, env, samples, trust) for name in names if name != "self"]
+    players = [_read(name, env, samples, trust) for name in names if name != "self"]
+    short = [player.name for player in players]
+    for number, player in enumerate(players, 1):
+        if short.count(player.name) > 1:
+            player.name += f"_{number}"
+    return players
 
 
 def _read(name: str, env: EnvDescription, samples: bool, trust: bool) -> Player:

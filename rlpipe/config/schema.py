@@ -1,5 +1,6 @@
 """The top level of a config. The `env` and `policy` sections have their schemas beside their code."""
 
+import os
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, Literal
@@ -10,6 +11,7 @@ from rlpipe.envs.settings import EnvSettings
 from rlpipe.policy.registry import algorithm
 from rlpipe.policy.settings import PolicySettings, as_function_or_run
 from rlpipe.utils.dotted import lookup
+from rlpipe.utils.errors import UsageError
 from rlpipe.utils.imports import as_function_name, as_name
 from rlpipe.utils.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Rule, Settings, declared_keys
 
@@ -36,6 +38,8 @@ class SnapshotSettings(Settings):
 
 
 def as_opponent(value: Any) -> Any:
+    if not (isinstance(getattr(value, "path", value), str | os.PathLike) or callable(value)):
+        raise UsageError(f"An opponent is self, random, a run or a function, and not {value!r:.80}")
     return value if value in ("self", "random") else as_function_or_run(value)
 
 
@@ -50,7 +54,7 @@ Opponents = Annotated[
 
 class GameSettings(Settings):
     competitive: Annotated[bool | Literal["auto"], Rule.TASK] = "auto"
-    """Whether the sides of a multi-agent env play against each other. `auto` judges by the rewards of random play."""
+    """Whether the sides of a multi-agent env play against each other. `auto` judges by the returns of random play."""
     opponents: Opponents | None = None
     """Whom to train against, in equal shares: `self`, `random`, a run or `module:function`. Left out, `self`."""
     evaluate_against: Annotated[Opponents | None, Rule.TASK] = None
@@ -61,6 +65,13 @@ class GameSettings(Settings):
     """The most earlier weights that the pool holds. The oldest leave first."""
     pool_every: PositiveCount = 10_000
     """Env steps between additions to the pool."""
+
+    @field_validator("evaluate_against")
+    @classmethod
+    def _self_is_alone(cls, names: list[str] | None) -> list[str] | None:
+        if names and "self" in names and len(names) > 1:
+            raise ValueError("self puts the policy in every seat, so list it alone or not at all")
+        return names
 
 
 ExperimentName = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
@@ -97,6 +108,7 @@ class Config(Settings):
     games: Annotated[GameSettings, Rule.AT_START] = Field(default_factory=GameSettings)
     env: EnvSettings = Field(default_factory=EnvSettings)
     policy: SerializeAsAny[PolicySettings] = Field(default_factory=PolicySettings)
+    _is_trusted: bool = False
 
     @field_validator("policy", mode="before")
     @classmethod
@@ -105,6 +117,14 @@ class Config(Settings):
         if name is None or isinstance(section, PolicySettings):
             return section
         return algorithm(name).Settings.model_validate(section)
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether it was compiled with `trust`, so that the runs that it names may name any code."""
+        return self._is_trusted
+
+    def mark_as_trusted(self) -> None:
+        self._is_trusted = True
 
     # Unlike those of a section, these two need an instance: which keys there are depends on its algorithm.
 

@@ -10,12 +10,14 @@ from rlpipe.envs.episode import Episode
 from rlpipe.envs.spaces.records import Array
 from rlpipe.utils.errors import UsageError
 
-Reduction = Literal["sum", "mean", "max", "min", "last"]
+Reduction = Literal["sum", "mean", "max", "min", "last", "cost"]
+"""`cost` is a sum that has a limit, so a value of NaN is an error rather than left out."""
 Columns = dict[str, Any]
 """For each key, its value in each env's info. NaN stands for an info without it."""
 
 SUCCESS = "is_success"
 
+_FOLDED_AS: dict[Reduction, Reduction] = {"mean": "sum", "cost": "sum"}
 _FOLDS: dict[str, Callable[[Array, Array], Array]] = {
     "sum": lambda total, value: np.nan_to_num(total, posinf=np.inf, neginf=-np.inf) + value,
     "max": np.fmax,
@@ -30,12 +32,16 @@ _OVER_STEPS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def read_infos(infos: Sequence[Mapping[str, Any]], keys: Iterable[str], any_ended: bool) -> Columns:
+def read_infos(infos: Sequence[Mapping[str, Any]], keys: Mapping[str, Reduction], any_ended: bool) -> Columns:
     """Read `keys` from the infos of single envs, as one array per key."""
     columns = {key: np.array([_number(key, info.get(key)) for info in infos]) for key in keys}
+    for key in (key for key, how in keys.items() if how == "cost"):
+        for index in np.flatnonzero(~np.isfinite(columns[key])):
+            if infos[index].get(key) is not None:
+                raise UsageError(f"The cost info[{key!r}] is {infos[index][key]}, so no limit can be kept; fix the env")
     if any_ended and SUCCESS not in columns and any(SUCCESS in info for info in filter(None, infos)):
         with suppress(UsageError):  # it is not in `info_keys`, so it need not be a number
-            columns |= read_infos(infos, [SUCCESS], False)
+            columns |= read_infos(infos, {SUCCESS: "last"}, False)
     return columns
 
 
@@ -84,7 +90,7 @@ class Tally:
         """Count one step, and return the episodes that it ended with their `info`."""
         for key, how in self.reductions.items():
             given, total = ~np.isnan(columns[key]), self.totals[key]
-            np.copyto(total, _FOLDS["sum" if how == "mean" else how](total, columns[key]), where=given)
+            np.copyto(total, _FOLDS[_FOLDED_AS.get(how, how)](total, columns[key]), where=given)
             self.counts[key] += given
         finished = {index: self._finish(index, episode, columns) for index, episode in episodes.items()}
         self.clear(list(episodes))
@@ -115,14 +121,14 @@ class Tally:
         for key, how in self.reductions.items():
             if count := self.counts[key][index]:
                 info[key] = float(self.totals[key][index] / (count if how == "mean" else 1))
-            elif how == "sum":
+            elif how in ("sum", "cost"):
                 info[key] = 0.0
         return info
 
     def _fold(self, key: str, how: Reduction, values: Array) -> None:
         """Count `[steps, envs]` values of steps that end no episode."""
         if len(values):
-            given, total, how = ~np.isnan(values), self.totals[key], "sum" if how == "mean" else how
+            given, total, how = ~np.isnan(values), self.totals[key], _FOLDED_AS.get(how, how)
             np.copyto(total, _FOLDS[how](total, _OVER_STEPS[how](values)), where=given.any(0))
             self.counts[key] += given.sum(0)
 

@@ -13,7 +13,8 @@ from rlpipe.envs.teams.description import TeamDescription
 from rlpipe.envs.trial import random_actions
 from rlpipe.utils.errors import UsageError
 
-_STEPS, _PAID_STEPS = 500, 30  # of random play; it ends early once this many had a reward
+_STEPS, _EPISODES = 2000, 12  # of random play
+_CORRELATION = 0.8  # of the sides' returns, above which they cooperate
 
 
 class Sides:
@@ -42,29 +43,38 @@ class Sides:
         return float(returns[side]), float(returns[side] - np.delete(returns, side).max())
 
 
-def is_competitive(envs: EnvManager) -> bool:
-    """Judge by the rewards of random play: the spread of the sides' sum, over the sum of their own spreads.
+def is_competitive(envs: EnvManager, is_likely: bool) -> bool | None:
+    """Judge by the sides' returns in random play, or return None if it has no reward.
 
-    That is 0 if one side's gain is another's loss, 1 for independent rewards, and 2 or more for a shared one. Players
-    who take turns compete unless their rewards go together. Agents that act at once do so only if theirs cancel.
+    If competition `is_likely`, as between players who take turns, sides compete unless their returns rise and fall
+    together. Otherwise they compete only if their returns cancel.
     """
     sides = Sides(envs.description)
     if sides.count == 1:
         return False
-    rewards = sides.means(_random_rewards(envs))
-    if sides.env.turn_based:
-        return bool(rewards.sum(1).var() <= 1.5 * rewards.var(0).sum())
-    return bool(np.square(rewards.sum(1)).sum() < 0.25 * np.square(rewards).sum())
+    returns = sides.means(_random_returns(envs))
+    if not returns.any():
+        return None
+    if not is_likely:
+        return bool(np.square(returns.sum(1)).sum() < 0.25 * np.square(returns).sum())
+    if not np.ptp(returns, axis=1).any():
+        return False
+    own = returns.var(0).sum()
+    return bool(returns.sum(1).var() - own <= _CORRELATION * (sides.count - 1) * own)
 
 
-def _random_rewards(envs: EnvManager) -> Array:
-    """`[steps, agents]` from one env. Nothing is played in one whose actions have effects outside it."""
+def _random_returns(envs: EnvManager) -> Array:
+    """`[episodes, agents]` from one env. Nothing is played in one whose actions have effects outside it."""
+    returns = [np.zeros(envs.description.streams)]
     if not all(envs.ask_runners("is_replayable") or ()):
-        return np.zeros((1, envs.num_streams))
-    rng, obs, paid = np.random.default_rng(0), envs.reset([0]), 0
-    rewards: list[Array] = []
-    while len(rewards) < _STEPS and paid < _PAID_STEPS:
+        return np.array(returns)
+    rng, obs = np.random.default_rng(0), envs.reset(range(envs.num_envs))
+    for _ in range(_STEPS):
         step = envs.step(random_actions(envs, obs, rng))
-        obs, paid = step.obs, paid + bool(step.reward.any())
-        rewards.append(step.reward)
-    return np.array(rewards, float)
+        obs = step.obs
+        returns[-1] += step.reward[: len(returns[-1])]
+        if 0 in step.episodes:
+            returns.append(np.zeros_like(returns[-1]))
+            if len(returns) > _EPISODES and np.any(returns):
+                break
+    return np.array(returns[:-1] or returns)

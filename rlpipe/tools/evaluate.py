@@ -21,7 +21,7 @@ from rlpipe.envs.episode import Episode, info_values
 from rlpipe.envs.factory import open_manager
 from rlpipe.envs.managers.base import EnvManager
 from rlpipe.envs.settings import EnvSettings
-from rlpipe.envs.sides import Sides
+from rlpipe.envs.sides import Sides, is_competitive
 from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.statistics import warn_of_running_statistics
 from rlpipe.envs.trial import check_info_keys
@@ -111,7 +111,7 @@ def evaluate(
     with log_to_stderr():
         trained, settings = open_policy(run, env, overrides or {}, trust, checkpoint=checkpoint, model=model)
         with closing(open_manager(settings, min(episodes, settings.evaluator_env_num))) as envs:
-            play = _way_to_play(trained, envs.description, against or _usual_opponent(run), sample, trust)
+            play = _way_to_play(trained, envs.description, against or _usual_opponent(run, envs), sample, trust)
             played = _play(trained, play, envs, settings, episodes, seed)
         if film:
             with filmed_env(settings, film) as envs:
@@ -150,9 +150,9 @@ def check_counts(episodes: int, seed: int) -> None:
             raise UsageError(f"{name} is {value!r}, but it should be a whole number of at least {least}")
 
 
-def _usual_opponent(source: Any) -> str | None:
+def _usual_opponent(source: Any, envs: EnvManager) -> str | None:
     if _is_function(source):
-        return None
+        return "self" if envs.description.turn_based and is_competitive(envs, is_likely=True) is False else None
     competitive = lookup(read_config(Run.open(source.path if isinstance(source, Run) else source)), "games.competitive")
     return {True: "random", False: "self"}.get(competitive)
 

@@ -312,6 +312,11 @@ class EnvDescription:
                 f"{ours} has env.frame_stack {self.frame_stack}, but {theirs} has {other.frame_stack}; "
                 f"set it to {self.frame_stack}"
             )
+        if self._layout != other._layout and self.observation_space == other.observation_space:
+            raise UsageError(
+                f"{ours} has env.channel_axis {self.channel_axis}, but {theirs} has {other.channel_axis}; "
+                f"set it to {self.channel_axis}"
+            )
         if self.action_space != other.action_space or self._layout != other._layout:
             raise UsageError(
                 f"{ours} takes {self.observation_space} and acts in {self.action_space}, but {theirs} has "

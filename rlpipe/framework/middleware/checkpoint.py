@@ -19,9 +19,10 @@ from rlpipe.utils.errors import UsageError
 from rlpipe.utils.pacing import Every
 
 _PERIODIC = re.compile("iteration_([0-9]+)")
-_NOTHING = False, -math.inf, -math.inf
+_OF_GAMES = re.compile("-?eval_info/(wins|draws|losses|lead|rating)(/.+)?")
+_NOTHING = False, -math.inf, False, -math.inf, -math.inf
 
-Rank = tuple[bool, float, float]
+Rank = tuple[bool, float, bool, float, float]
 SaveDir = str | os.PathLike[str] | None
 
 
@@ -29,7 +30,8 @@ class CkptSaver(Bundled):
     """Saves checkpoints of the policy's weights in `save_dir/ckpt`.
 
     It writes `best` after an evaluation that equals or beats all earlier ones. Trained weights come first, then those
-    that least exceed any `policy.constraints`, and then `checkpoint.best_by` decides.
+    that least exceed any `policy.constraints`, then those that reach `env.stop_value`, and then `checkpoint.best_by`
+    decides.
     It writes `iteration_N` every `train_freq` updates, and `last` with those, with snapshots and at the end.
     A `save_dir` that is left out, or equals the config's `exp_name`, means the run folder.
     """
@@ -49,6 +51,8 @@ class CkptSaver(Bundled):
         self._due = Every(train_freq)
         self._keep = 1
         self._best_by: str | None = None
+        self._goal: float | None = None
+        self._is_rated = False
         self._limits: Mapping[str, float] = self.policy.settings.get("constraints") or {}
         self._best = _NOTHING
 
@@ -57,11 +61,10 @@ class CkptSaver(Bundled):
         self._due.period = settings.train_freq if self._train_freq is None else self._train_freq
         self._keep, self._best_by = settings.keep, settings.best_by
         env = task.setup.description
-        of_games = ["wins", "draws", "losses", "lead", "rating"] if task.setup.cfg.games.competitive is True else []
-        info = dict.fromkeys(
-            [*task.setup.cfg.env.info_keys, "is_success", *of_games, *(env.episode_keys if env else ())], 0.0
-        )
-        self._score(Evaluation([0], [0], 0, 0, {}, info).metrics)  # to refuse a wrong name now
+        self._goal, self._is_rated = task.setup.cfg.env.stop_value, task.setup.cfg.games.competitive is True
+        keys = [*task.setup.cfg.env.info_keys, "is_success", *(env.episode_keys if env else ())]
+        if not (self._is_rated and _OF_GAMES.fullmatch(self._best_by or "")):
+            self._score(Evaluation([0], [0], 0, 0, {}, dict.fromkeys(keys, 0.0)).metrics)  # to refuse a wrong name now
 
     def on_open(self, ctx: OnlineRLContext, resumed: bool) -> None:
         """Back up the checkpoints that this run would overwrite. On resume, keep `best` if it is still valid."""
@@ -110,6 +113,8 @@ class CkptSaver(Bundled):
         """Keep `best`, even if it is newer than the snapshot. Evaluate it again, since the env may have changed."""
         assert best.eval_return is not None
         result = current_task().score_weights(best)
+        if result and self._is_rated and "rating" in best.eval_info:  # which no opponent of evaluations affects
+            result.info["rating"] = best.eval_info["rating"]
         if best.same_task and (result is None or math.isclose(result.mean_return, best.eval_return, rel_tol=1e-3)):
             metrics = (result.metrics if result else {}) | {"eval_return": best.eval_return}
             metrics |= {f"eval_info/{key}": value for key, value in best.eval_info.items()}
@@ -123,11 +128,13 @@ class CkptSaver(Bundled):
 
     def _rank(self, train_iter: int, metrics: Mapping[str, float], costs: Mapping[str, float]) -> Rank:
         is_trained = train_iter > 0 or self.policy.settings.init_from is not None
-        return is_trained, -excess_over(self._limits, costs), self._score(metrics)
+        mean_return = metrics["eval_return"]
+        reaches_goal = self._goal is not None and mean_return >= self._goal
+        return is_trained, -excess_over(self._limits, costs), reaches_goal, self._score(metrics), mean_return
 
     def _score(self, metrics: Mapping[str, float]) -> float:
         if self._best_by is None:
-            return metrics.get("eval_info/rating", metrics["eval_return"])
+            return metrics.get("eval_info/rating", -math.inf) if self._is_rated else metrics["eval_return"]
         name = self._best_by.removeprefix("-")
         if name not in metrics:
             raise UsageError(

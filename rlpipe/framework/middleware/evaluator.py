@@ -152,7 +152,7 @@ class interaction_evaluator(Bundled):
         env = self.envs.description
         if not (against := self.cfg.games.evaluate_against or (["random"] if env.turn_based else [])):
             return None
-        opponents = read_opponents(against, env, samples=False)
+        opponents = read_opponents(against, env, samples=False, trust=self.cfg.is_trusted)
         try_out(opponents, self.envs)
         return partial(play_matches, PolicyPlayer(self.policy, "policy", samples=False), opponents)
 

@@ -27,7 +27,7 @@ class expert_labeler(Bundled):
     reads = ("trajectories",)
 
     def __init__(self, cfg: Config) -> None:
-        self.uses = Uses(cfg=cfg)
+        self.uses, self._trust = Uses(cfg=cfg), cfg.is_trusted
         self._name: str = cfg.policy.get("expert") or ""
         if not self._name:
             raise UsageError("DAgger needs an expert; set policy.expert to module:function, or to a run's folder")
@@ -60,7 +60,7 @@ class expert_labeler(Bundled):
     def _load(self, env: EnvDescription) -> FunctionExpert | PolicyExpert:
         if not Path(self._name).is_absolute():
             return FunctionExpert(self._name, env)
-        policy, trained_in = read_policy(self._name)
+        policy, trained_in = read_policy(self._name, trust=self._trust)
         trained_in.check_same_spaces(env, f"The expert {self._name}", env.name)
         return PolicyExpert(policy)
 

@@ -53,8 +53,9 @@ class SelfPlayCollector(StepCollector):
         self._competes = self.cfg.games.competitive is not False and self._sides.count > 1
         self._pool_share = self.cfg.games.pool_share if self._competes and "self" in self._names else 0
         self._rival = PolicyPlayer.copy_of(self.policy, "pool")
-        self._players: list[Player] = [self._rival, *read_opponents(self._names, self.envs.description, samples=True)]
-        try_out(self._players[1:], self.envs)
+        fixed = read_opponents(self._names, self.envs.description, samples=True, trust=self.cfg.is_trusted)
+        try_out(fixed, self.envs)
+        self._players: list[Player] = [self._rival, *fixed]
         if not task.has_role(Role.COLLECTOR):
             self.envs.close()
 

@@ -101,7 +101,7 @@ def _scores(evidence: Evidence, baseline: FunctionPolicy | None) -> list[Score]:
 def _match_scores(evidence: Evidence, cfg: Config, baseline: FunctionPolicy | None) -> list[Score]:
     """The scores in a game, against the opponents of its evaluations."""
     envs = evidence.game_envs
-    opponents = read_opponents(cfg.games.evaluate_against or [], envs.description, samples=False)
+    opponents = read_opponents(cfg.games.evaluate_against or [], envs.description, samples=False, trust=cfg.is_trusted)
     players: dict[str, Player] = {FINAL: PolicyPlayer(evidence.policy("last").policy, FINAL, samples=False)}
     if evidence.run.weights_path().stem == "best":
         best = evidence.policy("best").policy

@@ -106,7 +106,8 @@ EFFECTIVE = {
     "policy.reward_model_kwargs": ({"offset": 5}, {"policy.reward_model": "tests.experts:Offset"}),
     "policy.expert": "tests.experts:topple",
     "policy.constraints": ({"fuel": 100}, LIMITED),
-    **{f"policy.lagrange.{gain}": (100, {**LIMITED, "policy.constraints": {"fuel": 5}}) for gain in ("kp", "ki", "kd")},
+    **{f"policy.lagrange.{gain}": (100, {**LIMITED, "policy.constraints": {"fuel": 5}}) for gain in ("kp", "ki")},
+    "policy.lagrange.kd": (100, {**LIMITED, "policy.constraints": {"fuel": 20}}),  # so that the error is not clipped
     "checkpoint.best_by": ("-eval_return", {"policy.eval.evaluator.eval_freq": 1, "policy.learn.learning_rate": 0.1}),
     "games.competitive": (False, GAME),
     "games.opponents": ("random", GAME),

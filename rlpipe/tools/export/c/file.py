@@ -52,7 +52,7 @@ Constants: {tables:,} bytes. It allocates nothing and keeps nothing between call
 def c_file(graph: Graph, stem: str) -> bytes:
     """The content of a C file that defines the function `STEM_act`."""
     for port in graph.inputs:
-        if len(observation_codec(port.space).shape) == 3:
+        if len(observation_codec(port.space, graph.env.channel_axis).shape) == 3:
             raise UsageError(
                 f"This policy cannot be exported to C, which takes only vector observations: {port.name} is an image "
                 f"of shape {port.space.shape}. Export it to ONNX"
