@@ -13,7 +13,7 @@ from rlpipe.model.distributions import Categorical, Distribution, Gaussian, Join
 from rlpipe.model.layers import encoder, head, init_orthogonal
 from rlpipe.model.memory import previous_step, with_columns
 from rlpipe.model.recurrent import Recurrent
-from rlpipe.utils.defaults import IfVectors
+from rlpipe.utils.defaults import IfGame, IfVectors
 from rlpipe.utils.settings import Layers, Number, Positive, Rule, Size
 
 
@@ -54,8 +54,10 @@ class ActorCriticSettings(ModelSettings):
 class VACSettings(ActorCriticSettings, MemorySettings):
     """`policy.model` of `VAC`, the network of PPO, IMPALA and behaviour cloning."""
 
-    encoder_hidden_size_list: Annotated[list[Size], IfVectors([64, 64])] = Field(default=[128, 128, 64], min_length=1)
-    activation: Annotated[Activation, IfVectors("tanh")] = "relu"
+    encoder_hidden_size_list: Annotated[list[Size], IfVectors([64, 64]), IfGame([128, 128])] = Field(
+        default=[128, 128, 64], min_length=1
+    )
+    activation: Annotated[Activation, IfVectors("tanh"), IfGame("relu")] = "relu"
     actor_head_layer_num: Annotated[Layers, IfVectors(0)] = 1
     critic_head_layer_num: Annotated[Layers, IfVectors(0)] = 1
     share_encoder: Annotated[bool, IfVectors(False)] = True
