@@ -2,17 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
 EXTRAS := atari box2d data legacy mlflow mujoco onnx pettingzoo report search video wandb
+unexport PYTHONDONTWRITEBYTECODE  # the tests start many processes, which should not each compile the package
 
-.PHONY: demo docs test test-slow test-wheel test-lowest test-gpu test-cluster check install
+.PHONY: demo docs test test-slow test-exhaustive test-wheel test-lowest test-gpu test-cluster check install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
 
 test: install
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow" --dist worksteal
 
 test-slow: install
-	$(BIN)/pytest -n 2 -m slow --dist worksteal
+	$(BIN)/pytest -n 3 -m "slow and not exhaustive" --dist worksteal  # many of these wait for other processes
+
+test-exhaustive: install
+	$(BIN)/pytest -n 2 -m exhaustive --dist worksteal
 
 test-wheel:
 	PYTHON=$(PYTHON) tests/wheel/run

@@ -7,6 +7,18 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and torch's waiting threads spin
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `slow_after_first` or `exhaustive_after_first`, mark each case but the first."""
+    seen = set()
+    for item in items:
+        name = item.nodeid.partition("[")[0]
+        for marker in ("slow", "exhaustive"):
+            if name in seen and item.get_closest_marker(f"{marker}_after_first"):
+                item.add_marker(marker)
+        seen.add(name)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through torch and every collected test
 

@@ -79,6 +79,7 @@ def test_the_example_solves_cartpole_on_two_ranks(stack):
     assert_one_solved_run()
 
 
+@pytest.mark.exhaustive_after_first
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["cartpole_ppo", "cartpole_dqn"])
 def test_two_nodes_solve_cartpole(stack, preset):

@@ -39,6 +39,7 @@ def compiled(kind, **policy):
     return compile_config({"exp_name": "mine", "policy": policy}, create_cfg={"policy": {"type": kind}})
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("kind", "model", "policy", "options"),
     [

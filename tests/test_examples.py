@@ -18,6 +18,7 @@ def single_process_examples():
             yield pytest.param(path, id=path.stem, marks=pytest.mark.slow if path.stem in SLOW else ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", list(single_process_examples()))
 def test_an_example_trains_one_run_to_its_end(path, monkeypatch):
     monkeypatch.setattr("sys.argv", [str(path)])

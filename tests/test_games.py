@@ -185,6 +185,7 @@ def test_the_rating_and_not_the_return_chooses_best():
     assert same_weights(rlpipe.load_policy("run").policy.weights(), contexts[1].eval_output.weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_default_settings_learn_a_game_and_the_policy_plays_either_seat(algo, capsys):
     trained = rlpipe.train({"policy": {"type": algo}}, env=Nim, steps=6000 if algo == "ppo" else 3000, baseline=perfect)

@@ -151,6 +151,7 @@ def test_a_mask_that_reset_lacks_is_not_ignored():
             envs.step(np.zeros(1, int))
 
 
+@pytest.mark.exhaustive_after_first
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["taxi_dqn", "taxi_ppo"])
 def test_taxi_is_learned_without_one_illegal_action(preset):

@@ -38,6 +38,7 @@ def test_a_run_counts_updates_and_evaluates_on_the_datasets_env(capsys):
     assert Run(Path("run")).summary["train_iter"] == 300
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("algo", ["bc", "iql", "td3bc"])
 def test_a_cloned_policy_acts_in_the_envs_own_units(algo):
     data = two_episodes(actions=np.array([[5], [2.5], [2.5], [5], [2.5]]))

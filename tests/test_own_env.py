@@ -49,6 +49,7 @@ def values(run, name):
     return [row[name] for row in run.metrics if name in row]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("manager", ["base", "subprocess", "vector"])
 def test_any_callable_is_an_env_and_its_info_is_logged(manager):
     run = train(COST, {"env.manager.type": manager}, env=lambda: Shop(2.0), eval_env=partial(Shop, price=-1.0))
@@ -77,6 +78,7 @@ def test_a_middleware_reads_info_shapes_rewards_and_logs_everywhere(caplog, monk
     assert all(f">{name}<" in (run.path / "report.html").read_text() for name in ("tips", "eval_info/tip"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algo", "manager"), [(PPO, "base"), (DQN, "base"), (PPO, "subprocess")])
 def test_a_curriculum_resumes_exactly(algo, manager, caplog):
     cfg = config(algo, COST, {"max_env_step": 240, "env.manager.type": manager})
@@ -163,6 +165,7 @@ def test_best_is_scored_again_when_an_unnamed_env_has_changed():
     assert rlpipe.resume(run, steps=128, eval_env=lambda: Counter3(2)).summary["best_eval_return"] == 2
 
 
+@pytest.mark.slow
 def test_a_class_in_a_module_works_from_the_command_line_and_from_another_folder():
     Path("code").mkdir()
     shutil.copy(Path(__file__).with_name("shop.py"), "code/my_shop.py")

@@ -25,6 +25,7 @@ def config(algo, number):
     return settings(algo, env | ({"policy.random_collect_size": 8} if algo in ("dqn", "sac", "td3") else {}))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("number", range(8))
 @pytest.mark.parametrize("algo", ACTIONS)
 def test_generated_spaces_train_load_and_act_legally(algo, number):
@@ -39,6 +40,7 @@ def test_generated_spaces_train_load_and_act_legally(algo, number):
         obs = env.step(action)[0]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("algo", "number"), [("ppo", 8), ("ppo", 9), ("ppo", 10), ("dqn", 8), ("sac", 8)])
 def test_generated_spaces_resume_bit_for_bit(algo, number):
     runs = [

@@ -95,6 +95,7 @@ def test_absent_rows_move_no_loss_and_no_statistic():
     assert last_weights(plain)["networks.0.policy.features.own.0.count"].item() == 2 * (4 * 9 + 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -119,6 +120,7 @@ def test_agents_that_see_the_same_learn_their_own_parts(shares, networks):
     assert len(policy.policy.model.networks) == networks
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("algo", "values"), [("mappo", [-1, 1]), ("ippo", [0, 0])])
 def test_only_mappos_critic_learns_a_value_that_only_the_state_shows(algo, values):
     changes = {"policy.reward_norm": False, "policy.collect.n_sample": 64, "policy.learn.learning_rate": 0.01}
@@ -267,6 +269,7 @@ def test_mappo_trains_on_multiwalker_whose_state_raises_once_all_have_fallen():
     assert seen[0].all(1).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "manager"),
     [("pettingzoo:mpe/simple_spread-v4", "base"), ("pettingzoo:tests.test_teams:Roster-v0", "subprocess")],

@@ -114,6 +114,7 @@ def assert_same_in_all_units(train):
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("algo", "discrete"),
     [(algo, True) for algo in ("ppo", "ppg", "impala", "dqn", "c51", "iqn", "pqn", "discrete_sac")]
@@ -125,6 +126,7 @@ def test_every_online_algorithm_learns_the_same_weights(algo, discrete):
     )
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("kind", "more"),
     [

@@ -21,6 +21,7 @@ def test_torch_is_not_imported_by(arguments):
     assert "torch" not in imported
 
 
+@pytest.mark.slow
 def test_without_a_terminal_results_go_to_stdout_and_plain_logs_to_stderr():
     done = subprocess.run(TRAIN, capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[1:] == [str(Path("run").resolve())]
@@ -28,6 +29,7 @@ def test_without_a_terminal_results_go_to_stdout_and_plain_logs_to_stderr():
     assert "\x1b" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_a_bar_with_steps_speed_and_returns():
     ours, theirs = pytest.importorskip("pty").openpty()
     env = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}

@@ -56,6 +56,7 @@ def test_a_longer_run_is_compiled_and_gives_the_same_weights_whatever_is_cached(
     torch.testing.assert_close(cold.weights(), plain.weights(), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("stop", [96, 208, 480])
 def test_a_run_resumes_exactly_from_either_side_of_the_switch(stop, soon):
     cfg = config(DQN, {"snapshot.every_seconds": None, "policy.eval.evaluator.eval_freq": 0})

@@ -21,6 +21,7 @@ from tests.kit import build, same_weights
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("case", CASES)
 def test_updates_through_a_graph_are_the_plain_ones(case):
     graphed, plain = make(case, compile=False), make(case, tape=False)

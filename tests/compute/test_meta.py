@@ -29,6 +29,7 @@ def rollout(case):
     return to_tensors(Batch(steps, eps=np.zeros((5, 4, 1), np.float32)), META)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("case", CASES)
 def test_acting_estimating_and_learning_stay_on_the_device(case, precision):

@@ -116,6 +116,7 @@ TILED = [(1, 5, 1), (8, 300, 3), (13, 33, 81), (20, 16, 64), (9, 1, 17), (200, 2
 THIN = [(9, 3, 128), (2, 70, 64), (11, 64, 3), (128, 21, 4)]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("target", ["-mno-avx512f", "-D__AVX512F__", "-mno-avx"], ids=["8 lanes", "16 lanes", "BLAS"])
 def test_matrix_products_of_every_shape_and_layout_equal_torchs(target, monkeypatch):
     """The compiler splits vectors of 16 lanes if the processor has none."""
@@ -157,6 +158,7 @@ def test_an_index_out_of_range_is_an_error():
         tapes.on_tensors(gather, Batch(batch, index=batch.index + 9))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("case", CASES)
 def test_compiled_updates_agree_with_eager_ones(case, caplog):
     caplog.set_level(logging.INFO)

@@ -40,6 +40,7 @@ def repeats(policy):
     return policy.compute_backend.captures.replays("repeating")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("case", [*OFF_POLICY, "ppo", "ppo-recurrent", "impala", "pqn"])
 def test_repeated_updates_equal_plain_ones_bit_for_bit(case, caplog):
     repeated, plain = make(case, compile=False), make(case, tape=False)
@@ -108,6 +109,7 @@ def updates_twice(self, data, rng):
     self.target_network.follow(period=3)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "learn", [draws_by_itself, counts_in_python, reads_the_count_before, reads_the_count_after, branches, updates_twice]
 )

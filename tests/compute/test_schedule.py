@@ -58,6 +58,7 @@ def test_groups_go_by_names_in_the_whole_model():
     assert still == {name for name in before if name.startswith("critic.first.")} != set()
 
 
+@pytest.mark.exhaustive_after_first
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "learn",

@@ -9,6 +9,7 @@ from tests.compute.helpers import CASES, Taped, learn, make
 from tests.kit import same_weights
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("case", CASES)
 def test_taped_updates_equal_plain_ones_bit_for_bit(case):
     taped, plain = make(case), make(case, tape=False)
@@ -22,6 +23,7 @@ def test_taped_updates_equal_plain_ones_bit_for_bit(case):
     assert plain.compute_backend.replays["updating"] == 0
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("case", CASES)
 def test_taped_acting_equals_plain_acting_as_the_weights_move(case):
     taped, plain = make(case), make(case, tape=False)

@@ -87,6 +87,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("chunk_bytes", [2**20, 300])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_reads_as_the_clean_arrays_do(name, chunk_bytes, monkeypatch):

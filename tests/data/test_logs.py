@@ -77,6 +77,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", FORMS)
 def test_a_log_reads_as_the_clean_arrays_do(name, monkeypatch):
     clean = read(CLEAN)
@@ -153,6 +154,7 @@ ONE_END = STEPS | {"done": TERMINALS}
 TIMES = pd.date_range("2024-01-09", periods=5, tz="UTC")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("save", [pd.DataFrame, lambda data: as_csv(pd.DataFrame(data).to_csv(sep=";", decimal=","))])
 @pytest.mark.parametrize(
     ("name", "values", "message"),

@@ -25,6 +25,7 @@ def manager(env_id, kind="base", count=1, training=False, **more):
     return make_manager({"env_id": env_id, "manager": {"type": kind}, **more}, count, evaluation=not training)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("env_id", "kwargs", "noop_max", "stack", "steps"),
     [
@@ -51,6 +52,7 @@ def test_frames_match_gymnasiums_wrappers_across_games(env_id, kwargs, noop_max,
     assert games
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", ["base", "vector"])
 def test_training_clips_rewards_and_ends_at_each_life_but_reports_the_whole_true_game(kind):
     train, evaluate = (trajectory(manager(INVADERS, kind, training=training), 800)[1] for training in (True, False))
@@ -126,6 +128,7 @@ def test_presets_compile_without_a_warning(preset, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("preset", "overrides"),
     [

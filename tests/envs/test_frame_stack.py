@@ -121,6 +121,7 @@ def test_each_episode_that_is_served_has_a_state_of_its_own():
         policy.act_batch([[1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "more"), [("vector", RECURRENT), ("parts", {})])
 def test_an_exported_policy_stacks_as_a_loaded_one_does(kind, more):
     policy = rlpipe.load_policy(train("ppo", **{"env.kwargs.kind": kind}, **more))

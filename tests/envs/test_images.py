@@ -53,6 +53,7 @@ def train(kind, wrappers=(), normalize_obs=False):
     return rlpipe.train(settings("dqn", overrides | {"policy.model.normalize_obs": normalize_obs}), steps=8)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", ["floats", "depth", "grey", "nested"])
 def test_an_unscaled_image_gets_one_warning_whose_fix_works(kind, caplog):
     train(kind, normalize_obs="auto")

@@ -130,6 +130,7 @@ def test_making_the_simulator_leaves_a_scripts_seed_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("env", "fresh"), [(ISAAC, False), (ISAAC, True), (isaac_of_six, True), (MANI_SKILL, True)])
 def test_evaluate_resume_and_check_work_in_this_process_or_another(env, fresh, monkeypatch):
     kwargs = {"task": {"length": 3}, "seed": 5} if env == ISAAC else {}

@@ -41,6 +41,7 @@ def test_a_sound_env_gets_no_warning_and_the_same_weights_as_without_checks(env,
     assert same_weights(*(load_weights(run.weights_path("last"))[0] for run in runs))
 
 
+@pytest.mark.slow
 def test_a_critic_that_diverges_stops_the_run_and_the_last_good_weights_are_kept(monkeypatch):
     monkeypatch.setattr(health, "_PERIOD", 90)
     seen = {}

@@ -61,6 +61,7 @@ def pairs(batch):
     return list(zip(batch.obs.observation[:, 0].tolist(), batch.obs.desired_goal[:, 0].tolist(), strict=True))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("strategy", ["future", "final"])
 @pytest.mark.parametrize("size", [7, 40])

@@ -70,6 +70,12 @@ KILLED = {
     },
     "dqn-hindsight-async-2-ranks": ([ALGORITHMS["dqn-hindsight"], {"async_mode": True}], 2),
 }
+IN_CI = {
+    *("dqn", "ppo", "sac", "dqn-async-compiled", "ppo-torch-env", "dqn-workers", "dqn-pong", "ppo-hopper"),
+    *(f"{name}-2-ranks" for name in ("dqn", "ppo-async", "r2d2", "gail", "ppo-limited", "ppo-game")),
+}
+"""One of each kind of state. Every algorithm is also broken off by an exception, in `test_resume.py`."""
+CASES = [pytest.param(name, marks=() if name in IN_CI else pytest.mark.exhaustive) for name in KILLED]
 
 
 def wait_for_step(processes, out, env_step):
@@ -80,7 +86,7 @@ def wait_for_step(processes, out, env_step):
     until(reached)
 
 
-@pytest.mark.parametrize("name", KILLED)
+@pytest.mark.parametrize("name", CASES)
 def test_a_run_that_is_killed_again_and_again_equals_one_that_never_was(stack, name):
     changes, ranks = KILLED[name]
     chance = random.Random(name)

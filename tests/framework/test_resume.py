@@ -51,6 +51,7 @@ def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_run_that_crashes_and_resumes_equals_one_that_never_did(name, caplog):
     cfg = config(ALGORITHMS[name], {"max_env_step": 320})
@@ -63,6 +64,7 @@ def test_a_run_that_crashes_and_resumes_equals_one_that_never_did(name, caplog):
     assert [each for each in warnings(caplog) if "emulates bf16" not in each] == []
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("changes", [DQN, PPO], ids=["dqn", "ppo"])
 def test_a_larger_budget_gives_the_longer_run_wherever_the_folder_has_moved(changes, capsys):
     cfg = config(changes, {"snapshot.every_seconds": None})

@@ -59,6 +59,7 @@ REPLACEMENTS = {
 }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("algo", OVERRIDES)
 @pytest.mark.parametrize("what", REPLACEMENTS)
 def test_a_replaced_parameter_is_acted_with_and_trained(algo, what):
@@ -85,6 +86,7 @@ def test_a_target_network_follows_a_replaced_parameter():
     torch.testing.assert_close(policy.target_network(obs), policy.model(obs), rtol=0, atol=1e-7)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("place", ["cfg", "settings"])
 @pytest.mark.parametrize(
     ("algo", "key", "value", "more"),

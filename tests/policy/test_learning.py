@@ -83,6 +83,7 @@ def test_dqn_learns_the_action_values(model):
     assert policy.eval_mode(STATES)["action"].tolist() == [0, 1]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("own", [False, True], ids=["bundled", "own"])
 @pytest.mark.parametrize(("env", "best"), [(TwoDoors, [0, 1]), (TwoDials, [1, 3])], ids=["discrete", "continuous"])
 def test_ppo_learns_the_values_and_the_best_actions(env, best, own):
@@ -98,6 +99,7 @@ def test_ppo_learns_the_values_and_the_best_actions(env, best, own):
     assert state_values(policy, STATES) == pytest.approx([1.5, 1], abs=0.05 if own else 0.15)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("model", [lambda: PPG(2, 2, **SMALL), own_phasic], ids=["bundled", "own"])
 def test_ppg_learns_both_values_and_the_best_actions(model):
     learn = {"batch_size": 64, "update_per_collect": 5, "aux_train_epoch": 1, "learning_rate": 0.01, "adv_norm": True}

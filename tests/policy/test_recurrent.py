@@ -118,6 +118,7 @@ def test_memory_masks_and_dicts_reach_the_learner_from_other_processes():
     assert 0 < max(row.get("entropy", 0) for row in result.metrics) < 0.7  # log(2), of the legal actions alone
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("rnn", "least", "most"), [("gru", 1, 1), ("lstm", 1, 1), (None, 0.3, 0.7)])
 def test_only_a_recurrent_policy_recalls_the_cue(rnn, least, most):
     result = rlpipe.train(recalling(rnn, "Recall-v0"), steps=4800)

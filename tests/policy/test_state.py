@@ -115,6 +115,7 @@ def test_an_object_that_offers_no_state_is_named_in_a_warning(caplog):
     assert "Snapshots leave out Holder.parts[0], a lock" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiles", [False, pytest.param(bool(shutil.which("c++")), marks=pytest.mark.slow)])
 def test_a_number_that_decays_is_followed_and_resumes_exactly(compiles, caplog):
     own = {"policy.type": "tests.own:Decaying", "policy.compile": compiles, "policy.learn.update_per_collect": 1}
@@ -128,6 +129,7 @@ def test_a_number_that_decays_is_followed_and_resumes_exactly(compiles, caplog):
     assert outcome("broken") == outcome("whole")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("optimizer", ["adamw", "rmsprop", "sgd"])
 def test_each_optimiser_resumes_exactly_and_cannot_be_swapped(optimizer):
     learn = {"policy.learn.optimizer": optimizer, "policy.learn.weight_decay": 0.01, "policy.learn.lr_warmup": 20}

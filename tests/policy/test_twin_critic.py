@@ -114,6 +114,7 @@ def test_td3_explores_with_clipped_noise():
     assert (action.min(), action.max(), action.std()) == pytest.approx((-1, 1, 0.48), abs=0.015)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", [SACPolicy, TD3Policy])
 def test_it_learns_the_values_and_the_best_actions(kind):
     learn = {"batch_size": 64, "learning_rate": 0.01, "update_per_collect": 20, "target_theta": 0.05}

@@ -109,6 +109,7 @@ def test_a_run_that_a_middleware_has_solved_stays_solved():
     assert rlpipe.resume(run, middleware=[solve]).summary.items() >= {"status": "solved", "env_step": 16}.items()
 
 
+@pytest.mark.slow
 def test_a_users_recipe_resumes_exactly_and_cannot_be_swapped():
     rlpipe.train(config(PPO), out="plain")
     rlpipe.train(config(PPO, NOISY), out="whole")

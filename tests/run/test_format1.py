@@ -12,6 +12,7 @@ from rlpipe.run import Run
 from tests.run.format1.cases import weight_sum
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "returns", "updates", "weights"),
     [

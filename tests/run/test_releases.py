@@ -36,6 +36,7 @@ def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("stored", RUNS)
 def test_it_acts_as_it_did(stored, caplog):
     name, expected = copied(stored)
@@ -55,6 +56,7 @@ def test_one_whose_module_is_not_imported_opens_with_trust(stored, module, monke
     assert result.returns == pytest.approx(expected["stored"]["returns"], rel=1e-4, abs=1e-4)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("stored", IN_ONE_PROCESS)
 def test_it_resumes_as_its_release_resumed_it(stored, caplog):
     name, expected = copied(stored)

@@ -34,6 +34,7 @@ class Remembers(Shop):
         return super().reset(**options)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("env", [Shop, Masked, "CartPole-v1", "Pendulum-v1", "Taxi-v4", "ALE/Breakout-v5"])
 def test_a_sound_env_has_no_finding(env):
     limit = {"env.kwargs.max_episode_steps": 40}

@@ -96,6 +96,7 @@ def codes(run, **options):
     return [finding.code for finding in rlpipe.diagnose(run, **options).findings]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("fault", "code", "unit"),
     [
@@ -202,6 +203,7 @@ def test_trend_is_the_t_statistic_of_the_slope():
     assert trend(1e-9 * np.array([1.0, 3, 2, 4])) == pytest.approx(0.8 / np.sqrt(0.18))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("env", "algo", "reason"),
     [("tests.toys:Board-v0", "dqn", "over 256 numbers"), ("tests.teams:Motley", "mappo", "several agents")],

@@ -96,6 +96,7 @@ def test_every_bundled_algorithm_is_tried():
     assert bundled - tried == {ALGORITHMS["ippo"], ALGORITHMS["mappo"]}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", [*SINGLE.split(), *VARIANTS.split()])
 def test_an_algorithm_acts_the_same_in_c(name):
     cfg = resuming.config(resuming.ALGORITHMS[name], {"max_env_step": 64, "policy.eval.evaluator.eval_freq": 0})
@@ -105,6 +106,7 @@ def test_an_algorithm_acts_the_same_in_c(name):
     assert any(play_both(policy, gymnasium.make(cfg.env.env_id), Compiled(policy)) > 1 for policy in policies)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("algo", ["ippo", "mappo"])
 def test_a_team_has_arguments_for_each_agent(algo):
     sizes = {"policy.model.encoder_hidden_size_list": [8], "policy.collect.n_sample": 12}
@@ -149,6 +151,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("env", "overrides"), CASES.values(), ids=CASES)
 def test_spaces_and_states_act_the_same_in_c(env, overrides):
     policy = trained(env, overrides)

@@ -117,6 +117,7 @@ def test_values_that_look_alike_as_file_names_get_folders_of_their_own():
     assert len({job.name.lower() for job in jobs}) == 4 and all(len(job.folder.parts) == 3 for job in jobs)
 
 
+@pytest.mark.slow
 def test_a_search_prunes_goes_on_as_if_unbroken_and_scores_its_winner_on_fresh_seeds(in_this_process):
     """The return is five times the price."""
     shop = config(DQN, {"max_env_step": 80, "env.env_id": "tests.shop:Fixed", "snapshot.enabled": False})

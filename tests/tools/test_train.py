@@ -13,6 +13,7 @@ def last(run):
     return load_weights(run.weights_path("last"))[0]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("algo", "env_id"), CASES)
 def test_the_same_seed_gives_the_same_weights_and_another_does_not(algo, env_id):
     first, again, other = (rlpipe.train(settings(algo, {"env.env_id": env_id}), seed=s, steps=96) for s in (1, 1, 2))
@@ -21,6 +22,7 @@ def test_the_same_seed_gives_the_same_weights_and_another_does_not(algo, env_id)
     assert [run.path.name for run in (first, again, other)] == ["run", "run_2", "run_3"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("algo", "env_id"), CASES)
 def test_a_runs_config_trains_the_same_run_again(algo, env_id, caplog):
     first = rlpipe.train(settings(algo, {"env.env_id": env_id}), seed=3, steps=96, out="first")

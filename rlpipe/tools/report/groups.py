@@ -216,8 +216,9 @@ def _is_implied(key: str, run: Record, others: Sequence[Record]) -> bool:
 
 def _conditional_values(schema: type[PolicySettings], key: str, run: Record) -> list[Any]:
     """The defaults that `key` has for some problems, at the run's budget."""
+    budget = run.settings.get(schema.clock.key)
     problem = Problem(
-        has_vectors=True, is_discrete=True, is_recurrent=True, is_cloned=True, budget=run.settings.get(schema.clock.key)
+        has_vectors=True, is_discrete=True, is_recurrent=True, is_cloned=True, is_game=True, budget=budget
     )
     return [each.value_for(problem) for name, each in conditional_defaults(schema) if f"policy.{name}" == key]
 

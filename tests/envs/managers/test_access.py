@@ -45,6 +45,7 @@ def manage(request, stack):
     return manager
 
 
+@pytest.mark.slow_after_first
 def test_attributes_are_read_set_and_called_through_wrappers(manage):
     envs = manage()
     envs.set_attr("price", 4.0)
@@ -58,6 +59,7 @@ def test_attributes_are_read_set_and_called_through_wrappers(manage):
     assert envs.get_attr("level") == [2, 2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["serial", "subprocess", "SameStep"])
 def test_indices_choose_envs(kind, stack):
     envs = stack.enter_context(closing(MANAGERS[kind](wrapped)))
@@ -78,6 +80,7 @@ def test_info_is_reduced_over_each_episode(how, cost, tip):
     assert arrays.decode(b"".join(arrays.encode(episodes)))[0].info == expected
 
 
+@pytest.mark.slow_after_first
 def test_every_manager_gives_the_same_info(manage):
     envs = manage(info_keys={"cost": "sum", "tip": "last"})
     envs.reset([0, 1, 2])
@@ -107,6 +110,7 @@ def test_a_native_vector_env_gives_info_and_attributes(mode, tensors):
     assert envs.get_attr("nan_at") == [99]
 
 
+@pytest.mark.slow_after_first
 def test_an_info_that_is_no_number_is_refused(manage):
     envs = manage(info_keys={"note": "sum"})
     envs.reset([0, 1, 2])
@@ -114,6 +118,7 @@ def test_an_info_that_is_no_number_is_refused(manage):
         envs.step(ONES)
 
 
+@pytest.mark.slow_after_first
 def test_a_mask_comes_from_the_envs_method(manage):
     envs = manage(partial(wrapped, Masked))
     masks = [envs.reset([0, 1, 2]).action_mask] + [envs.step(ONES).obs.action_mask for _ in range(6)]

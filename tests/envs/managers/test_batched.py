@@ -232,6 +232,7 @@ def test_masks_in_tensors_are_obeyed(algo, mode):
     assert rlpipe.train(settings(algo, env), steps=64).summary["train_iter"] >= 7  # the env checks each action
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
 def test_a_tensor_env_with_only_a_vector_entry_point_is_learned_resumed_and_evaluated(algo):
     overrides = {

@@ -82,6 +82,7 @@ def test_workers_start_on_first_use_close_their_envs_and_leave_nothing():
     assert not survivors()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -203,6 +204,7 @@ print(envs.reset([0, 1]).tolist())
     assert len(noted_pids()) == 2 and not survivors()  # though the script never called close
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_nothing_outlives_the_parent_even_an_env_that_is_stuck_or_its_child(number):
     body = """
@@ -249,6 +251,7 @@ class Mortal(Shop):
         return os.getpid()
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_while_idle_is_restarted_by_whoever_asks_next():
     def kill():
         os.kill(envs.call("pid", indices=1)[0], signal.SIGKILL)

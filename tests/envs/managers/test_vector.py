@@ -102,6 +102,7 @@ def breakout(mode, **options):
     return VectorEnvManager(partial(ale_py.AtariVectorEnv, "breakout", autoreset_mode=mode, **options), 2)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("options", [{"life_loss_info": True}, {"max_num_frames_per_episode": 300}])
 def test_ataris_vector_env_gives_the_same_games_in_both_of_its_modes(options):
     same_step, next_step = (trajectory(breakout(mode, **options), 300) for mode in ("SameStep", "NextStep"))

@@ -334,6 +334,7 @@ def test_updates_per_env_step_are_those_of_one_process(stack, local, attached):
     assert [node["received"] > 0 for node in summary["nodes"].values()] == [True] * (local + attached)
 
 
+@pytest.mark.exhaustive_after_first
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["cartpole_ppo", "cartpole_ppg"])
 def test_policy_gradients_solve_cartpole_with_two_collectors(preset):

@@ -25,6 +25,7 @@ def last(result):
     return rlpipe.load_policy(result, checkpoint="last").policy.weights()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("case", ["dqn-priorities-quantiles", "dqn-masks", "dqn-frames", "ppo-recurrent", "ppg", "sac"])
 def test_a_run_on_the_device_is_the_run_on_the_host(case):
     changes = {"snapshot.every_seconds": None, "policy.eval.evaluator.eval_freq": 0}

@@ -24,6 +24,7 @@ def send_all(router, values):
         router.broadcast("data", value, meanwhile=lambda: None)
 
 
+@pytest.mark.slow_after_first
 @both_ways
 def test_a_model_and_a_burst_reach_a_slow_reader_once_and_in_order_in_bounded_memory(stack, order):
     sender, reader = pair(stack)[0][::order]
@@ -56,6 +57,7 @@ def test_unread_messages_are_bounded_in_bytes_too(stack, monkeypatch):
     assert [take(reader)[0] for _ in range(8)] == list(range(8))
 
 
+@pytest.mark.slow
 @both_ways
 def test_dropped_connections_lose_and_repeat_nothing_and_alarm_no_one(stack, order, caplog):
     routers, proxy = pair(stack, budget=2**21)

@@ -34,6 +34,7 @@ def actions(policy, observations):
     return np.array(policy.act_batch(list(observations)))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("algo", "env_id"), [("ppo", "Pendulum-v1"), ("sac", "Pendulum-v1"), ("sac", "Acrobot-v1"), ("dqn", "Acrobot-v1")]
 )
@@ -94,6 +95,7 @@ def box(*highs):
     return spaces.Box(0, np.float32(highs))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("algo", "old", "new", "narrowed", "overrides"),
     [

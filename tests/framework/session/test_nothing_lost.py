@@ -92,6 +92,7 @@ def test_a_second_run_into_one_save_dir_keeps_the_first_ones_weights():
         assert same_weights(rlpipe.load_policy(folder).policy.weights(), policy.weights())
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("stored", [False, True], ids=["new", "format 1"])
 @pytest.mark.parametrize(
     ("old", "new", "key"),

@@ -61,6 +61,7 @@ def test_a_rollout_is_collected_with_the_weights_of_one_iteration_before():
         np.testing.assert_allclose(np.exp(first.log_prob), np.take(expected, first.action), rtol=1e-5)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("algo", ["dqn", "ppo", "sac"])
 def test_slowing_either_side_leaves_the_weights_the_same(algo):
     def pause(ctx):
@@ -72,6 +73,7 @@ def test_slowing_either_side_leaves_the_weights_the_same(algo):
     assert outcome("neither")["summary"]["env_step"] == 160
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("algo", ["ppg", "td3", "ppo-recurrent", "own", "dqn-on-device", "impala"])
 def test_every_algorithm_resumes_exactly_with_a_larger_budget(algo):
     cfg = config(ALGORITHMS[algo], QUICK, {"policy.eval.evaluator.eval_freq": 0})

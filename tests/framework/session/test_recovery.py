@@ -109,6 +109,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("pattern", "damage"),
     [*(("state.*", name) for name in DAMAGE), ("chunks/*", "truncated"), ("chunks/*", "flipped")],

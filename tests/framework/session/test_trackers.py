@@ -65,6 +65,7 @@ def test_a_tracker_gets_each_row_and_the_same_id_after_a_resume():
     assert starts[:2] == [run_id] * 2 and starts[2] != run_id and calls[-1] == ("finish", "failed")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("when", ["start", "log", "finish"])
 @pytest.mark.parametrize(("trouble", "warning"), [("fails", "the server is down"), ("stalls", "has stalled")])
 def test_a_tracker_that_fails_or_stalls_stops_neither_training_nor_another(
