@@ -153,7 +153,7 @@ def kuhn(run: Run, checkpoint: str) -> str:
 CASES = {
     "tictactoe": ("pettingzoo:pettingzoo.classic.tictactoe_v3", 500_000, tictactoe),
     "connect_four": ("pettingzoo:pettingzoo.classic.connect_four_v3", 1_000_000, connect_four),
-    "kuhn": (KuhnPoker, 300_000, kuhn),
+    "kuhn": (KuhnPoker, 1_000_000, kuhn),
 }
 
 
