@@ -28,10 +28,10 @@ test-lowest:
 	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct \
 		$(EXTRAS:%=--extra %) pyproject.toml > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/lowest.txt --editable . \
-		hypothesis nbclient onnxruntime pytest pytest-timeout
+		hypothesis nbclient onnxruntime pytest pytest-timeout pytest-xdist
 	$(LOWEST)/bin/pip install --quiet --upgrade --no-deps --target $(LOWEST)/gym-0.25 gym==0.25.2
-	$(LOWEST)/bin/pytest -m "not slow" --deselect "tests/envs/test_legacy.py::test_gyms_envs_behave_as_gymnasiums[0.26]"
-	$(LOWEST)/bin/pytest -m slow tests/tools tests/envs/test_legacy.py  # no quick test exports to ONNX or uses DI-toolkit
+	$(LOWEST)/bin/pytest -n 2 -m "not slow" --deselect "tests/envs/test_legacy.py::test_gyms_envs_behave_as_gymnasiums[0.26]"
+	$(LOWEST)/bin/pytest -n 2 -m slow tests/tools tests/envs/test_legacy.py  # no quick test exports to ONNX or uses DI-toolkit
 
 test-gpu: install
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit(f'torch {torch.__version__} sees no GPU')"

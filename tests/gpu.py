@@ -162,7 +162,7 @@ def gpu(monkeypatch):
 
     functions = {
         "CUDAGraph": lambda: CUDAGraph(state),
-        "Stream": lambda device: next(pool),
+        "Stream": lambda device=None: next(pool),
         "stream": StreamContext,
         "current_stream": lambda device=None: state.stream,
         "graph_pool_handle": object,

@@ -124,11 +124,12 @@ def _find(name: object) -> Any:
     if name in named:
         return named[name]
     module, _, path = name.partition(":")
+    first, *inner = path.split(".")
+    found: Any = inspect.getattr_static(sys.modules.get(module), first, None)
     if _BUNDLED.fullmatch(module) and _is_open(module):
         with suppress(ImportError, AttributeError):  # which may export lazily
-            getattr(importlib.import_module(module), path.partition(".")[0])
-    found: Any = sys.modules.get(module)
-    for attribute in path.split("."):
+            found = getattr(importlib.import_module(module), first)
+    for attribute in inner:
         found = inspect.getattr_static(found, attribute, None)
     return found
 

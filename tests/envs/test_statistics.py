@@ -18,7 +18,8 @@ REFUSAL = r"NormalizeObservation .* since policy\.model\.normalize_obs"
 
 def legacy():
     gym = pytest.importorskip("gym")
-    env = type("Old", (gym.Env,), {"reset": lambda self: ([0.0], {})})()
+    first = [0.0] if gym.__version__.startswith("0.25") else ([0.0], {})
+    env = type("Old", (gym.Env,), {"reset": lambda self: first})()
     env.observation_space, env.action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
     return gym.wrappers.NormalizeObservation(env)
 

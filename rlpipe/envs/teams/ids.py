@@ -52,8 +52,6 @@ def factory_of(env_id: str) -> Callable[..., Any]:
 
 def _registered(name: str) -> Callable[..., Any]:
     pettingzoo = importlib.import_module("pettingzoo")
-    if not hasattr(pettingzoo, "parallel_registry"):
-        raise UsageError(f"PettingZoo {pettingzoo.__version__} has no registry; upgrade it, or name the env's module")
     unknown = importlib.import_module("pettingzoo.env_registry.exceptions").PettingZooRegistryError
     for kind in ("parallel", "aec"):
         try:
