@@ -27,7 +27,7 @@ from rlpipe.compute.capture import internals
 PLAIN = (int, float, complex, str, bytes, np.number, np.bool_, type(None))
 """The types that are compared by value."""
 
-_LIBRARIES = {"torch", "numpy", "pydantic", *sys.stdlib_module_names} - {"__main__"}
+_LIBRARIES = {"torch", "numpy", "pydantic", "typing_extensions", *sys.stdlib_module_names} - {"__main__"}
 _IMMUTABLE = (
     *(slice, range, EllipsisType, NotImplementedType, UnionType, GenericAlias, MemberDescriptorType),
     *(np.dtype, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
