@@ -36,7 +36,7 @@ def read_infos(infos: Sequence[Mapping[str, Any]], keys: Mapping[str, Reduction]
     """Read `keys` from the infos of single envs, as one array per key."""
     columns = {key: np.array([_number(key, info.get(key)) for info in infos]) for key in keys}
     for key in (key for key, how in keys.items() if how == "cost"):
-        for index in np.flatnonzero(~np.isfinite(columns[key])):
+        for index in np.flatnonzero(~np.isfinite(columns[key])).tolist():
             if infos[index].get(key) is not None:
                 raise UsageError(f"The cost info[{key!r}] is {infos[index][key]}, so no limit can be kept; fix the env")
     if any_ended and SUCCESS not in columns and any(SUCCESS in info for info in filter(None, infos)):
