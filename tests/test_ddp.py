@@ -73,6 +73,7 @@ def test_a_rank_takes_its_share_of_the_cores_though_torchrun_allows_one_thread(m
     assert seen == [expected]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_example_solves_cartpole_on_two_ranks(stack):
     assert Torchrun(stack, "--nproc-per-node", 2, EXAMPLE).status() == 0

@@ -42,6 +42,7 @@ def test_an_example_trains_one_run_to_its_end(path, monkeypatch):
         assert run.summary["env_step"] < 100_000
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_heuristic_becomes_an_exported_policy_that_keeps_a_limit(capsys):
     runpy.run_path(str(EXAMPLES / "within_a_limit.py"), run_name="__main__")

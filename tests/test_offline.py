@@ -223,6 +223,7 @@ def test_the_defaults_match_a_noise_free_expert(algo):
     assert rlpipe.evaluate(run, checkpoint="last", episodes=10).mean_return > -300
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_cartpole_expert_is_cloned():
     expert = rlpipe.train("cartpole_ppo")

@@ -280,6 +280,7 @@ def test_in_a_notebook_progress_updates_in_place_and_a_run_shows_its_curve():
     assert "is_success 1" in notebook.cells[2].outputs[-1].data["text/plain"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_minigrid_is_solved_from_the_command_line():
     env = "--env", "minigrid:MiniGrid-Empty-5x5-v0", "--set", "env.obs_keys=[image,direction]"

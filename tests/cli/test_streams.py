@@ -37,6 +37,7 @@ def with_pythons_usual_buffers(monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
 
 
+@pytest.mark.exhaustive_after_first
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["closed", "unread"])
 @pytest.mark.parametrize("job", [[], ["--collectors", "1", "--address", LOOPBACK]], ids=["alone", "job"])

@@ -64,6 +64,7 @@ def test_a_collector_runs_ahead_of_a_slow_learner_but_only_so_far():
     assert max(row["policy_lag"] for row in run.metrics) == 2 * 2  # two rollouts, of two updates each
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_preset_solves_cartpole_with_collectors():
     run = rlpipe.train("cartpole_impala", collectors=2, address=LOOPBACK, encrypt=True)

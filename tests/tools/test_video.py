@@ -90,6 +90,7 @@ def test_what_cannot_be_filmed_is_explained_and_an_older_file_stays(env_id, kwar
     assert {str(path) for path in Path().iterdir()} == {"run", name}
 
 
+@pytest.mark.exhaustive_after_first
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("env_id", "kwargs"),

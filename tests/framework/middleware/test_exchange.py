@@ -314,6 +314,7 @@ def test_a_collector_waits_aloud_for_its_learner_and_exits_when_that_dies(stack)
     assert "Restart" not in remote.log
 
 
+@pytest.mark.exhaustive_after_first
 @pytest.mark.slow
 @pytest.mark.parametrize(("local", "attached"), [(1, 0), (2, 0), (2, 2)])
 def test_updates_per_env_step_are_those_of_one_process(stack, local, attached):

@@ -253,6 +253,7 @@ def resumed_with_and_without(key, case):
     return changed, same
 
 
+@pytest.mark.exhaustive_after_first
 @pytest.mark.slow
 @pytest.mark.parametrize("key", EFFECTIVE)
 def test_a_change_takes_effect(key):
@@ -260,6 +261,7 @@ def test_a_change_takes_effect(key):
     assert changed != same
 
 
+@pytest.mark.exhaustive_after_first
 @pytest.mark.slow
 @pytest.mark.parametrize("key", WITHOUT_BEARING)
 def test_a_change_without_bearing_is_accepted_and_changes_no_result(key):
