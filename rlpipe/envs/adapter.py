@@ -38,7 +38,7 @@ class EnvAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
         if is_legacy(env):
             env = LegacyEnv(env)
         elif not isinstance(env, gymnasium.Env) and is_multi_agent(env):
-            env = (GameEnv if is_turn_based(env) else TeamEnv)(env, obs_keys)
+            env = GameEnv(env, obs_keys) if is_turn_based(env) else TeamEnv(env, obs_keys)
         if not isinstance(env, gymnasium.Env):
             raise UsageError(f"Expected a gymnasium.Env, such as gymnasium.make('CartPole-v1') returns, not {env!r}")
         super().__init__(env)

@@ -89,10 +89,7 @@ class PolicyPlayer(Player):
         self.policy, self.name = policy, name
         self._actor = policy.collect_mode if samples else policy.eval_mode
         self._noise = torch.Generator(policy.device)
-        self._exploration = {}
-        if samples and "eps" in policy.explores_with:
-            schedule = EpsilonSettings.parse(lookup(policy.settings.model_dump(), "other.eps"))
-            self._exploration["eps"] = np.asarray(schedule.end)
+        self._exploration = final_exploration(policy) if samples else {}
         self._state = np.zeros((0, policy.state_size), np.float32)
 
     @classmethod
@@ -137,6 +134,13 @@ class PolicyPlayer(Player):
         """Restore what `state_dict` returned."""
         if np.shape(state.get("state", ()))[1:] == self._state.shape[1:]:  # a resume may change the opponents
             self._state = state["state"].copy()
+
+
+def final_exploration(policy: Policy[Any]) -> dict[str, Array]:
+    """The inputs with which a policy explores at the end of training: the last `eps`, if it takes one."""
+    if "eps" not in policy.explores_with:
+        return {}
+    return {"eps": np.asarray(EpsilonSettings.parse(lookup(policy.settings.model_dump(), "other.eps")).end)}
 
 
 def take_turns(

@@ -21,13 +21,12 @@ from rlpipe.envs.spaces.description import EnvDescription
 from rlpipe.envs.spaces.records import Array
 from rlpipe.model.memory import has_previous_step
 from rlpipe.policy.base import Policy
-from rlpipe.policy.settings import EpsilonSettings
+from rlpipe.policy.players import final_exploration
 from rlpipe.run.folder import Run
 from rlpipe.tools.export.c.file import c_file
 from rlpipe.tools.export.graph import Graph
 from rlpipe.tools.export.to_onnx import onnx_file
 from rlpipe.tools.served_state import ServedState
-from rlpipe.utils.dotted import lookup
 from rlpipe.utils.errors import UsageError
 from rlpipe.utils.files import write_atomically
 
@@ -177,10 +176,7 @@ class TrainedPolicy:
         return inputs
 
     def _with_epsilon(self, inputs: Batch) -> Batch:
-        if "eps" in self.policy.explores_with:
-            schedule = lookup(self.policy.settings.model_dump(), "other.eps")
-            inputs.eps = np.asarray(EpsilonSettings.parse(schedule).end)
-        return inputs
+        return Batch(inputs, **final_exploration(self.policy))
 
     def _run(self, function: Callable[[Batch], dict[str, Tensor]], inputs: Batch) -> dict[str, Any]:
         self.policy.compute_backend.set_training(False)

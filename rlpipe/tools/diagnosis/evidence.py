@@ -130,6 +130,11 @@ class Evidence:
             self._policies[checkpoint] = load_policy(path, model=copy.deepcopy(self._model), trust=self._trust)
         return self._policies[checkpoint]
 
+    def best_is_last(self) -> bool:
+        """Whether the checkpoints `best` and `last` hold the same weights."""
+        best, last = (self.policy(name).policy.weights() for name in ("best", "last"))
+        return all(best[name].equal(last[name]) for name in best)
+
     # What is played
 
     @cached_property
@@ -185,8 +190,7 @@ class Evidence:
     @cached_property
     def best(self) -> list[Trace]:
         """Greedy episodes of the checkpoint `best`."""
-        ours, theirs = (self.policy(name).policy.weights() for name in ("best", "last"))
-        if all(ours[name].equal(theirs[name]) for name in ours):
+        if self.best_is_last():
             return self.final
         return self.play_like_final(self._greedy("best"))
 

@@ -103,11 +103,8 @@ def _match_scores(evidence: Evidence, cfg: Config, baseline: FunctionPolicy | No
     envs = evidence.game_envs
     opponents = read_opponents(cfg.games.evaluate_against or [], envs.description, samples=False, trust=cfg.is_trusted)
     players: dict[str, Player] = {FINAL: PolicyPlayer(evidence.policy("last").policy, FINAL, samples=False)}
-    if evidence.run.weights_path().stem == "best":
-        best = evidence.policy("best").policy
-        final = evidence.policy("last").policy.weights()
-        if not all(tensor.equal(final[name]) for name, tensor in best.weights().items()):
-            players[BEST] = PolicyPlayer(best, BEST, samples=False)
+    if evidence.run.weights_path().stem == "best" and not evidence.best_is_last():
+        players[BEST] = PolicyPlayer(evidence.policy("best").policy, BEST, samples=False)
     default = BEST if BEST in players else FINAL
     if baseline:
         players[BASELINE] = FunctionPlayer(baseline)
