@@ -137,4 +137,4 @@ def _seat(env: Any, title: str, agents: list[Agent], keys: Sequence[str] | None)
             )
     env.observe(env.agent_selection)  # which may fill in its info
     seat.mask_in_info = seat.may_have_mask_in_info and masks.KEY in (env.infos.get(env.agent_selection) or ())
-    return EnvDescription(None, seat.observation_space, seat.action_space, seat.mask_in_info)
+    return seat

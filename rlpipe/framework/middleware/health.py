@@ -124,9 +124,8 @@ class health_checker(Bundled):
     def _look_for_change(self, rollout: Batch) -> None:
         steps = rollout.select("obs", "next_obs", "terminated", "truncated", "valid")
         env = current_task().setup.description
-        if (
-            env and env.multi_agent and not env.turn_based
-        ):  # the global state has a row for each env, and actors do not see it
+        # The global state has a row for each env, and actors do not see it.
+        if env and env.multi_agent and not env.turn_based:
             for name in ("obs", "next_obs"):
                 steps[name] = Batch({key: part for key, part in steps[name].items() if key != "state"})
         for step in range(len(steps)):

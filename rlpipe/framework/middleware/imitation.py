@@ -37,11 +37,11 @@ class expert_labeler(Bundled):
         envs = task.setup.envs
         if envs is None:
             raise UsageError("expert_labeler labels what a collector gives; add one")
-        trial, self._expert = (self._load(envs.description) for _ in range(2))
+        self._expert = self._load(envs.description)
         obs = envs.reset(range(envs.num_envs))
         try:
             for _ in range(_TRIAL_STEPS):
-                obs = envs.step(trial.act(Batch(envs.description.inputs(obs)))).obs
+                obs = envs.step(self._expert.act(Batch(envs.description.inputs(obs)))).obs
         except RunError as error:
             raise UsageError(str(error)) from error
         if not task.has_role(Role.COLLECTOR):
